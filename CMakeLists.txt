@@ -1,0 +1,77 @@
+cmake_minimum_required(VERSION 3.26)
+project(jaxconv LANGUAGES CXX)
+
+string(COMPARE EQUAL "${CMAKE_SYSTEM_NAME}" Linux ON_LINUX)
+option(JAXCONV_CUDA "Build the CUDA kernels" ${ON_LINUX})
+option(JAXCONV_EMULATOR "Build the CUDA emulator, which is test equipment" OFF)
+option(JAXCONV_WERROR "Treat warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+include(cmake/python_packages.cmake)
+
+add_library(settings INTERFACE)
+target_include_directories(settings INTERFACE cpp)
+target_include_directories(settings SYSTEM INTERFACE "${JAXLIB_INCLUDE_DIR}")
+target_compile_definitions(settings INTERFACE JAXCONV_JAXLIB_VERSION="${JAXLIB_VERSION}")
+# -fwrapv: int32 sums wrap, as they do in XLA.
+target_compile_options(settings INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-fwrapv;$<$<BOOL:${JAXCONV_WERROR}>:-Werror>>"
+  "$<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<BOOL:${JAXCONV_WERROR}>>:--Werror=all-warnings>")
+
+add_library(common OBJECT cpp/handler.cc cpp/request.cc)
+target_link_libraries(common PUBLIC settings)
+
+# Extensions go in a package of their own, so the source folder jaxconv/ cannot shadow them.
+function(add_extension name)
+  nanobind_add_module(${name} NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN jaxconv ${ARGN})
+  target_link_libraries(${name} PRIVATE common settings Threads::Threads)
+  install(TARGETS ${name} LIBRARY DESTINATION _jaxconv)
+endfunction()
+
+add_extension(cpu
+  cpp/cpu/blocking.cc cpp/cpu/correlate.cc cpp/cpu/direct.cc cpp/cpu/filter_gradient.cc
+  cpp/cpu/handlers.cc cpp/cpu/isa.cc cpp/cpu/module.cc cpp/cpu/parallel.cc cpp/cpu/plan.cc
+  cpp/cpu/run.cc cpp/cpu/scratch.cc cpp/cpu/tiling.cc)
+
+# Only these objects get instruction-set flags.
+function(add_isa name vector_bytes registers)
+  add_library(${name} OBJECT "${PROJECT_SOURCE_DIR}/cpp/cpu/kernels/kernels.cc")
+  target_link_libraries(${name} PRIVATE settings)
+  target_compile_definitions(${name} PRIVATE
+    JAXCONV_ISA=${name} JAXCONV_VECTOR_BYTES=${vector_bytes} JAXCONV_REGISTERS=${registers})
+  target_compile_options(${name} PRIVATE -O2 -ffp-contract=fast -fno-builtin -fno-tree-vectorize ${ARGN})
+  target_sources(cpu PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+add_isa(baseline 16 15) # without FMA, one register holds the product
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_isa(avx2 32 16 -mavx2 -mfma -mf16c)
+  add_isa(avx512 64 32 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_isa(neon 16 32)
+endif()
+
+set(CUDA_HOST_SOURCES cpp/cuda/handlers.cc cpp/cuda/plan.cc)
+set(CUDA_KERNEL_SOURCES cpp/cuda/kernels/direct.cu)
+
+if(JAXCONV_CUDA)
+  include(cmake/cuda.cmake)
+  add_extension(cuda cpp/cuda/module.cc ${CUDA_HOST_SOURCES} ${CUDA_KERNEL_SOURCES})
+  target_include_directories(cuda PRIVATE cpp/cuda)
+  target_include_directories(cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  # The static runtime's symbols stay private, so they cannot meet those of JAX's own runtime.
+  target_link_options(cuda PRIVATE LINKER:--exclude-libs,ALL)
+endif()
+
+if(JAXCONV_EMULATOR)
+  add_subdirectory(tests/emulator)
+endif()

@@ -1,0 +1,24 @@
+# Enables CUDA with the first nvcc among: $CUDACXX, the nvidia-cuda-nvcc package, and PATH.
+
+if(DEFINED ENV{CUDACXX})
+  set(CMAKE_CUDA_COMPILER "$ENV{CUDACXX}" CACHE FILEPATH "")
+endif()
+find_program(CMAKE_CUDA_COMPILER nvcc HINTS "${PYPI_NVCC_DIR}" PATHS /usr/local/cuda/bin)
+if(NOT CMAKE_CUDA_COMPILER)
+  message(FATAL_ERROR "No nvcc found. Put it on PATH, or set JAXCONV_CUDA=OFF to build without CUDA.")
+endif()
+
+# The packaged nvcc looks for its runtime in lib64, and the package has it in lib.
+if(CMAKE_CUDA_COMPILER STREQUAL "${PYPI_NVCC_DIR}/nvcc")
+  string(APPEND CMAKE_CUDA_FLAGS " -L\"${PYPI_NVCC_DIR}/../lib\"")
+endif()
+
+# Cards from 10.0 up compile the PTX of 9.0.
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
+endif()
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+# Linked statically, the module loads on a machine with no driver.
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+enable_language(CUDA)

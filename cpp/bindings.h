@@ -1,0 +1,57 @@
+// The Python interface that every extension module has.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <string>
+#include <vector>
+
+#include "request.h"
+
+namespace jaxconv {
+
+namespace nb = nanobind;
+
+// `request` is a jaxconv._native.Request.
+inline Problem problem_from(nb::handle request) {
+  const auto list = [&](const char* name) {
+    return nb::cast<std::vector<int64_t>>(request.attr(name));
+  };
+  return checked_problem({.pass = pass_named(nb::cast<std::string>(request.attr("name"))),
+                          .type = type_named(nb::cast<std::string>(request.attr("dtype"))),
+                          .x = list("x"),
+                          .w = list("w"),
+                          .y = list("y"),
+                          .stride = list("stride"),
+                          .dilation = list("dilation"),
+                          .pad = list("pad"),
+                          .groups = nb::cast<int64_t>(request.attr("groups")),
+                          .flip = nb::cast<bool>(request.attr("flip")),
+                          .highest_precision = nb::cast<bool>(request.attr("highest_precision"))});
+}
+
+// Rows of (algorithm, refusal, cycles, scratch bytes, the plan in words).
+template <class Candidates>
+nb::list to_python(const Candidates& candidates) {
+  nb::list rows;
+  for (const auto& [algorithm, refusal, cycles, plan] : candidates) {
+    rows.append(nb::make_tuple(algorithm, refusal, cycles, plan.scratch_bytes,
+                               refusal.empty() ? describe(plan) : ""));
+  }
+  return rows;
+}
+
+template <class Handler>
+void define_handlers(nb::module_& module, Handler* fprop, Handler* dgrad, Handler* wgrad) {
+  nb::dict handlers;
+  handlers["fprop"] = nb::capsule(reinterpret_cast<void*>(fprop));
+  handlers["dgrad"] = nb::capsule(reinterpret_cast<void*>(dgrad));
+  handlers["wgrad"] = nb::capsule(reinterpret_cast<void*>(wgrad));
+  module.attr("handlers") = handlers;
+  module.attr("jaxlib_version") = JAXCONV_JAXLIB_VERSION;
+}
+
+}  // namespace jaxconv

@@ -1,0 +1,284 @@
+// fprop and dgrad. A tile's rows are positions, and its loop runs over taps and source channels.
+#include <vector>
+
+#include "cpu/algorithms.h"
+#include "cpu/packed_filter.h"
+#include "cpu/patch.h"
+#include "cpu/scratch.h"
+
+namespace jaxconv::cpu {
+namespace {
+
+// Longer sums go in pieces, which keeps float32 accurate.
+constexpr int64_t kMaxDepth = 2048;
+
+// A bit per axis. The last position along an axis may lack its later phases.
+using AxisMask = unsigned;
+
+// What the threads of one call share.
+template <class Acc>
+struct Shared {
+  Shared(const Call& call, const Tiling& tiling, const Kernels<Acc>& kernels, const Pool& pool)
+      : call(call),
+        tiling(tiling),
+        slides(tiling.correlation.slides),
+        kernels(kernels),
+        source{call.a, call.problem.type, tiling.correlation.groups * tiling.correlation.sources},
+        patch(slides, tiling.box, tiling.in_place ? source.channels : tiling.pixel_pitch,
+              tiling.in_place),
+        filter(call, tiling, kernels, pool),
+        result_bytes(bytes_of(call.epilogue.type)),
+        target_pitches(
+            row_major_pitches(slides.each(&Slide::target), call.problem.result_channels())) {
+    std::vector<int64_t> tap_offsets;
+    tap_offsets.reserve(filter.taps().size());
+    for (const Tap& tap : filter.taps()) tap_offsets.push_back(patch.tap_offset(tap.at));
+    const int64_t chunks = tiling.chunks();
+    last_steps = reduction_offsets(tiling, tap_offsets, tiling.nth_chunk(chunks - 1).size());
+    if (chunks > 1) steps = reduction_offsets(tiling, tap_offsets, tiling.chunk);
+    for (int i = 0; i < kAxes; ++i) position_pitches[i] = target_pitches[i] * slides[i].phases();
+
+    const Epilogue& epilogue = call.epilogue;
+    tile_can_finish =
+        epilogue.type == accumulator_of(epilogue.type) && epilogue.alpha == 1 && !epilogue.c &&
+        (epilogue.activation == Activation::kNone || epilogue.activation == Activation::kRelu);
+  }
+
+  const Call& call;
+  const Tiling& tiling;
+  const Slides& slides;
+  const Kernels<Acc>& kernels;
+  Operand source;
+  Patch patch;
+  PackedFilter<Acc> filter;
+  std::vector<int64_t> steps;
+  std::vector<int64_t> last_steps;  // of the last chunk, which may be shorter
+  int64_t result_bytes;             // per element
+  Coordinates target_pitches;
+  Coordinates position_pitches{};  // in the target
+  bool tile_can_finish;            // the epilogue is simple enough to stay in registers
+};
+
+// One strip in one phase.
+template <class Acc>
+struct Panel {
+  Strip strip;
+  Range taps;
+  int64_t target_offset;
+  AxisMask overhang;  // axes along which the last position lacks this phase
+  Tile<Acc> tile;     // for the current chunk
+};
+
+// One thread's state. Tables are rebuilt only when the block or the shape of the box changes.
+template <class Acc>
+class Worker {
+ public:
+  explicit Worker(const Shared<Acc>& shared)
+      : shared_(shared),
+        tiling_(shared.tiling),
+        chunks_(tiling_.chunks()),
+        tile_size_(tiling_.rows * tiling_.strip_columns()),
+        patch_(Use::kPatch, shared.patch.size()),
+        sums_(Use::kSums, chunks_ == 1 ? tile_size_ : tiling_.block_sums(volume(tiling_.box))) {}
+
+  void run(int64_t box_index, int64_t block_index) {
+    const Box box = tiling_.nth_box(box_index);
+    if (box.extents != extents_) list_rows(box.extents);
+    if (block_index != block_index_) list_panels(block_index);
+    for (int64_t chunk = 0; chunk < chunks_; ++chunk) run_chunk(box, tiling_.nth_chunk(chunk));
+  }
+
+ private:
+  void list_rows(const Coordinates& extents) {
+    extents_ = extents;
+    patch_rows_.resize(volume(extents));
+    target_rows_.resize(volume(extents));
+    row_edges_.resize(volume(extents));
+    size_t row = 0;
+    for_each_point(extents, [&](const Coordinates& at) {
+      patch_rows_[row] = shared_.patch.position_offset(at);
+      target_rows_[row] = dot(at, shared_.position_pitches);
+      row_edges_[row++] = axes_where([&](int i) { return at[i] == extents[i] - 1; });
+    });
+  }
+
+  void list_panels(int64_t block_index) {
+    block_index_ = block_index;
+    block_ = tiling_.nth_block(block_index);
+    channels_ = tiling_.channels_of(block_, tiling_.nth_chunk(0));
+    panels_.clear();
+    const std::vector<Strip> strips = tiling_.strips_of(block_);
+    const Coordinates phases = shared_.slides.each(&Slide::phases);
+    for (int64_t index = block_.phases.begin; index < block_.phases.end; ++index) {
+      const Coordinates phase = unravel(index, phases);
+      const Range taps = shared_.filter.taps_of(index);
+      const AxisMask overhang = axes_where([&](int i) {
+        const Slide& slide = shared_.slides[i];
+        return (slide.positions() - 1) * slide.target_step() + phase[i] >= slide.target();
+      });
+      for (const Strip& strip : strips) {
+        panels_.push_back(
+            {strip, taps, dot(phase, shared_.target_pitches) + strip.column, overhang, {}});
+      }
+    }
+  }
+
+  const Acc* patch_for(const Box& box, Range sources) {
+    if (chunks_ > 1) channels_ = tiling_.channels_of(block_, sources);
+    if (tiling_.in_place) {
+      return static_cast<const Acc*>(shared_.source.data) +
+             shared_.patch.position_offset(box.origin) + channels_.first;
+    }
+    shared_.patch.fill(shared_.kernels, shared_.source, box, channels_, patch_.data());
+    return patch_.data();
+  }
+
+  void run_chunk(const Box& box, Range sources) {
+    const Acc* patch = patch_for(box, sources);
+    const bool last_chunk = sources.end == tiling_.correlation.sources;
+    const int64_t* steps = (last_chunk ? shared_.last_steps : shared_.steps).data();
+    const int64_t tap_steps = tiling_.steps(sources.size());
+    for (Panel<Acc>& panel : panels_) {
+      panel.tile = {.a = patch + panel.strip.patch_offset,
+                    .rows = nullptr,
+                    .steps = steps + panel.taps.begin * tap_steps,
+                    .depth = panel.taps.size() * tap_steps,
+                    .b = shared_.filter.weights(panel.strip, sources, panel.taps.begin),
+                    .b_pitch = panel.strip.vectors * tiling_.lane_count,
+                    .sums = nullptr,
+                    .resume = sources.begin > 0,
+                    .result = nullptr,
+                    .result_rows = nullptr,
+                    .bias = shared_.filter.bias(panel.strip),
+                    .relu = shared_.call.epilogue.activation == Activation::kRelu};
+    }
+
+    const int64_t origin = dot(box.origin, shared_.position_pitches);
+    const AxisMask box_edges = axes_where(
+        [&](int i) { return box.origin[i] + box.extents[i] == tiling_.correlation.positions[i]; });
+    const auto positions = static_cast<int64_t>(patch_rows_.size());
+    Acc* const result = static_cast<Acc*>(shared_.call.epilogue.result);
+    Acc* sums = sums_.data();
+
+    // The rows' part of the patch stays in L1 while the block's weights stream past from L2.
+    for (int64_t row = 0; row < positions; row += tiling_.rows) {
+      const Range rows{row, std::min(positions, row + tiling_.rows)};
+      const Range next_rows{rows.end, std::min(positions, rows.end + tiling_.rows)};
+      for (Panel<Acc>& panel : panels_) {
+        const AxisMask missing = panel.overhang & box_edges;
+        const bool finishes =
+            last_chunk && shared_.tile_can_finish &&
+            panel.strip.columns == panel.strip.vectors * tiling_.vector_columns() &&
+            !any_row_at(rows, missing);
+        Tile<Acc>& tile = panel.tile;
+        tile.rows = &patch_rows_[row];
+        tile.sums = sums;
+        tile.result = finishes ? result + origin + panel.target_offset : nullptr;
+        tile.result_rows = &target_rows_[row];
+        if (last_chunk) prefetch_targets(panel, next_rows, origin);
+        multiply(tile, panel.strip.vectors, rows.size());
+        if (last_chunk && !finishes) finish(panel, rows, origin, missing);
+        if (chunks_ > 1) sums += tile_size_;
+      }
+    }
+  }
+
+  // The hardware does not foresee stores that hop from row to row, and short sums wait for them.
+  void prefetch_targets(const Panel<Acc>& panel, Range rows, int64_t origin) const {
+    const int64_t element = shared_.result_bytes;
+    const auto* result = static_cast<const char*>(shared_.call.epilogue.result);
+    for (int64_t line = 0; line < panel.strip.columns * element; line += kLineBytes) {
+      const int64_t first = (origin + panel.target_offset) * element + line;
+      for (int64_t row = rows.begin; row < rows.end; ++row) {
+        __builtin_prefetch(result + first + target_rows_[row] * element, 1);
+      }
+    }
+  }
+
+  void multiply(const Tile<Acc>& tile, int vectors, int64_t rows) const {
+    const auto kernel = shared_.kernels.multiply[static_cast<int>(tiling_.lanes)][vectors][rows];
+    if (tile.depth <= kMaxDepth) return kernel(tile);
+    Tile<Acc> piece = tile;
+    for (int64_t left = tile.depth; left > 0; left -= kMaxDepth) {
+      piece.depth = std::min(left, kMaxDepth);
+      piece.result = left == piece.depth ? tile.result : nullptr;
+      kernel(piece);
+      piece.steps += piece.depth;
+      piece.b += piece.depth * piece.b_pitch;
+      piece.resume = true;
+    }
+  }
+
+  void finish(const Panel<Acc>& panel, Range rows, int64_t origin, AxisMask missing) const {
+    Finish<Acc> job{.epilogue = &shared_.call.epilogue,
+                    .sums = panel.tile.sums,
+                    .sums_pitch = panel.strip.vectors * tiling_.vector_columns(),
+                    .bias = panel.tile.bias,
+                    .first = origin + panel.target_offset,
+                    .result_rows = panel.tile.result_rows,
+                    .rows = rows.size(),
+                    .columns = panel.strip.columns};
+    if (!any_row_at(rows, missing)) return shared_.kernels.finish(job);
+    job.rows = 1;
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      if ((row_edges_[row] & missing) == 0) shared_.kernels.finish(job);
+      job.sums += job.sums_pitch;
+      ++job.result_rows;
+    }
+  }
+
+  bool any_row_at(Range rows, AxisMask edges) const {
+    return edges != 0 && std::any_of(row_edges_.begin() + rows.begin, row_edges_.begin() + rows.end,
+                                     [&](AxisMask row) { return (row & edges) != 0; });
+  }
+
+  template <class Predicate>
+  static AxisMask axes_where(const Predicate& holds) {
+    AxisMask mask = 0;
+    for (int i = 0; i < kAxes; ++i) mask |= holds(i) ? 1U << i : 0;
+    return mask;
+  }
+
+  const Shared<Acc>& shared_;
+  const Tiling& tiling_;
+  const int64_t chunks_;
+  const int64_t tile_size_;
+  Scratch<Acc> patch_;
+  Scratch<Acc> sums_;
+
+  Coordinates extents_{};
+  std::vector<int64_t> patch_rows_;
+  std::vector<int64_t> target_rows_;
+  std::vector<AxisMask> row_edges_;  // axes along which the row is the box's last
+
+  int64_t block_index_ = -1;
+  Block block_;
+  Channels channels_;
+  std::vector<Panel<Acc>> panels_;
+};
+
+}  // namespace
+
+template <class Acc>
+void correlate(const Call& call, const Tiling& tiling, const Kernels<Acc>& kernels,
+               const Pool& pool) {
+  const Shared<Acc> shared(call, tiling, kernels, pool);
+  const int64_t boxes = tiling.boxes();
+  const int64_t blocks = tiling.blocks();
+  parallel_for(pool, boxes * blocks, [&](int64_t begin, int64_t end) {
+    Worker<Acc> worker(shared);
+    for (int64_t item = begin; item < end; ++item) {
+      if (tiling.blocks_outermost) {
+        worker.run(item % boxes, item / boxes);
+      } else {
+        worker.run(item / blocks, item % blocks);
+      }
+    }
+  });
+}
+
+template void correlate(const Call&, const Tiling&, const Kernels<float>&, const Pool&);
+template void correlate(const Call&, const Tiling&, const Kernels<double>&, const Pool&);
+template void correlate(const Call&, const Tiling&, const Kernels<int32_t>&, const Pool&);
+
+}  // namespace jaxconv::cpu

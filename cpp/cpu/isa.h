@@ -1,0 +1,25 @@
+// The instruction sets of this build, and the one in use.
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "cpu/kernels/kernels.h"
+
+namespace jaxconv::cpu {
+
+struct Isa {
+  std::string_view name;
+  const KernelSet* kernels;
+  bool runs_here;
+};
+
+// The fastest first.
+std::span<const Isa> built_isas();
+
+const Isa& current_isa();
+
+// Throws std::invalid_argument if this CPU cannot run it.
+void use_isa(std::string_view name);
+
+}  // namespace jaxconv::cpu

@@ -1,0 +1,105 @@
+// Moves operands into scratch memory, in the accumulator's type. See Copy.
+#pragma once
+
+#include <utility>
+
+#include "cpu/kernels/kernels.h"
+#include "cpu/kernels/vector.h"
+
+namespace jaxconv::cpu::JAXCONV_ISA {
+
+template <class T, class Acc>
+void copy_rows(const T* source, Copy<Acc> job) {
+  if (job.row_pitch == job.columns && job.target_pitch == job.columns) {
+    job.columns *= job.rows;
+    job.rows = 1;
+  }
+  const int64_t whole = job.columns - job.columns % kLanes<Acc>;
+  for (int64_t r = 0; r < job.rows; ++r) {
+    const T* from = source + r * job.row_pitch;
+    Acc* to = job.target + r * job.target_pitch;
+    for (int64_t c = 0; c < whole; c += kLanes<Acc>) store(to + c, load(from + c));
+    for (int64_t c = whole; c < job.columns; ++c) to[c] = widen(from[c]);
+  }
+}
+
+template <class T, class Acc>
+void copy_picks(const T* source, Copy<Acc> job) {
+  for (int64_t r = 0; r < job.rows; ++r) {
+    const T* from = source + r * job.row_pitch;
+    Acc* to = job.target + r * job.target_pitch;
+    for (int64_t c = 0; c < job.columns; ++c) to[c] = widen(from[job.picks[c]]);
+  }
+}
+
+// Lanes kFirst onwards of a and b, alternating.
+template <int kFirst, class V, int... kLane>
+JAXCONV_INLINE V interleave(V a, V b, std::integer_sequence<int, kLane...> /*lanes*/) {
+  return V{(kLane % 2 == 0 ? a : b)[kFirst + kLane / 2]...};
+}
+
+// A square of one vector per column. Each round rotates the bits of (vector, lane) by one.
+template <class T, class Acc>
+JAXCONV_INLINE void transpose_square(const T* from, int64_t from_pitch, Acc* to, int64_t to_pitch) {
+  constexpr int kSide = kLanes<Acc>;
+  constexpr auto kAll = std::make_integer_sequence<int, kSide>{};
+  Vector<Acc> square[kSide];
+  JAXCONV_UNROLL
+  for (int i = 0; i < kSide; ++i) square[i] = load(from + i * from_pitch);
+  JAXCONV_UNROLL
+  for (int round = 1; round < kSide; round *= 2) {
+    Vector<Acc> next[kSide];
+    JAXCONV_UNROLL
+    for (int i = 0; i < kSide / 2; ++i) {
+      next[2 * i] = interleave<0>(square[i], square[i + kSide / 2], kAll);
+      next[2 * i + 1] = interleave<kSide / 2>(square[i], square[i + kSide / 2], kAll);
+    }
+    JAXCONV_UNROLL
+    for (int i = 0; i < kSide; ++i) square[i] = next[i];
+  }
+  JAXCONV_UNROLL
+  for (int i = 0; i < kSide; ++i) store(to + i * to_pitch, square[i]);
+}
+
+template <class T, class Acc>
+void copy_columns(const T* source, Copy<Acc> job) {
+  constexpr int kSide = kLanes<Acc>;
+  const int64_t square_rows = job.row_pitch == 1 ? job.rows - job.rows % kSide : 0;
+  const int64_t square_columns = job.columns - job.columns % kSide;
+  for (int64_t c = 0; c < square_columns; c += kSide) {
+    for (int64_t r = 0; r < square_rows; r += kSide) {
+      transpose_square(source + c * job.column_pitch + r, job.column_pitch,
+                       job.target + r * job.target_pitch + c, job.target_pitch);
+    }
+  }
+  for (int64_t c = 0; c < job.columns; ++c) {
+    for (int64_t r = c < square_columns ? square_rows : 0; r < job.rows; ++r) {
+      job.target[r * job.target_pitch + c] =
+          widen(source[c * job.column_pitch + r * job.row_pitch]);
+    }
+  }
+}
+
+template <class T, class Acc>
+void copy_from(const Copy<Acc>& job) {
+  // Padding ends on a whole vector, so it is cleared by vectors before the columns land.
+  for (int64_t end = job.padded_columns; end > job.columns; end -= kLanes<Acc>) {
+    Acc* last = job.target + end - kLanes<Acc>;
+    for (int64_t r = 0; r < job.rows; ++r) store(last + r * job.target_pitch, Vector<Acc>{});
+  }
+  const T* source = static_cast<const T*>(job.source) + job.first;
+  if (job.picks) return copy_picks(source, job);
+  if (job.column_pitch == 1) return copy_rows(source, job);
+  copy_columns(source, job);
+}
+
+template <class Acc>
+void copy(const Copy<Acc>& job) {
+  if constexpr (std::is_same_v<Acc, float>) {
+    if (job.type == DType::kBFloat16) return copy_from<BFloat16>(job);
+    if (job.type == DType::kFloat16) return copy_from<Float16>(job);
+  }
+  copy_from<std::conditional_t<std::is_integral_v<Acc>, int8_t, Acc>>(job);
+}
+
+}  // namespace jaxconv::cpu::JAXCONV_ISA

@@ -1,0 +1,90 @@
+// The register tile: every multiplication of the tuned algorithms happens here. See Tile.
+#pragma once
+
+#include "cpu/kernels/kernels.h"
+#include "cpu/kernels/vector.h"
+
+namespace jaxconv::cpu::JAXCONV_ISA {
+
+template <Lanes kKind, class Acc>
+JAXCONV_INLINE Vector<Acc> operand(const Acc* at, int n) {
+  if constexpr (kKind == Lanes::kOutputs) return broadcast(*at);
+  return load(kKind == Lanes::kGroups ? at + n * kLanes<Acc> : at);
+}
+
+// `Sum` is a vector or a scalar.
+template <class Acc, class Sum, int kRows, int kVectors>
+JAXCONV_INLINE void store_tile(const Tile<Acc>& tile, Sum (&sums)[kRows][kVectors]) {
+  constexpr int kWidth = sizeof(sums[0][0]) / sizeof(tile.a[0]);
+  const auto each = [&](const auto& visit) __attribute__((always_inline)) {
+    JAXCONV_UNROLL
+    for (int m = 0; m < kRows; ++m) {
+      JAXCONV_UNROLL
+      for (int n = 0; n < kVectors; ++n) visit(sums[m][n], m, n * kWidth);
+    }
+  };
+  Acc* const kept = tile.sums;
+  if (tile.resume) {
+    each([&](Sum& sum, int m, int at) { sum += read<Sum>(kept + m * kVectors * kWidth + at); });
+  }
+  if (!tile.result) {
+    each([&](Sum& sum, int m, int at) { write(kept + m * kVectors * kWidth + at, sum); });
+    return;
+  }
+  if (tile.bias) each([&](Sum& sum, int, int at) { sum += read<Sum>(tile.bias + at); });
+  if (tile.relu) each([](Sum& sum, int, int) { sum = relu(sum); });
+  Acc* rows[kRows];
+  JAXCONV_UNROLL
+  for (int m = 0; m < kRows; ++m) rows[m] = tile.result + tile.result_rows[m];
+  each([&](Sum& sum, int m, int at) { write(rows[m] + at, sum); });
+}
+
+template <class Acc, Lanes kKind, int kRows, int kVectors>
+[[gnu::flatten]] void multiply(const Tile<Acc>& tile) {
+  static_assert(kRows <= max_rows(JAXCONV_REGISTERS, kVectors));
+  const Acc* rows[kRows];
+  Vector<Acc> sums[kRows][kVectors];
+  JAXCONV_UNROLL
+  for (int m = 0; m < kRows; ++m) {
+    rows[m] = tile.a + tile.rows[m];
+    // Opaque pointers make each load base + step, with no address arithmetic in the loop.
+    asm("" : "+r"(rows[m]));
+    JAXCONV_UNROLL
+    for (int n = 0; n < kVectors; ++n) sums[m][n] = Vector<Acc>{};
+  }
+
+  const Acc* b = tile.b;
+  const int64_t* const end = tile.steps + tile.depth;
+  for (const int64_t* step = tile.steps; step != end; ++step, b += tile.b_pitch) {
+    Vector<Acc> weights[kVectors];
+    JAXCONV_UNROLL
+    for (int n = 0; n < kVectors; ++n) weights[n] = load(b + n * kLanes<Acc>);
+    JAXCONV_UNROLL
+    for (int m = 0; m < kRows; ++m) {
+      JAXCONV_UNROLL
+      for (int n = 0; n < kVectors; ++n) {
+        sums[m][n] += operand<kKind>(rows[m] + *step, n) * weights[n];
+      }
+    }
+  }
+
+  if constexpr (kKind == Lanes::kReduction) {
+    Acc totals[kRows][kVectors];
+    JAXCONV_UNROLL
+    for (int m = 0; m < kRows; ++m) {
+      JAXCONV_UNROLL
+      for (int n = 0; n < kVectors; ++n) totals[m][n] = sum_of_lanes<Acc>(sums[m][n]);
+    }
+    store_tile(tile, totals);
+  } else {
+    store_tile(tile, sums);
+  }
+}
+
+template <class Acc>
+void add(const Acc* terms, Acc* sums, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes<Acc>)
+    store(sums + i, load(sums + i) + load(terms + i));
+}
+
+}  // namespace jaxconv::cpu::JAXCONV_ISA

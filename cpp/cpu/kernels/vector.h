@@ -1,0 +1,134 @@
+// The vector type of one instruction set, with loads and stores that convert.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#ifdef __F16C__
+#include <immintrin.h>
+#endif
+
+#include "float16.h"
+
+// Register arrays stay in registers only if every loop over them is unrolled.
+#define JAXCONV_UNROLL _Pragma("GCC unroll 16")
+#define JAXCONV_INLINE [[gnu::always_inline]] inline
+
+namespace jaxconv::cpu::JAXCONV_ISA {
+
+inline constexpr int kVectorBytes = JAXCONV_VECTOR_BYTES;
+
+template <class T, int kCount>
+struct VectorOf {
+  using Type [[gnu::vector_size(sizeof(T) * kCount)]] = T;
+};
+
+template <class Acc>
+inline constexpr int kLanes = kVectorBytes / sizeof(Acc);
+
+template <class T, int kCount = kLanes<T>>
+using Vector = typename VectorOf<T, kCount>::Type;
+
+using Floats = Vector<float>;
+using Words = Vector<uint32_t>;
+using HalfWords = Vector<uint16_t, kLanes<float>>;
+
+template <class V>
+JAXCONV_INLINE V read(const void* from) {
+  V value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class V>
+JAXCONV_INLINE void write(void* to, V value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+// Subtracting zero changes no value, so it compiles to a plain broadcast. Adding zero would not.
+template <class Acc>
+JAXCONV_INLINE Vector<Acc> broadcast(Acc value) {
+  return value - Vector<Acc>{};
+}
+
+template <class Acc>
+JAXCONV_INLINE auto load(const Acc* from) {
+  return read<Vector<Acc>>(from);
+}
+
+template <class Acc, class V>
+JAXCONV_INLINE void store(Acc* to, V value) {
+  static_assert(std::is_same_v<V, Vector<Acc>>);
+  write(to, value);
+}
+
+JAXCONV_INLINE Vector<int32_t> load(const int8_t* from) {
+  return __builtin_convertvector(read<Vector<int8_t, kLanes<int32_t>>>(from), Vector<int32_t>);
+}
+
+JAXCONV_INLINE Words load_words(const void* from) {
+  return __builtin_convertvector(read<HalfWords>(from), Words);
+}
+
+JAXCONV_INLINE void store_half_words(void* to, Words words) {
+  write(to, __builtin_convertvector(words, HalfWords));
+}
+
+JAXCONV_INLINE Floats load(const BFloat16* from) {
+  return decode_bfloat16<Floats>(load_words(from));
+}
+
+JAXCONV_INLINE void store(BFloat16* to, Floats value) {
+  store_half_words(to, encode_bfloat16<Words>(value));
+}
+
+JAXCONV_INLINE Floats load(const Float16* from) {
+#if defined(__AVX512F__) && JAXCONV_VECTOR_BYTES == 64
+  return _mm512_maskz_cvtph_ps(0xffff, read<__m256i>(from));
+#elif defined(__F16C__) && JAXCONV_VECTOR_BYTES == 32
+  return _mm256_cvtph_ps(read<__m128i>(from));
+#else
+  return decode_float16<Floats>(load_words(from));
+#endif
+}
+
+JAXCONV_INLINE void store(Float16* to, Floats value) {
+#if defined(__AVX512F__) && JAXCONV_VECTOR_BYTES == 64
+  write(to, _mm512_maskz_cvtps_ph(0xffff, value, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__F16C__) && JAXCONV_VECTOR_BYTES == 32
+  write(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+#else
+  store_half_words(to, encode_float16<Words>(value));
+#endif
+}
+
+// Copies fewer than kLimit elements in pieces of constant size, which beats a call to memcpy.
+template <int kLimit, class T>
+JAXCONV_INLINE void copy_few(const T* from, T* to, int64_t count) {
+  JAXCONV_UNROLL
+  for (int piece = kLimit / 2; piece > 0; piece /= 2) {
+    if ((count & piece) == 0) continue;
+    __builtin_memcpy(to, from, piece * sizeof(T));
+    from += piece;
+    to += piece;
+  }
+}
+
+template <class Acc, int kCount = kLanes<Acc>>
+JAXCONV_INLINE Acc sum_of_lanes(Vector<Acc, kCount> value) {
+  if constexpr (kCount == 2) {
+    return value[0] + value[1];
+  } else {
+    using Half = Vector<Acc, kCount / 2>;
+    const auto* bytes = reinterpret_cast<const char*>(&value);
+    return sum_of_lanes<Acc, kCount / 2>(read<Half>(bytes) + read<Half>(bytes + sizeof(Half)));
+  }
+}
+
+// Also for scalars. NaN stays.
+template <class V>
+JAXCONV_INLINE V relu(V value) {
+  return value < V{} ? V{} : value;
+}
+
+}  // namespace jaxconv::cpu::JAXCONV_ISA

@@ -1,0 +1,156 @@
+// The filter and the bias, rearranged so that a register tile reads them front to back.
+//
+// The layout is [strip][chunk][tap][step][vector], with the taps sorted by phase.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "cpu/parallel.h"
+#include "cpu/scratch.h"
+#include "cpu/tiling.h"
+
+namespace jaxconv::cpu {
+
+struct Tap {
+  int64_t phase;  // in row-major order
+  int64_t index;
+  Coordinates at;
+};
+
+// Leaves out taps whose phase lies beyond a target that is shorter than its step.
+inline std::vector<Tap> taps_by_phase(const Slides& slides) {
+  const Coordinates kernel = slides.each(&Slide::taps);
+  const Coordinates phases = slides.each(&Slide::phases);
+  std::vector<Tap> taps;
+  taps.reserve(volume(kernel));
+  int64_t index = 0;
+  for_each_point(kernel, [&](const Coordinates& at) {
+    Tap tap{0, index++, at};
+    for (int i = 0; i < kAxes; ++i) {
+      const int64_t phase = slides[i].phase(at[i]);
+      if (phase >= phases[i]) return;
+      tap.phase = tap.phase * phases[i] + phase;
+    }
+    taps.push_back(tap);
+  });
+  if (volume(phases) > 1) std::ranges::stable_sort(taps, {}, &Tap::phase);
+  return taps;
+}
+
+template <class Acc>
+class PackedFilter {
+ public:
+  PackedFilter(const Call& call, const Tiling& tiling, const Kernels<Acc>& kernels,
+               const Pool& pool)
+      : tiling_(tiling),
+        kernels_(kernels),
+        taps_(taps_by_phase(tiling.correlation.slides)),
+        strip_size_(tiling.packed_strip_size()),
+        bias_offset_(tiling.groups() * tiling.group_strips() * strip_size_),
+        memory_(Use::kShared, bias_offset_ + call.problem.result_channels()) {
+    if (call.epilogue.bias) {
+      bias_ = memory_.data() + bias_offset_;
+      const int64_t channels = call.problem.result_channels();
+      std::copy_n(static_cast<const Acc*>(call.epilogue.bias), channels, bias_);
+      std::fill_n(bias_ + channels, tiling.lane_count, Acc{0});
+    }
+    if (tiling.lanes == Lanes::kGroups && tiling.correlation.target_pitch != 1 &&
+        tiling.correlation.groups > 1 && !tiling.one_to_one()) {
+      for (int64_t column = 0; column < tiling.group_columns(); ++column) {
+        column_offsets_.push_back(tiling.correlation.column_offset(column));
+      }
+    }
+
+    // Waking a thread costs more than packing a small filter.
+    constexpr int64_t kWorthSharing = 1 << 15;
+    pack_all(call, bias_offset_ < kWorthSharing ? Pool{} : pool);
+  }
+
+  const std::vector<Tap>& taps() const { return taps_; }
+
+  Range taps_of(int64_t phase) const {
+    const auto found = std::ranges::equal_range(taps_, phase, {}, &Tap::phase);
+    return {found.begin() - taps_.begin(), found.end() - taps_.begin()};
+  }
+
+  Acc* weights(const Strip& strip, Range sources, int64_t tap) const {
+    const int64_t step = tiling_.steps(sources.begin) * tiling_.correlation.taps +
+                         tap * tiling_.steps(sources.size());
+    return memory_.data() + strip.index * strip_size_ + step * strip.vectors * tiling_.lane_count;
+  }
+
+  const Acc* bias(const Strip& strip) const { return bias_ ? bias_ + strip.column : nullptr; }
+
+ private:
+  // The inner loop follows w's last axis, which holds fprop's strips and dgrad's chunks.
+  void pack_all(const Call& call, const Pool& pool) const {
+    const std::vector<Strip> strips = tiling_.strips_of(tiling_.all_strips());
+    const int64_t chunks = tiling_.chunks();
+    const bool chunks_inner = tiling_.correlation.source_pitch == 1 && chunks > 1;
+    const int64_t outer = chunks_inner ? std::ssize(strips) : chunks;
+    const int64_t inner = chunks_inner ? chunks : std::ssize(strips);
+    parallel_for(pool, std::ssize(taps_) * outer, [&](int64_t begin, int64_t end) {
+      for (int64_t item = begin; item < end; ++item) {
+        for (int64_t i = 0; i < inner; ++i) {
+          pack(call, strips[chunks_inner ? item % outer : i],
+               tiling_.nth_chunk(chunks_inner ? i : item % outer), item / outer);
+        }
+      }
+    });
+  }
+
+  void pack(const Call& call, const Strip& strip, Range sources, int64_t tap) const {
+    const Correlation& correlation = tiling_.correlation;
+    const int64_t lanes = tiling_.lane_count;
+    const int64_t width = strip.vectors * lanes;
+    const bool scattered = !column_offsets_.empty();
+    const bool across_groups = tiling_.lanes == Lanes::kGroups && tiling_.one_to_one();
+    Copy<Acc> copy{.source = call.b,
+                   .type = call.problem.type,
+                   .first = correlation.filter_offset(taps_[tap].index) +
+                            sources.begin * correlation.source_pitch +
+                            (scattered ? 0 : correlation.column_offset(strip.column)),
+                   .row_pitch = correlation.source_pitch,
+                   .column_pitch = across_groups ? 1 : correlation.target_pitch,
+                   .picks = scattered ? &column_offsets_[strip.column] : nullptr,
+                   .target = weights(strip, sources, tap),
+                   .target_pitch = width,
+                   .rows = sources.size(),
+                   .columns = strip.columns,
+                   .padded_columns = width};
+    if (tiling_.lanes != Lanes::kReduction) return kernels_.copy(copy);
+
+    // Each step has one vector of source channels per column: whole steps, then the ragged one.
+    const int64_t whole = sources.size() / lanes;
+    const int64_t ragged = sources.size() % lanes;
+    copy.row_pitch = lanes * correlation.source_pitch;
+    copy.column_pitch = correlation.source_pitch;
+    copy.rows = whole;
+    copy.columns = copy.padded_columns = lanes;
+    for (int64_t column = 0; column < strip.columns; ++column) {
+      kernels_.copy(copy);
+      if (ragged > 0) {
+        Copy<Acc> last = copy;
+        last.first += whole * copy.row_pitch;
+        last.target += whole * width;
+        last.rows = 1;
+        last.columns = ragged;
+        kernels_.copy(last);
+      }
+      copy.first += correlation.target_pitch;
+      copy.target += lanes;
+    }
+  }
+
+  const Tiling& tiling_;
+  const Kernels<Acc>& kernels_;
+  std::vector<Tap> taps_;
+  std::vector<int64_t> column_offsets_;  // only where a strip's columns are unevenly spaced in w
+  int64_t strip_size_;
+  int64_t bias_offset_;
+  Scratch<Acc> memory_;
+  Acc* bias_ = nullptr;
+};
+
+}  // namespace jaxconv::cpu

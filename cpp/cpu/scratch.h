@@ -1,0 +1,31 @@
+// Scratch memory that each thread keeps between calls, so that a call takes no page faults.
+#pragma once
+
+#include <cstdint>
+
+namespace jaxconv::cpu {
+
+// A thread can hold one block of each use at a time.
+enum class Use : uint8_t { kShared, kPatch, kSums, kStrips, kCount };
+
+// The memory is aligned to a vector, readable for one vector past its end, and holds stale values.
+void* borrow_scratch(Use use, int64_t bytes);
+void return_scratch(Use use);
+
+template <class T>
+class Scratch {
+ public:
+  Scratch(Use use, int64_t count)
+      : use_(use), data_(static_cast<T*>(borrow_scratch(use, count * int64_t{sizeof(T)}))) {}
+  ~Scratch() { return_scratch(use_); }
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+
+  T* data() const { return data_; }
+
+ private:
+  Use use_;
+  T* data_;
+};
+
+}  // namespace jaxconv::cpu

@@ -1,0 +1,76 @@
+#include "cpu/tiling.h"
+
+namespace jaxconv::cpu {
+
+Coordinates Tiling::box_grid() const {
+  Coordinates grid{};
+  for (int i = 0; i < kAxes; ++i) grid[i] = ceil_div(correlation.positions[i], box[i]);
+  return grid;
+}
+
+Box Tiling::nth_box(int64_t n) const {
+  const Coordinates at = unravel(n, box_grid());
+  Box nth{};
+  for (int i = 0; i < kAxes; ++i) {
+    const Range range = nth_piece(at[i], box[i], correlation.positions[i]);
+    nth.origin[i] = range.begin;
+    nth.extents[i] = range.size();
+  }
+  return nth;
+}
+
+Coordinates Tiling::block_grid() const {
+  return {1, ceil_div(groups(), block_groups), ceil_div(group_strips(), block_strips),
+          ceil_div(correlation.phases, block_phases)};
+}
+
+Block Tiling::nth_block(int64_t n) const {
+  const Coordinates at = unravel(n, block_grid());
+  return {nth_piece(at[1], block_groups, groups()), nth_piece(at[2], block_strips, group_strips()),
+          nth_piece(at[3], block_phases, correlation.phases)};
+}
+
+std::vector<Strip> Tiling::strips_of(const Block& block) const {
+  std::vector<Strip> strips;
+  strips.reserve(block.groups.size() * block.strips.size());
+  for (int64_t group = block.groups.begin; group < block.groups.end; ++group) {
+    for (int64_t strip = block.strips.begin; strip < block.strips.end; ++strip) {
+      const Range columns = nth_piece(strip, strip_columns(), group_columns());
+      strips.push_back({.index = group * group_strips() + strip,
+                        .column = group * group_columns() + columns.begin,
+                        .columns = columns.size(),
+                        .vectors = static_cast<int>(ceil_div(columns.size(), vector_columns())),
+                        .patch_offset = lanes == Lanes::kGroups
+                                            ? (strip - block.strips.begin) * strip_columns()
+                                            : (group - block.groups.begin) * correlation.sources});
+    }
+  }
+  return strips;
+}
+
+Channels Tiling::channels_of(const Block& block, Range sources) const {
+  if (lanes != Lanes::kGroups) {
+    const int64_t count = (block.groups.size() - 1) * correlation.sources + sources.size();
+    return {block.groups.begin * correlation.sources + sources.begin,
+            count,
+            steps(count) * step_pitch(),
+            {}};
+  }
+  const int64_t first = block.strips.begin * strip_columns();
+  const int64_t count = std::min(step_pitch(), group_columns() - first);
+  if (one_to_one()) return {first, count, round_up(count, lane_count), {}};
+
+  // One plane per source channel of a group, in which each lane has the value that it needs.
+  const int64_t first_group = first / correlation.targets;
+  Channels planes{first_group * correlation.sources, patch_channels(), patch_channels(), {}};
+  planes.picks.reserve(planes.count);
+  for (int64_t source = 0; source < correlation.sources; ++source) {
+    for (int64_t lane = 0; lane < step_pitch(); ++lane) {
+      const int64_t group = (first + std::min(lane, count - 1)) / correlation.targets;
+      planes.picks.push_back((group - first_group) * correlation.sources + source);
+    }
+  }
+  return planes;
+}
+
+}  // namespace jaxconv::cpu

@@ -1,0 +1,126 @@
+// How a correlation is cut up for the caches and the threads. The planner picks the numbers.
+//
+//   box    positions whose source pixels are copied together into a patch
+//   strip  target channels that one register tile holds
+//   block  strips, of one or more groups and phases, that share a patch
+//   chunk  source channels of a group that are summed in one go
+//
+// In fprop and dgrad one thread owns a (box, block) from its first chunk to its epilogue. So no two
+// threads write one element, and the order of a sum does not depend on scheduling.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "cpu/correlation.h"
+#include "cpu/kernels/kernels.h"
+
+namespace jaxconv::cpu {
+
+inline constexpr int64_t kLineBytes = 64;
+
+struct Range {
+  int64_t begin = 0;
+  int64_t end = 0;
+
+  int64_t size() const { return end - begin; }
+  bool operator==(const Range&) const = default;
+};
+
+inline Range nth_piece(int64_t n, int64_t piece, int64_t total) {
+  return {n * piece, std::min(total, (n + 1) * piece)};
+}
+
+struct Box {
+  Coordinates origin;
+  Coordinates extents;
+};
+
+struct Block {
+  Range groups;
+  Range strips;  // within each group
+  Range phases;
+};
+
+struct Strip {
+  int64_t index;   // over all groups
+  int64_t column;  // its first target channel, over all groups
+  int64_t columns;
+  int vectors;
+  int64_t patch_offset;  // of its source channels within a pixel of the block's patch
+};
+
+// The source channels that one pixel of a patch holds.
+struct Channels {
+  int64_t first = 0;
+  int64_t count = 0;
+  int64_t padded = 0;
+  std::vector<int64_t> picks;  // if not empty, offsets from `first`, with the greatest last
+};
+
+struct Tiling {
+  Correlation correlation;
+  Lanes lanes = Lanes::kOutputs;
+  int lane_count = 1;
+  int rows = 1;
+  int vectors = 1;
+  Coordinates box{1, 1, 1, 1};
+  int64_t chunk = 1;
+  int64_t block_groups = 1;  // above 1 only with whole groups and a single chunk
+  int64_t block_strips = 1;
+  int64_t block_phases = 1;
+  int64_t pixel_pitch = 1;        // of the patch, in elements
+  int64_t strips_pitch = 1;       // wgrad: likewise, of the copy of the target
+  bool in_place = false;          // the source needs no padding or conversion, and is its own patch
+  bool blocks_outermost = false;  // keeps a block's weights in cache, rather than a box's pixels
+  int64_t splits = 1;             // wgrad: ranges of boxes that are summed apart
+
+  // With Lanes::kGroups, strips run across the groups as if there were one.
+  int64_t groups() const { return lanes == Lanes::kGroups ? 1 : correlation.groups; }
+  int64_t group_columns() const { return correlation.groups / groups() * correlation.targets; }
+  int64_t vector_columns() const { return lanes == Lanes::kReduction ? 1 : lane_count; }
+  int64_t strip_columns() const { return vectors * vector_columns(); }
+  int64_t group_strips() const { return ceil_div(group_columns(), strip_columns()); }
+  int64_t chunks() const { return ceil_div(correlation.sources, chunk); }
+  Range nth_chunk(int64_t n) const { return nth_piece(n, chunk, correlation.sources); }
+
+  // Iterations of the tile's loop that one tap takes over this many source channels.
+  int64_t steps(int64_t channels) const {
+    return lanes == Lanes::kReduction ? ceil_div(channels, lane_count) : channels;
+  }
+
+  // Elements of the patch from one such iteration to the next.
+  int64_t step_pitch() const {
+    if (lanes == Lanes::kGroups) return block_strips * strip_columns();
+    return lanes == Lanes::kReduction ? lane_count : 1;
+  }
+
+  // Whether each lane of Lanes::kGroups reads the source channel of its own number.
+  bool one_to_one() const { return correlation.sources == 1 && correlation.targets == 1; }
+
+  int64_t patch_channels() const { return block_groups * steps(chunk) * step_pitch(); }
+
+  int64_t packed_strip_size() const {
+    return correlation.taps * steps(correlation.sources) * vectors * lane_count;
+  }
+
+  // Elements that the sums of a block take, with this many rows of tiles.
+  int64_t block_sums(int64_t tile_rows) const {
+    return round_up(tile_rows, rows) * block_phases * block_groups * block_strips * strip_columns();
+  }
+
+  Coordinates box_grid() const;
+  int64_t boxes() const { return volume(box_grid()); }
+  Box nth_box(int64_t n) const;
+
+  int64_t blocks() const { return volume(block_grid()); }
+  Block nth_block(int64_t n) const;
+  Block all_strips() const { return {{0, groups()}, {0, group_strips()}, {0, 1}}; }
+  std::vector<Strip> strips_of(const Block& block) const;
+  Channels channels_of(const Block& block, Range sources) const;
+
+ private:
+  Coordinates block_grid() const;
+};
+
+}  // namespace jaxconv::cpu

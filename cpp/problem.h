@@ -1,0 +1,126 @@
+// One pass of one convolution, as every planner and kernel sees it.
+//
+//   y[n, o, g, k] = sum over t, c of x[n, o * stride + t * dilation - pad, g, c] * w[t, c, g, k]
+//
+// x is zero outside its extent. dgrad and wgrad are the transposes in x and in w. All three arrays
+// are dense and row-major, and hold `replicas` independent problems one after another.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define JAXCONV_SHARED __host__ __device__ __forceinline__
+#else
+#define JAXCONV_SHARED inline
+#endif
+
+namespace jaxconv {
+
+inline constexpr int kTunedRank = 3;
+inline constexpr int kMaxRank = 6;
+
+// Keeps every coordinate, position * stride + tap * dilation - pad, inside 64 bits.
+inline constexpr int64_t kMaxExtent = INT32_MAX;
+
+enum class Pass : uint8_t { kFprop, kDgrad, kWgrad };
+enum class DType : uint8_t { kFloat32, kFloat64, kBFloat16, kFloat16, kInt8, kInt32 };
+enum class Activation : uint8_t { kNone, kRelu, kSilu, kGelu };
+
+// GELU's tanh form equals z * sigmoid(kGeluLinear * z + kGeluCubic * z^3).
+inline constexpr double kGeluLinear = 1.5957691216057308;  // sqrt(8 / pi)
+inline constexpr double kGeluCubic = kGeluLinear * 0.044715;
+
+JAXCONV_SHARED constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+JAXCONV_SHARED constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+constexpr DType accumulator_of(DType type) {
+  if (type == DType::kInt8 || type == DType::kInt32) return DType::kInt32;
+  return type == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
+}
+
+constexpr int64_t bytes_of(DType type) {
+  switch (type) {
+    case DType::kFloat64: return 8;
+    case DType::kBFloat16:
+    case DType::kFloat16: return 2;
+    case DType::kInt8: return 1;
+    default: return 4;
+  }
+}
+
+// Both extents are given, so the padding at the high end is implied.
+struct Axis {
+  int64_t input = 1;
+  int64_t output = 1;
+  int64_t kernel = 1;
+  int64_t stride = 1;
+  int64_t dilation = 1;
+  int64_t pad = 0;
+};
+
+struct Problem {
+  Pass pass = Pass::kFprop;
+  DType type = DType::kFloat32;
+  bool flip = false;
+  bool highest_precision = false;
+  int rank = kTunedRank;  // kTunedRank or kMaxRank: lower ranks get leading axes of extent 1
+  Axis axes[kMaxRank];
+  int64_t replicas = 1;
+  int64_t batch = 1;
+  int64_t groups = 1;
+  int64_t group_inputs = 1;
+  int64_t group_outputs = 1;
+
+  JAXCONV_SHARED int64_t inputs() const { return groups * group_inputs; }
+  JAXCONV_SHARED int64_t outputs() const { return groups * group_outputs; }
+  JAXCONV_SHARED int64_t taps() const { return product<&Axis::kernel>(); }
+  JAXCONV_SHARED int64_t input_pixels() const { return batch * product<&Axis::input>(); }
+  JAXCONV_SHARED int64_t output_pixels() const { return batch * product<&Axis::output>(); }
+
+  // Elements of one replica. The passes take (x, w), (dy, w) and (x, dy) as their (a, b).
+  JAXCONV_SHARED int64_t x_size() const { return input_pixels() * inputs(); }
+  JAXCONV_SHARED int64_t y_size() const { return output_pixels() * outputs(); }
+  JAXCONV_SHARED int64_t w_size() const { return taps() * group_inputs * outputs(); }
+  JAXCONV_SHARED int64_t a_size() const { return pass == Pass::kDgrad ? y_size() : x_size(); }
+  JAXCONV_SHARED int64_t b_size() const { return pass == Pass::kWgrad ? y_size() : w_size(); }
+  JAXCONV_SHARED int64_t result_size() const {
+    if (pass == Pass::kWgrad) return w_size();
+    return pass == Pass::kFprop ? y_size() : x_size();
+  }
+  JAXCONV_SHARED int64_t result_channels() const {
+    return pass == Pass::kDgrad ? inputs() : outputs();
+  }
+
+  bool empty() const { return replicas == 0 || x_size() == 0 || y_size() == 0; }
+  double multiplies() const {
+    return static_cast<double>(output_pixels()) * static_cast<double>(w_size());
+  }
+
+ private:
+  template <int64_t Axis::* kExtent>
+  JAXCONV_SHARED int64_t product() const {
+    int64_t total = 1;
+    for (const Axis& axis : axes) total *= axis.*kExtent;
+    return total;
+  }
+};
+
+// result = activation(alpha * sum + bias + beta * c), in the accumulator's type, rounded once.
+struct Epilogue {
+  void* result = nullptr;
+  const void* bias = nullptr;  // per replica and result channel, in the accumulator's type
+  const void* c = nullptr;     // like the result, and may be the same memory
+  double alpha = 1;
+  double beta = 0;
+  Activation activation = Activation::kNone;
+  DType type = DType::kFloat32;  // of the result: the operands' or the accumulator's
+};
+
+struct Call {
+  Problem problem;
+  const void* a = nullptr;
+  const void* b = nullptr;
+  Epilogue epilogue;
+};
+
+}  // namespace jaxconv

@@ -1,0 +1,100 @@
+#include "request.h"
+
+#include <algorithm>
+#include <initializer_list>
+
+namespace jaxconv {
+namespace {
+
+bool all_within(Extents values, int64_t least) {
+  return std::ranges::all_of(values, [&](int64_t v) { return least <= v && v <= kMaxExtent; });
+}
+
+// Zeros count as ones, so that no product of some of the extents overflows either.
+bool addressable(Extents shape) {
+  int64_t bytes = sizeof(double);
+  return std::ranges::all_of(shape, [&](int64_t extent) {
+    return extent >= 0 && !__builtin_mul_overflow(bytes, std::max<int64_t>(extent, 1), &bytes);
+  });
+}
+
+// `names` are in the order of the enumerators.
+template <class Enum>
+Enum named(std::string_view what, std::string_view name,
+           std::initializer_list<std::string_view> names) {
+  const auto* found = std::ranges::find(names, name);
+  if (found != names.end()) return static_cast<Enum>(found - names.begin());
+  std::string message = "unknown " + std::string(what) + " '" + std::string(name) + "'; expected:";
+  for (const std::string_view known : names) message.append(" ").append(known);
+  throw std::invalid_argument(message);
+}
+
+}  // namespace
+
+Problem checked_problem(const Request& request) {
+  const size_t rank = request.stride.size();
+  require(rank <= kMaxRank, "the spatial rank must be at most 6");
+  require(request.dilation.size() == rank && request.pad.size() == rank,
+          "stride, dilation and pad must have one entry per spatial axis");
+  require(request.x.size() >= rank + 2 && request.w.size() == request.x.size() &&
+              request.y.size() == request.x.size(),
+          "x, w and y must have the same rank, at least the spatial rank plus 2");
+  require(addressable(request.x) && addressable(request.w) && addressable(request.y),
+          "the size of x, w or y overflows 64 bits");
+  require(request.type != DType::kInt32, "operands must be of a float type or int8");
+
+  Problem problem;
+  const size_t leading = request.x.size() - rank - 2;
+  for (size_t i = 0; i < leading; ++i) {
+    require(request.w[i] == request.x[i] && request.y[i] == request.x[i],
+            "x, w and y must agree in their leading axes");
+    problem.replicas *= request.x[i];
+  }
+
+  const Extents input = request.x.subspan(leading + 1, rank);
+  const Extents output = request.y.subspan(leading + 1, rank);
+  const Extents kernel = request.w.subspan(leading, rank);
+  require(all_within(input, 0) && all_within(output, 0), "spatial extents must be below 2^31");
+  require(all_within(kernel, 1), "kernel extents must be from 1 to 2^31 - 1");
+  require(all_within(request.stride, 1), "stride must be from 1 to 2^31 - 1");
+  require(all_within(request.dilation, 1), "dilation must be from 1 to 2^31 - 1");
+  require(all_within(request.pad, -kMaxExtent), "pad must be below 2^31 in magnitude");
+  problem.rank = rank <= kTunedRank ? kTunedRank : kMaxRank;
+  for (size_t i = 0; i < rank; ++i) {
+    problem.axes[problem.rank - rank + i] = {
+        input[i], output[i], kernel[i], request.stride[i], request.dilation[i], request.pad[i]};
+  }
+
+  const int64_t inputs = request.x.back();
+  const int64_t outputs = request.y.back();
+  require(request.x[leading] == request.y[leading], "x and y must have the same batch");
+  require(request.groups >= 1 && request.groups <= kMaxExtent && inputs % request.groups == 0 &&
+              outputs % request.groups == 0,
+          "groups must be from 1 to 2^31 - 1 and divide the channels of x and y");
+  require(request.w[leading + rank] == inputs / request.groups && request.w.back() == outputs,
+          "w must end in [channels of x / groups, channels of y]");
+  problem.batch = request.x[leading];
+  problem.groups = request.groups;
+  problem.group_inputs = inputs / request.groups;
+  problem.group_outputs = outputs / request.groups;
+
+  problem.pass = request.pass;
+  problem.type = request.type;
+  problem.flip = request.flip;
+  problem.highest_precision = request.highest_precision;
+  return problem;
+}
+
+Pass pass_named(std::string_view name) {
+  return named<Pass>("pass", name, {"fprop", "dgrad", "wgrad"});
+}
+
+DType type_named(std::string_view name) {
+  return named<DType>("type", name, {"float32", "float64", "bfloat16", "float16", "int8"});
+}
+
+Activation activation_named(std::string_view name) {
+  return named<Activation>("activation", name, {"none", "relu", "silu", "gelu"});
+}
+
+}  // namespace jaxconv

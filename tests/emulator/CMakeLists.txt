@@ -1,0 +1,12 @@
+# The CUDA back end, compiled for the host against this folder's cuda_runtime.h and ptx.cuh.
+list(TRANSFORM CUDA_HOST_SOURCES PREPEND "${PROJECT_SOURCE_DIR}/")
+list(TRANSFORM CUDA_KERNEL_SOURCES PREPEND "${PROJECT_SOURCE_DIR}/")
+set_source_files_properties(${CUDA_KERNEL_SOURCES} PROPERTIES LANGUAGE CXX)
+
+add_extension(emulator module.cc block.cc fiber.cc machine.cc probes.cc
+              ${CUDA_HOST_SOURCES} ${CUDA_KERNEL_SOURCES})
+target_include_directories(emulator BEFORE PRIVATE .)
+target_compile_definitions(emulator PRIVATE JAXCONV_EMULATED)
+
+add_isa(wide 64 32 -O1 -Wno-psabi)
+target_compile_definitions(cpu PRIVATE JAXCONV_EMULATOR)
