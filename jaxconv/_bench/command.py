@@ -1,0 +1,91 @@
+"""The `bench` command."""
+
+import argparse
+import importlib.util
+import json
+import os
+import sys
+from pathlib import Path
+
+import jax
+
+from jaxconv._arguments import ALGORITHMS
+from jaxconv._bench import layers, report
+from jaxconv._bench.contenders import PEERS
+from jaxconv._bench.measure import measure
+
+# glibc must keep large blocks, or page faults swamp the memory-bound layers. It reads these when a
+# process starts.
+_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(2**32), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("names", nargs="*", help="layers or families to time (default: all)")
+    parser.add_argument(
+        "--dtype", default="float32", choices=["float32", "bfloat16", "float16", "float64"]
+    )
+    parser.add_argument(
+        "--peers", nargs="*", choices=list(PEERS), help="default: jax, and torch if it is installed"
+    )
+    parser.add_argument("--algorithm", default="auto", choices=ALGORITHMS)
+    parser.add_argument("--rounds", type=int, default=5, help="turns per contender (default: 5)")
+    parser.add_argument("--csv", type=Path, default=layers.DEFAULT_FILE, help="your own layers")
+    parser.add_argument("--json", type=Path, help="also write the results to this file")
+
+
+def _torch_is_usable() -> bool:
+    if not importlib.util.find_spec("torch"):
+        return False
+    import torch
+
+    backend = jax.default_backend()
+    return backend == "cpu" or (backend == "gpu" and torch.cuda.is_available())
+
+
+def _peers(wanted: list[str] | None) -> list[str]:
+    if wanted is None:
+        return ["jax", "torch"] if _torch_is_usable() else ["jax"]
+    if "torch" in wanted and not _torch_is_usable():
+        raise ValueError("--peers torch needs a PyTorch that runs on the device that JAX uses")
+    return list(dict.fromkeys(wanted))
+
+
+def _selected(path: Path, names: list[str]) -> list[layers.Layer]:
+    listed = layers.read(path, gpu=jax.default_backend() == "gpu")
+    known = dict.fromkeys([each.family for each in listed] + [each.name for each in listed])
+    if not listed:
+        raise ValueError(f"{path} lists no layers")
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(
+            f"no layer or family is named {unknown[0]!r}; there are: {', '.join(known)}"
+        )
+    return [each for each in listed if not names or each.name in names or each.family in names]
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if sys.platform == "linux" and not _MALLOC.keys() <= os.environ.keys():
+        os.execve(sys.executable, sys.orig_argv, _MALLOC | dict(os.environ))
+    if arguments.rounds < 1:
+        raise ValueError(f"--rounds must be at least 1, got {arguments.rounds}")
+    if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
+        raise ValueError(f"--json must name a file in a folder that exists, got {arguments.json}")
+    if arguments.dtype == "float64":
+        jax.config.update("jax_enable_x64", True)
+    selected = _selected(arguments.csv, arguments.names)
+    peers = _peers(arguments.peers)
+
+    described = report.setup(arguments.dtype, peers)
+    print(report.header(described, peers), flush=True)
+    results = []
+    for number, layer in enumerate(selected, 1):
+        end = "\r" if sys.stderr.isatty() else "\n"
+        print(f"[{number}/{len(selected)}] {layer.name}", end=end, file=sys.stderr, flush=True)
+        results.append(
+            measure(layer, arguments.dtype, peers, arguments.algorithm, arguments.rounds)
+        )
+        print(report.row(results[-1], peers), flush=True)
+        if arguments.json:  # after each layer, so that an interrupted run leaves its results
+            document = report.as_json(described, results, peers)
+            arguments.json.write_text(json.dumps(document, indent=1) + "\n")
+    if peers:
+        print(f"\n{report.summary(report.means(results, peers))}")

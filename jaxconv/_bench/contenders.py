@@ -1,0 +1,176 @@
+"""Each contender's way to run the three passes of a layer, and the clock that times it."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, lax
+
+import jaxconv
+from jaxconv._bench.layers import Layer
+from jaxconv._problem import Pass
+
+
+@dataclasses.dataclass(frozen=True)
+class Runner:
+    contender: str
+    pass_: Pass
+    result: Callable[[], np.ndarray]  # runs once, and gives float64 with channels last
+    seconds: Callable[[int], list[float]]  # runs this many times
+
+
+def _host_seconds(call: Callable[[], Any], count: int) -> list[float]:
+    times = []
+    for _ in range(count):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def _jax_runner(contender: str, pass_: Pass, function: Any, arrays: dict[str, Array]) -> Runner:
+    operands = [arrays[name] for name in pass_.operands]
+    jitted = jax.jit(function)
+
+    def seconds(count: int) -> list[float]:
+        if jax.default_backend() != "gpu":
+            return _host_seconds(lambda: jitted(*operands).block_until_ready(), count)
+        from jax.experimental.mosaic.gpu import profiler
+
+        # It holds every iteration's result in memory.
+        _, times = profiler.Cupti(finalize=False).measure(jitted, iterations=min(count, 10))(
+            *operands
+        )
+        if times is None:
+            raise RuntimeError("the CUDA profiler saw no kernels, so there is no device time")
+        return [milliseconds / 1e3 for milliseconds in np.atleast_1d(times)]
+
+    return Runner(contender, pass_, lambda: np.asarray(jitted(*operands), np.float64), seconds)
+
+
+def ours(layer: Layer, arrays: dict[str, Array], algorithm: str = "auto") -> list[Runner]:
+    options: dict[str, Any] = {
+        "stride": layer.stride,
+        "padding": layer.padding,
+        "dilation": layer.dilation,
+        "groups": layer.groups,
+        "algorithm": algorithm,
+    }
+    functions = {
+        Pass.fprop: functools.partial(jaxconv.fprop, **options),
+        Pass.dgrad: functools.partial(jaxconv.dgrad, x_shape=layer.x, **options),
+        Pass.wgrad: functools.partial(jaxconv.wgrad, w_shape=layer.w, **options),
+    }
+    return [_jax_runner("jaxconv", each, functions[each], arrays) for each in Pass]
+
+
+def stock_jax(layer: Layer, arrays: dict[str, Array]) -> list[Runner]:
+    """lax's convolution and the gradients that JAX derives from it.
+
+    An ungrouped transposed layer is written as Flax writes it, with its input dilated.
+    """
+    spatial = "DHW"[-layer.rank :]
+    dilation, stride = (layer.dilation,) * layer.rank, (layer.stride,) * layer.rank
+    common: dict[str, Any] = {
+        "strides" if layer.transposed and layer.groups == 1 else "window_strides": stride,
+        "rhs_dilation": dilation,
+        "dimension_numbers": (f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"),
+    }
+    if "strides" in common:
+        primal = Pass.dgrad
+        pads = [((k - 1) * layer.dilation - layer.padding,) * 2 for k in layer.w[:-2]]
+        forward = functools.partial(
+            lax.conv_transpose, padding=pads, transpose_kernel=True, **common
+        )
+    else:
+        primal = Pass.fprop
+        pads = [(layer.padding,) * 2] * layer.rank
+        forward = functools.partial(
+            lax.conv_general_dilated, padding=pads, feature_group_count=layer.groups, **common
+        )
+
+    def function(pass_: Pass, *operands: Array) -> Array:
+        if pass_ is primal:
+            return forward(*operands)
+        known = dict(zip(pass_.operands, operands, strict=True))
+
+        def linear(unknown: Array) -> Array:
+            return forward(*(known.get(name, unknown) for name in primal.operands))
+
+        like = arrays[pass_.result]
+        transposed = jax.linear_transpose(linear, jax.ShapeDtypeStruct(like.shape, like.dtype))
+        return transposed(known[primal.result])[0]
+
+    return [_jax_runner("jax", each, functools.partial(function, each), arrays) for each in Pass]
+
+
+def pytorch(layer: Layer, arrays: dict[str, Array]) -> list[Runner]:
+    """Two runners per pass, one for each memory format."""
+    return [runner for last in (False, True) for runner in _pytorch_format(layer, arrays, last)]
+
+
+def _pytorch_format(layer: Layer, arrays: dict[str, Array], channels_last: bool) -> list[Runner]:
+    import torch
+
+    # PyTorch has no channels-last format for one spatial axis, so that gets a second of extent 1.
+    lift = (1,) if channels_last and layer.rank == 1 else ()
+    rank = layer.rank + len(lift)
+    image = (0, rank + 1, *range(1, rank + 1))
+    orders = {"x": image, "y": image, "w": (rank + 1, rank, *range(rank))}
+    last_format = torch.channels_last_3d if rank == 3 else torch.channels_last
+    memory_format = last_format if channels_last else torch.contiguous_format
+    device = "cuda" if jax.default_backend() == "gpu" else "cpu"
+
+    def tensor(name: str) -> Any:
+        array, split = arrays[name], int(name != "w")
+        shape = (*array.shape[:split], *lift, *array.shape[split:])
+        values = torch.from_numpy(np.array(array, np.float64).reshape(shape)).permute(orders[name])
+        values = values.to(device, getattr(torch, array.dtype.name))
+        return values.contiguous(memory_format=memory_format)
+
+    primal = Pass.dgrad if layer.transposed else Pass.fprop
+    source, w, gradient = map(tensor, (*primal.operands, primal.result))
+    geometry = (
+        [*lift, *[layer.stride] * layer.rank],
+        [0] * len(lift) + [layer.padding] * layer.rank,
+        [*lift, *[layer.dilation] * layer.rank],
+        layer.transposed,
+        [0] * rank,
+        layer.groups,
+    )
+
+    def call(pass_: Pass) -> Any:
+        if pass_ is primal:
+            return torch.ops.aten.convolution(source, w, None, *geometry)
+        index = primal.operands.index(pass_.result)
+        wanted = [each == index for each in range(3)]
+        return torch.ops.aten.convolution_backward(gradient, source, w, None, *geometry, wanted)[
+            index
+        ]
+
+    def result(pass_: Pass) -> np.ndarray:
+        values = call(pass_).double().cpu().numpy().transpose(np.argsort(orders[pass_.result]))
+        return values.reshape(arrays[pass_.result].shape)
+
+    def seconds(pass_: Pass, count: int) -> list[float]:
+        if device == "cpu":
+            return _host_seconds(lambda: call(pass_), count)
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        for _ in range(count):
+            call(pass_)
+        end.record()
+        end.synchronize()
+        return [start.elapsed_time(end) / 1e3 / count]
+
+    return [
+        Runner("torch", each, functools.partial(result, each), functools.partial(seconds, each))
+        for each in Pass
+    ]
+
+
+PEERS = {"jax": stock_jax, "torch": pytorch}

@@ -1,0 +1,89 @@
+"""The benchmark's table and its JSON form."""
+
+import platform
+import re
+import statistics
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxconv import _native
+from jaxconv._bench.measure import Measurement
+from jaxconv._explain import cpu_cores
+
+
+def setup(dtype: str, peers: Sequence[str]) -> dict[str, Any]:
+    device = jax.devices()[0].device_kind
+    if jax.default_backend() == "cpu":
+        info = Path("/proc/cpuinfo")
+        model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+        isa = _native.CPU.module.current_isa()
+        device = f"{model[1] if model else platform.machine()}, {cpu_cores()} cores, {isa}"
+    versions = {name: version(name) for name in ("jaxconv", "jax", *peers)}
+    return {"device": device, "dtype": dtype, "versions": versions}
+
+
+def _rivals(peers: Sequence[str]) -> list[str]:
+    return [*peers, "best"] if len(peers) > 1 else list(peers)
+
+
+def header(described: dict[str, Any], peers: Sequence[str]) -> str:
+    versions = ", ".join(f"{name} {number}" for name, number in described["versions"].items())
+    columns = "".join(f"{name:>9}" for name in ("fprop", "dgrad", "wgrad", "GFLOP/s", "GB/s"))
+    columns += "".join(f"{name:>10}" for name in peers)
+    columns += "".join(f"{'vs ' + name:>10}" for name in _rivals(peers))
+    return (
+        f"{described['device']}; {described['dtype']}; {versions}\n"
+        f"Milliseconds: jaxconv's for each pass, and each peer's for all three.\n\n"
+        f"{'layer':<19}{columns}"
+    )
+
+
+def row(result: Measurement, peers: Sequence[str]) -> str:
+    per_pass = result.total("jaxconv") / 3
+    return (
+        f"{result.layer.name:<19}"
+        + "".join(f"{1e3 * seconds:9.3f}" for seconds in result.seconds["jaxconv"].values())
+        + f"{result.layer.flops / per_pass / 1e9:9.0f}{result.bytes / per_pass / 1e9:9.1f}"
+        + "".join(f"{1e3 * result.total(peer):10.2f}" for peer in peers)
+        + "".join(f"{result.speedup(peer):9.2f}x" for peer in _rivals(peers))
+    )
+
+
+def means(results: Sequence[Measurement], peers: Sequence[str]) -> dict[str, dict[str, float]]:
+    """Geometric means of the speed-ups, by family and then by peer."""
+    families: dict[str, list[Measurement]] = {}
+    for result in results:
+        families.setdefault(result.layer.family, []).append(result)
+    return {
+        family: {
+            peer: statistics.geometric_mean(each.speedup(peer) for each in members)
+            for peer in _rivals(peers)
+        }
+        for family, members in (families | {"all": list(results)}).items()
+    }
+
+
+def summary(by_family: dict[str, dict[str, float]]) -> str:
+    lines = [f"{'geometric mean':<19}" + "".join(f"{'vs ' + p:>10}" for p in by_family["all"])]
+    for family, speedups in by_family.items():
+        lines.append(f"{family:<19}" + "".join(f"{each:9.2f}x" for each in speedups.values()))
+    return "\n".join(lines)
+
+
+def as_json(
+    described: dict[str, Any], results: Sequence[Measurement], peers: Sequence[str]
+) -> dict[str, Any]:
+    layers = [
+        {
+            "name": result.layer.name,
+            "family": result.layer.family,
+            "seconds": result.seconds,
+            "speedup": {peer: result.speedup(peer) for peer in _rivals(peers)},
+        }
+        for result in results
+    ]
+    return described | {"layers": layers, "geometric_mean": means(results, peers)}

@@ -1,0 +1,140 @@
+"""A pass as one XLA custom call, in a form that the partitioner can split along the batch.
+
+With R shards, every operand gets a leading axis of R: the batch is cut into R parts and w is
+repeated. The handlers loop over leading axes, so any part of that axis is a valid call.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from jaxconv import _epilogue, _routing
+from jaxconv._native import Backend, Request
+from jaxconv._problem import Epilogue, Pass, Problem, accumulator
+
+
+def run(
+    backend: Backend,
+    devices: int,
+    pass_: Pass,
+    problem: Problem,
+    epilogue: Epilogue,
+    *operands: Array,
+) -> Array:
+    a, b, *addends = operands
+    shapes = problem.shapes(pass_, a.shape, b.shape)
+    replicas = a.shape[: problem.replica_axes]
+    batch = math.prod(a.shape[problem.replica_axes : -problem.rank - 1])
+    is_static = all(isinstance(size, int) for size in a.shape)
+    shards = math.gcd(devices, batch) if is_static and batch else 1
+    leading = (*replicas, shards)
+
+    def cut(image: Array) -> Array:
+        return image.reshape(*leading, batch // shards, *image.shape[-problem.rank - 1 :])
+
+    def repeat(array: Array) -> Array:
+        own = array.shape[len(replicas) :]
+        return jnp.broadcast_to(array.reshape(*replicas, 1, *own), (*leading, *own))
+
+    # wgrad's shards are partial sums, so its epilogue must wait for their total.
+    partial = pass_ is Pass.wgrad and shards > 1
+    fused = Epilogue(accumulator(a.dtype)) if partial else epilogue
+    bias, c = fused.addends(addends)
+    like_result = repeat if pass_ is Pass.wgrad else cut
+    arrays = [cut(a), cut(b) if pass_ is Pass.wgrad else repeat(b)]
+    arrays += [repeat(bias)] if bias is not None else []
+    arrays += [like_result(c)] if c is not None else []
+
+    request = _routing.request(pass_, problem, a.dtype, shapes)
+    own = (
+        request.w if pass_ is Pass.wgrad else (batch // shards, *getattr(request, pass_.result)[1:])
+    )
+    results = [jax.core.ShapedArray((*leading, *own), fused.dtype)]
+    if backend.is_cuda:
+        workspace = backend.module.workspace_bytes(request)
+        results.append(jax.core.ShapedArray((*leading, workspace), np.dtype(np.uint8)))
+    result, *_ = _custom_call_p.bind(
+        *arrays,
+        target=backend.target(pass_),
+        results=tuple(results),
+        request=request,
+        epilogue=fused,
+        algorithm=problem.algorithm,
+        split_axes=len(leading) if devices > 1 and is_static else 0,
+    )
+    if partial:
+        return _epilogue.apply(epilogue, result.sum(len(replicas), dtype=result.dtype), addends)
+    return result.reshape(shapes[pass_.result])
+
+
+def _sharding_rule(split_axes: int, operands: Sequence[Any], results: Sequence[Any]) -> Any:
+    """Shardy's rule: the leading axes are shared, and every other axis must stay whole."""
+    sizes = list(operands[0].shape[:split_axes])
+
+    def name(factor: int) -> str:
+        return chr(ord("i") + factor) if factor < 18 else f"z_{factor - 17}"
+
+    def factors(aval: Any) -> str:
+        own = range(len(sizes), len(sizes) + aval.ndim - split_axes)
+        sizes.extend(aval.shape[split_axes:])
+        return f"[{', '.join(map(name, [*range(split_axes), *own]))}]"
+
+    mapping = "->".join(f"({', '.join(map(factors, avals))})" for avals in (operands, results))
+    extents = ", ".join(f"{name(factor)}={size}" for factor, size in enumerate(sizes))
+    whole = ", ".join(map(name, range(split_axes, len(sizes))))
+    return mlir.ir.Attribute.parse(
+        f"#sdy.op_sharding_rule<{mapping} {{{extents}}} need_replication={{{whole}}}, custom>"
+    )
+
+
+def _lower(
+    ctx: mlir.LoweringRuleContext,
+    *operands: Any,
+    target: str,
+    results: Sequence[Any],
+    request: Request,
+    epilogue: Epilogue,
+    algorithm: str,
+    split_axes: int,
+) -> Any:
+    partitioning = {}
+    if split_axes:
+        partitioning["mhlo.frontend_attributes"] = mlir.ir_attribute(
+            {"num_batch_dims": str(split_axes)}
+        )
+        if jax.config.jax_use_shardy_partitioner:
+            partitioning["sdy.sharding_rule"] = _sharding_rule(split_axes, ctx.avals_in, results)
+    rule = jax.ffi.ffi_lowering(
+        target,
+        operand_output_aliases={len(operands) - 1: 0} if epilogue.beta else None,
+        extra_attributes=partitioning,
+    )
+    return rule(
+        ctx,
+        *operands,
+        stride=np.array(request.stride, np.int64),
+        dilation=np.array(request.dilation, np.int64),
+        pad=np.array(request.pad, np.int64),
+        groups=np.int64(request.groups),
+        flip=request.flip,
+        highest_precision=request.highest_precision,
+        algorithm=algorithm,
+        alpha=np.float64(epilogue.alpha),
+        beta=np.float64(epilogue.beta),
+        has_bias=epilogue.has_bias,
+        activation=epilogue.activation or "none",
+    )
+
+
+# It exists only inside lowerings, so it needs no other rules.
+_custom_call_p = Primitive("jaxconv_custom_call")
+_custom_call_p.multiple_results = True
+_custom_call_p.def_abstract_eval(lambda *_, results, **__: results)
+mlir.register_lowering(_custom_call_p, _lower)

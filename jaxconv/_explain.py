@@ -1,0 +1,126 @@
+"""`explain`: what would run for a convolution, from the planners that the handlers use."""
+
+import dataclasses
+import functools
+import os
+from typing import Any
+
+import jax
+
+from jaxconv import _native, _routing
+from jaxconv._arguments import flag
+from jaxconv._conv import conv, conv_transpose
+from jaxconv._operands import as_array
+from jaxconv._primitives import PRIMITIVES
+from jaxconv._problem import Pass, Problem, Shape
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """How one pass runs."""
+
+    algorithm: str
+    reason: str
+    able: tuple[str, ...]  # the algorithms that could run it
+    plan: str = ""
+    scratch_bytes: int = 0
+
+    def __str__(self) -> str:
+        plan = f" ({self.plan})" if self.plan else ""
+        return f"{self.algorithm}, because {self.reason}{plan}"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Explanation:
+    """The choice for each pass. A transposed convolution runs dgrad forwards."""
+
+    device: str
+    fprop: Choice
+    dgrad: Choice
+    wgrad: Choice
+
+    def __repr__(self) -> str:
+        lines = [f"  {pass_.name}: {getattr(self, pass_.name)}" for pass_ in Pass]
+        return "\n".join([f"On {self.device}:", *lines])
+
+
+def explain(
+    x: Any, w: Any, bias: Any = None, *, transposed: bool = False, **options: Any
+) -> Explanation:
+    """Says which algorithm runs each pass of `conv(x, w, bias, **options)`, and why.
+
+    Nothing is computed, so the arrays may be `jax.ShapeDtypeStruct`s. The answer is for x's
+    device, or else for the default one. `transposed=True` explains `conv_transpose`.
+
+    Example:
+        >>> explain(jnp.ones((8, 32, 32, 64)), jnp.ones((3, 3, 1, 64)), groups=64).wgrad.able[0]
+        'direct'
+    """
+    function = conv_transpose if flag("transposed", transposed) else conv
+    arrays = [
+        value if isinstance(value, jax.ShapeDtypeStruct) else as_array(name, value)
+        for name, value in {"x": x, "w": w, "bias": bias}.items()
+        if name != "bias" or value is not None
+    ]
+    traced = jax.make_jaxpr(functools.partial(function, **options | {"forward_mode": True}))(
+        *arrays
+    )
+    forward = Pass.dgrad if transposed else Pass.fprop
+    call = next(each for each in traced.jaxpr.eqns if each.primitive is PRIMITIVES[forward])
+    a: Any = call.invars[0].aval
+    b: Any = call.invars[1].aval
+    problem = call.params["problem"]
+    shapes = problem.shapes(forward, a.shape, b.shape)
+
+    device = _device_of(arrays[0])
+    choices = [_choice(device, pass_, problem, a.dtype, shapes) for pass_ in Pass]
+    return Explanation(_device_name(device), *choices)
+
+
+def _device_of(x: Any) -> Any:
+    if not isinstance(x, jax.Array) or isinstance(x, jax.core.Tracer):
+        x = jax.device_put(0)
+    return min(x.sharding.addressable_devices, key=lambda device: device.id)
+
+
+def _platform(device: Any) -> str:
+    return "cuda" if "cuda" in device.client.platform_version.lower() else device.platform
+
+
+def _device_name(device: Any) -> str:
+    backend = _native.for_platform(_platform(device))
+    if backend is _native.CPU:
+        return f"the CPU, with {backend.module.current_isa()}"
+    return "the CUDA emulator" if backend and backend is _native.EMULATOR else device.device_kind
+
+
+def cpu_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _choice(
+    device: Any, pass_: Pass, problem: Problem, dtype: Any, shapes: dict[str, Shape]
+) -> Choice:
+    platform = _platform(device)
+    _routing.check_algorithm([platform], pass_, problem, dtype, shapes)
+    backend = _native.for_platform(platform)
+    obstacle = _routing.obstacle(platform, dataclasses.replace(problem, algorithm="auto"), dtype)
+    if backend is None or obstacle:
+        return Choice("xla", f"{obstacle}, so it goes to lax", ("xla",))
+
+    ordinal = device.local_hardware_id or 0
+    cores = backend.module.multiprocessors(ordinal) if backend.is_cuda else cpu_cores()
+    candidates = backend.candidates(_routing.request(pass_, problem, dtype, shapes), cores)
+    able = sorted((each for each in candidates if not each.refusal), key=lambda each: each.cycles)
+    names = (*(each.algorithm for each in candidates if not each.refusal), "xla")
+    if problem.algorithm == "xla":
+        return Choice("xla", "it was asked for", names)
+
+    chosen = next(each for each in able if problem.algorithm in ("auto", each.algorithm))
+    if problem.algorithm != "auto":
+        reason = "it was asked for"
+    elif len(able) == 1:
+        reason = "no other kernel can run this"
+    else:
+        reason = f"the next best is estimated to take {able[1].cycles / max(chosen.cycles, 1):.1f}x as long"
+    return Choice(chosen.algorithm, reason, names, chosen.plan, chosen.scratch_bytes)

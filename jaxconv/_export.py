@@ -1,0 +1,21 @@
+"""Support for `jax.export`."""
+
+from jax.export import DisabledSafetyCheck
+
+from jaxconv import _native
+from jaxconv._problem import Pass
+
+
+def export_checks() -> list[DisabledSafetyCheck]:
+    """The `disabled_checks` with which `jax.export.export` accepts jaxconv's custom calls.
+
+    The process that runs the exported program must import jaxconv.
+
+    Example:
+        >>> exported = jax.export.export(jax.jit(conv), disabled_checks=export_checks())
+        >>> exported(jnp.ones((4, 1)), jnp.ones((3, 1, 1))).out_avals[0].shape
+        (4, 1)
+    """
+    backends = [each for each in (_native.CPU, _native.CUDA, _native.EMULATOR) if each]
+    targets = {backend.target(pass_) for backend in backends for pass_ in Pass}
+    return [DisabledSafetyCheck.custom_call(target) for target in sorted(targets)]

@@ -1,0 +1,75 @@
+"""Stand-ins for `flax.linen.Conv` and `flax.linen.ConvTranspose`.
+
+They take Flax's arguments, and have its parameters, initial values and outputs. They add
+`activation`, `algorithm` and `forward_mode`, as in `jaxconv.conv`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax import Array
+
+from jaxconv import _layers
+
+try:
+    from flax import linen
+except ModuleNotFoundError as error:
+    raise ImportError("jaxconv.linen needs Flax: run `pip install flax`") from error
+
+__all__ = ["Conv", "ConvTranspose"]
+
+
+def _operands(
+    layer: Any, inputs: Array, transpose_kernel: bool
+) -> tuple[Array, Array, Array | None]:
+    shape = _layers.kernel_shape(
+        layer.kernel_size,
+        inputs.shape[-1],
+        layer.features,
+        layer.feature_group_count,
+        transpose_kernel,
+    )
+    kernel = layer.param("kernel", layer.kernel_init, shape, layer.param_dtype)
+    bias = None
+    if layer.use_bias:
+        bias = layer.param("bias", layer.bias_init, (layer.features,), layer.param_dtype)
+    return layer.promote_dtype(inputs, _layers.masked(kernel, layer.mask), bias, dtype=layer.dtype)
+
+
+class Conv(linen.Conv):
+    """`flax.linen.Conv` on jaxconv's kernels.
+
+    Example:
+        >>> layer = Conv(16, (3, 3), activation="relu")
+        >>> layer.init_with_output(jax.random.key(0), jnp.ones((8, 9, 9, 3)))[0].shape
+        (8, 9, 9, 16)
+    """
+
+    activation: str | None = None
+    algorithm: str = "auto"
+    forward_mode: bool = False
+
+    @linen.compact
+    def __call__(self, inputs: Array) -> Array:
+        if self.conv_general_dilated or self.conv_general_dilated_cls:  # the user brought their own
+            return _layers.activate(self, super().__call__(inputs))
+        return _layers.apply_conv(self, *_operands(self, inputs, transpose_kernel=False))
+
+
+class ConvTranspose(linen.ConvTranspose):
+    """`flax.linen.ConvTranspose` on jaxconv's kernels, with groups and output padding.
+
+    With groups the kernel is `[*kernel, input features / groups, features]`, or
+    `[*kernel, features / groups, input features]` under `transpose_kernel=True`.
+    `output_padding` lengthens each axis of the result at its high end.
+    """
+
+    feature_group_count: int = 1
+    output_padding: int | Sequence[int] = 0
+    activation: str | None = None
+    algorithm: str = "auto"
+    forward_mode: bool = False
+
+    @linen.compact
+    def __call__(self, inputs: Array) -> Array:
+        return _layers.apply_conv_transpose(self, *_operands(self, inputs, self.transpose_kernel))
