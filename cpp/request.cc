@@ -36,23 +36,28 @@ Problem checked_problem(const Request& request) {
   require(rank <= kMaxRank, "the spatial rank must be at most 6");
   require(request.dilation.size() == rank && request.pad.size() == rank,
           "stride, dilation and pad must have one entry per spatial axis");
-  require(request.x.size() >= rank + 2 && request.w.size() == request.x.size() &&
-              request.y.size() == request.x.size(),
-          "x, w and y must have the same rank, at least the spatial rank plus 2");
+  require(request.w.size() >= rank + 2, "w must have the spatial axes and two channel axes");
+  require(request.x.size() + 1 >= request.w.size() && request.y.size() == request.x.size(),
+          "x and y must have the same rank, which covers w's leading and spatial axes");
   require(addressable(request.x) && addressable(request.w) && addressable(request.y),
           "the size of x, w or y overflows 64 bits");
   require(request.type != DType::kInt32, "operands must be of a float type or int8");
 
   Problem problem;
-  const size_t leading = request.x.size() - rank - 2;
+  const size_t leading = request.w.size() - rank - 2;
+  const size_t spatial = request.x.size() - rank - 1;
   for (size_t i = 0; i < leading; ++i) {
     require(request.w[i] == request.x[i] && request.y[i] == request.x[i],
             "x, w and y must agree in their leading axes");
     problem.replicas *= request.x[i];
   }
+  for (size_t i = leading; i < spatial; ++i) {
+    require(request.y[i] == request.x[i], "x and y must have the same batch");
+    problem.batch *= request.x[i];
+  }
 
-  const Extents input = request.x.subspan(leading + 1, rank);
-  const Extents output = request.y.subspan(leading + 1, rank);
+  const Extents input = request.x.subspan(spatial, rank);
+  const Extents output = request.y.subspan(spatial, rank);
   const Extents kernel = request.w.subspan(leading, rank);
   require(all_within(input, 0) && all_within(output, 0), "spatial extents must be below 2^31");
   require(all_within(kernel, 1), "kernel extents must be from 1 to 2^31 - 1");
@@ -67,13 +72,11 @@ Problem checked_problem(const Request& request) {
 
   const int64_t inputs = request.x.back();
   const int64_t outputs = request.y.back();
-  require(request.x[leading] == request.y[leading], "x and y must have the same batch");
   require(request.groups >= 1 && request.groups <= kMaxExtent && inputs % request.groups == 0 &&
               outputs % request.groups == 0,
           "groups must be from 1 to 2^31 - 1 and divide the channels of x and y");
   require(request.w[leading + rank] == inputs / request.groups && request.w.back() == outputs,
           "w must end in [channels of x / groups, channels of y]");
-  problem.batch = request.x[leading];
   problem.groups = request.groups;
   problem.group_inputs = inputs / request.groups;
   problem.group_outputs = outputs / request.groups;

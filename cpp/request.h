@@ -15,9 +15,9 @@ using Extents = std::span<const int64_t>;
 struct Request {
   Pass pass;
   DType type;
-  Extents x;  // [*replicas, batch, *input, inputs]
+  Extents x;  // [*replicas, *batch, *input, inputs]
   Extents w;  // [*replicas, *kernel, inputs / groups, outputs]
-  Extents y;  // [*replicas, batch, *output, outputs]
+  Extents y;  // [*replicas, *batch, *output, outputs]
   Extents stride;
   Extents dilation;
   Extents pad;

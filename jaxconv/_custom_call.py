@@ -4,6 +4,7 @@ With R shards, every operand gets a leading axis of R: the batch is cut into R p
 repeated. The handlers loop over leading axes, so any part of that axis is a valid call.
 """
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -29,49 +30,54 @@ def run(
     *operands: Array,
 ) -> Array:
     a, b, *addends = operands
-    shapes = problem.shapes(pass_, a.shape, b.shape)
     replicas = a.shape[: problem.replica_axes]
     batch = math.prod(a.shape[problem.replica_axes : -problem.rank - 1])
-    is_static = all(isinstance(size, int) for size in a.shape)
-    shards = math.gcd(devices, batch) if is_static and batch else 1
-    leading = (*replicas, shards)
+    partitioned = devices > 1 and all(isinstance(size, int) for size in a.shape)
+    shards = math.gcd(devices, batch) if partitioned and batch else 1
+    if shards == 1:  # with no reshape, which would make XLA copy a donated c
+        return _call(backend, partitioned, pass_, problem, epilogue, *operands)
 
     def cut(image: Array) -> Array:
-        return image.reshape(*leading, batch // shards, *image.shape[-problem.rank - 1 :])
+        return image.reshape(*replicas, shards, batch // shards, *image.shape[-problem.rank - 1 :])
 
     def repeat(array: Array) -> Array:
         own = array.shape[len(replicas) :]
-        return jnp.broadcast_to(array.reshape(*replicas, 1, *own), (*leading, *own))
+        return jnp.broadcast_to(array.reshape(*replicas, 1, *own), (*replicas, shards, *own))
 
-    # wgrad's shards are partial sums, so its epilogue must wait for their total.
-    partial = pass_ is Pass.wgrad and shards > 1
-    fused = Epilogue(accumulator(a.dtype)) if partial else epilogue
-    bias, c = fused.addends(addends)
-    like_result = repeat if pass_ is Pass.wgrad else cut
-    arrays = [cut(a), cut(b) if pass_ is Pass.wgrad else repeat(b)]
-    arrays += [repeat(bias)] if bias is not None else []
-    arrays += [like_result(c)] if c is not None else []
+    sharded = dataclasses.replace(problem, replica_axes=len(replicas) + 1)
+    if pass_ is Pass.wgrad:  # the shards are partial sums, so the epilogue waits for their total
+        sums = _call(backend, True, pass_, sharded, Epilogue(accumulator(a.dtype)), cut(a), cut(b))
+        return _epilogue.apply(epilogue, sums.sum(len(replicas), dtype=sums.dtype), addends)
+    bias, c = epilogue.addends(addends)
+    arrays = [f(x) for f, x in ((cut, a), (repeat, b), (repeat, bias), (cut, c)) if x is not None]
+    result = _call(backend, True, pass_, sharded, epilogue, *arrays)
+    return result.reshape(problem.shapes(pass_, a.shape, b.shape)[pass_.result])
 
+
+def _call(
+    backend: Backend,
+    partitioned: bool,
+    pass_: Pass,
+    problem: Problem,
+    epilogue: Epilogue,
+    *operands: Array,
+) -> Array:
+    a, b, *_ = operands
+    shapes = problem.shapes(pass_, a.shape, b.shape)
     request = _routing.request(pass_, problem, a.dtype, shapes)
-    own = (
-        request.w if pass_ is Pass.wgrad else (batch // shards, *getattr(request, pass_.result)[1:])
-    )
-    results = [jax.core.ShapedArray((*leading, *own), fused.dtype)]
+    results = [jax.core.ShapedArray(shapes[pass_.result], epilogue.dtype)]
     if backend.is_cuda:
-        workspace = backend.module.workspace_bytes(request)
-        results.append(jax.core.ShapedArray((*leading, workspace), np.dtype(np.uint8)))
-    result, *_ = _custom_call_p.bind(
-        *arrays,
+        workspace = (*a.shape[: problem.replica_axes], backend.module.workspace_bytes(request))
+        results.append(jax.core.ShapedArray(workspace, np.dtype(np.uint8)))
+    return _custom_call_p.bind(
+        *operands,
         target=backend.target(pass_),
         results=tuple(results),
         request=request,
-        epilogue=fused,
+        epilogue=epilogue,
         algorithm=problem.algorithm,
-        split_axes=len(leading) if devices > 1 and is_static else 0,
-    )
-    if partial:
-        return _epilogue.apply(epilogue, result.sum(len(replicas), dtype=result.dtype), addends)
-    return result.reshape(shapes[pass_.result])
+        split_axes=problem.replica_axes if partitioned else 0,
+    )[0]
 
 
 def _sharding_rule(split_axes: int, operands: Sequence[Any], results: Sequence[Any]) -> Any:

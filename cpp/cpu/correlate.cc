@@ -10,7 +10,7 @@ namespace jaxconv::cpu {
 namespace {
 
 // Longer sums go in pieces, which keeps float32 accurate.
-constexpr int64_t kMaxDepth = 2048;
+constexpr int64_t kMaxDepth = 768;
 
 // A bit per axis. The last position along an axis may lack its later phases.
 using AxisMask = unsigned;

@@ -19,7 +19,7 @@ from jaxconv._problem import Pass
 class Runner:
     contender: str
     pass_: Pass
-    result: Callable[[], np.ndarray]  # runs once, and gives float64 with channels last
+    result: Callable[[], Any]  # runs once, and gives an array with its channels last
     seconds: Callable[[int], list[float]]  # runs this many times
 
 
@@ -49,7 +49,7 @@ def _jax_runner(contender: str, pass_: Pass, function: Any, arrays: dict[str, Ar
             raise RuntimeError("the CUDA profiler saw no kernels, so there is no device time")
         return [milliseconds / 1e3 for milliseconds in np.atleast_1d(times)]
 
-    return Runner(contender, pass_, lambda: np.asarray(jitted(*operands), np.float64), seconds)
+    return Runner(contender, pass_, lambda: jitted(*operands), seconds)
 
 
 def ours(layer: Layer, arrays: dict[str, Array], algorithm: str = "auto") -> list[Runner]:

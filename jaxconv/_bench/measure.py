@@ -8,11 +8,12 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxconv._bench import contenders
 from jaxconv._bench.contenders import Runner
 from jaxconv._bench.layers import Layer
-from jaxconv._problem import Pass
+from jaxconv._problem import Pass, accumulator
 
 _TURN_SECONDS = 0.03
 _MAX_CALLS_PER_TURN = 50
@@ -46,10 +47,11 @@ class DisagreementError(RuntimeError):
 def measure(
     layer: Layer, dtype: str, peers: Sequence[str], algorithm: str, rounds: int
 ) -> Measurement:
-    rng = np.random.default_rng(0)
+    # Repeating a prime number of values is as good as drawing them all, and far quicker.
+    values = np.random.default_rng(0).standard_normal(1_000_003).astype(jnp.dtype(dtype))
     arrays = {
-        name: jnp.asarray(rng.standard_normal(getattr(layer, name), np.float32), dtype)
-        for name in "xwy"
+        name: jnp.asarray(np.resize(np.roll(values, 300_000 * index), getattr(layer, name)))
+        for index, name in enumerate("xwy")
     }
     runners = contenders.ours(layer, arrays, algorithm)
     for peer in peers:
@@ -74,6 +76,12 @@ def measure(
     return Measurement(layer, layer.elements * jnp.dtype(dtype).itemsize, seconds)
 
 
+@jax.jit
+def _difference(ours: Array, theirs: Array) -> Array:
+    ours, theirs = (each.astype(accumulator(each.dtype)) for each in (ours, theirs))
+    return jnp.sqrt(jnp.square(ours - theirs).sum() / jnp.square(theirs).sum())
+
+
 def _warm_up_and_check(layer: Layer, dtype: str, runners: Sequence[Runner]) -> None:
     uses_tf32 = dtype == "float32" and jax.default_backend() == "gpu"
     tolerance = _TF32_TOLERANCE if uses_tf32 else _TOLERANCES[dtype]
@@ -81,9 +89,7 @@ def _warm_up_and_check(layer: Layer, dtype: str, runners: Sequence[Runner]) -> N
         own, *peers = (runner for runner in runners if runner.pass_ is pass_)
         result = own.result()
         for peer in peers:
-            other = peer.result()
-            # Not numpy.linalg.norm, whose BLAS threads would still be spinning in the first turn.
-            difference = np.sqrt(np.square(result - other).sum() / np.square(other).sum())
+            difference = float(_difference(result, peer.result()))
             if not difference <= tolerance:
                 raise DisagreementError(
                     f"{layer.name} {pass_.name}: jaxconv and {peer.contender} differ by "

@@ -1,0 +1,128 @@
+"""Where tests run: on the CPU unless they ask for a `backend`, an `isa` or any `target`."""
+
+import dataclasses
+import functools
+import importlib.util
+import os
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share one GPU
+
+import jax
+import pytest
+
+from jaxconv import _native, _xla
+
+jax.config.update("jax_num_cpu_devices", 4)
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    backend: str  # cpu, emulator or gpu
+    variant: str = ""  # an instruction set or an architecture
+
+    def __str__(self):
+        return "-".join(filter(None, (self.backend, self.variant)))
+
+
+@functools.cache
+def equipment():
+    present = {
+        "cuda_build": _native.CUDA,
+        "emulator": _native.EMULATOR,
+        "torch": importlib.util.find_spec("torch"),
+        "gpu": _native.CUDA and jax.default_backend() == "gpu",
+    }
+    return {name for name, found in present.items() if found}
+
+
+def targets():
+    """The first of each back end is its default."""
+    found = [Target("cpu", isa) for isa in _native.CPU.module.isas()]
+    if "emulator" in equipment():
+        found += [Target("emulator", "sm_80"), Target("emulator", "sm_90")]
+    return found + [Target("gpu")] * ("gpu" in equipment())
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require",
+        action="append",
+        default=[],
+        choices=["cuda_build", "emulator", "gpu", "torch"],
+        help="fail if this is missing, instead of leaving out the tests that need it",
+    )
+
+
+def pytest_configure(config):
+    if missing := set(config.getoption("require")) - equipment():
+        raise pytest.UsageError(f"required, but missing: {', '.join(sorted(missing))}")
+
+
+def pytest_report_header():
+    return f"jax {jax.__version__}; targets: {', '.join(map(str, targets()))}"
+
+
+def pytest_generate_tests(metafunc):
+    defaults = {each.backend: each for each in reversed(targets())}
+    fixtures = {
+        "target": targets(),
+        "backend": reversed(defaults.values()),
+        "isa": [each for each in targets() if each.backend == "cpu"],
+    }
+    for name, choices in fixtures.items():
+        if name in metafunc.fixturenames:
+            marked = [
+                pytest.param(each, id=str(each), marks=getattr(pytest.mark, f"on_{each.backend}"))
+                for each in choices
+            ]
+            metafunc.parametrize(name, marked)
+
+
+def target_of(item):
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    default = (
+        Target("emulator", "sm_80") if item.get_closest_marker("on_emulator") else targets()[0]
+    )
+    return next((each for each in params.values() if isinstance(each, Target)), default)
+
+
+def pytest_collection_modifyitems(config, items):
+    def can_run(item):
+        needs = {mark.args[0] for mark in item.iter_markers("needs")}
+        return needs | {target_of(item).backend} <= equipment() | {"cpu"}
+
+    config.hook.pytest_deselected(items=[item for item in items if not can_run(item)])
+    # Going to or from the emulator empties JAX's caches, so its tests run together.
+    items[:] = sorted(filter(can_run, items), key=lambda item: target_of(item).backend)
+
+
+@pytest.fixture(autouse=True)
+def _on_target(request):
+    target = target_of(request.node)
+    emulated = target.backend == "emulator"
+    if emulated != _native.for_platform("cpu").is_cuda:
+        jax.clear_caches()
+    _native.emulate(target.variant if emulated else None)
+    if emulated:
+        _native.EMULATOR.module.run_backwards(target.variant == "sm_90")
+    if target.backend == "cpu":
+        _native.CPU.module.use_isa(target.variant)
+    with jax.default_device(jax.devices("gpu" if target.backend == "gpu" else "cpu")[0]):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _no_fallback(request, monkeypatch):
+    """Outside tests marked `uses_lax`, a pass that goes to lax is a failure."""
+
+    def refuse(*_):
+        pytest.fail("a pass fell back to lax")
+
+    if not request.node.get_closest_marker("uses_lax"):
+        monkeypatch.setattr(_xla, "run", refuse)
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield

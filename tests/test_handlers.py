@@ -1,0 +1,73 @@
+"""Anyone can reach the handlers through `jax.ffi.ffi_call`, so they check everything themselves."""
+
+import jax
+import numpy as np
+import pytest
+from checks import assert_exact
+
+from jaxconv import _native
+from jaxconv._problem import Pass
+
+X, W = np.ones((1, 5, 4), np.float32), np.ones((3, 4, 2), np.float32)
+ATTRIBUTES = {
+    "stride": np.array([1]),
+    "dilation": np.array([1]),
+    "pad": np.array([0]),
+    "groups": np.int64(1),
+    "flip": False,
+    "highest_precision": False,
+    "algorithm": "auto",
+    "alpha": np.float64(1),
+    "beta": np.float64(0),
+    "has_bias": False,
+    "activation": "none",
+}
+
+
+def call(backend, operands=(X, W), shape=(1, 3, 2), dtype=np.float32, pass_=Pass.fprop, **changes):
+    native = _native.for_platform("cuda" if backend.backend == "gpu" else "cpu")
+    results = [jax.ShapeDtypeStruct(shape, dtype)]
+    results += [jax.ShapeDtypeStruct((1,), np.uint8)] * native.is_cuda
+    attributes = {k: v for k, v in (ATTRIBUTES | changes).items() if v is not None}
+    outputs = jax.ffi.ffi_call(native.target(pass_), results)(*operands, **attributes)
+    return np.asarray(outputs[0])
+
+
+def test_a_valid_call(backend):
+    assert_exact(call(backend), np.full((1, 3, 2), 12))
+
+
+def test_wgrad_fits_any_workspace(backend):
+    x = np.ones((1, 50000, 1), np.float32)
+    assert_exact(call(backend, (x, x), (1, 1, 1), pass_=Pass.wgrad), [[[50000]]])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"operands": (X,)}, "operand is missing"),
+        ({"operands": (X, W, X)}, "more operands"),
+        ({"operands": (X, W[0])}, "two channel axes"),
+        ({"shape": (3, 2)}, "same rank"),
+        ({"operands": (X, W[:, :3])}, "w must end in"),
+        ({"operands": (X, W[:0])}, "kernel extents"),
+        ({"operands": (X, W.astype(np.float16))}, "same type"),
+        ({"operands": (X > 0, W > 0)}, "must be float32"),
+        ({"operands": (X[None], np.stack([W, W])), "shape": (1, 1, 3, 2)}, "leading axes"),
+        ({"shape": (2, 3, 2)}, "same batch"),
+        ({"dtype": np.float16}, "result must have"),
+        ({"stride": np.array([0])}, "stride must be"),
+        ({"stride": None}, "attribute 'stride'"),
+        ({"groups": "many"}, "attribute 'groups'"),
+        ({"dilation": np.array([1, 1])}, "one entry per spatial axis"),
+        ({"pad": np.array([2**40])}, "pad must be"),
+        ({"groups": np.int64(3)}, "groups must"),
+        ({"algorithm": "fft"}, "'fft' cannot run this; these can: direct"),
+        ({"activation": "tanh"}, "unknown activation 'tanh'"),
+        ({"operands": (X, W, X), "has_bias": True}, "bias must have one element"),
+        ({"operands": (X, W, X), "beta": np.float64(1)}, "c must have"),
+    ],
+)
+def test_invalid_calls_are_errors(backend, changes, message):
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=f"jaxconv: .*{message}"):
+        call(backend, **changes)

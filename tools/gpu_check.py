@@ -1,0 +1,173 @@
+"""Checks jaxconv on a GPU machine, offline, with the Python and the packages that it has.
+
+Stages run in the order build, tests, sanitizer, bench, and each also runs alone.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+WORK = ROOT / "build" / "gpu-check"
+SITE = WORK / "site"
+
+TOTAL_SECONDS = 525
+# What is held back for each stage while earlier ones run.
+RESERVED_SECONDS = {"build": 0, "tests": 100, "sanitizer": 70, "bench": 180}
+
+GPU_TESTS = [sys.executable, "-m", "pytest", "-q", "--require=gpu", "-m", "on_gpu and not long"]
+SANITIZED_TESTS = ["tests/test_conformance.py", "-k", "test_every_type_is_exact and bfloat16"]
+REFUSALS = ("Device not supported", "Failed to initialize", "Unable to initialize")
+
+Result = dict[str, Any]
+
+
+def run(command: list[str], deadline: float, **environment: str) -> tuple[int | None, str]:
+    """Returns the exit status, or None if the time ran out, and the output, which it also prints."""
+    search_path = os.pathsep.join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": search_path, "PYTHONUNBUFFERED": "1"} | environment
+    with subprocess.Popen(
+        command,
+        cwd=ROOT,
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,  # so that its children can be ended with it
+    ) as process:
+        status = None
+        try:
+            process.communicate(timeout=max(deadline - time.monotonic(), 0))
+            status = process.returncode
+        except subprocess.TimeoutExpired:
+            pass
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+        output, _ = process.communicate()
+    print(output, flush=True)
+    return status, output
+
+
+def verdict(status: int | None, output: str) -> Result:
+    word = {0: "passed", None: "timed out"}.get(status, "failed")
+    return {"status": word, "detail": (output.strip().splitlines() or [""])[-1]}
+
+
+def build(deadline: float) -> Result:
+    shutil.rmtree(SITE, ignore_errors=True)
+    offline = ["--no-build-isolation", "--no-index", "--no-deps"]
+    command = [sys.executable, "-m", "pip", "install", *offline, f"--target={SITE}", "."]
+    return verdict(*run([*command, f"-Cbuild-dir={WORK / 'cmake'}"], deadline, JAXCONV_CUDA="ON"))
+
+
+def tests(deadline: float) -> Result:
+    return verdict(*run([*GPU_TESTS, f"-n{min(os.cpu_count() or 1, 8)}"], deadline))
+
+
+def sanitizer_verdict(status: int | None, output: str) -> Result:
+    if refusal := next((each for each in REFUSALS if each in output), None):
+        return {"status": "unavailable", "detail": f"compute-sanitizer said: {refusal}"}
+    if status == 0 and "SUMMARY" not in output:
+        return {"status": "unavailable", "detail": "compute-sanitizer printed no summary"}
+    return verdict(status, output)
+
+
+def sanitizer(deadline: float) -> Result:
+    if not shutil.which("compute-sanitizer"):
+        return {"status": "unavailable", "detail": "compute-sanitizer is not on PATH"}
+    tools = ("memcheck", "racecheck")
+    for tool in tools:
+        options = ["--error-exitcode=86", "--report-api-errors=no", "--kernel-name=kns=jaxconv"]
+        command = ["compute-sanitizer", f"--tool={tool}", *options, *GPU_TESTS, *SANITIZED_TESTS]
+        # Without XLA's pool each array is its own allocation, so an overrun leaves it.
+        result = sanitizer_verdict(*run(command, deadline, XLA_PYTHON_CLIENT_ALLOCATOR="platform"))
+        if result["status"] != "passed":
+            return result | {"detail": f"{tool}: {result['detail']}"}
+    return {"status": "passed", "detail": " and ".join(tools)}
+
+
+def bench(deadline: float) -> Result:
+    runs: dict[str, Any] = {}
+    for dtype in ("bfloat16", "float32"):
+        file = WORK / f"{dtype}.json"
+        file.unlink(missing_ok=True)
+        options = [f"--dtype={dtype}", f"--json={file}", "--rounds=1", "--peers", "jax"]
+        command = [sys.executable, "-m", "jaxconv", "bench", *options]
+        result = verdict(*run(command, deadline, JAX_PLATFORMS="cuda,cpu"))
+        if file.exists():
+            runs[dtype] = json.loads(file.read_text())
+        if result["status"] != "passed":
+            break
+    else:
+        result["detail"] = "speed over lax, as geometric means"
+    return result | {"runs": runs}
+
+
+STAGES = {"build": build, "tests": tests, "sanitizer": sanitizer, "bench": bench}
+
+
+def card_name() -> str | None:
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader", "--id=0"]
+    try:
+        return subprocess.check_output(query, text=True, timeout=30).strip()
+    except (OSError, subprocess.SubprocessError):
+        return None
+
+
+def table(results: Result, stages: list[str]) -> str:
+    lines = [f"GPU: {results['card'] or 'none'}"]
+    for name in stages:
+        stage = results[name]
+        lines.append(f"{name:<10}{stage['status']:<12}{stage['seconds']:4d} s  {stage['detail']}")
+        for dtype, measured in stage.get("runs", {}).items():
+            means = (
+                f"{family} {by['jax']:.2f}x" for family, by in measured["geometric_mean"].items()
+            )
+            lines.append(f"  {dtype}, {len(measured['layers'])} layers: {', '.join(means)}")
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("stages", nargs="*", help=f"any of {', '.join(STAGES)} (default: all)")
+    parser.add_argument("--results", type=Path, default=ROOT / "gpu-check.json")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.stages) - STAGES.keys():
+        parser.error(f"stages are {', '.join(STAGES)}; got {', '.join(sorted(unknown))}")
+    wanted = set(arguments.stages or STAGES) | (set() if SITE.exists() else {"build"})
+    stages = [name for name in STAGES if name in wanted]
+    card = card_name()
+    if card is None and stages != ["build"]:
+        sys.exit("nvidia-smi finds no GPU. Only the build stage runs without one.")
+
+    # Stages run alone add to the earlier results, if those are of this build on this card.
+    results: Result = {"card": card}
+    if "build" not in stages and arguments.results.exists():
+        earlier = json.loads(arguments.results.read_text())
+        results = earlier if earlier.get("card") == card else results
+
+    WORK.mkdir(parents=True, exist_ok=True)
+    end = time.monotonic() + TOTAL_SECONDS
+    for index, name in enumerate(stages):
+        start = time.monotonic()
+        result = STAGES[name](end - sum(RESERVED_SECONDS[later] for later in stages[index + 1 :]))
+        results[name] = result | {"seconds": round(time.monotonic() - start)}
+        arguments.results.write_text(json.dumps(results, indent=1) + "\n")
+        if name == "build" and result["status"] != "passed":
+            stages = ["build"]
+            break
+    print(f"Results are in {arguments.results}.\n\n{table(results, stages)}")
+    sys.exit(any(results[name]["status"] in ("failed", "timed out") for name in stages))
+
+
+if __name__ == "__main__":
+    main()
