@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "request.h"
@@ -47,9 +48,11 @@ nb::list to_python(const Candidates& candidates) {
 template <class Handler>
 void define_handlers(nb::module_& module, Handler* fprop, Handler* dgrad, Handler* wgrad) {
   nb::dict handlers;
-  handlers["fprop"] = nb::capsule(reinterpret_cast<void*>(fprop));
-  handlers["dgrad"] = nb::capsule(reinterpret_cast<void*>(dgrad));
-  handlers["wgrad"] = nb::capsule(reinterpret_cast<void*>(wgrad));
+  for (const auto& [name, handler] :
+       {std::pair("fprop", fprop), {"dgrad", dgrad}, {"wgrad", wgrad}}) {
+    const void* address = reinterpret_cast<void*>(handler);
+    handlers[name] = nb::capsule(address);
+  }
   module.attr("handlers") = handlers;
   module.attr("jaxlib_version") = JAXCONV_JAXLIB_VERSION;
 }

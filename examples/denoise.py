@@ -122,9 +122,8 @@ def main() -> None:
     print(f"\n{'':<16}{'jaxconv':>12}{'stock Flax':>12}")
     for index in (0, COMPARED_STEPS // 2 - 1, COMPARED_STEPS - 1):
         print(f"{f'loss, step {index + 1}':<16}{losses[index]:12.6f}{stock_losses[index]:12.6f}")
-    print(
-        f"{'step time, ms':<16}{1e3 * step:12.1f}{1e3 * stock_step:12.1f}   {stock_step / step:.1f}x"
-    )
+    ratio = stock_step / step
+    print(f"{'step time, ms':<16}{1e3 * step:12.1f}{1e3 * stock_step:12.1f}   {ratio:.1f}x")
     psnr = [skimage.metrics.peak_signal_noise_ratio(clean, each) for each in (before, after)]
     print(
         f"\nPSNR on a photograph it never saw: {psnr[0]:.1f} dB noisy, {psnr[1]:.1f} dB denoised."

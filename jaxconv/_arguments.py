@@ -99,7 +99,7 @@ def _pair(entry: Any) -> tuple[int, int]:
 def precision(value: Any) -> lax.Precision:
     """The highest precision that `value`, or else `jax.default_matmul_precision`, asks for."""
     if value is None:
-        value = jax.config.jax_default_matmul_precision or "default"
+        value = jax.default_matmul_precision.value or "default"
     if isinstance(value, tuple | list) and len(value) == 2:
         return max(map(precision, value), key=lambda each: each.value)
     if isinstance(value, str) and value in lax.DotAlgorithmPreset.__members__:

@@ -115,7 +115,7 @@ def _lower(
         partitioning["mhlo.frontend_attributes"] = mlir.ir_attribute(
             {"num_batch_dims": str(split_axes)}
         )
-        if jax.config.jax_use_shardy_partitioner:
+        if jax.config.values.get("jax_use_shardy_partitioner", True):
             partitioning["sdy.sharding_rule"] = _sharding_rule(split_axes, ctx.avals_in, results)
     rule = jax.ffi.ffi_lowering(
         target,

@@ -62,9 +62,8 @@ def explain(
         for name, value in {"x": x, "w": w, "bias": bias}.items()
         if name != "bias" or value is not None
     ]
-    traced = jax.make_jaxpr(functools.partial(function, **options | {"forward_mode": True}))(
-        *arrays
-    )
+    options["forward_mode"] = True
+    traced = jax.make_jaxpr(functools.partial(function, **options))(*arrays)
     forward = Pass.dgrad if transposed else Pass.fprop
     call = next(each for each in traced.jaxpr.eqns if each.primitive is PRIMITIVES[forward])
     a: Any = call.invars[0].aval
@@ -122,5 +121,6 @@ def _choice(
     elif len(able) == 1:
         reason = "no other kernel can run this"
     else:
-        reason = f"the next best is estimated to take {able[1].cycles / max(chosen.cycles, 1):.1f}x as long"
+        ratio = able[1].cycles / max(chosen.cycles, 1)
+        reason = f"the next best is estimated to take {ratio:.1f}x as long"
     return Choice(chosen.algorithm, reason, names, chosen.plan, chosen.scratch_bytes)

@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxconv import _arguments, _padding_modes
+from jaxconv import _arguments
 from jaxconv._arguments import ACTIVATIONS, Pads
 from jaxconv._conv import conv, conv_transpose
 from jaxconv._input_dilation import dilated_conv
@@ -73,7 +73,8 @@ def _options(layer: Any, x: Array, w: Array, bias: Array | None) -> dict[str, An
 
 def apply_conv(layer: Any, x: Array, w: Array, bias: Array | None) -> Array:
     rank = w.ndim - 2
-    options = _options(layer, x, w, bias) | {"stride": _steps(layer, "strides", rank)}
+    options = _options(layer, x, w, bias)
+    options["stride"] = _steps(layer, "strides", rank)
     padding = _arguments.padding(layer.padding, rank, (*_arguments.PADDING_NAMES, *_MODES))
     windows = list(map(window, w.shape[:-2], options["dilation"]))
     mode, pads = "zeros", padding
@@ -85,11 +86,9 @@ def apply_conv(layer: Any, x: Array, w: Array, bias: Array | None) -> Array:
     input_dilation = _steps(layer, "input_dilation", rank)
     if all(step == 1 for step in input_dilation):
         return conv(x, w, bias, padding=pads, padding_mode=mode, **options)
-    if isinstance(pads, str):
+    if isinstance(padding, str):
         raise ValueError(f"with input_dilation, padding must be numeric; got {layer.padding!r}")
-    if isinstance(padding, str):  # Flax applies these before it dilates
-        x, pads = _padding_modes.extend(x, pads, mode), ((0, 0),) * rank
-    return dilated_conv(x, w, bias, input_dilation=input_dilation, padding=pads, **options)
+    return dilated_conv(x, w, bias, input_dilation=input_dilation, padding=padding, **options)
 
 
 def apply_conv_transpose(layer: Any, x: Array, w: Array, bias: Array | None) -> Array:

@@ -10,7 +10,7 @@ from jaxconv import _epilogue
 from jaxconv._arguments import Pads
 from jaxconv._problem import Epilogue, Pass, Problem, accumulator
 
-_NUMPY_MODES = {"zeros": "constant", "circular": "wrap", "reflect": "reflect", "replicate": "edge"}
+_NUMPY_MODES = {"circular": "wrap", "reflect": "reflect", "replicate": "edge"}
 
 
 def run(
@@ -29,7 +29,7 @@ def run(
         padding_mode="zeros",
     )
     if pass_ is not Pass.dgrad:
-        x = extend(a, widths, problem.padding_mode)
+        x = _extend(a, widths, problem.padding_mode)
         return run_with_zeros(pass_, extended, epilogue, x, b, *addends)
 
     sums = run_with_zeros(pass_, extended, Epilogue(accumulator(a.dtype)), a, b)
@@ -40,12 +40,12 @@ def run(
     return _epilogue.apply(epilogue, sums, addends)
 
 
-def extend(x: Array, widths: Pads, mode: str) -> Array:
+def _extend(x: Array, widths: Pads, mode: str) -> Array:
     batch = [(0, 0)] * (x.ndim - len(widths) - 1)
     return jnp.pad(x, [*batch, *widths, (0, 0)], _NUMPY_MODES[mode])
 
 
-# Each fold is the transpose of `extend` along one axis. None scatters, which is not deterministic.
+# Each fold is the transpose of `_extend` along one axis. None scatters, which is not deterministic.
 
 
 def _padded(x: Array, axis: int, low: int, high: int) -> Array:

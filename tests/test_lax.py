@@ -39,12 +39,13 @@ def test_jaxs_harnesses(backend, harness):
         return conv_general_dilated(lhs, rhs, *options)
 
     if jnp.issubdtype(arrays[0].dtype, jnp.floating):
-        assert calls_in(lowered(ours, *arrays)).total() == 1
+        assert calls_in(lowered(ours, *arrays)).total() == min(expected.size, 1)
     elif backend.backend == "gpu":  # XLA has no integer convolutions there
         arrays = jax.device_put(arrays, jax.devices("cpu")[0])
     result = ours(*arrays)
-    assert result.dtype == expected.dtype
-    assert relative_error(result, expected) <= TOLERANCES.get(result.dtype.name, 1e-5)
+    assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
+    tolerance = TOLERANCES.get(result.dtype.name, 1e-5)
+    assert expected.size == 0 or relative_error(result, expected) <= tolerance
 
 
 def random_call(seed):

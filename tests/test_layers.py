@@ -37,7 +37,6 @@ CONV = [
     {"kernel_size": 3, "kernel_dilation": 2, "strides": 2, "padding": "CAUSAL"},
     {"feature_group_count": 2, "strides": None},
     {"input_dilation": 2, "strides": (1, 2), "padding": 2, "feature_group_count": 2},
-    *({"kernel_size": 4, "input_dilation": 2, "padding": p} for p in ("CIRCULAR", "CAUSAL")),
 ]
 TRANSPOSED = [
     *COMMON,

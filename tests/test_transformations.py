@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import assert_exact, assert_trees_exact, calls_in, integers, lowered
+from checks import assert_exact, assert_trees_exact, calls_in, integers
 from jax import lax
 
 import jaxconv

@@ -31,7 +31,7 @@ Result = dict[str, Any]
 
 
 def run(command: list[str], deadline: float, **environment: str) -> tuple[int | None, str]:
-    """Returns the exit status, or None if the time ran out, and the output, which it also prints."""
+    """Returns the exit status, or None if the time ran out, and the output, which it prints."""
     search_path = os.pathsep.join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": search_path, "PYTHONUNBUFFERED": "1"} | environment
     with subprocess.Popen(

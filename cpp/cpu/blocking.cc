@@ -82,7 +82,7 @@ class Blocker {
   }
 
  private:
-  int64_t vector_elements() const { return int64_t{tiling_.vectors} * tiling_.lane_count; }
+  int64_t vector_elements() const { return tiling_.vectors * tiling_.lane_count; }
 
   // Chunks end on cache lines, and so on vectors.
   void choose_chunk(int64_t most) {
@@ -142,13 +142,13 @@ class Blocker {
            std::ranges::none_of(correlation_.slides, &Slide::reads_padding);
   }
 
-  // A double, since the first boxes tried are as large as the whole tensor times its taps.
-  double patch_size() const {
+  // Saturates, since the first boxes tried are as large as the whole tensor times its taps.
+  int64_t patch_size() const {
     auto size = static_cast<double>(tiling_.pixel_pitch);
     for (int i = 0; i < kAxes; ++i) {
       size *= static_cast<double>(slots_for(correlation_.slides[i], tiling_.box[i]));
     }
-    return size;
+    return static_cast<int64_t>(std::min(size, 0x1p60));
   }
 
   // Patch slots per position along one axis. Each row also pays for starting a new stream.

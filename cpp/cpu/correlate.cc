@@ -9,8 +9,10 @@
 namespace jaxconv::cpu {
 namespace {
 
-// Longer sums go in pieces, which keeps float32 accurate.
-constexpr int64_t kMaxDepth = 768;
+// Longer sums go in pieces, and the pieces in rounds, which keeps float32 accurate.
+constexpr int64_t kMaxDepth = 1024;
+constexpr int64_t kPieceDepth = 256;
+constexpr int64_t kPiecesPerRound = 64;
 
 // A bit per axis. The last position along an axis may lack its later phases.
 using AxisMask = unsigned;
@@ -198,15 +200,27 @@ class Worker {
   void multiply(const Tile<Acc>& tile, int vectors, int64_t rows) const {
     const auto kernel = shared_.kernels.multiply[static_cast<int>(tiling_.lanes)][vectors][rows];
     if (tile.depth <= kMaxDepth) return kernel(tile);
+
+    const int64_t size = rows * vectors * tiling_.vector_columns();
+    if (!tile.resume) std::fill_n(tile.sums, size, Acc{0});
+    Acc round[size_t{kMaxRows} * kMaxVectors * kMaxVectorBytes / sizeof(Acc)];
     Tile<Acc> piece = tile;
-    for (int64_t left = tile.depth; left > 0; left -= kMaxDepth) {
-      piece.depth = std::min(left, kMaxDepth);
-      piece.result = left == piece.depth ? tile.result : nullptr;
+    piece.sums = round;
+    piece.result = nullptr;
+    for (int64_t index = 0, left = tile.depth; left > 0; ++index) {
+      piece.depth = std::min(left, kPieceDepth);
+      piece.resume = index % kPiecesPerRound > 0;
       kernel(piece);
       piece.steps += piece.depth;
       piece.b += piece.depth * piece.b_pitch;
-      piece.resume = true;
+      left -= piece.depth;
+      if (left > 0 && (index + 1) % kPiecesPerRound > 0) continue;
+      for (int64_t i = 0; i < size; ++i) tile.sums[i] += round[i];
     }
+    Tile<Acc> epilogue = tile;
+    epilogue.depth = 0;
+    epilogue.resume = true;
+    kernel(epilogue);
   }
 
   void finish(const Panel<Acc>& panel, Range rows, int64_t origin, AxisMask missing) const {

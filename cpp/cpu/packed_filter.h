@@ -4,6 +4,7 @@
 #pragma once
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "cpu/parallel.h"
@@ -34,7 +35,8 @@ inline std::vector<Tap> taps_by_phase(const Slides& slides) {
     }
     taps.push_back(tap);
   });
-  if (volume(phases) > 1) std::ranges::stable_sort(taps, {}, &Tap::phase);
+  if (volume(phases) > 1)
+    std::ranges::sort(taps, {}, [](const Tap& tap) { return std::pair(tap.phase, tap.index); });
   return taps;
 }
 

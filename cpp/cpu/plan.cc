@@ -82,8 +82,7 @@ class Search {
 
   void consider(Lanes lanes, bool transposed) {
     Tiling tiling{.correlation = Correlation(problem_, transposed), .lanes = lanes};
-    tiling.lane_count =
-        static_cast<int>(hardware_.vector_bytes / bytes_of(accumulator_of(problem_.type)));
+    tiling.lane_count = hardware_.vector_bytes / bytes_of(accumulator_of(problem_.type));
     for (tiling.vectors = 1; tiling.vectors <= kMaxVectors; ++tiling.vectors) {
       tiling.rows = max_rows(hardware_.registers, tiling.vectors);
       if (const double cycles = tiled_cycles(tiling, problem_.pass); cycles < cycles_) {

@@ -61,7 +61,7 @@ struct Channels {
 struct Tiling {
   Correlation correlation;
   Lanes lanes = Lanes::kOutputs;
-  int lane_count = 1;
+  int64_t lane_count = 1;
   int rows = 1;
   int vectors = 1;
   Coordinates box{1, 1, 1, 1};

@@ -21,7 +21,7 @@ constexpr void enter_tiles(Kernels<Acc>& kernels) {
 }
 
 template <class Acc>
-constexpr Kernels<Acc> kernels_for() {
+consteval Kernels<Acc> kernels_for() noexcept {
   Kernels<Acc> kernels{.multiply = {}, .copy = copy<Acc>, .finish = finish<Acc>, .add = add<Acc>};
   enter_tiles<Acc, Lanes::kOutputs>(kernels);
   enter_tiles<Acc, Lanes::kGroups>(kernels);

@@ -15,7 +15,7 @@ JAXCONV_INLINE Vector<Acc> operand(const Acc* at, int n) {
 // `Sum` is a vector or a scalar.
 template <class Acc, class Sum, int kRows, int kVectors>
 JAXCONV_INLINE void store_tile(const Tile<Acc>& tile, Sum (&sums)[kRows][kVectors]) {
-  constexpr int kWidth = sizeof(sums[0][0]) / sizeof(tile.a[0]);
+  constexpr int kWidth = std::is_same_v<Sum, Acc> ? 1 : kLanes<Acc>;
   const auto each = [&](const auto& visit) __attribute__((always_inline)) {
     JAXCONV_UNROLL
     for (int m = 0; m < kRows; ++m) {

@@ -1,0 +1,82 @@
+PYTHON ?= python3
+# JAX 0.11 and later need Python 3.12.
+NEWER_PYTHON ?= python3.12
+PYTEST_ARGS ?=
+
+CXX_FILES := $(shell find cpp tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+SOURCES := $(CXX_FILES) $(shell find jaxconv -name '*.py' -o -name '*.csv') \
+           CMakeLists.txt tests/emulator/CMakeLists.txt $(wildcard cmake/*)
+HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 ^GPU)
+WITH_CUDA := $(or $(JAXCONV_CUDA),$(if $(filter Linux,$(shell uname)),ON,OFF))
+PYTEST := -m pytest -n auto --maxprocesses 8 $(PYTEST_ARGS)
+REQUIRE := --require=emulator $(if $(filter ON,$(WITH_CUDA)),--require=cuda_build)
+
+.PHONY: demo resnet test test-long test-newest lint format gpu-check clean
+
+demo: .venv-demo/installed
+	.venv-demo/bin/python examples/denoise.py
+
+resnet: .venv/installed
+	.venv/bin/python examples/resnet.py $(PHOTO)
+
+test: .venv/installed
+	.venv/bin/python $(PYTEST) $(REQUIRE)
+
+test-long: .venv/installed
+	.venv/bin/python $(PYTEST) $(REQUIRE) -m long
+
+# The kernels are the same under every JAX, so their own matrices are not run again.
+test-newest: .venv-newest/installed
+	.venv-newest/bin/python $(PYTEST) --ignore=tests/test_conformance.py
+
+lint: .venv/installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/clang-format --dry-run --Werror $(CXX_FILES)
+	.venv/bin/python tools/clang_tidy.py build/dev
+
+format: .venv/requirements
+	.venv/bin/ruff format .
+	.venv/bin/clang-format -i $(CXX_FILES)
+
+# For example: make gpu-check STAGES="tests bench" RESULTS=h100.json
+gpu-check:
+	$(PYTHON) tools/gpu_check.py $(STAGES) $(if $(RESULTS),--results $(RESULTS))
+
+clean:
+	rm -rf build .venv .venv-demo .venv-newest
+
+# Makes the target's folder a virtual environment, with a pip that knows dependency groups.
+define new_environment
+	$(1) -m venv $(@D)
+	$(@D)/bin/pip install --quiet 'pip>=25.1'
+endef
+
+.venv-demo/requirements: pyproject.toml
+	$(call new_environment,$(PYTHON))
+	$(@D)/bin/pip install --quiet --group demo $(if $(HAS_GPU),'jax[cuda13]')
+	touch $@
+
+.venv-demo/installed: .venv-demo/requirements $(SOURCES)
+	JAXCONV_CUDA=$(if $(HAS_GPU),ON,OFF) $(@D)/bin/pip install .
+	touch $@
+
+# The oldest JAX that we support, since the build pins its jaxlib.
+.venv/requirements: pyproject.toml
+	$(call new_environment,$(PYTHON))
+	$(@D)/bin/pip install --quiet scikit-build-core
+	JAXCONV_CUDA=$(WITH_CUDA) $(@D)/bin/python tools/build_requirements.py > $(@D)/build.txt
+	$(@D)/bin/pip install --quiet -r $(@D)/build.txt --group test --group lint \
+	  $(if $(HAS_GPU),'jax[cuda13]')
+	touch $@
+
+.venv/installed: .venv/requirements $(SOURCES)
+	PATH="$(CURDIR)/$(@D)/bin:$$PATH" JAXCONV_CUDA=$(WITH_CUDA) JAXCONV_EMULATOR=ON \
+	  $(@D)/bin/pip install --no-build-isolation --no-deps -Cbuild-dir=build/dev .
+	touch $@
+
+.venv-newest/installed: pyproject.toml $(SOURCES)
+	$(call new_environment,$(NEWER_PYTHON))
+	JAXCONV_CUDA=OFF $(@D)/bin/pip install --quiet --upgrade jax --group test .
+	touch $@
