@@ -4,6 +4,7 @@ project(jaxconv LANGUAGES CXX)
 string(COMPARE EQUAL "${CMAKE_SYSTEM_NAME}" Linux ON_LINUX)
 option(JAXCONV_CUDA "Build the CUDA kernels" ${ON_LINUX})
 option(JAXCONV_EMULATOR "Build the CUDA emulator, which is test equipment" OFF)
+option(JAXCONV_SANITIZE "Build the host code with AddressSanitizer and UBSan" OFF)
 option(JAXCONV_WERROR "Treat warnings as errors" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -26,6 +27,12 @@ target_compile_definitions(settings INTERFACE JAXCONV_JAXLIB_VERSION="${JAXLIB_V
 target_compile_options(settings INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-fwrapv;$<$<BOOL:${JAXCONV_WERROR}>:-Werror>>"
   "$<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<BOOL:${JAXCONV_WERROR}>>:--Werror=all-warnings>")
+
+if(JAXCONV_SANITIZE)
+  target_compile_options(settings INTERFACE
+    "$<$<COMPILE_LANGUAGE:CXX>:-O1;-fsanitize=address,undefined;-fno-sanitize-recover=all>")
+  target_link_options(settings INTERFACE -fsanitize=address,undefined)
+endif()
 
 add_library(common OBJECT cpp/handler.cc cpp/request.cc)
 target_link_libraries(common PUBLIC settings)
@@ -60,8 +67,9 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_isa(neon 16 32)
 endif()
 
-set(CUDA_HOST_SOURCES cpp/cuda/handlers.cc cpp/cuda/plan.cc)
-set(CUDA_KERNEL_SOURCES cpp/cuda/kernels/direct.cu)
+set(CUDA_HOST_SOURCES cpp/cuda/geometry.cc cpp/cuda/handlers.cc cpp/cuda/plan.cc cpp/cuda/run.cc)
+set(CUDA_KERNEL_SOURCES mma.cu implicit_gemm.cu depthwise.cu depthwise_wgrad.cu direct.cu add_splits.cu)
+list(TRANSFORM CUDA_KERNEL_SOURCES PREPEND cpp/cuda/kernels/)
 
 if(JAXCONV_CUDA)
   include(cmake/cuda.cmake)

@@ -3,13 +3,15 @@ PYTHON ?= python3
 NEWER_PYTHON ?= python3.12
 PYTEST_ARGS ?=
 
-CXX_FILES := $(shell find cpp tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+CXX_FILES := $(shell find cpp tests -name '*.h' -o -name '*.cc' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 SOURCES := $(CXX_FILES) $(shell find jaxconv -name '*.py' -o -name '*.csv') \
            CMakeLists.txt tests/emulator/CMakeLists.txt $(wildcard cmake/*)
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 ^GPU)
 WITH_CUDA := $(or $(JAXCONV_CUDA),$(if $(filter Linux,$(shell uname)),ON,OFF))
 PYTEST := -m pytest -n auto --maxprocesses 8 $(PYTEST_ARGS)
-REQUIRE := --require=emulator $(if $(filter ON,$(WITH_CUDA)),--require=cuda_build)
+IF_CUDA = $(if $(filter ON,$(WITH_CUDA)),$(1))
+REQUIRE := --require=emulator \
+           $(call IF_CUDA,--require=cuda_build --require=cuda_tools --require=sanitized_emulator)
 
 .PHONY: demo resnet test test-long test-newest lint format gpu-check clean
 
@@ -19,7 +21,7 @@ demo: .venv-demo/installed
 resnet: .venv/installed
 	.venv/bin/python examples/resnet.py $(PHOTO)
 
-test: .venv/installed
+test: .venv/installed $(call IF_CUDA,build/sanitized/built)
 	.venv/bin/python $(PYTEST) $(REQUIRE)
 
 test-long: .venv/installed
@@ -67,13 +69,24 @@ endef
 	$(call new_environment,$(PYTHON))
 	$(@D)/bin/pip install --quiet scikit-build-core
 	JAXCONV_CUDA=$(WITH_CUDA) $(@D)/bin/python tools/build_requirements.py > $(@D)/build.txt
-	$(@D)/bin/pip install --quiet -r $(@D)/build.txt --group test --group lint \
+	$(@D)/bin/pip install --quiet -r $(@D)/build.txt cmake ninja --group test --group lint \
 	  $(if $(HAS_GPU),'jax[cuda13]')
+	$(call IF_CUDA,$(@D)/bin/pip install --quiet --no-deps --group cuda-tools)
 	touch $@
 
 .venv/installed: .venv/requirements $(SOURCES)
 	PATH="$(CURDIR)/$(@D)/bin:$$PATH" JAXCONV_CUDA=$(WITH_CUDA) JAXCONV_EMULATOR=ON \
 	  $(@D)/bin/pip install --no-build-isolation --no-deps -Cbuild-dir=build/dev .
+	touch $@
+
+# Only the emulator is built this way. Ahead of the installed one on the path, it takes its place.
+build/sanitized/built: export PATH := $(CURDIR)/.venv/bin:$(PATH)
+build/sanitized/built: .venv/requirements $(CXX_FILES)
+	cmake -S . -B $(@D) -G Ninja -DJAXCONV_CUDA=OFF -DJAXCONV_EMULATOR=ON -DJAXCONV_SANITIZE=ON \
+	  -DPython_EXECUTABLE="$(CURDIR)/.venv/bin/python" \
+	  -Dnanobind_DIR="$$(.venv/bin/python -m nanobind --cmake_dir)" \
+	  -DCMAKE_LIBRARY_OUTPUT_DIRECTORY="$(CURDIR)/$(@D)/site/_jaxconv"
+	cmake --build $(@D) --target emulator
 	touch $@
 
 .venv-newest/installed: pyproject.toml $(SOURCES)

@@ -34,12 +34,12 @@ inline Problem problem_from(nb::handle request) {
                           .highest_precision = nb::cast<bool>(request.attr("highest_precision"))});
 }
 
-// Rows of (algorithm, refusal, cycles, scratch bytes, the plan in words).
+// Rows of (algorithm, variant, refusal, cycles, scratch bytes, the plan in words).
 template <class Candidates>
 nb::list to_python(const Candidates& candidates) {
   nb::list rows;
-  for (const auto& [algorithm, refusal, cycles, plan] : candidates) {
-    rows.append(nb::make_tuple(algorithm, refusal, cycles, plan.scratch_bytes,
+  for (const auto& [algorithm, refusal, cycles, plan, variant] : candidates) {
+    rows.append(nb::make_tuple(algorithm, variant, refusal, cycles, plan.scratch_bytes,
                                refusal.empty() ? describe(plan) : ""));
   }
   return rows;

@@ -1,4 +1,5 @@
-// A planner answers with one candidate per algorithm. Dispatch and `explain` both read that list.
+// A planner answers with a candidate per algorithm and tile. Dispatch and `explain` both read that
+// list.
 #pragma once
 
 #include <stdexcept>
@@ -10,9 +11,17 @@ namespace jaxconv {
 template <class Plan>
 struct Candidate {
   std::string_view algorithm;
-  std::string_view refusal;  // why it cannot run the problem; empty if it can
-  double cycles = 0;         // an estimate, good only for ranking
+  std::string_view refusal = {};  // why it cannot run the problem; empty if it can
+  double cycles = 0;              // an estimate, good only for ranking
   Plan plan{};
+  std::string variant = {};  // tells apart the candidates of one algorithm
+
+  // "mma" names every variant, and "mma/128x64" one of them.
+  bool is_named(std::string_view name) const {
+    const size_t slash = name.find('/');
+    return name.substr(0, slash) == algorithm &&
+           (slash == std::string_view::npos || name.substr(slash + 1) == variant);
+  }
 };
 
 // The cheapest candidate that can run, or the one that `algorithm` insists on.
@@ -20,7 +29,7 @@ template <class Candidates>
 auto choose(const Candidates& candidates, std::string_view algorithm) {
   const typename Candidates::value_type* best = nullptr;
   for (const auto& candidate : candidates) {
-    const bool wanted = algorithm == "auto" || algorithm == candidate.algorithm;
+    const bool wanted = algorithm == "auto" || candidate.is_named(algorithm);
     if (wanted && candidate.refusal.empty() && (!best || candidate.cycles < best->cycles)) {
       best = &candidate;
     }
@@ -28,7 +37,9 @@ auto choose(const Candidates& candidates, std::string_view algorithm) {
   if (best) return *best;
   std::string message = "algorithm '" + std::string(algorithm) + "' cannot run this; these can:";
   for (const auto& candidate : candidates) {
-    if (candidate.refusal.empty()) message.append(" ").append(candidate.algorithm);
+    if (!candidate.refusal.empty()) continue;
+    message.append(" ").append(candidate.algorithm);
+    if (!candidate.variant.empty()) message.append("/").append(candidate.variant);
   }
   throw std::invalid_argument(message);
 }

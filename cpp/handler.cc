@@ -62,7 +62,6 @@ Epilogue decode_epilogue(const Problem& problem, ffi::RemainingArgs operands, ff
   size_t count = 2;
   if (attribute<bool>(attributes, "has_bias")) {
     const ffi::AnyBuffer bias = operand(operands, count++);
-    require(problem.pass != Pass::kWgrad, "wgrad takes no bias");
     require(type_of(bias) == accumulator, "the bias must have the accumulator's type");
     require(
         bias.element_count() == static_cast<size_t>(problem.replicas * problem.result_channels()),
@@ -76,6 +75,9 @@ Epilogue decode_epilogue(const Problem& problem, ffi::RemainingArgs operands, ff
     epilogue.c = c.untyped_data();
   }
   require(operands.size() == count, "there are more operands than has_bias and beta call for");
+  require(problem.pass != Pass::kWgrad ||
+              (count == 2U + (epilogue.beta != 0) && epilogue.activation == Activation::kNone),
+          "wgrad takes no bias and no activation");
   return epilogue;
 }
 

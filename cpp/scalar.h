@@ -50,10 +50,10 @@ template <class Acc>
 JAXCONV_SHARED Acc activate(Activation activation, Acc z) {
   if (activation == Activation::kRelu) return z < 0 ? Acc{0} : z;  // NaN stays
   if constexpr (std::is_floating_point_v<Acc>) {
-    if (activation == Activation::kSilu) return z / (1 + std::exp(-z));
-    if (activation == Activation::kGelu) {
-      return z / (1 + std::exp(-z * (Acc(kGeluLinear) + Acc(kGeluCubic) * z * z)));
-    }
+    if (activation == Activation::kNone) return z;
+    const Acc gate =
+        activation == Activation::kSilu ? z : z * (Acc(kGeluLinear) + Acc(kGeluCubic) * z * z);
+    z /= 1 + std::exp(-gate);
   }
   return z;
 }

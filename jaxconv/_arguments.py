@@ -32,6 +32,14 @@ def one_of(name: str, value: Any, accepted: Sequence[str | None]) -> Any:
     return value
 
 
+def algorithm(value: Any) -> str:
+    """A name, which may be followed by one of its tiles, as in "mma/128x64"."""
+    one_of("algorithm", value.partition("/")[0] if isinstance(value, str) else value, ALGORITHMS)
+    if value.startswith(("auto/", "xla/")):
+        raise ValueError(f"algorithm 'auto' and 'xla' take no tile, got {value!r}")
+    return value
+
+
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, got {value!r}")

@@ -5,6 +5,7 @@ repeated. The handlers loop over leading axes, so any part of that axis is a val
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -34,8 +35,14 @@ def run(
     batch = math.prod(a.shape[problem.replica_axes : -problem.rank - 1])
     partitioned = devices > 1 and all(isinstance(size, int) for size in a.shape)
     shards = math.gcd(devices, batch) if partitioned and batch else 1
+    workspace = None
+    if backend.is_cuda:  # the replicas share one budget, while each shard has a device to itself
+        request = _routing.request(pass_, problem, a.dtype, problem.shapes(pass_, a.shape, b.shape))
+        known = math.prod(size for size in replicas if isinstance(size, int))
+        workspace = backend.module.workspace_bytes(request, known)
+    call = functools.partial(_call, backend.target(pass_), workspace, partitioned, pass_)
     if shards == 1:  # with no reshape, which would make XLA copy a donated c
-        return _call(backend, partitioned, pass_, problem, epilogue, *operands)
+        return call(problem, epilogue, *operands)
 
     def cut(image: Array) -> Array:
         return image.reshape(*replicas, shards, batch // shards, *image.shape[-problem.rank - 1 :])
@@ -46,16 +53,17 @@ def run(
 
     sharded = dataclasses.replace(problem, replica_axes=len(replicas) + 1)
     if pass_ is Pass.wgrad:  # the shards are partial sums, so the epilogue waits for their total
-        sums = _call(backend, True, pass_, sharded, Epilogue(accumulator(a.dtype)), cut(a), cut(b))
+        sums = call(sharded, Epilogue(accumulator(a.dtype)), cut(a), cut(b))
         return _epilogue.apply(epilogue, sums.sum(len(replicas), dtype=sums.dtype), addends)
     bias, c = epilogue.addends(addends)
     arrays = [f(x) for f, x in ((cut, a), (repeat, b), (repeat, bias), (cut, c)) if x is not None]
-    result = _call(backend, True, pass_, sharded, epilogue, *arrays)
+    result = call(sharded, epilogue, *arrays)
     return result.reshape(problem.shapes(pass_, a.shape, b.shape)[pass_.result])
 
 
 def _call(
-    backend: Backend,
+    target: str,
+    workspace: int | None,
     partitioned: bool,
     pass_: Pass,
     problem: Problem,
@@ -66,12 +74,12 @@ def _call(
     shapes = problem.shapes(pass_, a.shape, b.shape)
     request = _routing.request(pass_, problem, a.dtype, shapes)
     results = [jax.core.ShapedArray(shapes[pass_.result], epilogue.dtype)]
-    if backend.is_cuda:
-        workspace = (*a.shape[: problem.replica_axes], backend.module.workspace_bytes(request))
-        results.append(jax.core.ShapedArray(workspace, np.dtype(np.uint8)))
+    if workspace is not None:
+        shape = (*a.shape[: problem.replica_axes], workspace)
+        results.append(jax.core.ShapedArray(shape, np.dtype(np.uint8)))
     return _custom_call_p.bind(
         *operands,
-        target=backend.target(pass_),
+        target=target,
         results=tuple(results),
         request=request,
         epilogue=epilogue,

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import os
 from typing import Any
 
 import jax
@@ -21,7 +20,7 @@ class Choice:
 
     algorithm: str
     reason: str
-    able: tuple[str, ...]  # the algorithms that could run it
+    able: tuple[str, ...]  # the values of `algorithm` that could run it
     plan: str = ""
     scratch_bytes: int = 0
 
@@ -93,10 +92,6 @@ def _device_name(device: Any) -> str:
     return "the CUDA emulator" if backend and backend is _native.EMULATOR else device.device_kind
 
 
-def cpu_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def _choice(
     device: Any, pass_: Pass, problem: Problem, dtype: Any, shapes: dict[str, Shape]
 ) -> Choice:
@@ -107,20 +102,22 @@ def _choice(
     if backend is None or obstacle:
         return Choice("xla", f"{obstacle}, so it goes to lax", ("xla",))
 
-    ordinal = device.local_hardware_id or 0
-    cores = backend.module.multiprocessors(ordinal) if backend.is_cuda else cpu_cores()
-    candidates = backend.candidates(_routing.request(pass_, problem, dtype, shapes), cores)
-    able = sorted((each for each in candidates if not each.refusal), key=lambda each: each.cycles)
-    names = (*(each.algorithm for each in candidates if not each.refusal), "xla")
+    request = _routing.request(pass_, problem, dtype, shapes)
+    candidates = backend.candidates(request, _routing.hardware(backend, device))
+    able = [each for each in candidates if not each.refusal]
+    names = (*(each.full_name for each in able), "xla")
     if problem.algorithm == "xla":
         return Choice("xla", "it was asked for", names)
 
-    chosen = next(each for each in able if problem.algorithm in ("auto", each.algorithm))
+    chosen = min(
+        (each for each in able if each.is_named(problem.algorithm)), key=lambda each: each.cycles
+    )
+    others = [each.cycles for each in able if each.algorithm != chosen.algorithm]
     if problem.algorithm != "auto":
         reason = "it was asked for"
-    elif len(able) == 1:
+    elif not others:
         reason = "no other kernel can run this"
     else:
-        ratio = able[1].cycles / max(chosen.cycles, 1)
+        ratio = min(others) / max(chosen.cycles, 1)
         reason = f"the next best is estimated to take {ratio:.1f}x as long"
     return Choice(chosen.algorithm, reason, names, chosen.plan, chosen.scratch_bytes)

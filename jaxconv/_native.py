@@ -36,10 +36,18 @@ class Request(NamedTuple):
 
 class Candidate(NamedTuple):
     algorithm: str
+    variant: str  # its tile, if the algorithm has several
     refusal: str  # why it cannot run the problem; empty if it can
     cycles: float
     scratch_bytes: int
     plan: str
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.algorithm}/{self.variant}" if self.variant else self.algorithm
+
+    def is_named(self, name: str) -> bool:
+        return name in ("auto", self.algorithm, self.full_name)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,9 +63,9 @@ class Backend:
         suffix = "_emulated" if self.name == "emulator" else ""
         return f"jaxconv_{pass_.name}_v{_TARGET_VERSION}{suffix}"
 
-    def candidates(self, request: Request, cores: int = 1) -> list[Candidate]:
-        """`cores` counts threads or multiprocessors. It bears on costs, but never on refusals."""
-        return [Candidate(*row) for row in self.module.candidates(request, cores)]
+    def candidates(self, request: Request, hardware: tuple[int, ...]) -> list[Candidate]:
+        """`hardware` is (threads,), or (compute capability, multiprocessors, shared bytes)."""
+        return [Candidate(*row) for row in self.module.candidates(request, *hardware)]
 
 
 def check_jaxlib(built_with: str, running: str) -> None:

@@ -174,7 +174,7 @@ def describe(
         groups=_arguments.integer("groups", groups, 1),
         flip=_arguments.flag("flip", flip),
         precision=_arguments.precision(precision),
-        algorithm=_arguments.one_of("algorithm", algorithm, _arguments.ALGORITHMS),
+        algorithm=_arguments.algorithm(algorithm),
     )
 
 

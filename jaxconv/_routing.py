@@ -1,8 +1,10 @@
 """Decides whether a pass runs in our kernels or in lax."""
 
 import functools
+import os
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,6 +17,7 @@ from jaxconv._problem import Pass, Problem, Shape
 _TYPES = ("float32", "float64", "bfloat16", "float16", "int8")
 _MAX_RANK = 6
 _MIN_COMPUTE_CAPABILITY = 7.5
+_H100 = (90, 132, 227 << 10)
 
 
 def request(pass_: Pass, problem: Problem, dtype: np.dtype, shapes: dict[str, Shape]) -> Request:
@@ -36,23 +39,40 @@ def request(pass_: Pass, problem: Problem, dtype: np.dtype, shapes: dict[str, Sh
     )
 
 
+def _gpus() -> list[Any]:
+    try:
+        return jax.local_devices(backend="cuda")
+    except RuntimeError:
+        return []
+
+
+def cpu_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def hardware(backend: Backend, device: Any = None) -> tuple[int, ...]:
+    """What the back end's planner would see. Without a GPU, a program is exported for an H100."""
+    if not backend.is_cuda:
+        return (cpu_cores(),)
+    if backend is _native.EMULATOR:
+        return backend.module.device(0)
+    device = device or next(iter(_gpus()), None)
+    return backend.module.device(device.local_hardware_id) if device else _H100
+
+
 @functools.cache
 def _cuda_obstacle() -> str | None:
     """Why this build cannot serve the GPUs at hand. With none, a program may still be exported."""
     if _native.CUDA is None:
         return "jaxconv was built without CUDA; reinstall it on Linux with JAXCONV_CUDA=ON"
-    try:
-        devices = jax.local_devices(backend="cuda")
-    except RuntimeError:
-        return None
-    for device in devices:
+    for device in _gpus():
         if float(device.compute_capability) < _MIN_COMPUTE_CAPABILITY:
             return (
                 f"{device.device_kind} has compute capability {device.compute_capability}; "
                 f"use a card with {_MIN_COMPUTE_CAPABILITY} or newer"
             )
         try:
-            _native.CUDA.module.multiprocessors(device.local_hardware_id)
+            _native.CUDA.module.device(device.local_hardware_id)
         except RuntimeError as error:
             return f"{error}; CUDA 13 needs an NVIDIA driver of release 580 or newer"
     return None
@@ -97,10 +117,12 @@ def check_algorithm(
         backend = _native.for_platform(platform)
         refusal, able = obstacle(platform, problem, dtype), []
         if backend and not refusal:
-            candidates = backend.candidates(request(pass_, problem, dtype, shapes))
-            refusals = {each.algorithm: each.refusal for each in candidates}
-            refusal = refusals.get(problem.algorithm, "there is no such kernel")
-            able = [each.algorithm for each in candidates if not each.refusal]
+            candidates = backend.candidates(
+                request(pass_, problem, dtype, shapes), hardware(backend)
+            )
+            refusals = [each.refusal for each in candidates if each.is_named(problem.algorithm)]
+            refusal = min(refusals, key=len, default="there is no such kernel")
+            able = list(dict.fromkeys(each.algorithm for each in candidates if not each.refusal))
         if not refusal:
             return
         reports.append(f"On {platform}, {refusal}; these can: {', '.join([*able, 'xla'])}.")

@@ -186,8 +186,35 @@ BLOCKED = [
     "1x2500x2 k2100 o1",
 ]
 
+# Large enough for several of CUDA's tiles, steps and splits, with every width of access and every
+# unit of the depthwise kernels.
+CUDA_TILED = [
+    "2x13x11x72 k3 o136 p1",
+    "1x15x14x132 k3x2 o36 s2 p1 flip",
+    "1x17x16x34 k2x3 o66 g2 s1x3 d2x1 p2",
+    "1x40x40x3 k7 o24 s2 p3",
+    "1x5x6x7x16 k3 o8 s2 p1",
+    "3x500x16 o16",
+    "2x12x13x16 k5 g16 p2 flip",
+    "1x6x7x9x12 k3 g12 s1x2x1 d1x1x2 p1",
+    "2x70x6 k4 g6 pCAUSAL",
+    "1x16x15x8 k31 g8 p15",
+    "2x9x10x24 k3 g3 s2 p1",
+    "2x9x10x6 k3 g3 p1",
+    "1x9x10x2 k3x4 o16 g2 s2x1 p1",
+]
+
+# Faults that users have reported against other libraries, and that no case above has.
+REPORTED = [
+    "1x8x8x16 k3 s2 g16 pSAME",
+    "1x20x1 k5 s10 pSAME_LOWER",
+    "1x4x4x1 k3 pSAME",
+    "1024x1x1x8",
+    "1x6x2 k4 pSAME circular",
+]
+
 # More samples, pixels or channels than 16 bits count.
-GRID_LIMITS = ["70000x2x2x1", "1x300x300x2 k2", "1x2x65537 k2 g65537 pCAUSAL"]
+GRID_LIMITS = ["70000x2x2x1", "1x256x256x8 k3 p1", "1x4x65537 k2 g65537 pCAUSAL"]
 
 # One of each path through the kernels, for the subjects that multiply the cases.
 REPRESENTATIVE = [

@@ -1,6 +1,7 @@
 """Assertions and helpers that several subjects share."""
 
 import collections
+import importlib.metadata
 import os
 import re
 import subprocess
@@ -10,10 +11,13 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+from cases import Case
 
 import jaxconv
 
 ROOT = Path(__file__).parent.parent
+SANITIZED = ROOT / "build" / "sanitized" / "site"  # where `make test` puts that emulator
+PASSES = ("fprop", "dgrad", "wgrad")
 FLOAT_TYPES = [np.float32, np.float64, jnp.bfloat16, np.float16]
 
 
@@ -56,12 +60,25 @@ def three_passes(case, x, w, dy, **options):
     )
 
 
-def own_algorithms(case, dtype=np.float32):
-    """Those of our algorithms that can run the case on the current target."""
+def own_algorithms(case, dtype=np.float32, **options):
+    """Those of our algorithms and tiles that can run all of the case on the current target."""
     x, w = (jax.ShapeDtypeStruct(shape, dtype) for shape in (case.x, case.w))
-    able = [name for name in jaxconv.explain(x, w, **case.options).fprop.able if name != "xla"]
+    explanation = jaxconv.explain(x, w, **case.options, **options)
+    backward = {*explanation.dgrad.able} & {*explanation.wgrad.able} - {"xla"}
+    able = [name for name in dict.fromkeys(explanation.fprop.able) if name in backward]
     assert "direct" in able
     return able
+
+
+def check_exact(text, dtype, algorithms=None):
+    case = Case.parse(text)
+    arrays = case.integers(dtype)
+    expected = case.expected(*arrays)
+    result_type = np.int32 if dtype == np.int8 else dtype
+    for algorithm in algorithms or own_algorithms(case, dtype):
+        results = three_passes(case, *arrays, algorithm=algorithm)
+        for name, result, wanted in zip(PASSES, results, expected, strict=True):
+            assert_exact(result, wanted, result_type, f"{algorithm} {name}")
 
 
 def lowered(function, *args, platform=None):
@@ -73,6 +90,10 @@ def calls_in(text):
     """Counts our custom calls by pass, and fails on any of XLA's convolutions."""
     assert "stablehlo.convolution" not in text
     return collections.Counter(re.findall(r"custom_call @jaxconv_([a-z]+)_v", text))
+
+
+def installed(package, path):
+    return Path(importlib.metadata.distribution(package).locate_file(path))
 
 
 def python(*arguments, **environment):

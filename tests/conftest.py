@@ -9,6 +9,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share
 
 import jax
 import pytest
+from checks import SANITIZED
 
 from jaxconv import _native, _xla
 
@@ -29,6 +30,8 @@ def equipment():
     present = {
         "cuda_build": _native.CUDA,
         "emulator": _native.EMULATOR,
+        "cuda_tools": importlib.util.find_spec("cutlass_library"),
+        "sanitized_emulator": SANITIZED.exists(),
         "torch": importlib.util.find_spec("torch"),
         "gpu": _native.CUDA and jax.default_backend() == "gpu",
     }
@@ -48,7 +51,7 @@ def pytest_addoption(parser):
         "--require",
         action="append",
         default=[],
-        choices=["cuda_build", "emulator", "gpu", "torch"],
+        choices=["cuda_build", "cuda_tools", "emulator", "gpu", "sanitized_emulator", "torch"],
         help="fail if this is missing, instead of leaving out the tests that need it",
     )
 
@@ -104,7 +107,7 @@ def _on_target(request):
         jax.clear_caches()
     _native.emulate(target.variant if emulated else None)
     if emulated:
-        _native.EMULATOR.module.run_backwards(target.variant == "sm_90")
+        _native.EMULATOR.module.set_options(backwards=target.variant == "sm_90")
     if target.backend == "cpu":
         _native.CPU.module.use_isa(target.variant)
     with jax.default_device(jax.devices("gpu" if target.backend == "gpu" else "cpu")[0]):

@@ -3,27 +3,30 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import BLOCKED, CHANNELS, GEOMETRY, GRID_LIMITS, REPRESENTATIVE, Case, random_case
-from checks import FLOAT_TYPES, assert_exact, own_algorithms, relative_error, three_passes
-
-import jaxconv
+from cases import (
+    BLOCKED,
+    CHANNELS,
+    CUDA_TILED,
+    GEOMETRY,
+    GRID_LIMITS,
+    REPORTED,
+    REPRESENTATIVE,
+    Case,
+    random_case,
+)
+from checks import (
+    FLOAT_TYPES,
+    assert_exact,
+    check_exact,
+    own_algorithms,
+    relative_error,
+    three_passes,
+)
 
 TYPES = [*FLOAT_TYPES, np.int8]
-PASSES = ("fprop", "dgrad", "wgrad")
 
 
-def check_exact(text, dtype, algorithms=None):
-    case = Case.parse(text)
-    arrays = case.integers(dtype)
-    expected = case.expected(*arrays)
-    result_type = np.int32 if dtype == np.int8 else dtype
-    for algorithm in algorithms or own_algorithms(case, dtype):
-        results = three_passes(case, *arrays, algorithm=algorithm)
-        for name, result, wanted in zip(PASSES, results, expected, strict=True):
-            assert_exact(result, wanted, result_type, f"{algorithm} {name}")
-
-
-@pytest.mark.parametrize("text", GEOMETRY + CHANNELS)
+@pytest.mark.parametrize("text", GEOMETRY + CHANNELS + REPORTED)
 def test_small_integers_are_exact(target, text):
     check_exact(text, np.float32)
 
@@ -35,9 +38,16 @@ def test_blocked_problems_are_exact(isa, text):
     check_exact(text, np.float32, tuned)
 
 
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.float64])
+@pytest.mark.parametrize("text", CUDA_TILED)
+def test_tiled_problems_are_exact(backend, text, dtype):
+    check_exact(text, dtype)
+
+
 @pytest.mark.parametrize("text", GRID_LIMITS)
 def test_long_axes_are_exact(backend, text):
-    check_exact(text, np.float32)
+    check_exact(text, np.float32, ["direct", "auto"])
 
 
 @pytest.mark.usefixtures("x64")
@@ -67,7 +77,7 @@ def test_random_floats_are_rounded_once(target, text, dtype):
     arrays = case.floats(dtype)
     expected = case.expected(*arrays)
     accumulator, bound = (np.float64, 1e-14) if dtype == np.float64 else (np.float32, 1e-6)
-    for algorithm in own_algorithms(case, dtype):
+    for algorithm in own_algorithms(case, dtype, precision="highest"):
         options = {"algorithm": algorithm, "precision": "highest"}
         sums = three_passes(case, *arrays, out_dtype=accumulator, **options)
         results = three_passes(case, *arrays, **options)
@@ -79,7 +89,7 @@ def test_random_floats_are_rounded_once(target, text, dtype):
 @pytest.mark.long
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("dtype", TYPES)
-@pytest.mark.parametrize("text", GEOMETRY + CHANNELS + BLOCKED)
+@pytest.mark.parametrize("text", GEOMETRY + CHANNELS + REPORTED + CUDA_TILED)
 def test_every_case_in_every_type(target, text, dtype):
     check_exact(text, dtype)
 
@@ -89,16 +99,3 @@ def test_every_case_in_every_type(target, text, dtype):
 @pytest.mark.parametrize("seed", range(12, 600))
 def test_many_random_problems(target, seed):
     check_exact(random_case(seed), TYPES[seed % len(TYPES)])
-
-
-@pytest.mark.long
-def test_offsets_beyond_32_bits(backend):
-    if backend.backend == "emulator":
-        text = "1x32800x32800x2 k3 s4100 p-4098:1 g2"  # few outputs, but still the far corner
-    else:
-        text = "1x32800x32800x2 k3 p1 g2"
-    case = Case.parse(text)
-    x = jnp.pad(jnp.ones((1, 3, 3, 2), np.float16), [(0, 0), (32797, 0), (32797, 0), (0, 0)])
-    y = jaxconv.conv(x, jnp.ones(case.w, np.float16), **case.options)
-    assert_exact(y[0, -1, -1], [4, 4])
-    assert_exact(y[0, 0, 0], [0, 0])

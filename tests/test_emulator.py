@@ -1,10 +1,12 @@
 """The emulator catches what it is there to catch."""
 
+import subprocess
+
 import jax
 import numpy as np
 import pytest
 from cases import Case
-from checks import three_passes
+from checks import ROOT, installed, three_passes
 
 import jaxconv
 from jaxconv import _native
@@ -19,14 +21,14 @@ def emulator():
 
 @pytest.mark.parametrize("backwards", [False, True])
 def test_barriers_and_shuffles(emulator, backwards):
-    emulator.run_backwards(backwards)
+    emulator.set_options(backwards=backwards)
     assert emulator.run_probe("barrier", 96, 384) == [*range(32), *range(64)]
     assert emulator.run_probe("shuffle", 64, 0) == [lane ^ 3 for lane in range(64)]
 
 
 def test_a_missing_barrier_reads_nan_in_one_of_the_orders(emulator):
     assert not np.isnan(emulator.run_probe("missing_barrier", 64, 256)).any()
-    emulator.run_backwards(True)
+    emulator.set_options(backwards=True)
     assert np.isnan(emulator.run_probe("missing_barrier", 64, 256)[32:]).all()
 
 
@@ -34,6 +36,42 @@ def test_a_missing_barrier_reads_nan_in_one_of_the_orders(emulator):
 def test_deadlock_is_reported(emulator, probe):
     with pytest.raises(RuntimeError, match="deadlock"):
         emulator.run_probe(probe, 64, 0)
+
+
+def test_a_copy_is_nan_until_it_has_been_waited_for(emulator):
+    assert emulator.run_probe("copy", 32, 128) == list(range(32))
+    assert np.isnan(emulator.run_probe("early_read", 32, 128)).all()
+
+
+@pytest.mark.parametrize(
+    ("probe", "shared_bytes", "message"),
+    [("pitch_1", 124, "outside shared memory"), ("misaligned", 0, "misaligned")],
+)
+def test_bad_addresses_are_reported(emulator, probe, shared_bytes, message):
+    with pytest.raises(RuntimeError, match=message):
+        emulator.run_probe(probe, 32, shared_bytes)
+
+
+@pytest.mark.parametrize(("probe", "conflicts"), [("pitch_1", 0), ("pitch_8", 7)])
+def test_bank_conflicts_are_counted(emulator, probe, conflicts):
+    emulator.set_options(counts_banks=True)
+    emulator.take_counts()
+    emulator.run_probe(probe, 32, 1024)
+    assert emulator.take_counts() == {
+        "launches": 1,
+        "wavefronts": 1 + conflicts,
+        "conflicts": conflicts,
+    }
+
+
+@pytest.mark.needs("cuda_tools")
+def test_fragment_layouts_agree_with_cute(tmp_path):
+    cuda = installed("nvidia-cuda-runtime", "nvidia/cu13/include")
+    folders = [installed("nvidia-cutlass", "cutlass_library/source/include"), cuda, cuda / "cccl"]
+    source, program = ROOT / "tests/emulator/fragments_against_cute.cpp", tmp_path / "check"
+    includes = [f"-isystem{folder}" for folder in folders]
+    subprocess.run(["c++", "-std=c++17", *includes, source, "-o", program], check=True)
+    assert subprocess.check_output([program], text=True) == "1984 agree, 0 disagree\n"
 
 
 @pytest.mark.parametrize(
@@ -49,10 +87,10 @@ def test_calls_from_jax_launch_the_kernels_and_ignore_their_order(emulator):
     case = Case.parse("4x30x30x2 k3 p1")
     results = []
     for backwards in (False, True):
-        emulator.run_backwards(backwards)
-        before = emulator.launch_count()
+        emulator.set_options(backwards=backwards)
+        emulator.take_counts()
         results.append([np.asarray(each).tobytes() for each in three_passes(case, *case.floats())])
-        assert emulator.launch_count() - before == 4  # wgrad's splits take one more
+        assert emulator.take_counts()["launches"] == 4  # wgrad's splits take one more
     assert results[0] == results[1]
 
 

@@ -54,7 +54,7 @@ def test_smooth_activations(target, activation, dtype, bound):
     w = np.ones((1, 1, 37), dtype)
     expected = reference.activate(activation, z.astype(float))
     np.testing.assert_allclose(getattr(jax.nn, activation)(z), expected, rtol=bound, atol=bound)
-    for algorithm in own_algorithms(Case.parse("1x26x37 g37")):
+    for algorithm in own_algorithms(Case.parse("1x26x37 g37"), dtype, precision="highest"):
         y = jaxconv.conv(z, w, groups=37, activation=activation, algorithm=algorithm)
         np.testing.assert_allclose(y, expected, rtol=bound, atol=bound)
 

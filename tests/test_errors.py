@@ -48,7 +48,7 @@ def assert_refused(call, error, words):
         ({"out_dtype": "real"}, TypeError, ["out_dtype", "'real'"]),
         ({"out_dtype": np.int32}, TypeError, ["out_dtype", "float32", "int32"]),
         ({"algorithm": "fft"}, ValueError, ["algorithm", "'implicit_gemm'", "'fft'"]),
-        ({"algorithm": "depthwise"}, ValueError, ["'depthwise'", "direct, implicit_gemm, xla"]),
+        ({"algorithm": "mma/1x1"}, ValueError, ["'mma/1x1'", "no such kernel"]),
         ({"algorithm": "wgmma"}, ValueError, ["'wgmma'", "direct, implicit_gemm, xla"]),
         ({"bias": np.ones(5)}, ValueError, ["bias", "(6,)", "(5,)"]),
         ({"bias": np.ones(6) * 1j}, TypeError, ["bias", "float32", "complex"]),
@@ -73,6 +73,11 @@ def test_bad_options(options, error, words):
         (lambda: conv(X8, W8, activation="gelu"), TypeError, ["'gelu'", "int8"]),
         (lambda: conv(X * 1j, W, activation="relu"), TypeError, ["'relu'", "complex64"]),
         (lambda: conv(X * 1j, W, algorithm="direct"), ValueError, ["complex64", "can: xla"]),
+        (
+            lambda: conv(Y, np.ones((1, 1, 6, 6)), algorithm="depthwise"),
+            ValueError,
+            ["'depthwise'", "direct, implicit_gemm, xla"],
+        ),
         (lambda: conv_transpose(X, W), ValueError, ["x must have 6 channels", "got 4"]),
         (lambda: conv_transpose(Y, W, np.ones(6)), ValueError, ["bias", "(4,)", "(6,)"]),
         (lambda: conv_transpose(Y, W, padding=6), ValueError, ["padding", "(-2, -2)"]),
@@ -102,7 +107,12 @@ def test_bad_operands(call, error, words):
     assert_refused(call, error, words)
 
 
-@pytest.mark.on_emulator
 def test_an_algorithm_of_another_back_end_is_refused():
-    with pytest.raises(ValueError, match=r"'depthwise' cannot run.*can: direct.*xla"):
-        conv(X, W, algorithm="depthwise")
+    with pytest.raises(ValueError, match=r"'mma' cannot run.*can: direct, implicit_gemm, xla"):
+        conv(X, W, algorithm="mma")
+
+
+@pytest.mark.on_emulator
+def test_the_highest_precision_rules_out_tf32():
+    with pytest.raises(ValueError, match=r"'mma' cannot run.*TF32.*can: direct, implicit_gemm"):
+        conv(X, W, algorithm="mma", precision="highest")

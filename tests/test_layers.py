@@ -147,7 +147,6 @@ def test_linen_checkpoints_load_both_ways(order):
     assert_exact(loader.apply(loaded, x), saver.apply(saved, x))
 
 
-@pytest.mark.filterwarnings("ignore:::orbax")
 @pytest.mark.parametrize("order", [1, -1], ids=["to_flax", "from_flax"])
 def test_nnx_checkpoints_load_both_ways(order, tmp_path):
     def model(module, seed):

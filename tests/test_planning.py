@@ -13,16 +13,17 @@ PASSES = ["fprop", "dgrad", "wgrad"]
 FILTERS = ["64 k3 p1", "3 k7 o64 s2", "256 k3 g256 d1000 pSAME", "512 o2048", "1 k31", "64 k3 o2"]
 
 
-def request(name, text):
+def request(name, text, dtype="float32"):
     case = Case.parse(text)
     geometry = case.geometry
     pad = tuple(low for low, _ in geometry.pads)
     shapes = (case.x, case.w, case.y, geometry.stride, geometry.dilation, pad)
-    return Request(name, "float32", *shapes, geometry.groups, False, False)
+    return Request(name, dtype, *shapes, geometry.groups, False, False)
 
 
-def best(backend, name, text, cores):
-    able = [each for each in backend.candidates(request(name, text), cores) if not each.refusal]
+def best(backend, name, text, hardware, dtype="float32"):
+    candidates = backend.candidates(request(name, text, dtype), hardware)
+    able = [each for each in candidates if not each.refusal]
     return min(able, key=lambda each: each.cycles)
 
 
@@ -32,26 +33,79 @@ def best(backend, name, text, cores):
 def test_cpu_scratch_does_not_grow_with_the_input(layer, threads, name):
     text = f"1000x20000x20000x{layer}"
     filter_bytes = 4 * math.prod(Case.parse(text).w)
-    assert best(_native.CPU, name, text, threads).scratch_bytes < 2 * filter_bytes + threads * 2**23
+    assert (
+        best(_native.CPU, name, text, [threads]).scratch_bytes < 2 * filter_bytes + threads * 2**23
+    )
 
 
 @pytest.mark.parametrize("name", PASSES)
 @pytest.mark.parametrize("text", ["1x56x56x128 k3 p1", "16x112x112x32 k3 g32 p1"])
 def test_cpu_plans_have_work_for_64_threads(text, name):
-    plan = best(_native.CPU, name, text, 64).plan
+    plan = best(_native.CPU, name, text, [64]).plan
     counts = {word: int(count) for count, word in re.findall(r"(\d+) ([a-z]+)", plan)}
     shared_out = counts["chunks"] * counts.get("splits", 1) if name == "wgrad" else counts["boxes"]
     assert counts["threads"] == 64 <= shared_out * counts["blocks"]
 
 
 def test_tiny_problems_stay_on_one_thread():
-    assert best(_native.CPU, "fprop", "1x8x8x4 k3", 64).plan.endswith("1 thread")
+    assert best(_native.CPU, "fprop", "1x8x8x4 k3", [64]).plan.endswith("1 thread")
 
 
-@pytest.mark.needs("emulator")
+CARDS = {
+    "T4": (75, 40, 64 << 10),
+    "A100": (80, 108, 163 << 10),
+    "RTX 4090": (89, 128, 99 << 10),
+    "H100": (90, 132, 227 << 10),
+}
+on_cards = pytest.mark.parametrize("card", CARDS)
+needs_planner = pytest.mark.needs("emulator")
+
+
+@needs_planner
 @pytest.mark.parametrize("layer", FILTERS)
 def test_the_cuda_workspace_depends_on_the_filter_alone(layer):
-    small, large = f"1x40x40x{layer}", f"1000x20000x20000x{layer}"
-    reserved = _native.EMULATOR.module.workspace_bytes(request("wgrad", small))
-    assert reserved == _native.EMULATOR.module.workspace_bytes(request("wgrad", large))
-    assert best(_native.EMULATOR, "wgrad", large, 132).scratch_bytes <= reserved <= 2**26
+    small, large = f"1x40x40x{layer}", f"1000x1000x1000x{layer}"
+    reserved = _native.EMULATOR.module.workspace_bytes(request("wgrad", small), 1)
+    assert reserved == _native.EMULATOR.module.workspace_bytes(request("wgrad", large), 1)
+    assert best(_native.EMULATOR, "wgrad", large, CARDS["H100"]).scratch_bytes <= reserved <= 2**25
+    assert 500 * _native.EMULATOR.module.workspace_bytes(request("wgrad", large), 500) < 2**26
+
+
+@needs_planner
+@on_cards
+@pytest.mark.parametrize("name", PASSES)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize(
+    ("text", "algorithm"),
+    [
+        ("64x30x30x192 k3 p1", "gemm"),
+        ("64x30x30x256 o64 s2", "gemm"),
+        ("64x60x60x96 k3 g96 p1", "depthwise"),
+        ("16x2000x640 k4 g640 pCAUSAL", "depthwise"),
+        ("64x30x30x128 k3 g32 p1", "depthwise"),
+        ("16x500x500x1 k7 p3", "depthwise"),
+        ("4x9x9x9x9x8 k3", "direct"),
+    ],
+)
+def test_each_card_gets_a_fitting_algorithm(card, name, dtype, text, algorithm):
+    if algorithm == "gemm":
+        algorithm = "implicit_gemm" if card == "T4" else "mma"
+    assert best(_native.EMULATOR, name, text, CARDS[card], dtype).algorithm == algorithm
+
+
+@needs_planner
+@pytest.mark.parametrize("card", [*CARDS.values(), (80, 108, 60 << 10)], ids=str)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64", "int8"])
+def test_no_plan_needs_more_shared_memory_than_the_card_has(card, dtype):
+    candidates = _native.EMULATOR.candidates(request("fprop", "8x30x30x128 k3", dtype), card)
+    needs = re.findall(r"(\d+) shared bytes", " ".join(each.plan for each in candidates))
+    assert max(map(int, needs)) <= card[2]
+
+
+@needs_planner
+@on_cards
+@pytest.mark.parametrize("text", ["64x60x60x64 k3 p1", "64x60x60x96 k3 g96 p1"])
+def test_wgrad_of_a_small_filter_fills_the_card(card, text):
+    plan = best(_native.EMULATOR, "wgrad", text, CARDS[card], "bfloat16").plan
+    assert "splits" in plan
+    assert int(plan.split()[0]) >= 0.9 * CARDS[card][1]

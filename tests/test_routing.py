@@ -63,7 +63,7 @@ def no_driver(_ordinal):
     ],
 )
 def test_a_gpu_that_the_build_cannot_serve_warns_once(monkeypatch, built, capability, remedy):
-    module = types.SimpleNamespace(multiprocessors=no_driver)
+    module = types.SimpleNamespace(device=no_driver)
     card = types.SimpleNamespace(
         device_kind="GPU", compute_capability=capability, local_hardware_id=0
     )

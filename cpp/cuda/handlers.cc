@@ -1,7 +1,6 @@
 #include "cuda/handlers.h"
 
-#include "cuda/device.h"
-#include "cuda/kernels/kernels.h"
+#include "cuda/run.h"
 #include "handler.h"
 
 #ifdef JAXCONV_EMULATED
@@ -17,9 +16,7 @@ ffi::Error handle(cudaStream_t stream, ffi::RemainingArgs operands,
                   ffi::Dictionary attributes) {
   return guarded([&] {
     const auto [call, algorithm] = decode(kPass, operands, *result, attributes);
-    const auto bytes = static_cast<int64_t>(workspace->size_bytes());
-    const Plan plan = choose(candidates(call.problem, current_device(), bytes), algorithm).plan;
-    if (plan.blocks > 0) direct(call, plan, workspace->untyped_data(), stream);
+    run(call, algorithm, {workspace->typed_data(), workspace->size_bytes()}, stream);
   });
 }
 

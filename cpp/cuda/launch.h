@@ -24,6 +24,13 @@ struct Launch {
 
 template <class Params>
 void launch(const char* name, void (*kernel)(Params), const Launch& shape, const Params& params) {
+  // The limit is set per device, and this may be the kernel's first launch on the current one.
+  constexpr int64_t kDefaultSharedBytes = 48 << 10;
+  if (shape.shared_bytes > kDefaultSharedBytes) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               static_cast<int>(shape.shared_bytes)),
+          name);
+  }
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(static_cast<unsigned>(shape.blocks));
   config.blockDim = dim3(shape.threads);

@@ -69,30 +69,36 @@ def ours(layer: Layer, arrays: dict[str, Array], algorithm: str = "auto") -> lis
 
 
 def stock_jax(layer: Layer, arrays: dict[str, Array]) -> list[Runner]:
-    """lax's convolution and the gradients that JAX derives from it.
+    """lax's convolution, and the gradients that JAX derives from it.
 
-    An ungrouped transposed layer is written as Flax writes it, with its input dilated.
+    A transposed layer is also run through `lax.conv_transpose`, which has no groups.
     """
     spatial = "DHW"[-layer.rank :]
-    dilation, stride = (layer.dilation,) * layer.rank, (layer.stride,) * layer.rank
+    stride = (layer.stride,) * layer.rank
     common: dict[str, Any] = {
-        "strides" if layer.transposed and layer.groups == 1 else "window_strides": stride,
-        "rhs_dilation": dilation,
+        "rhs_dilation": (layer.dilation,) * layer.rank,
         "dimension_numbers": (f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"),
     }
-    if "strides" in common:
-        primal = Pass.dgrad
-        pads = [((k - 1) * layer.dilation - layer.padding,) * 2 for k in layer.w[:-2]]
-        forward = functools.partial(
-            lax.conv_transpose, padding=pads, transpose_kernel=True, **common
-        )
-    else:
-        primal = Pass.fprop
+
+    def conv(x: Array, w: Array) -> Array:
         pads = [(layer.padding,) * 2] * layer.rank
-        forward = functools.partial(
-            lax.conv_general_dilated, padding=pads, feature_group_count=layer.groups, **common
+        return lax.conv_general_dilated(
+            x, w, stride, pads, feature_group_count=layer.groups, **common
         )
 
+    def conv_transpose(y: Array, w: Array) -> Array:
+        pads = [((k - 1) * layer.dilation - layer.padding,) * 2 for k in layer.w[:-2]]
+        return lax.conv_transpose(y, w, stride, pads, transpose_kernel=True, **common)
+
+    runners = _derived_from(Pass.fprop, conv, arrays)
+    if layer.transposed and layer.groups == 1:
+        runners += _derived_from(Pass.dgrad, conv_transpose, arrays)
+    return runners
+
+
+def _derived_from(
+    primal: Pass, forward: Callable[..., Array], arrays: dict[str, Array]
+) -> list[Runner]:
     def function(pass_: Pass, *operands: Array) -> Array:
         if pass_ is primal:
             return forward(*operands)

@@ -12,7 +12,7 @@ import jax
 
 from jaxconv import _native
 from jaxconv._bench.measure import Measurement
-from jaxconv._explain import cpu_cores
+from jaxconv._routing import cpu_cores
 
 
 def setup(dtype: str, peers: Sequence[str]) -> dict[str, Any]:

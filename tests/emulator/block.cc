@@ -1,15 +1,11 @@
 #include "block.h"
 
 #include <algorithm>
-#include <cstring>
 #include <deque>
-#include <new>
 #include <span>
 
 namespace jaxconv::emulator {
 namespace {
-
-constexpr std::align_val_t kSharedAlignment{128};
 
 thread_local Block* running = nullptr;
 
@@ -21,31 +17,29 @@ Fiber& nth_fiber(size_t n) {
 
 }  // namespace
 
-void Block::Free::operator()(void* memory) const { operator delete(memory, kSharedAlignment); }
-
-Block::Block(int index, int count, int threads, size_t shared_bytes, bool backwards)
+Block::Block(int index, int count, int threads, size_t shared_bytes, const Options& options)
     : index_(index),
       count_(count),
-      backwards_(backwards),
-      shared_(operator new(shared_bytes, kSharedAlignment)),
-      states_(threads, State::kNew),
-      fibers_(threads),
-      slots_(threads) {
-  std::memset(shared_.get(), 0xff, shared_bytes);
-}
+      backwards_(options.backwards),
+      shared_(shared_bytes, threads, options.counts_banks),
+      threads_(threads),
+      operands_(threads) {}
 
 Block& Block::current() { return *running; }
 
-bool Block::run(const std::function<void()>& kernel) {
+const char* Block::run(const std::function<void()>& kernel) {
   running = this;
   kernel_ = &kernel;
-  const auto threads = static_cast<int>(states_.size());
+  const auto threads = static_cast<int>(threads_.size());
   const int warps = threads / kWarpSize;
   do {
     for (int n = 0; n < warps; ++n) run_warp(in_order(n, warps));
+    if (!fault_) shared_.count_noted_accesses();
   } while (release(0, threads, State::kAtBlockBarrier));
   running = nullptr;
-  return std::ranges::count(states_, State::kDone) == threads;
+  if (fault_ || std::ranges::count(threads_, State::kDone, &Thread::state) == threads)
+    return fault_;
+  return "deadlock: some threads never reached a barrier, or their warp's instruction";
 }
 
 void Block::run_warp(int warp) {
@@ -53,39 +47,59 @@ void Block::run_warp(int warp) {
   do {
     for (int n = 0; n < kWarpSize; ++n) {
       thread_ = warp * kWarpSize + in_order(n, kWarpSize);
-      if (states_[thread_] == State::kNew) {
+      if (threads_[thread_].state == State::kNew) {
         fiber_ = &nth_fiber(thread_);
         fiber_->start(body);
-      } else if (states_[thread_] == State::kReady) {
-        fiber_ = fibers_[thread_];
+      } else if (threads_[thread_].state == State::kReady) {
+        fiber_ = threads_[thread_].fiber;
         fiber_->resume();
       }
     }
-  } while (release(warp * kWarpSize, kWarpSize, State::kAtWarpBarrier));
+  } while (run_collective(warp * kWarpSize));
 }
 
-// Switching fibers is slow, so a thread that ends hands its fiber to the next lane if that is new.
+// Starting a fiber is slow, so a thread that ends hands its fiber to the next lane if that is new.
 void Block::run_new_lanes() {
   while (true) {
     (*kernel_)();
-    states_[thread_] = State::kDone;
+    threads_[thread_].state = State::kDone;
     const int lane = thread_ % kWarpSize;
     const int next = thread_ + (backwards_ ? -1 : 1);
-    if (lane == in_order(kWarpSize - 1, kWarpSize) || states_[next] != State::kNew) return;
+    if (lane == in_order(kWarpSize - 1, kWarpSize) || threads_[next].state != State::kNew) return;
     thread_ = next;
   }
 }
 
+bool Block::run_collective(int first) {
+  const std::span<Thread> warp(&threads_[first], kWarpSize);
+  const Collective collective = warp[0].collective;
+  if (std::ranges::count(warp, collective, &Thread::collective) != kWarpSize) return false;
+  if (!release(first, kWarpSize, State::kAtCollective)) return false;
+  collective(&operands_[first]);
+  return true;
+}
+
+void Block::meet_warp(Collective collective, void* operands) {
+  threads_[thread_].collective = collective;
+  operands_[thread_] = operands;
+  wait(State::kAtCollective);
+}
+
+void Block::fail(const char* fault) {
+  if (!fault_) fault_ = fault;
+  wait(State::kFailed);
+}
+
 void Block::wait(State state) {
-  states_[thread_] = state;
-  fibers_[thread_] = fiber_;
+  threads_[thread_].state = state;
+  threads_[thread_].fiber = fiber_;
   fiber_->suspend();
 }
 
 bool Block::release(int first, int count, State state) {
-  const std::span<State> waiting = std::span(states_).subspan(first, count);
-  if (std::ranges::count(waiting, state) != count) return false;
-  std::ranges::fill(waiting, State::kReady);
+  const std::span<Thread> waiting(&threads_[first], count);
+  if (std::ranges::count(waiting, state, &Thread::state) != count) return false;
+  for (Thread& thread : waiting) thread.state = State::kReady;
   return true;
 }
 

@@ -2,57 +2,65 @@
 // can before the next one moves: the schedule under which a missing barrier shows soonest.
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <functional>
-#include <memory>
 #include <vector>
 
 #include "fiber.h"
+#include "shared_memory.h"
 
 namespace jaxconv::emulator {
 
-inline constexpr int kWarpSize = 32;
+struct Options {
+  bool backwards = false;  // runs blocks, warps and lanes from the last to the first
+  bool counts_banks = false;
+  int64_t last_blocks = 0;  // if not zero, the blocks before these are left out
+};
+
+// An instruction of a whole warp. It gets what each lane brought.
+using Collective = void (*)(void* const* lanes);
 
 class Block {
  public:
-  // Shared memory has its exact size, for AddressSanitizer, and starts as NaN in every float type.
-  Block(int index, int count, int threads, size_t shared_bytes, bool backwards);
+  Block(int index, int count, int threads, size_t shared_bytes, const Options& options);
 
-  // False if threads were left waiting for others that never came.
-  bool run(const std::function<void()>& kernel);
+  // Null, or the fault that stopped the kernel.
+  const char* run(const std::function<void()>& kernel);
 
   // For the running kernel.
   static Block& current();
   int index() const { return index_; }
   int count() const { return count_; }
   int thread() const { return thread_; }
-  void* shared_memory() const { return shared_.get(); }
-  void* warp_slot(int lane) { return &slots_[thread_ - thread_ % kWarpSize + lane]; }
+  SharedMemory& shared() { return shared_; }
   void meet_block() { wait(State::kAtBlockBarrier); }
-  void meet_warp() { wait(State::kAtWarpBarrier); }
+  void meet_warp(Collective collective, void* operands);
+  void fail(const char* fault);  // does not return
 
  private:
-  enum class State : uint8_t { kNew, kReady, kAtWarpBarrier, kAtBlockBarrier, kDone };
+  enum class State : uint8_t { kNew, kReady, kAtCollective, kAtBlockBarrier, kDone, kFailed };
 
-  struct Free {
-    void operator()(void* memory) const;
+  struct Thread {
+    State state = State::kNew;
+    Fiber* fiber = nullptr;
+    Collective collective = nullptr;
   };
 
   int in_order(int n, int count) const { return backwards_ ? count - 1 - n : n; }
   void run_warp(int warp);
   void run_new_lanes();
+  bool run_collective(int first);
   void wait(State state);
   bool release(int first, int count, State state);
 
   int index_;
   int count_;
   bool backwards_;
-  std::unique_ptr<void, Free> shared_;
-  std::vector<State> states_;
-  std::vector<Fiber*> fibers_;
-  std::vector<uint64_t> slots_;
+  SharedMemory shared_;
+  std::vector<Thread> threads_;
+  std::vector<void*> operands_;
   const std::function<void()>* kernel_ = nullptr;
+  const char* fault_ = nullptr;
   Fiber* fiber_ = nullptr;
   int thread_ = 0;
 };

@@ -6,8 +6,6 @@
 
 // NOLINTBEGIN: the names are CUDA's
 #define __global__
-#define __device__
-#define __forceinline__ inline
 #define __grid_constant__
 #define __launch_bounds__(...)
 
@@ -15,7 +13,13 @@ struct EmulatedStream;
 using cudaStream_t = EmulatedStream*;
 
 enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration, cudaErrorLaunchFailure };
-enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount };
+enum cudaDeviceAttr {
+  cudaDevAttrComputeCapabilityMajor,
+  cudaDevAttrComputeCapabilityMinor,
+  cudaDevAttrMultiProcessorCount,
+  cudaDevAttrMaxSharedMemoryPerBlockOptin
+};
+enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 
 struct dim3 {
   dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
@@ -33,12 +37,19 @@ cudaError_t cudaGetDevice(int* ordinal);
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int ordinal);
 cudaError_t cudaGetLastError();
 const char* cudaGetErrorString(cudaError_t error);
-cudaError_t launch_emulated(const cudaLaunchConfig_t& config, const std::function<void()>& thread);
+cudaError_t raise_shared_limit(const void* kernel, int bytes);
+cudaError_t launch_emulated(const cudaLaunchConfig_t& config, const void* kernel,
+                            const std::function<void()>& thread);
+
+template <class Params>
+cudaError_t cudaFuncSetAttribute(void (*kernel)(Params), cudaFuncAttribute, int bytes) {
+  return raise_shared_limit(reinterpret_cast<const void*>(kernel), bytes);
+}
 
 template <class Params>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Params),
                                const Params& params) {
   static_assert(sizeof(Params) <= 4096, "kernel parameters are limited to 4 KB");
-  return launch_emulated(*config, [&] { kernel(params); });
+  return launch_emulated(*config, reinterpret_cast<const void*>(kernel), [&] { kernel(params); });
 }
 // NOLINTEND

@@ -3,6 +3,7 @@
 
 #include <ucontext.h>
 
+#include <csetjmp>
 #include <functional>
 #include <memory>
 
@@ -22,11 +23,20 @@ class Fiber {
   void suspend();
 
  private:
+  // A place to go on from, and the stack that it is on.
+  struct Side {
+    std::jmp_buf registers;
+    const void* stack = nullptr;
+    size_t stack_bytes = 0;
+  };
+
   static void enter();
+  void switch_sides(Side& from, Side& to, const ucontext_t* first_entry);
 
   std::unique_ptr<char[]> stack_;
-  ucontext_t context_{};
-  ucontext_t caller_{};
+  ucontext_t entry_{};
+  Side own_{};
+  Side caller_{};
   const std::function<void()>* body_ = nullptr;
 };
 

@@ -4,17 +4,24 @@
 #include <cstdint>
 #include <string_view>
 
+#include "block.h"
+
 namespace jaxconv::emulator {
 
-// Throws std::invalid_argument for an architecture other than sm_80 and sm_90.
+// Throws std::invalid_argument for an architecture that it does not know.
 void use_architecture(std::string_view name);
 
-// Runs blocks, warps and lanes from the last to the first. A right kernel gives the same bits.
-void run_backwards(bool backwards);
+void set_options(const Options& options);
 
 // Makes the next launch fail, as a card may.
 void fail_next_launch();
 
-int64_t launch_count();
+struct Counts {
+  int64_t launches = 0;
+  BankCounts banks;
+};
+
+// Since the last call.
+Counts take_counts();
 
 }  // namespace jaxconv::emulator

@@ -1,0 +1,47 @@
+#include <ptx.cuh>
+
+#include "cuda/kernels/block_sum.cuh"
+#include "cuda/kernels/kernels.h"
+#include "cuda/launch.h"
+#include "scalar.h"
+
+namespace jaxconv::cuda {
+namespace {
+
+struct SplitParams {
+  Call call;
+  const void* partials;
+  int64_t elements;
+  int splits;
+  int width;
+};
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) sum_splits(const __grid_constant__ SplitParams params) {
+  const auto* partials = static_cast<const Accumulator<T>*>(params.partials);
+  const int64_t index = int64_t{block_index()} * params.width + thread_index() % params.width;
+  const bool exists = index < params.elements;
+  const int sharers = kThreads / params.width;
+  Accumulator<T> sum = 0;
+  for (int split = thread_index() / params.width; exists && split < params.splits;
+       split += sharers) {
+    sum += partials[split * params.elements + index];
+  }
+  sum = block_sum(sum, params.width);
+  if (exists && thread_index() < params.width) finish_element<T>(params.call, index, sum);
+}
+
+}  // namespace
+
+void add_splits(const Call& call, const Plan& plan, const void* partials, cudaStream_t stream) {
+  const SplitParams params{call, partials, call.problem.replicas * call.problem.w_size(),
+                           static_cast<int>(plan.splits), plan.adder_width};
+  with_operand_type(call.problem.type, [&]<class T>(T) {
+    launch(
+        "adding wgrad's splits", sum_splits<T>,
+        {ceil_div(params.elements, params.width), kThreads, kBlockSumBytes<Accumulator<T>>, stream},
+        params);
+  });
+}
+
+}  // namespace jaxconv::cuda

@@ -1,0 +1,53 @@
+"""Indices past 32 bits. The emulator runs only the last blocks, which hold the far corner."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from checks import assert_exact
+
+import jaxconv
+from jaxconv import _native
+
+SIDE = 32800  # with 2 channels, more than 2**31 elements in one sample
+
+
+def corner_of_ones():
+    x = np.zeros((1, SIDE, SIDE, 2), np.float16)
+    x[0, -3:, -3:] = 1
+    return jnp.asarray(x)
+
+
+def check_far_corner(algorithms):
+    x, w = corner_of_ones(), jnp.ones((3, 3, 1, 2), np.float16)
+    for algorithm in algorithms:
+        for function in (jaxconv.conv, jaxconv.conv_transpose):
+            y = np.asarray(function(x, w, padding=1, groups=2, algorithm=algorithm))
+            assert_exact(y[0, -1, -2:], [[6, 6], [4, 4]], note=algorithm)
+            del y
+
+
+@pytest.mark.on_emulator
+def test_the_last_blocks_of_a_sample_beyond_32_bits():
+    _native.EMULATOR.module.set_options(last_blocks=4)
+    check_far_corner(["depthwise", "implicit_gemm", "mma"])
+
+
+@pytest.mark.on_emulator
+def test_the_last_blocks_of_a_huge_implicit_matrix():
+    _native.EMULATOR.module.set_options(last_blocks=1)
+    x, w = jnp.ones((1, 1100, 1100, 1)), jnp.ones((64, 64, 1, 1))
+    for algorithm in ("depthwise", "implicit_gemm", "mma"):
+        assert jaxconv.conv(x, w, padding="VALID", algorithm=algorithm)[0, -1, -1, 0] == 4096
+
+
+def test_wgrad_reaches_beyond_32_bits(backend):
+    x, dy = corner_of_ones(), jnp.ones((1, 1, 1, 2), np.float16)
+    options = {"padding": [(3 - SIDE, 0)] * 2, "groups": 2}
+    for algorithm in jaxconv.explain(x, jnp.ones((3, 3, 1, 2), x.dtype), **options).wgrad.able[:-1]:
+        dw = jaxconv.wgrad(x, dy, (3, 3, 1, 2), algorithm=algorithm, **options)
+        assert_exact(dw, np.ones(dw.shape), note=algorithm)
+
+
+@pytest.mark.long
+def test_a_whole_sample_beyond_32_bits():
+    check_far_corner(["auto"])
