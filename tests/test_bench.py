@@ -3,6 +3,7 @@
 import dataclasses
 import json
 
+import gpu_check
 import pytest
 from checks import python
 
@@ -36,6 +37,10 @@ def test_the_command_reports_every_layer(tmp_path, peers):
     assert [layer["name"] for layer in results["layers"]] == [row.split(",")[0] for row in ROWS]
     assert list(results["layers"][0]["seconds"]) == ["jaxconv", *peers]
     assert list(results["geometric_mean"]) == ["dense", "transposed", "all"]
+
+    results["layers"][0] |= {"family": "depthwise", "kernel": [3, 3]}
+    results["copy_bytes_per_second"] = 4 * results["layers"][0]["bytes_per_second"]
+    assert gpu_check.speeds(results).endswith("plain at 25% of copy bandwidth")
 
 
 def test_the_shipped_layers_have_the_right_sizes():

@@ -123,16 +123,21 @@ def card_name() -> str | None:
         return None
 
 
+def speeds(measured: Result) -> str:
+    figures = [f"{family} {by['jax']:.2f}x" for family, by in measured["geometric_mean"].items()]
+    for layer in measured["layers"]:
+        if (layer["family"], layer["kernel"]) == ("depthwise", [3, 3]):
+            share = layer["bytes_per_second"] / measured["copy_bytes_per_second"]
+            figures.append(f"{layer['name']} at {share:.0%} of copy bandwidth")
+    return f"{len(measured['layers'])} layers: {', '.join(figures)}"
+
+
 def table(results: Result, stages: list[str]) -> str:
     lines = [f"GPU: {results['card'] or 'none'}"]
     for name in stages:
         stage = results[name]
         lines.append(f"{name:<10}{stage['status']:<12}{stage['seconds']:4d} s  {stage['detail']}")
-        for dtype, measured in stage.get("runs", {}).items():
-            means = (
-                f"{family} {by['jax']:.2f}x" for family, by in measured["geometric_mean"].items()
-            )
-            lines.append(f"  {dtype}, {len(measured['layers'])} layers: {', '.join(means)}")
+        lines += [f"  {dtype}, {speeds(run)}" for dtype, run in stage.get("runs", {}).items()]
     return "\n".join(lines)
 
 

@@ -117,6 +117,18 @@ JAXCONV_DEVICE void store(void* to, V value) {
   for (int i = 0; i < bits.kCount; ++i) static_cast<Word<sizeof(V)>*>(to)[i] = bits.words[i];
 }
 
+// Line `line` of a global array whose lines are `pitch` elements apart. Left to itself, the
+// compiler spreads this one multiply-add over six instructions.
+template <class T>
+JAXCONV_DEVICE const T* nth_line(const T* first, int line, int pitch) {
+  const T* address;
+  asm("mad.wide.s32 %0, %1, %2, %3;"
+      : "=l"(address)
+      : "r"(line), "r"(pitch * static_cast<int>(sizeof(T))), "l"(first));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
 // The whole warp must call it, so that the emulator can count its bank conflicts.
 template <class V>
 JAXCONV_DEVICE V load_shared(const void* from) {

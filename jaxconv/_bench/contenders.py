@@ -52,6 +52,14 @@ def _jax_runner(contender: str, pass_: Pass, function: Any, arrays: dict[str, Ar
     return Runner(contender, pass_, lambda: jitted(*operands), seconds)
 
 
+def copy_bandwidth() -> float:
+    """Bytes read and written per second by an elementwise pass over an array beyond any cache."""
+    array = jax.numpy.ones(2**26, np.float32)
+    runner = _jax_runner("copy", Pass.fprop, lambda x, _: -x, {"x": array, "w": array})
+    runner.result()
+    return 2 * array.nbytes / min(runner.seconds(5))
+
+
 def ours(layer: Layer, arrays: dict[str, Array], algorithm: str = "auto") -> list[Runner]:
     options: dict[str, Any] = {
         "stride": layer.stride,

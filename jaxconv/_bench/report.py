@@ -11,6 +11,7 @@ from typing import Any
 import jax
 
 from jaxconv import _native
+from jaxconv._bench.contenders import copy_bandwidth
 from jaxconv._bench.measure import Measurement
 from jaxconv._routing import cpu_cores
 
@@ -23,7 +24,10 @@ def setup(dtype: str, peers: Sequence[str]) -> dict[str, Any]:
         isa = _native.CPU.module.current_isa()
         device = f"{model[1] if model else platform.machine()}, {cpu_cores()} cores, {isa}"
     versions = {name: version(name) for name in ("jaxconv", "jax", *peers)}
-    return {"device": device, "dtype": dtype, "versions": versions}
+    described = {"device": device, "dtype": dtype, "versions": versions}
+    if jax.default_backend() == "gpu":
+        described["copy_bytes_per_second"] = copy_bandwidth()
+    return described
 
 
 def _rivals(peers: Sequence[str]) -> list[str]:
@@ -81,7 +85,9 @@ def as_json(
         {
             "name": result.layer.name,
             "family": result.layer.family,
+            "kernel": result.layer.w[:-2],
             "seconds": result.seconds,
+            "bytes_per_second": 3 * result.bytes / result.total("jaxconv"),
             "speedup": {peer: result.speedup(peer) for peer in _rivals(peers)},
         }
         for result in results

@@ -93,6 +93,11 @@ void store(void* to, V value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+template <class T>
+const T* nth_line(const T* first, int line, int pitch) {
+  return first + int64_t{line} * pitch;
+}
+
 template <class V>
 V load_shared(const void* from) {
   access_shared(from, sizeof(V));

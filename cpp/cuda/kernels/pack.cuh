@@ -43,13 +43,6 @@ JAXCONV_DEVICE Pack<Accumulator<T>, kCount> load_pack(const T* from, bool valid 
   return widened<T, kCount>(stored);
 }
 
-// Line `line` of an array whose lines are `pitch` elements apart, in one multiply-add.
-template <class T>
-JAXCONV_DEVICE const T* nth_line(const T* first, int line, int pitch) {
-  const int bytes = pitch * static_cast<int>(sizeof(T));
-  return reinterpret_cast<const T*>(reinterpret_cast<const char*>(first) + int64_t{line} * bytes);
-}
-
 template <class Result, bool kActivates, class Acc, int kCount>
 JAXCONV_DEVICE void store_pack_as(const Epilogue& epilogue, int64_t index,
                                   Pack<Acc, kCount> value) {

@@ -4,7 +4,6 @@
 #include <ptx.cuh>
 
 #include "cuda/kernels/operands.cuh"
-#include "cuda/kernels/pack.cuh"
 #include "cuda/tiles.h"
 
 namespace jaxconv::cuda {
