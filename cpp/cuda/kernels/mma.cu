@@ -7,6 +7,11 @@
 namespace jaxconv::cuda {
 namespace {
 
+// A quad is 16 results over this depth, in four registers: register i has the results' half i % 2
+// and the depth's half i / 2. It is one fragment of A, or two of B.
+template <class T>
+constexpr int kQuadDepth = sizeof(T) == 2 ? 16 : 8;
+
 template <class G>
 class TensorCores {
  public:
@@ -14,7 +19,7 @@ class TensorCores {
 
   JAXCONV_DEVICE void multiply(typename G::A a, typename G::B b) {
     JAXCONV_UNROLL
-    for (int k = 0; k < G::A::kDepth; k += kQuadDepth) {
+    for (int k = 0; k < G::A::kDepth; k += kQuadDepth<T>) {
       Register right[kColumnQuads][4];
       JAXCONV_UNROLL
       for (int n = 0; n < kColumnQuads; ++n) load_quad(right[n], b, G::warp_column(), 16 * n, k);
@@ -49,9 +54,6 @@ class TensorCores {
   using T = typename G::T;
   using Register = std::conditional_t<sizeof(T) == 8, double, uint32_t>;
 
-  // A quad is 16 results deep kQuadDepth, in four registers: register i has the results' half
-  // i % 2 and the depth's half i / 2. It is one fragment of A, or two of B.
-  static constexpr int kQuadDepth = sizeof(T) == 2 ? 16 : 8;
   static constexpr int kRowQuads = G::kWarpRows / 16;
   static constexpr int kColumnQuads = G::kWarpColumns / 16;
   static_assert(G::kWarpRows % 16 == 0 && G::kWarpColumns % 16 == 0);
@@ -68,7 +70,7 @@ class TensorCores {
     };
     if constexpr (sizeof(T) <= 4 && Tile::kRowsAlongDepth) {
       // ldmatrix moves pairs of 16-bit values, so it moves whole float32s too.
-      const int own = Tile::index_of(first + lane() % 16, lane() / 16 * kQuadDepth / 2);
+      const int own = Tile::index_of(first + lane() % 16, lane() / 16 * kQuadDepth<T> / 2);
       load_matrices<false>(quad, at(own, 0, 0));
     } else if constexpr (sizeof(T) == 2) {
       const int own = Tile::index_of(first + (lane() & 8), lane() % 8 + lane() / 16 * 8);
