@@ -45,6 +45,8 @@ struct Gemm {
   static constexpr int kBlockThreads = kGemmTiles[kTile].threads();
   static constexpr int kWarpRows = kRows / kGemmTiles[kTile].warp_rows;
   static constexpr int kWarpColumns = kColumns / kGemmTiles[kTile].warp_columns;
+  // Sets the register budget. Without one, ptxas spills to reach an occupancy of its own choice.
+  static constexpr int kResidentBlocks = kRows * kColumns * sizeof(Acc) > (16 << 10) ? 1 : 3;
   static constexpr bool kActivates = kPass != Pass::kWgrad;
   using A = SharedTile<T, kRows, kPass != Pass::kWgrad>;
   using B = SharedTile<T, kColumns, kPass == Pass::kDgrad>;
@@ -183,7 +185,8 @@ JAXCONV_DEVICE void run_block(const GemmParams& params) {
 }
 
 template <template <class> class Engine, class T, int kTile, Pass kPass>
-__global__ void __launch_bounds__(Gemm<T, kTile, kPass>::kBlockThreads)
+__global__ void __launch_bounds__(Gemm<T, kTile, kPass>::kBlockThreads,
+                                  Gemm<T, kTile, kPass>::kResidentBlocks)
     gemm(const __grid_constant__ GemmParams params) {
   using G = Gemm<T, kTile, kPass>;
   if constexpr (Engine<G>::kSupported) run_block<G, Engine<G>, kPass>(params);
