@@ -43,15 +43,17 @@ def accelerate(fn: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Res
 
 
 def _run_rerouted(thunk: Callable[[], Any]) -> Any:
-    results: dict[str, Any] = {}
+    traced = object()  # stands for a tracer, which must not outlive its trace
+    skeletons = []
 
     def traced_leaves() -> list[Array]:
-        results["leaves"], results["tree"] = jax.tree.flatten(thunk())
-        return [leaf for leaf in results["leaves"] if isinstance(leaf, jax.core.Tracer)]
+        leaves, tree = jax.tree.flatten(thunk())
+        skeletons.append((tree, [traced if isinstance(x, jax.core.Tracer) else x for x in leaves]))
+        return [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
 
     values = iter(jaxpr_as_fun(_rerouted(jax.make_jaxpr(traced_leaves)()))())
-    leaves = [next(values) if isinstance(x, jax.core.Tracer) else x for x in results["leaves"]]
-    return jax.tree.unflatten(results["tree"], leaves)
+    ((tree, leaves),) = skeletons
+    return jax.tree.unflatten(tree, [next(values) if leaf is traced else leaf for leaf in leaves])
 
 
 # JAX's caches go by a jaxpr's identity, so each is rewritten once. None stands for no change.

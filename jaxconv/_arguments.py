@@ -82,6 +82,8 @@ def _entries(name: str, value: Any, rank: int) -> Sequence[Any]:
 
 
 def per_axis(name: str, value: Any, rank: int, least: int = 1) -> tuple[int, ...]:
+    if not is_sequence(value):
+        return (integer(name, value, least),) * rank
     return tuple(integer(name, entry, least) for entry in _entries(name, value, rank))
 
 

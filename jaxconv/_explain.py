@@ -77,7 +77,8 @@ def explain(
 
 def _device_of(x: Any) -> Any:
     if not isinstance(x, jax.Array) or isinstance(x, jax.core.Tracer):
-        x = jax.device_put(0)
+        with jax.ensure_compile_time_eval():
+            x = jax.device_put(0)
     return min(x.sharding.addressable_devices, key=lambda device: device.id)
 
 

@@ -73,8 +73,18 @@ _compiled = jax.jit(bind, static_argnums=(0, 1, 2))
 
 
 def _impl(pass_: Pass, *operands: Array, problem: Problem, epilogue: Epilogue) -> Array:
-    with jax.disable_jit(False):  # or else this would call itself
-        return _compiled(pass_, problem, epilogue, *operands)
+    # Under any of these, jit would evaluate the primitive eagerly, and so call this again.
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        result = _compiled(pass_, problem, epilogue, *operands)
+    for kind, wanted, test in (
+        ("nan", jax.debug_nans, jnp.isnan),
+        ("inf", jax.debug_infs, jnp.isinf),
+    ):
+        if wanted.value and test(result).any():
+            raise FloatingPointError(
+                f"invalid value ({kind}) encountered in jaxconv's {pass_.name}"
+            )
+    return result
 
 
 def _jvp(

@@ -65,6 +65,7 @@ def test_bad_options(options, error, words):
         (lambda: conv(X, "w"), TypeError, ["w", "array", "'w'"]),
         (lambda: conv(X, np.ones(3)), ValueError, ["w", "two channel axes", "(3,)"]),
         (lambda: conv(X[0, 0], W), ValueError, ["x", "2 spatial axes", "(8, 4)"]),
+        (lambda: conv(X, W[0, 0], stride=0), ValueError, ["stride", "got 0"]),
         (lambda: conv(X, W[:0]), ValueError, ["kernel", "at least 1", "(0, 3)"]),
         (lambda: conv(X, W[:, :, :1], groups=4), ValueError, ["groups", "divide the 6", "got 4"]),
         (lambda: conv(X.transpose(0, 3, 1, 2), W.T), ValueError, ['layout="channels_first"']),

@@ -100,6 +100,13 @@ def test_explain_gives_reasons(backend):
     assert jaxconv.explain(y, w, transposed=True, **CASE.options).dgrad.plan
 
 
+def test_explain_works_while_tracing():
+    x, w, _ = CASE.integers()
+    found = []
+    jax.jit(lambda x: found.append(jaxconv.explain(x, w)))(x)
+    assert found == [jaxconv.explain(x, w)]
+
+
 def test_precision_follows_the_default():
     def asks_for_highest(**options):
         text = lowered(lambda x, w: jaxconv.conv(x, w, **options), *CASE.integers()[:2])

@@ -155,6 +155,22 @@ def test_without_jit(name):
     assert_trees_exact(gradients, jax.jit(jax.grad(loss(theirs), ALL))(*arguments))
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize(("switch", "weight"), [(jax.debug_nans, 0), (jax.debug_infs, 1e30)])
+def test_jaxs_debugging_switches_name_the_pass(switch, weight, wrap):
+    x, w = jnp.array([[1e30 if weight else np.inf]]), jnp.full((1, 1, 1), weight, np.float32)
+    with switch(True):
+        assert wrap(jaxconv.conv)(jnp.ones((1, 1)), jnp.ones((1, 1, 1))) == 1
+        with pytest.raises(FloatingPointError, match="jaxconv's fprop"):
+            wrap(jaxconv.conv)(x, w)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_no_tracer_leaks(name):
+    with jax.check_tracer_leaks():
+        check(REVERSE["grad"], name)
+
+
 def mapped_arguments(shapes, *levels):
     """`levels` are pairs of in_axes and a size, the innermost first."""
     shapes = [list(np.atleast_1d(shape)) for shape in shapes]

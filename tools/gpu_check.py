@@ -24,6 +24,7 @@ TOTAL_SECONDS = 525
 RESERVED_SECONDS = {"build": 0, "tests": 100, "sanitizer": 70, "bench": 180}
 
 GPU_TESTS = [sys.executable, "-m", "pytest", "-q", "--require=gpu", "-m", "on_gpu and not long"]
+GPU_TESTS += ["-Wignore::DeprecationWarning"]  # the machine's packages are not ours to choose
 SANITIZED_TESTS = ["tests/test_conformance.py", "-k", "test_every_type_is_exact and bfloat16"]
 REFUSALS = ("Device not supported", "Failed to initialize", "Unable to initialize")
 
