@@ -69,6 +69,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"--rounds must be at least 1, got {arguments.rounds}")
     if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
         raise ValueError(f"--json must name a file in a folder that exists, got {arguments.json}")
+    if jax.default_backend() == "gpu" and not importlib.util.find_spec("absl"):
+        raise ValueError("JAX's profiler, which gives the GPU's time, needs `pip install absl-py`")
     if arguments.dtype == "float64":
         jax.config.update("jax_enable_x64", True)
     selected = _selected(arguments.csv, arguments.names)
