@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.26)
+cmake_minimum_required(VERSION 3.25)
 project(jaxconv LANGUAGES CXX)
 
 string(COMPARE EQUAL "${CMAKE_SYSTEM_NAME}" Linux ON_LINUX)
