@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import reference
 from cases import Case
-from checks import assert_exact, integers, three_passes
+from checks import assert_exact, integers, own_algorithms, three_passes
 from flax import nnx
 
 import jaxconv
@@ -64,7 +64,9 @@ def test_conv_transpose_is_the_adjoint(backend, text, sizes, output_padding):
     x, w, bias = integers(0, (case.y[0], *sizes, case.y[-1]), case.w, case.x[-1])
     expected = np.maximum(reference.dgrad(x, w, case.x, case.geometry) + bias, 0)
     options = case.options | {"output_padding": output_padding, "activation": "relu"}
-    assert_exact(jaxconv.conv_transpose(x, w, bias, **options), expected)
+    for algorithm in own_algorithms(case):
+        y = jaxconv.conv_transpose(x, w, bias, algorithm=algorithm, **options)
+        assert_exact(y, expected, note=algorithm)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import reference
 from cases import REPRESENTATIVE, Case
-from checks import assert_exact, calls_in, integers, lowered, relative_error
+from checks import assert_exact, calls_in, integers, lowered, own_algorithms, relative_error
 
 import jaxconv
 
@@ -37,10 +37,12 @@ def test_conv_transpose_whose_input_size_cannot_be_derived(backend, forward_mode
     case = Case.parse("2x22x22x4 k4x5 o2 g2 s3x2 p1,2 d4")
     x, w, bias, dy = integers(0, (2, 4, 4, 2), case.w, 4, case.x)
     options = case.options | {"output_padding": (2, 3), "forward_mode": forward_mode}
-    dx, dw, dbias = vjp(functools.partial(jaxconv.conv_transpose, **options), dy, x, w, bias)
-    assert_exact(dx, reference.fprop(dy, w, case.geometry, outputs=(4, 4)))
-    assert_exact(dw, reference.wgrad(dy, x, case.w, case.geometry))
-    assert_exact(dbias, dy.sum((0, 1, 2)))
+    for algorithm in own_algorithms(case):
+        layer = functools.partial(jaxconv.conv_transpose, algorithm=algorithm, **options)
+        dx, dw, dbias = vjp(layer, dy, x, w, bias)
+        assert_exact(dx, reference.fprop(dy, w, case.geometry, outputs=(4, 4)), note=algorithm)
+        assert_exact(dw, reference.wgrad(dy, x, case.w, case.geometry), note=algorithm)
+        assert_exact(dbias, dy.sum((0, 1, 2)))
 
 
 @pytest.mark.parametrize("forward_mode", [False, True])
