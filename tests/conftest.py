@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib.util
 import os
+from importlib.machinery import EXTENSION_SUFFIXES
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share one GPU
 
@@ -31,7 +32,9 @@ def equipment():
         "cuda_build": _native.CUDA,
         "emulator": _native.EMULATOR,
         "cuda_tools": importlib.util.find_spec("cutlass_library"),
-        "sanitized_emulator": SANITIZED.exists(),
+        "sanitized_emulator": (
+            SANITIZED / "_jaxconv" / f"emulator{EXTENSION_SUFFIXES[0]}"
+        ).exists(),
         "torch": importlib.util.find_spec("torch"),
         "gpu": _native.CUDA and jax.default_backend() == "gpu",
     }
