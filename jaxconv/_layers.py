@@ -76,12 +76,10 @@ def apply_conv(layer: Any, x: Array, w: Array, bias: Array | None) -> Array:
     options = _options(layer, x, w, bias)
     options["stride"] = _steps(layer, "strides", rank)
     padding = _arguments.padding(layer.padding, rank, (*_arguments.PADDING_NAMES, *_MODES))
-    windows = list(map(window, w.shape[:-2], options["dilation"]))
     mode, pads = "zeros", padding
     if padding in _MODES:  # whatever the stride
+        windows = map(window, w.shape[:-2], options["dilation"])
         mode, pads = _MODES[str(padding)], tuple(((n - 1) // 2, n // 2) for n in windows)
-    elif padding == "CAUSAL":
-        pads = tuple((n - 1, 0) for n in windows)
 
     input_dilation = _steps(layer, "input_dilation", rank)
     if all(step == 1 for step in input_dilation):

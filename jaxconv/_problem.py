@@ -102,8 +102,6 @@ def window(kernel: int, dilation: int) -> int:
 
 
 def _named_pads(name: str, size: int, extent: int, stride: int) -> tuple[int, int]:
-    if name == "VALID":
-        return 0, 0
     if name == "CAUSAL":
         return extent - 1, 0
     total = max((-(-size // stride) - 1) * stride + extent - size, 0)
