@@ -68,15 +68,17 @@ def channels_first(name, array):
 
 
 def check_problem(data, on_cpu):
-    case = data.draw(cases(1 if on_cpu else 3), "case")
+    case = data.draw(cases(1 if on_cpu else 3), label="case")
     dtype = jnp.dtype(
         data.draw(st.sampled_from(["float32", "bfloat16", "float64", "float16", "int8"]))
     )
-    layout = data.draw(st.sampled_from(["channels_last"] * 3 + ["channels_first"]), "layout")
+    layout = data.draw(st.sampled_from(["channels_last"] * 3 + ["channels_first"]), label="layout")
     if on_cpu:
-        _native.CPU.module.use_isa(data.draw(st.sampled_from(_native.CPU.module.isas()), "isa"))
+        _native.CPU.module.use_isa(
+            data.draw(st.sampled_from(_native.CPU.module.isas()), label="isa")
+        )
     able = able_by_pass(case, dtype)
-    chosen = [data.draw(st.sampled_from(able[name][::-1]), name) for name in PASSES]
+    chosen = [data.draw(st.sampled_from(able[name][::-1]), label=name) for name in PASSES]
 
     arrays = case.integers(dtype)
     expected = case.expected(*arrays)
