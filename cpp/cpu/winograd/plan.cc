@@ -51,7 +51,11 @@ void choose_blocking(const Problem& problem, const Hardware& hardware, Winograd&
     if (!gradient) return cut_targets(round_up(std::max(blocks, wanted_items), threads));
     const int64_t most = std::min<int64_t>(48, correlation.sources * blocks / wanted_items);
     plan.chunk = even_piece(correlation.sources, most, line);
-    return cut_targets(std::max(blocks, ceil_div(wanted_items, plan.chunks())));
+    cut_targets(std::max(blocks, ceil_div(wanted_items, plan.chunks())));
+    // A narrower tile is slower, but not as slow as an idle thread.
+    while (plan.blocks() * plan.chunks() < threads && plan.block > plan.gemm.lanes)
+      plan.block -= plan.gemm.lanes;
+    return;
   }
 
   // A batch must pay for fetching the transformed filter, unless that stays in L2 too.
