@@ -5,6 +5,7 @@ string(COMPARE EQUAL "${CMAKE_SYSTEM_NAME}" Linux ON_LINUX)
 option(JAXCONV_CUDA "Build the CUDA kernels" ${ON_LINUX})
 option(JAXCONV_EMULATOR "Build the CUDA emulator, which is test equipment" OFF)
 option(JAXCONV_SANITIZE "Build the host code with AddressSanitizer and UBSan" OFF)
+option(JAXCONV_TRUST_WGMMA "Let auto pick wgmma before it has passed, as gpu-check does" OFF)
 option(JAXCONV_WERROR "Treat warnings as errors" OFF)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
@@ -29,9 +30,12 @@ add_subdirectory(cpp/cpu)
 add_extension(cpu cpp/cpu/handlers.cc cpp/cpu/module.cc)
 target_link_libraries(cpu PRIVATE cpu_kernels)
 
-set(CUDA_HOST_SOURCES cpp/cuda/geometry.cc cpp/cuda/handlers.cc cpp/cuda/plan.cc cpp/cuda/run.cc)
-set(CUDA_KERNEL_SOURCES mma.cu implicit_gemm.cu depthwise.cu depthwise_wgrad.cu direct.cu
-                        add_splits.cu logical.cu)
+set(CUDA_HOST_SOURCES bundle_plan.cc bundles.cc depthwise_layout.cc depthwise_plan.cc device.cc
+                      gemm_plan.cc geometry.cc halo.cc halo_search.cc handlers.cc plan.cc planner.cc
+                      run.cc tensor_map.cc)
+list(TRANSFORM CUDA_HOST_SOURCES PREPEND cpp/cuda/)
+set(CUDA_KERNEL_SOURCES mma.cu implicit_gemm.cu depthwise.cu depthwise_wgrad.cu depthwise_halo.cu
+                        mma_halo.cu mma_halo_wgrad.cu direct.cu add_splits.cu clock.cu logical.cu)
 list(TRANSFORM CUDA_KERNEL_SOURCES PREPEND cpp/cuda/kernels/)
 
 if(JAXCONV_CUDA)

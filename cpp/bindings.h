@@ -34,26 +34,30 @@ inline Problem problem_from(nb::handle request) {
                           .highest_precision = nb::cast<bool>(request.attr("highest_precision"))});
 }
 
-// Rows of (algorithm, variant, refusal, cycles, scratch bytes, the plan in words, automatic).
+// Rows of (algorithm, variant, refusal, cycles, scratch bytes, the plan in words, automatic,
+// substitute).
 template <class Candidates>
 nb::list to_python(const Candidates& candidates) {
   nb::list rows;
-  for (const auto& [algorithm, refusal, cycles, plan, variant, automatic] : candidates) {
+  for (const auto& [algorithm, refusal, cycles, plan, variant, automatic, is_substitute] :
+       candidates) {
     rows.append(nb::make_tuple(algorithm, variant, refusal, cycles, plan.scratch_bytes,
-                               refusal.empty() ? describe(plan) : "", automatic));
+                               refusal.empty() ? describe(plan) : "", automatic, is_substitute));
   }
   return rows;
 }
 
 template <class Handler>
-void define_handlers(nb::module_& module, Handler* fprop, Handler* dgrad, Handler* wgrad,
-                     Handler* logical) {
+nb::capsule capsule_of(Handler* handler) {
+  const void* address = reinterpret_cast<void*>(handler);
+  return nb::capsule(address);
+}
+
+// Each is what `jax.ffi.register_ffi_target` takes.
+inline void define_handlers(nb::module_& module,
+                            std::initializer_list<std::pair<const char*, nb::object>> targets) {
   nb::dict handlers;
-  for (const auto& [name, handler] :
-       {std::pair("fprop", fprop), {"dgrad", dgrad}, {"wgrad", wgrad}, {"logical", logical}}) {
-    const void* address = reinterpret_cast<void*>(handler);
-    handlers[name] = nb::capsule(address);
-  }
+  for (const auto& [name, handler] : targets) handlers[name] = handler;
   module.attr("handlers") = handlers;
   module.attr("jaxlib_version") = JAXCONV_JAXLIB_VERSION;
 }

@@ -14,8 +14,9 @@ struct Candidate {
   std::string_view refusal = {};  // why it cannot run the problem; empty if it can
   double cycles = 0;              // an estimate, good only for ranking
   Plan plan{};
-  std::string variant = {};  // tells apart the candidates of one algorithm
-  bool automatic = true;     // whether "auto" may pick it
+  std::string variant = {};    // tells apart the candidates of one algorithm
+  bool automatic = true;       // whether "auto" may pick it
+  bool is_substitute = false;  // whether another algorithm's kernel runs under this name
 
   std::string full_name() const {
     return std::string(algorithm) + (variant.empty() ? "" : "/" + variant);

@@ -33,6 +33,16 @@ inline constexpr double kGeluCubic = kGeluLinear * 0.044715;
 JAXCONV_SHARED constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 JAXCONV_SHARED constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
+// Device code cannot call std::min and std::max.
+template <class T>
+JAXCONV_SHARED constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+template <class T>
+JAXCONV_SHARED constexpr T greater(T a, T b) {
+  return b > a ? b : a;
+}
+
 constexpr DType accumulator_of(DType type) {
   if (type == DType::kInt8 || type == DType::kInt32) return DType::kInt32;
   return type == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;

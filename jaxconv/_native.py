@@ -42,6 +42,7 @@ class Candidate(NamedTuple):
     scratch_bytes: int
     plan: str
     automatic: bool  # whether "auto" may pick it
+    is_substitute: bool  # whether another algorithm's kernel runs under this name
 
     @property
     def full_name(self) -> str:
@@ -64,8 +65,8 @@ class Backend:
         suffix = "_emulated" if self.name == "emulator" else ""
         return f"jaxconv_{handler}_v{_TARGET_VERSION}{suffix}"
 
-    def candidates(self, request: Request, hardware: tuple[int, ...]) -> list[Candidate]:
-        """`hardware` is (threads,), or (compute capability, multiprocessors, shared bytes)."""
+    def candidates(self, request: Request, hardware: tuple[int | str, ...]) -> list[Candidate]:
+        """`hardware` is (threads[, isa]), or (capability, multiprocessors, shared bytes)."""
         return [Candidate(*row) for row in self.module.candidates(request, *hardware)]
 
 

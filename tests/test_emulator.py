@@ -57,11 +57,12 @@ def test_bank_conflicts_are_counted(emulator, probe, conflicts):
     emulator.set_options(counts_banks=True)
     emulator.take_counts()
     emulator.run_probe(probe, 32, 1024)
-    assert emulator.take_counts() == {
-        "launches": 1,
-        "wavefronts": 1 + conflicts,
-        "conflicts": conflicts,
-    }
+    counts = emulator.take_counts()
+    assert (counts["launches"], counts["wavefronts"], counts["conflicts"]) == (
+        1,
+        1 + conflicts,
+        conflicts,
+    )
 
 
 def test_wgmma_gives_its_sums_only_at_the_wait(emulator):
@@ -72,9 +73,12 @@ def test_wgmma_gives_its_sums_only_at_the_wait(emulator):
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        ("no_proxy_fence", "no fence.proxy.async"),
-        ("proxy_fence_before_wait", "no fence.proxy.async"),
-        ("no_barrier", "no fence.proxy.async"),
+        ("unpublished_barrier", "no fence has shown a barrier"),
+        ("no_block_barrier", "before it has been created"),
+        ("no_wait", "before its copy's barrier"),
+        ("wrong_parity", "before its copy's barrier"),
+        ("too_many_bytes", "deadlock"),
+        ("unaligned_stage", "not aligned to 128 bytes"),
         ("no_fence", "needs a wgmma.fence"),
         ("write_after_fence", "needs a wgmma.fence"),
         ("write_in_flight", "accumulator was written"),
@@ -116,7 +120,12 @@ def test_calls_from_jax_launch_the_kernels_and_ignore_their_order(emulator):
     for backwards in (False, True):
         emulator.set_options(backwards=backwards)
         emulator.take_counts()
-        results.append([np.asarray(each).tobytes() for each in three_passes(case, *case.floats())])
+        results.append(
+            [
+                np.asarray(each).tobytes()
+                for each in three_passes(case, *case.floats(), algorithm="depthwise")
+            ]
+        )
         assert emulator.take_counts()["launches"] == 4  # wgrad's splits take one more
     assert results[0] == results[1]
 

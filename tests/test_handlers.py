@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from checks import assert_exact
 
+import jaxconv
 from jaxconv import _native
 from jaxconv._problem import Pass
 
@@ -40,6 +41,15 @@ def test_a_valid_call(backend):
 def test_wgrad_fits_any_workspace(backend):
     x = np.ones((1, 50000, 1), np.float32)
     assert_exact(call(backend, (x, x), (1, 1, 1), pass_=Pass.wgrad), [[[50000]]])
+
+
+@pytest.mark.parametrize("algorithm", ["auto", "mma", "wgmma"])
+def test_fprop_fits_any_workspace(target, algorithm):
+    """Programs that an earlier release exported have almost none."""
+    x, w = np.ones((1, 50, 16), np.float32), np.ones((3, 16, 8), np.float32)
+    able = jaxconv.explain(x, w).fprop.able
+    algorithm = algorithm if any(name.startswith(algorithm) for name in able) else "auto"
+    assert_exact(call(target, (x, w), (1, 48, 8), algorithm=algorithm), np.full((1, 48, 8), 48))
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,11 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <list>
+#include <string>
+#include <tuple>
 
 #include "cpu/algorithms.h"
+#include "recent.h"
 
 namespace jaxconv::cpu {
 namespace {
@@ -70,27 +72,10 @@ void run_replica(const Call& call, const Plan& plan, const KernelSet& set, const
 
 // Planning takes longer than a tiny call, so each thread remembers the plans that it used last.
 Plan plan_for(const Problem& problem, const Isa& isa, int threads, std::string_view algorithm) {
-  struct Entry {
-    Problem problem;
-    const Isa* isa;
-    int threads;
-    std::string algorithm;
-    Plan plan;
-  };
-  constexpr size_t kRemembered = 256;
-  thread_local std::list<Entry> entries;
-  const auto found = std::ranges::find_if(entries, [&](const Entry& entry) {
-    return entry.problem == problem && entry.isa == &isa && entry.threads == threads &&
-           entry.algorithm == algorithm;
+  thread_local Recent<std::tuple<Problem, const Isa*, int, std::string>, Plan> plans;
+  return plans.get({problem, &isa, threads, std::string(algorithm)}, [&] {
+    return choose(candidates(problem, this_hardware(isa, threads)), algorithm).plan;
   });
-  if (found != entries.end()) {
-    entries.splice(entries.begin(), entries, found);
-  } else {
-    const Plan plan = choose(candidates(problem, this_hardware(isa, threads)), algorithm).plan;
-    entries.push_front({problem, &isa, threads, std::string(algorithm), plan});
-    if (entries.size() > kRemembered) entries.pop_back();
-  }
-  return entries.front().plan;
 }
 
 }  // namespace

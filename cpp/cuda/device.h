@@ -1,28 +1,13 @@
 #pragma once
 
-#include "cuda/launch.h"
 #include "cuda/plan.h"
 
 namespace jaxconv::cuda {
 
-inline Device device_at(int ordinal) {
-  const auto attribute = [&](cudaDeviceAttr name) {
-    int value = 0;
-    check(cudaDeviceGetAttribute(&value, name, ordinal), "reading the device's attributes");
-    return value;
-  };
-  return {10 * attribute(cudaDevAttrComputeCapabilityMajor) +
-              attribute(cudaDevAttrComputeCapabilityMinor),
-          attribute(cudaDevAttrMultiProcessorCount),
-          attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
-}
+// Throws std::runtime_error if there is no such card, or if the build has no code for it.
+Device device_at(int ordinal);
 
-// XLA makes the stream's device current before it calls a handler. Nothing is cached, since the
-// next call may be for another card.
-inline Device current_device() {
-  int ordinal = 0;
-  check(cudaGetDevice(&ordinal), "finding the current device");
-  return device_at(ordinal);
-}
+// XLA makes the stream's device current before it calls a handler.
+Device current_device();
 
 }  // namespace jaxconv::cuda

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstdlib>
 #include <numeric>
+#include <span>
 
 namespace jaxconv::cuda {
 namespace {
@@ -59,6 +60,17 @@ Divisor::Divisor(int64_t divisor) : value(narrow(divisor)) {
   multiplier = static_cast<uint32_t>((((uint64_t{1} << shift) - d) << 32U) / d + 1);
 }
 
+Reach Slide::reach() const {
+  Reach all{INT32_MAX, INT32_MIN};
+  for (const Taps& phase : std::span(taps, phases.value)) {
+    if (phase.count.value == 0) continue;
+    const int other_end = phase.offset + (phase.count.value - 1) * offset_step;
+    all = {std::min({all.first, phase.offset, other_end}),
+           std::max({all.last, phase.offset, other_end})};
+  }
+  return all.first <= all.last ? all : Reach{0, 0};
+}
+
 Geometry::Geometry(const Problem& problem, TapOrder order)
     : batch(narrow(problem.batch)),
       positions(batch),
@@ -78,6 +90,34 @@ Geometry::Geometry(const Problem& problem, TapOrder order)
   target_channels = narrow(problem.groups * targets.value);
   source_size = transposed ? problem.y_size() : problem.x_size();
   target_size = transposed ? problem.x_size() : problem.y_size();
+}
+
+void Geometry::fold_row(int factor) {
+  Slide& row = axes[kRowAxis];
+  for (int phase = row.target_step; phase < row.target_step * factor; ++phase) {
+    row.taps[phase] = row.taps[phase - row.target_step];
+    row.taps[phase].offset += row.source_step;
+  }
+  positions /= row.positions.value;
+  phases /= row.phases.value;
+  row.source_step *= factor;
+  row.target_step *= factor;
+  row.positions = Divisor(ceil_div(row.target, row.target_step));
+  row.phases = Divisor(std::min(row.target_step, row.target));
+  positions *= row.positions.value;
+  phases *= row.phases.value;
+}
+
+Problem with_merged_pixels(Problem problem) {
+  Axis& row = problem.axes[kRowAxis];
+  const int64_t merged = std::gcd(std::gcd(row.stride, row.kernel), std::gcd(row.pad, row.input));
+  if (problem.groups > 1 || problem.flip || row.dilation > 1 ||
+      problem.group_inputs * merged > kMaxChannels) {
+    return problem;
+  }
+  for (int64_t* extent : {&row.stride, &row.kernel, &row.pad, &row.input}) *extent /= merged;
+  problem.group_inputs *= merged;
+  return problem;
 }
 
 std::string_view geometry_refusal(const Problem& problem) {

@@ -15,6 +15,7 @@
 namespace jaxconv::cuda {
 
 inline constexpr int kMaxPhases = 32;  // per axis
+inline constexpr int kRowAxis = kTunedRank - 1;
 
 // Divides numbers from 0 to 2^31 - 1 by multiplying.
 struct Divisor {
@@ -29,6 +30,11 @@ struct Divisor {
     return static_cast<int>(n) - index * value;
   }
 
+  JAXCONV_SHARED int quotient(int index) const {
+    pop(index);
+    return index;
+  }
+
   int value = 1;
   uint32_t multiplier = 0;
   uint32_t shift = 0;
@@ -41,8 +47,16 @@ struct Taps {
   int offset = 0;
 };
 
+// The least and the greatest of some offsets.
+struct Reach {
+  int first;
+  int last;
+};
+
 // One axis.
 struct Slide {
+  Reach reach() const;  // over all phases
+
   int source;
   int target;
   int kernel;
@@ -59,6 +73,9 @@ enum class TapOrder : uint8_t { kAsStored, kByOffset };
 
 struct Geometry {
   Geometry(const Problem& problem, TapOrder order);
+
+  // Makes `factor` neighbouring positions of a row the phases of one.
+  void fold_row(int factor);
 
   Slide axes[kTunedRank];
   int batch;
@@ -79,5 +96,9 @@ struct Geometry {
 
 // Why a problem has no Geometry; empty if it has one.
 std::string_view geometry_refusal(const Problem& problem);
+
+// The same arrays, with pixels of a row that every stride takes together seen as one pixel of more
+// channels. A patch embedding of three channels then has wide accesses, and its dgrad wide columns.
+Problem with_merged_pixels(Problem problem);
 
 }  // namespace jaxconv::cuda

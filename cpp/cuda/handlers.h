@@ -2,5 +2,18 @@
 
 #include "xla/ffi/api/c_api.h"
 
-extern "C" XLA_FFI_Handler jaxconv_cuda_fprop, jaxconv_cuda_dgrad, jaxconv_cuda_wgrad,
-    jaxconv_cuda_logical;
+namespace jaxconv::cuda {
+
+// A target's handlers, by XLA's stage. `initialize` loads the kernels that `execute` launches.
+struct Stages {
+  XLA_FFI_Handler* initialize;
+  XLA_FFI_Handler* execute;
+};
+
+extern const Stages kFprop, kDgrad, kWgrad, kLogical, kClock;
+
+#ifdef JAXCONV_EMULATED
+extern XLA_FFI_Handler* const emulated_load_fprop;
+#endif
+
+}  // namespace jaxconv::cuda

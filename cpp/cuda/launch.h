@@ -15,27 +15,40 @@ inline void check(cudaError_t error, const char* action) {
   throw std::runtime_error(std::string(action) + " failed: " + cudaGetErrorString(error));
 }
 
+// CUDA loads a kernel at its first use, and waits for the whole card to do so. Beside a collective
+// that waits for this stream, that would never end. So each call is first made with `only_loads`,
+// before XLA starts the program.
+struct Stream {
+  cudaStream_t handle = nullptr;
+  bool only_loads = false;
+};
+
 struct Launch {
   int64_t blocks;
   int threads;
   int64_t shared_bytes;
-  cudaStream_t stream;
+  Stream stream;
 };
 
 template <class Params>
 void launch(const char* name, void (*kernel)(Params), const Launch& shape, const Params& params) {
-  // The limit is set per device, and this may be the kernel's first launch on the current one.
-  constexpr int64_t kDefaultSharedBytes = 48 << 10;
-  if (shape.shared_bytes > kDefaultSharedBytes) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               static_cast<int>(shape.shared_bytes)),
-          name);
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), name);
+  if (shape.shared_bytes > attributes.maxDynamicSharedSizeBytes) {
+    // All that the card has, or another thread could lower the limit before this one launches.
+    int ordinal = 0;
+    int most = 0;
+    check(cudaGetDevice(&ordinal), name);
+    check(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, ordinal), name);
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most), name);
   }
+  if (shape.stream.only_loads) return;
+
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(static_cast<unsigned>(shape.blocks));
   config.blockDim = dim3(shape.threads);
   config.dynamicSmemBytes = shape.shared_bytes;
-  config.stream = shape.stream;
+  config.stream = shape.stream.handle;
   check(cudaLaunchKernelEx(&config, kernel, params), name);
 }
 

@@ -7,9 +7,19 @@
 
 namespace jaxconv::cuda {
 
+inline nb::object by_stage(const Stages& stages) {
+  nb::dict handlers;
+  handlers["initialize"] = capsule_of(stages.initialize);
+  handlers["execute"] = capsule_of(stages.execute);
+  return handlers;
+}
+
 inline void define_module(nb::module_& module) {
-  define_handlers(module, jaxconv_cuda_fprop, jaxconv_cuda_dgrad, jaxconv_cuda_wgrad,
-                  jaxconv_cuda_logical);
+  define_handlers(module, {{"fprop", by_stage(kFprop)},
+                           {"dgrad", by_stage(kDgrad)},
+                           {"wgrad", by_stage(kWgrad)},
+                           {"logical", by_stage(kLogical)},
+                           {"clock", by_stage(kClock)}});
 
   // Raises if there is no device, or if the driver is older than the runtime.
   module.def("device", [](int ordinal) {
@@ -18,6 +28,10 @@ inline void define_module(nb::module_& module) {
   });
   module.def("workspace_bytes", [](nb::handle request, int64_t replicas) {
     return workspace_bytes(problem_from(request), replicas);
+  });
+  module.def("roofline_cycles", [](nb::handle request, int capability, int multiprocessors,
+                                   int shared_bytes) {
+    return roofline_cycles(problem_from(request), {capability, multiprocessors, shared_bytes});
   });
   module.def("candidates",
              [](nb::handle request, int capability, int multiprocessors, int shared_bytes) {

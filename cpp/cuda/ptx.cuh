@@ -1,5 +1,5 @@
-// Everything that kernels ask of the hardware. The emulator has a file of the same name, with the
-// same functions in plain C++, so nothing else may use CUDA's built-ins or inline assembly.
+// With hopper.cuh, everything that kernels ask of the hardware. The emulator has files of the same
+// names, in plain C++, so nothing else may use CUDA's built-ins or inline assembly.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -13,12 +13,12 @@
 
 #define JAXCONV_DEVICE __device__ __forceinline__
 #define JAXCONV_UNROLL _Pragma("unroll")
+#define JAXCONV_UNROLL_TWICE _Pragma("unroll 2")
 #define JAXCONV_NO_UNROLL _Pragma("unroll 1")
 
 namespace jaxconv::cuda {
 
 inline constexpr int kWarpSize = 32;
-inline constexpr int kWarpgroupSize = 4 * kWarpSize;
 
 // Compute capability 8.0 brought cp.async, and mma for every type that we use.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
@@ -27,7 +27,8 @@ inline constexpr bool kHasAmpereInstructions = false;
 inline constexpr bool kHasAmpereInstructions = true;
 #endif
 
-JAXCONV_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
+// Unless the compiler knows that it is not negative, each division of it takes four instructions.
+JAXCONV_DEVICE int thread_index() { return static_cast<int>(threadIdx.x & 0x3ffU); }
 JAXCONV_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
 JAXCONV_DEVICE int block_count() { return static_cast<int>(gridDim.x); }
 
@@ -39,6 +40,16 @@ template <class T>
 JAXCONV_DEVICE T shuffle_xor(T value, int mask) {
   return __shfl_xor_sync(0xffffffffU, value, mask);
 }
+
+JAXCONV_DEVICE uint64_t clock_nanoseconds() {
+  uint64_t time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
+
+// value / (1 + exp(-gate)), within a few units in the last place.
+JAXCONV_DEVICE float gated(float value, float gate) { return __fdividef(value, 1 + __expf(-gate)); }
+JAXCONV_DEVICE double gated(double value, double gate) { return value / (1 + exp(-gate)); }
 
 // Conversions
 
@@ -73,10 +84,24 @@ JAXCONV_DEVICE T from_accumulator(Acc value) {
   }
 }
 
+// Two results in one register, the first in its low half.
+template <class T>
+JAXCONV_DEVICE uint32_t narrow_pair(float low, float high) {
+  if constexpr (std::is_same_v<T, Float16>) {
+    return reinterpret<uint32_t>(__half2_raw(__floats2half2_rn(low, high)));
+  } else {
+    return reinterpret<uint32_t>(__nv_bfloat162_raw(__floats2bfloat162_rn(low, high)));
+  }
+}
+
 // Rounds the bits of a float32 to nearest. The tensor cores would truncate them.
 JAXCONV_DEVICE uint32_t round_to_tf32(uint32_t bits) {
   uint32_t rounded;
+#if __CUDA_ARCH__ >= 900  // where this is one instruction, and the other is several
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(__uint_as_float(bits)));
+#else
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(__uint_as_float(bits)));
+#endif
   return rounded;
 }
 
@@ -117,6 +142,19 @@ JAXCONV_DEVICE void store(void* to, V value) {
   const auto bits = reinterpret<Words<V>>(value);
   JAXCONV_UNROLL
   for (int i = 0; i < bits.kCount; ++i) static_cast<Word<sizeof(V)>*>(to)[i] = bits.words[i];
+}
+
+// The same value, of which the compiler no longer knows the origin. So it keeps it in registers,
+// and does not work it out again in every turn of a loop.
+template <class V>
+JAXCONV_DEVICE V kept(V value) {
+  struct Registers {
+    uint32_t at[sizeof(V) / 4];
+  };
+  auto registers = reinterpret<Registers>(value);
+  JAXCONV_UNROLL
+  for (uint32_t& each : registers.at) asm volatile("" : "+r"(each));
+  return reinterpret<V>(registers);
 }
 
 // Line `line` of a global array whose lines are `pitch` elements apart. Left to itself, the
@@ -213,88 +251,6 @@ JAXCONV_DEVICE void mma_8x8(double& c0, double& c1, double a, double b) {
   asm volatile("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
                : "+d"(c0), "+d"(c1)
                : "d"(a), "d"(b));
-}
-
-// Hopper's warpgroups, for sm_90a only. All four warps must call these.
-
-// The shuffle shows the compiler that a warp agrees on it, so descriptors stay in uniform
-// registers.
-JAXCONV_DEVICE int warpgroup_index() {
-  return __shfl_sync(0xffffffffU, thread_index() / kWarpgroupSize, 0);
-}
-
-// Makes this thread's finished writes to shared memory visible to wgmma, after the next barrier.
-JAXCONV_DEVICE void publish_to_warpgroups() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-
-// Keeps the compiler from moving uses of the sums across an instruction that does not name them.
-template <int kCount>
-JAXCONV_DEVICE void pin(float (&sums)[kCount]) {
-  JAXCONV_UNROLL
-  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
-}
-
-// Goes between other uses of the sums and the multiplications that add to them.
-template <int kCount>
-JAXCONV_DEVICE void warpgroup_fence(float (&sums)[kCount]) {
-  pin(sums);
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-}
-
-JAXCONV_DEVICE void warpgroup_commit() {
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-}
-
-// Waits for all groups but the newest kPending. Sums in flight must not be touched.
-template <int kPending, int kCount>
-JAXCONV_DEVICE void warpgroup_wait(float (&sums)[kCount]) {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
-  pin(sums);
-}
-
-// clang-format off
-#define JAXCONV_LIST_32 \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15" \
-  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define JAXCONV_LIST_64 JAXCONV_LIST_32 \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
-  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define JAXCONV_LIST_128 JAXCONV_LIST_64 \
-  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
-  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95" \
-  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
-  ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#define JAXCONV_SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
-#define JAXCONV_SUMS_16(i) \
-  JAXCONV_SUMS_4(i), JAXCONV_SUMS_4(i + 4), JAXCONV_SUMS_4(i + 8), JAXCONV_SUMS_4(i + 12)
-#define JAXCONV_SUMS_32(i) JAXCONV_SUMS_16(i), JAXCONV_SUMS_16(i + 16)
-#define JAXCONV_SUMS_64(i) JAXCONV_SUMS_32(i), JAXCONV_SUMS_32(i + 32)
-#define JAXCONV_SUMS_128(i) JAXCONV_SUMS_64(i), JAXCONV_SUMS_64(i + 64)
-
-// The ones mean: add to the sums, and negate neither operand.
-#define JAXCONV_WGMMA(columns, count, type, descriptors, transposes)                           \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type           \
-               " {" JAXCONV_LIST_##count "}, " descriptors ", 1, 1, 1, " transposes ";"        \
-               : JAXCONV_SUMS_##count(0)                                                       \
-               : "l"(a), "l"(b), "n"(int{kTransposeA}), "n"(int{kTransposeB})                  \
-               : "memory")
-#define JAXCONV_WGMMA_OF(type)                                                                 \
-  if constexpr (kColumns == 64) JAXCONV_WGMMA(64, 32, type, "%32, %33", "%34, %35");           \
-  if constexpr (kColumns == 128) JAXCONV_WGMMA(128, 64, type, "%64, %65", "%66, %67");         \
-  if constexpr (kColumns == 256) JAXCONV_WGMMA(256, 128, type, "%128, %129", "%130, %131")
-// clang-format on
-
-// Starts sums += a * b, of 64 x kColumns results over a depth of 16. a and b are descriptors, and a
-// transposed operand has its results adjacent in memory.
-template <class T, int kColumns, bool kTransposeA, bool kTransposeB>
-JAXCONV_DEVICE void warpgroup_multiply(float* sums, uint64_t a, uint64_t b) {
-  static_assert(kColumns == 64 || kColumns == 128 || kColumns == 256);
-  if constexpr (std::is_same_v<T, BFloat16>) {
-    JAXCONV_WGMMA_OF("bf16");
-  } else {
-    JAXCONV_WGMMA_OF("f16");
-  }
 }
 
 }  // namespace jaxconv::cuda

@@ -1,44 +1,65 @@
 #include "cuda/run.h"
 
+#include <string>
+#include <tuple>
+
 #include "cuda/device.h"
 #include "cuda/kernels/kernels.h"
 #include "cuda/tiles.h"
+#include "recent.h"
 #include "request.h"
 
 namespace jaxconv::cuda {
 namespace {
 
-void enqueue(const Call& call, const Plan& plan, cudaStream_t stream) {
-  switch (plan.kernel) {
+void enqueue(const Job& job) {
+  const bool is_wgrad = job.call.problem.pass == Pass::kWgrad;
+  switch (job.plan.kernel) {
     case Kernel::kNone: return;
-    case Kernel::kDirect: return direct(call, plan, stream);
-    case Kernel::kImplicitGemm: return implicit_gemm(call, plan, stream);
-    case Kernel::kMma: return mma(call, plan, stream);
-    case Kernel::kWgmma: return wgmma(call, plan, stream);
-    case Kernel::kDepthwise:
-      return (call.problem.pass == Pass::kWgrad ? depthwise_wgrad : depthwise)(call, plan, stream);
+    case Kernel::kDirect: return direct(job);
+    case Kernel::kImplicitGemm: return implicit_gemm(job);
+    case Kernel::kMma: return mma(job);
+    case Kernel::kWgmma: return wgmma(job);
+    case Kernel::kMmaHalo: return is_wgrad ? mma_halo_wgrad(job) : mma_halo(job);
+    case Kernel::kDepthwiseStrips: return is_wgrad ? depthwise_wgrad(job) : depthwise(job);
+    case Kernel::kDepthwiseHalo: return depthwise_halo(job);
   }
+}
+
+void enqueue_rounds(const Job& job) {
+  if (!job.plan.splits.need_workspace()) return enqueue(job);
+  Job partial = job;
+  Epilogue& epilogue = partial.call.epilogue;
+  epilogue = {.result = job.workspace, .type = accumulator_of(job.call.problem.type)};
+  for (; partial.round < job.plan.splits.rounds; ++partial.round) {
+    enqueue(partial);
+    epilogue.c = job.workspace;
+    epilogue.beta = 1;
+  }
+  add_splits(job);
+}
+
+// Planning takes longer than a small kernel runs.
+Plan plan_for(const Problem& problem, std::string_view algorithm, int64_t workspace) {
+  thread_local Recent<std::tuple<Problem, Device, int64_t, std::string>, Plan> plans;
+  const Device device = current_device();
+  return plans.get({problem, device, workspace, std::string(algorithm)},
+                   [&] { return choose(candidates(problem, device, workspace), algorithm).plan; });
 }
 
 }  // namespace
 
 void run(const Call& call, std::string_view algorithm, std::span<uint8_t> workspace,
-         cudaStream_t stream) {
-  const Plan plan =
-      choose(candidates(call.problem, current_device(), std::ssize(workspace)), algorithm).plan;
+         Stream stream) {
+  const Plan plan = plan_for(call.problem, algorithm, std::ssize(workspace));
   if (!call.problem.empty()) {
-    for (const void* array : std::initializer_list<const void*>{call.a, call.b, call.epilogue.c,
-                                                                call.epilogue.result}) {
+    for (const void* array : std::initializer_list<const void*>{
+             call.a, call.b, call.epilogue.c, call.epilogue.result, workspace.data()}) {
       require(reinterpret_cast<uintptr_t>(array) % kAccessBytes == 0,
               "arrays must be aligned to 16 bytes, as XLA's are");
     }
   }
-  if (plan.splits == 1) return enqueue(call, plan, stream);
-
-  Call partial = call;
-  partial.epilogue = {.result = workspace.data(), .type = accumulator_of(call.problem.type)};
-  enqueue(partial, plan, stream);
-  add_splits(call, plan, workspace.data(), stream);
+  enqueue_rounds({call, plan, workspace.data(), stream});
 }
 
 }  // namespace jaxconv::cuda

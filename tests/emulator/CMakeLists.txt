@@ -4,7 +4,7 @@ list(TRANSFORM CUDA_HOST_SOURCES PREPEND "${PROJECT_SOURCE_DIR}/")
 list(TRANSFORM CUDA_KERNEL_SOURCES PREPEND "${PROJECT_SOURCE_DIR}/")
 set_source_files_properties(${CUDA_KERNEL_SOURCES} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -O1)
 
-add_extension(emulator block.cc collectives.cc fiber.cc machine.cc module.cc probes.cc
+add_extension(emulator barriers.cc block.cc collectives.cc copy_engine.cc fiber.cc machine.cc module.cc probes.cc
               shared_memory.cc warpgroups.cc
               ${CUDA_HOST_SOURCES} ${CUDA_KERNEL_SOURCES})
 target_include_directories(emulator BEFORE PRIVATE .)

@@ -2,15 +2,14 @@
 
 #include <algorithm>
 #include <deque>
+#include <mutex>
 #include <span>
 
 namespace jaxconv::emulator {
 namespace {
 
-thread_local Block* running = nullptr;
-
 Fiber& nth_fiber(size_t n) {
-  thread_local std::deque<Fiber> fibers;
+  static std::deque<Fiber> fibers;
   while (fibers.size() <= n) fibers.emplace_back();
   return fibers[n];
 }
@@ -23,24 +22,26 @@ Block::Block(int index, int count, int threads, size_t shared_bytes, const Optio
       backwards_(options.backwards),
       shared_(shared_bytes, threads, options.counts_banks),
       warpgroups_(shared_, threads),
+      barriers_(shared_),
       threads_(threads),
       operands_(threads) {}
 
-Block& Block::current() { return *running; }
-
 const char* Block::run(const std::function<void()>& kernel) {
-  running = this;
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  running_ = this;
   kernel_ = &kernel;
   const auto threads = static_cast<int>(threads_.size());
   const int warps = threads / kWarpSize;
   do {
     for (int n = 0; n < warps; ++n) run_warp(in_order(n, warps));
     if (!fault_) shared_.count_noted_accesses();
-  } while (release(0, threads, State::kAtBlockBarrier));
-  running = nullptr;
+  } while (!fault_ && (release(0, threads, State::kAtBlockBarrier) || release_ended_phases()));
+  running_ = nullptr;
   if (fault_) return fault_;
   if (std::ranges::count(threads_, State::kDone, &Thread::state) == threads)
-    return warpgroups_.fault_at_exit();
+    return barriers_.has_copies() ? "a block ended with a copy in flight"
+                                  : warpgroups_.fault_at_exit();
   return "deadlock: some threads never reached a barrier, or their warp's instruction";
 }
 
@@ -85,6 +86,25 @@ void Block::meet_warp(Collective collective, void* operands) {
   threads_[thread_].collective = collective;
   operands_[thread_] = operands;
   wait(State::kAtCollective);
+}
+
+void Block::wait_for_phase(const uint64_t* barrier, unsigned parity) {
+  if (!barriers_.exists(barrier)) fail(Barriers::kMissing);
+  if (barriers_.has_ended(barrier, parity)) return;
+  threads_[thread_].barrier = barrier;
+  threads_[thread_].parity = parity;
+  wait(State::kAtPhase);
+}
+
+bool Block::release_ended_phases() {
+  bool any = false;
+  for (Thread& thread : threads_) {
+    if (thread.state != State::kAtPhase || !barriers_.has_ended(thread.barrier, thread.parity))
+      continue;
+    thread.state = State::kReady;
+    any = true;
+  }
+  return any;
 }
 
 void Block::fail(const char* fault) {

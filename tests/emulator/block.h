@@ -6,6 +6,7 @@
 #include <functional>
 #include <vector>
 
+#include "barriers.h"
 #include "fiber.h"
 #include "shared_memory.h"
 #include "warpgroups.h"
@@ -15,7 +16,7 @@ namespace jaxconv::emulator {
 struct Options {
   bool backwards = false;  // runs blocks, warps and lanes from the last to the first
   bool counts_banks = false;
-  int64_t last_blocks = 0;  // if not zero, the blocks before these are left out
+  int64_t last_blocks = 0;  // if not zero, the blocks before these are left out: with -1, all
 };
 
 // An instruction of a whole warp. It gets what each lane brought.
@@ -25,27 +26,39 @@ class Block {
  public:
   Block(int index, int count, int threads, size_t shared_bytes, const Options& options);
 
-  // Null, or the fault that stopped the kernel.
+  // Null, or the fault that stopped the kernel. The process runs one block at a time.
   const char* run(const std::function<void()>& kernel);
 
   // For the running kernel.
-  static Block& current();
+  static Block& current() { return *running_; }
   int index() const { return index_; }
   int count() const { return count_; }
   int thread() const { return thread_; }
   SharedMemory& shared() { return shared_; }
   Warpgroups& warpgroups() { return warpgroups_; }
+  Barriers& barriers() { return barriers_; }
+  void wait_for_phase(const uint64_t* barrier, unsigned parity);
   void meet_block() { wait(State::kAtBlockBarrier); }
   void meet_warp(Collective collective, void* operands);
   void fail(const char* fault);  // does not return
 
  private:
-  enum class State : uint8_t { kNew, kReady, kAtCollective, kAtBlockBarrier, kDone, kFailed };
+  enum class State : uint8_t {
+    kNew,
+    kReady,
+    kAtCollective,
+    kAtBlockBarrier,
+    kAtPhase,
+    kDone,
+    kFailed
+  };
 
   struct Thread {
     State state = State::kNew;
     Fiber* fiber = nullptr;
     Collective collective = nullptr;
+    const uint64_t* barrier = nullptr;
+    unsigned parity = 0;
   };
 
   int in_order(int n, int count) const { return backwards_ ? count - 1 - n : n; }
@@ -53,13 +66,17 @@ class Block {
   void run_new_lanes();
   bool run_collective(int first);
   void wait(State state);
+  bool release_ended_phases();
   bool release(int first, int count, State state);
+
+  static inline Block* running_ = nullptr;
 
   int index_;
   int count_;
   bool backwards_;
   SharedMemory shared_;
   Warpgroups warpgroups_;
+  Barriers barriers_;
   std::vector<Thread> threads_;
   std::vector<void*> operands_;
   const std::function<void()>* kernel_ = nullptr;

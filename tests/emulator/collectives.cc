@@ -4,6 +4,7 @@
 
 #include "fragments.h"
 #include "shared_memory.h"
+#include "tensor_core.h"
 
 namespace jaxconv::emulator {
 namespace {
@@ -30,16 +31,17 @@ void multiply(void* const* lanes) {
       b[cell.row][cell.column] = own.b[value];
     }
   }
-  Acc product[kRows][kColumns] = {};
+  double product[kRows][kColumns] = {};
   for (int m = 0; m < kRows; ++m) {
     for (int k = 0; k < kDepth; ++k) {
-      for (int n = 0; n < kColumns; ++n) product[m][n] += a[m][k] * b[k][n];
+      for (int n = 0; n < kColumns; ++n) product[m][n] += double{a[m][k]} * b[k][n];
     }
   }
   for (int lane = 0; lane < kWarpSize; ++lane) {
     for (int value = 0; value < kRows * kColumns / kWarpSize; ++value) {
       const Cell cell = c_fragment(lane, value);
-      of<Multiplication<Acc>>(lanes, lane).c[value] += product[cell.row][cell.column];
+      Acc& sum = of<Multiplication<Acc>>(lanes, lane).c[value];
+      sum = accumulated(sum, product[cell.row][cell.column]);
     }
   }
 }

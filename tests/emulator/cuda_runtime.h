@@ -26,6 +26,13 @@ struct dim3 {
   unsigned x, y, z;
 };
 
+enum cudaGetDriverEntryPointFlags { cudaEnableDefault };
+
+struct cudaFuncAttributes {
+  int ptxVersion;
+  int maxDynamicSharedSizeBytes;
+};
+
 struct cudaLaunchConfig_t {
   dim3 gridDim;
   dim3 blockDim;
@@ -34,12 +41,22 @@ struct cudaLaunchConfig_t {
 };
 
 cudaError_t cudaGetDevice(int* ordinal);
+cudaError_t cudaSetDevice(int ordinal);
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int ordinal);
 cudaError_t cudaGetLastError();
 const char* cudaGetErrorString(cudaError_t error);
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned version,
+                                             cudaGetDriverEntryPointFlags flags, void* status);
+cudaFuncAttributes load_kernel(const void* kernel);
 cudaError_t raise_shared_limit(const void* kernel, int bytes);
 cudaError_t launch_emulated(const cudaLaunchConfig_t& config, const void* kernel,
                             const std::function<void()>& thread);
+
+template <class Params>
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, void (*kernel)(Params)) {
+  *attributes = load_kernel(reinterpret_cast<const void*>(kernel));
+  return cudaSuccess;
+}
 
 template <class Params>
 cudaError_t cudaFuncSetAttribute(void (*kernel)(Params), cudaFuncAttribute, int bytes) {

@@ -1,8 +1,10 @@
-// A fiber starts with setcontext, and then switches with _longjmp, which makes no system call.
-// The fortified _longjmp refuses to change stacks.
+// A fiber first starts with setcontext, and then switches with _longjmp, which makes no system
+// call. The fortified _longjmp refuses to change stacks.
 #undef _FORTIFY_SOURCE
 
 #include "fiber.h"
+
+#include <utility>
 
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/common_interface_defs.h>
@@ -39,12 +41,16 @@ Fiber::Fiber() : stack_(new char[kStackBytes]) {
 void Fiber::enter() {
   Fiber& fiber = *starting;
   arrive_from(&fiber.caller_.stack, &fiber.caller_.stack_bytes);
-  (*fiber.body_)();
-  fiber.suspend();
+  while (true) {
+    (*fiber.body_)();
+    fiber.is_idle_ = true;
+    fiber.suspend();
+  }
 }
 
 void Fiber::start(const std::function<void()>& body) {
   body_ = &body;
+  if (std::exchange(is_idle_, false)) return resume();
   entry_.uc_stack.ss_sp = stack_.get();
   entry_.uc_stack.ss_size = kStackBytes;
   makecontext(&entry_, enter, 0);

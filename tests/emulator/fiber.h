@@ -38,6 +38,7 @@ class Fiber {
   Side own_{};
   Side caller_{};
   const std::function<void()>* body_ = nullptr;
+  bool is_idle_ = false;  // its last body ended, and it waits for the next
 };
 
 }  // namespace jaxconv::emulator

@@ -30,6 +30,7 @@ constexpr size_t kDefaultSharedBytes = size_t{48} << 10;
 
 struct Machine {
   Architecture architecture = kArchitectures[0];
+  int compiled_for = 75;
   std::map<const void*, size_t> raised_shared_limits;  // by kernel
   Options options;
   bool failing = false;
@@ -73,7 +74,7 @@ const char* broken_limit(const cudaLaunchConfig_t& config, size_t shared_limit) 
 
 }  // namespace
 
-void use_architecture(std::string_view name) {
+void use_architecture(std::string_view name, int compiled_for, int multiprocessors) {
   const auto* found = std::ranges::find(kArchitectures, name, &Architecture::name);
   if (found == std::end(kArchitectures)) {
     throw std::invalid_argument("JAXCONV_EMULATE must be sm_75, sm_80, sm_89 or sm_90, got '" +
@@ -81,6 +82,8 @@ void use_architecture(std::string_view name) {
   }
   const Locked machine;
   machine->architecture = *found;
+  if (multiprocessors > 0) machine->architecture.multiprocessors = multiprocessors;
+  machine->compiled_for = compiled_for ? compiled_for : 10 * found->major + found->minor;
   machine->raised_shared_limits.clear();
 }
 
@@ -97,6 +100,8 @@ cudaError_t cudaGetDevice(int* ordinal) {
   return cudaSuccess;
 }
 
+cudaError_t cudaSetDevice(int /*ordinal*/) { return cudaSuccess; }
+
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int /*ordinal*/) {
   const Architecture card = Locked()->architecture;
   const int values[] = {card.major, card.minor, card.multiprocessors, card.shared_bytes};
@@ -107,6 +112,13 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int /*o
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 
 const char* cudaGetErrorString(cudaError_t /*error*/) { return last_cause; }
+
+cudaFuncAttributes load_kernel(const void* kernel) {
+  const Locked machine;
+  machine->counts.loaded.insert(kernel);
+  const size_t limit = std::max(machine->raised_shared_limits[kernel], kDefaultSharedBytes);
+  return {machine->compiled_for, static_cast<int>(limit)};
+}
 
 cudaError_t raise_shared_limit(const void* kernel, int bytes) {
   const Locked machine;
@@ -125,10 +137,11 @@ cudaError_t launch_emulated(const cudaLaunchConfig_t& config, const void* kernel
   if (std::exchange(Locked()->failing, false))
     return fail(cudaErrorLaunchFailure, "the emulator was told to fail");
   ++Locked()->counts.launches;
+  Locked()->counts.launched.insert(kernel);
 
   const Options options = Locked()->options;
   const auto blocks = static_cast<int>(config.gridDim.x);
-  const int skipped = options.last_blocks > 0
+  const int skipped = options.last_blocks != 0
                           ? static_cast<int>(std::max<int64_t>(blocks - options.last_blocks, 0))
                           : 0;
   for (int n = skipped; n < blocks; ++n) {
@@ -138,6 +151,7 @@ cudaError_t launch_emulated(const cudaLaunchConfig_t& config, const void* kernel
     const Locked machine;
     machine->counts.banks.wavefronts += block.shared().bank_counts().wavefronts;
     machine->counts.banks.conflicts += block.shared().bank_counts().conflicts;
+    machine->counts.copied_bytes += block.shared().copied_bytes();
   }
   return cudaSuccess;
 }

@@ -2,14 +2,17 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
 #include <string_view>
 
 #include "block.h"
 
 namespace jaxconv::emulator {
 
-// Throws std::invalid_argument for an architecture that it does not know.
-void use_architecture(std::string_view name);
+// Throws std::invalid_argument for an architecture that it does not know. The kernels count as
+// compiled for `compiled_for`, and the card has that many
+// multiprocessors. With 0, either is the architecture's own.
+void use_architecture(std::string_view name, int compiled_for, int multiprocessors);
 
 void set_options(const Options& options);
 
@@ -19,6 +22,9 @@ void fail_next_launch();
 struct Counts {
   int64_t launches = 0;
   BankCounts banks;
+  int64_t copied_bytes = 0;      // from global to shared memory
+  std::set<const void*> loaded;  // kernels
+  std::set<const void*> launched;
 };
 
 // Since the last call.

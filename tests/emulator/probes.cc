@@ -1,11 +1,12 @@
 #include "probes.h"
 
+#include <hopper.cuh>
 #include <map>
 #include <numeric>
-#include <ptx.cuh>
 
 #include "cuda/kernels/hopper_tile.cuh"
 #include "cuda/launch.h"
+#include "cuda/tensor_map.h"
 
 namespace jaxconv::emulator {
 namespace {
@@ -63,9 +64,12 @@ void read_past_the_input(Arrays arrays) {
 
 enum class Mistake : uint8_t {
   kNone,
-  kNoProxyFence,
-  kProxyFenceBeforeWait,
-  kNoBarrier,
+  kUnpublishedBarrier,
+  kNoBlockBarrier,
+  kNoWait,
+  kWrongParity,
+  kTooManyBytes,
+  kUnalignedStage,
   kNoFence,
   kWriteAfterFence,
   kReadInFlight,
@@ -80,20 +84,24 @@ enum class Mistake : uint8_t {
 template <Mistake kMistake>
 void multiply_twos(Arrays arrays) {
   using Tile = HopperTile<64, true>;
-  alignas(16) static constexpr uint16_t kTwos[] = {0x4000, 0x4000, 0x4000, 0x4000,
-                                                   0x4000, 0x4000, 0x4000, 0x4000};
+  static const std::vector<uint16_t> twos(size_t{64} * 16, 0x4000);
+  const CUtensorMap map = matrices_map({twos.data(), 1, 64, 16}, DType::kBFloat16, 64);
   auto* const start = shared_memory<uint16_t>();
   uint16_t* const tile = start + (0U - shared_address(start)) % kSwizzleBytes / 2;
+  auto* const barrier = reinterpret_cast<uint64_t*>(start);
   const auto copy = [&] {
-    copy_async<16>(tile + Tile::index(thread_index() / 2, thread_index() % 2 * 8), kTwos, true);
-    commit_copies();
+    if (thread_index() != kWarpgroupSize - 1) return;
+    arrive_expecting(barrier, 2 * Tile::kSize + (kMistake == Mistake::kTooManyBytes ? 16 : 0));
+    copy_box(tile - (kMistake == Mistake::kUnalignedStage ? 8 : 0), map, barrier, 0, 0, 0);
   };
+  if (thread_index() == kWarpgroupSize - 1) {
+    create_barrier(barrier, 1);
+    if (kMistake != Mistake::kUnpublishedBarrier) publish_barriers();
+  }
+  if (kMistake != Mistake::kNoBlockBarrier) block_barrier();
   copy();
-  if (kMistake == Mistake::kProxyFenceBeforeWait) publish_to_warpgroups();
-  wait_for_copies<0>();
-  if (kMistake != Mistake::kNoProxyFence && kMistake != Mistake::kProxyFenceBeforeWait)
-    publish_to_warpgroups();
-  if (kMistake != Mistake::kNoBarrier) block_barrier();
+  if (kMistake != Mistake::kNoWait)
+    wait_for_phase(barrier, kMistake == Mistake::kWrongParity ? 1 : 0);
   if (kMistake == Mistake::kOneWarpSkips && thread_index() < kWarpSize) return;
 
   float sums[32] = {};
@@ -125,9 +133,12 @@ std::vector<float> run_probe(std::string_view name, int threads, int shared_byte
       {"pitch_8", read_shared_with_pitch<8>},
       {"misaligned", read_misaligned},
       {"wgmma", multiply_twos<Mistake::kNone>},
-      {"wgmma_no_proxy_fence", multiply_twos<Mistake::kNoProxyFence>},
-      {"wgmma_proxy_fence_before_wait", multiply_twos<Mistake::kProxyFenceBeforeWait>},
-      {"wgmma_no_barrier", multiply_twos<Mistake::kNoBarrier>},
+      {"wgmma_unpublished_barrier", multiply_twos<Mistake::kUnpublishedBarrier>},
+      {"wgmma_no_block_barrier", multiply_twos<Mistake::kNoBlockBarrier>},
+      {"wgmma_no_wait", multiply_twos<Mistake::kNoWait>},
+      {"wgmma_wrong_parity", multiply_twos<Mistake::kWrongParity>},
+      {"wgmma_too_many_bytes", multiply_twos<Mistake::kTooManyBytes>},
+      {"wgmma_unaligned_stage", multiply_twos<Mistake::kUnalignedStage>},
       {"wgmma_no_fence", multiply_twos<Mistake::kNoFence>},
       {"wgmma_write_after_fence", multiply_twos<Mistake::kWriteAfterFence>},
       {"wgmma_read_in_flight", multiply_twos<Mistake::kReadInFlight>},
@@ -140,8 +151,7 @@ std::vector<float> run_probe(std::string_view name, int threads, int shared_byte
   std::vector<float> in(threads);
   std::vector<float> out(threads);
   std::iota(in.begin(), in.end(), 0.0F);
-  launch("probe", probes.at(name), {1, threads, shared_bytes, nullptr},
-         Arrays{in.data(), out.data()});
+  launch("probe", probes.at(name), {1, threads, shared_bytes, {}}, Arrays{in.data(), out.data()});
   return out;
 }
 

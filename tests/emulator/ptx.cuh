@@ -2,21 +2,24 @@
 #pragma once
 
 #include <algorithm>
+#include <chrono>
+#include <cmath>
 #include <cstring>
 
 #include "block.h"
 #include "collectives.h"
 #include "cuda_runtime.h"
 #include "scalar.h"
+#include "tensor_core.h"
 
 #define JAXCONV_DEVICE inline
 #define JAXCONV_UNROLL
+#define JAXCONV_UNROLL_TWICE
 #define JAXCONV_NO_UNROLL
 
 namespace jaxconv::cuda {
 
 using emulator::Block;
-using emulator::kWarpgroupSize;
 using emulator::kWarpSize;
 
 inline constexpr bool kHasAmpereInstructions = true;
@@ -39,6 +42,15 @@ T shuffle_xor(T value, int mask) {
   return value;
 }
 
+inline uint64_t clock_nanoseconds() {
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+template <class T>
+T gated(T value, T gate) {
+  return value / (1 + std::exp(-gate));
+}
+
 // Conversions
 
 template <class T>
@@ -56,12 +68,13 @@ T from_accumulator(Acc value) {
   return narrow<T>(value);
 }
 
-inline constexpr uint32_t kTf32Bits = 0xffffe000U;
-
-inline uint32_t round_to_tf32(uint32_t bits) {
-  const bool is_nan = (bits & 0x7fffffffU) > 0x7f800000U;
-  return (is_nan ? 0x7fffffffU : bits + 0x1000U) & kTf32Bits;
+template <class T>
+uint32_t narrow_pair(float low, float high) {
+  return narrow<T>(low).bits | uint32_t{narrow<T>(high).bits} << 16U;
 }
+
+using emulator::kTf32Bits;
+using emulator::round_to_tf32;
 
 // Memory
 
@@ -96,11 +109,16 @@ void store(void* to, V value) {
   check_alignment(to, sizeof value);
   std::memcpy(to, &value, sizeof value);
   emulator::SharedMemory& shared = Block::current().shared();
-  if (shared.holds(to, sizeof value)) shared.note_store(thread_index(), to, sizeof value);
+  if (shared.holds(to, sizeof value)) shared.note_write(to, sizeof value, false);
 }
 
 inline uint32_t shared_address(const void* pointer) {
   return Block::current().shared().address_of(pointer);
+}
+
+template <class V>
+V kept(V value) {
+  return value;
 }
 
 template <class T>
@@ -165,48 +183,6 @@ inline void mma_8x8(double& c0, double& c1, double a, double b) {
   Block::current().meet_warp(emulator::multiply_8x8x4, &operands);
   c0 = operands.c[0];
   c1 = operands.c[1];
-}
-
-// Warpgroups
-
-template <auto kInstruction>
-void issue(const emulator::Warpgroups::Operands& operands) {
-  struct Lane {
-    emulator::Warpgroups::Operands operands;
-    int warp;
-    const char* fault;
-  };
-  Lane own{operands, thread_index() / kWarpSize, nullptr};
-  Block::current().meet_warp(
-      [](void* const* lanes) {
-        emulator::Warpgroups::Lanes all;
-        for (int i = 0; i < kWarpSize; ++i) all[i] = static_cast<Lane*>(lanes[i])->operands;
-        Lane& first = *static_cast<Lane*>(lanes[0]);
-        first.fault = (Block::current().warpgroups().*kInstruction)(first.warp, all);
-      },
-      &own);
-  if (own.fault) Block::current().fail(own.fault);
-}
-
-inline int warpgroup_index() { return thread_index() / kWarpgroupSize; }
-inline void publish_to_warpgroups() { Block::current().shared().publish(thread_index()); }
-
-template <int kCount>
-void warpgroup_fence(float (&sums)[kCount]) {
-  issue<&emulator::Warpgroups::fence>({.sums = sums, .count = kCount});
-}
-
-inline void warpgroup_commit() { issue<&emulator::Warpgroups::commit>({}); }
-
-template <int kPending, int kCount>
-void warpgroup_wait(float (& /*sums*/)[kCount]) {
-  issue<&emulator::Warpgroups::wait>({.pending_groups = kPending});
-}
-
-template <class T, int kColumns, bool kTransposeA, bool kTransposeB>
-void warpgroup_multiply(float* sums, uint64_t a, uint64_t b) {
-  issue<&emulator::Warpgroups::multiply>(
-      {sums, kColumns / 2, a, b, kTransposeA, kTransposeB, std::is_same_v<T, BFloat16>});
 }
 
 }  // namespace jaxconv::cuda

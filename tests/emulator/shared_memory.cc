@@ -14,10 +14,6 @@ constexpr int kNan = 0xff;
 constexpr int kBanks = 32;
 constexpr int kBankBytes = 4;
 
-unsigned byte_mask(int offset, int bytes) {
-  return ((1U << bytes) - 1) << offset % SharedMemory::kChunkBytes;
-}
-
 }  // namespace
 
 void SharedMemory::Free::operator()(void* memory) const { operator delete(memory, kAlignment); }
@@ -31,44 +27,20 @@ SharedMemory::SharedMemory(size_t bytes, int threads, bool counts_banks)
   std::memset(data(), kNan, bytes);
 }
 
-bool SharedMemory::holds(const void* address, size_t bytes) const {
-  const uintptr_t offset =
-      reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(data());
-  return offset <= bytes_ && bytes <= bytes_ - offset;
-}
-
 const void* SharedMemory::pointer_to(uint32_t address) const {
   const bool inside = address >= kFirstAddress && address - kFirstAddress < bytes_;
   return inside ? static_cast<const char*>(data()) + (address - kFirstAddress) : nullptr;
 }
 
-void SharedMemory::unpublish(const Access& access) {
-  Chunk& chunk = chunks_[access.offset / kChunkBytes];
-  ++chunk.writes;
-  chunk.published &= ~byte_mask(access.offset, access.bytes);
-}
-
-void SharedMemory::note_store(int thread, const void* to, int bytes) {
-  for (int done = 0; done < bytes; done += kChunkBytes) {
-    const Access access{offset_of(to) + done, std::min<int>(bytes, kChunkBytes)};
-    unpublish(access);
-    threads_[thread].unpublished.push_back(access);
-  }
-}
-
-void SharedMemory::publish(int thread) {
-  for (const auto [offset, bytes] : threads_[thread].unpublished) {
-    chunks_[offset / kChunkBytes].published |= byte_mask(offset, bytes);
-  }
-  threads_[thread].unpublished.clear();
-}
-
-bool SharedMemory::is_published(uint32_t chunk) const {
-  return chunk_at(chunk).published == 0xffffU;
+void SharedMemory::note_write(const void* to, size_t bytes, bool has_landed) {
+  const size_t first = offset_of(to);
+  for (size_t chunk = first / kChunkBytes; chunk * kChunkBytes < first + bytes; ++chunk)
+    chunks_[chunk] = {chunks_[chunk].writes + 1, has_landed};
 }
 
 void SharedMemory::start_copy(int thread, void* to, const void* from, int bytes) {
-  unpublish({offset_of(to), bytes});
+  note_write(to, bytes, false);
+  if (from) copied_bytes_ += bytes;
   std::memset(to, kNan, bytes);
   threads_[thread].copies.push_back({to, from, bytes});
   ++threads_[thread].uncommitted;
@@ -85,7 +57,6 @@ void SharedMemory::wait(int thread, size_t pending_groups) {
   while (own.group_sizes.size() > pending_groups) {
     const std::span group(own.copies.data(), own.group_sizes.front());
     for (const Copy& copy : group) {
-      note_store(thread, copy.to, copy.bytes);
       if (copy.from) {
         std::memcpy(copy.to, copy.from, copy.bytes);
       } else {
@@ -117,14 +88,15 @@ void SharedMemory::count_instruction(std::span<const Thread> warp, size_t index)
   for (size_t first = 0; first < kWarpSize; first += lanes) {
     std::set<int> words;
     for (const Thread& lane : warp.subspan(first, lanes)) {
-      const auto [offset, bytes] = lane.accesses.at(index);
+      if (index >= lane.accesses.size()) continue;  // it has left a loop
+      const auto [offset, bytes] = lane.accesses[index];
       for (int byte = 0; byte < bytes; byte += kBankBytes)
         words.insert((offset + byte) / kBankBytes);
     }
     std::array<int, kBanks> depth{};
     for (const int word : words) ++depth[word % kBanks];
     counts_.wavefronts += std::ranges::max(depth);
-    counts_.conflicts += std::ranges::max(depth) - 1;
+    counts_.conflicts += std::max(std::ranges::max(depth) - 1, 0);
   }
 }
 

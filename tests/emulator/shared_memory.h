@@ -23,17 +23,20 @@ class SharedMemory {
   SharedMemory(size_t bytes, int threads, bool counts_banks);
 
   void* data() const { return data_.get(); }
-  bool holds(const void* address, size_t bytes) const;
+  bool holds(const void* address, size_t bytes) const {
+    const uintptr_t offset =
+        reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(data());
+    return offset <= bytes_ && bytes <= bytes_ - offset;
+  }
 
   // Shared addresses start at 128, which is all the alignment that a kernel is promised.
   uint32_t address_of(const void* pointer) const { return offset_of(pointer) + kFirstAddress; }
   const void* pointer_to(uint32_t address) const;
 
-  // wgmma sees a write only after its thread's next proxy fence. Its view is kept by chunks.
+  // wgmma may read only what the copy engine wrote. That is tracked by chunks.
   static constexpr uint32_t kChunkBytes = 16;
-  void note_store(int thread, const void* to, int bytes);
-  void publish(int thread);
-  bool is_published(uint32_t chunk) const;
+  void note_write(const void* to, size_t bytes, bool has_landed);
+  bool has_landed(uint32_t chunk) const { return chunk_at(chunk).has_landed; }
   uint32_t writes_to(uint32_t chunk) const { return chunk_at(chunk).writes; }
 
   // The destination is NaN until its group has been waited for. A null source stands for zeros.
@@ -45,6 +48,7 @@ class SharedMemory {
   void note_access(int thread, const void* address, int bytes);
   void count_noted_accesses();
   const BankCounts& bank_counts() const { return counts_; }
+  int64_t copied_bytes() const { return copied_bytes_; }
 
  private:
   struct Free {
@@ -64,11 +68,10 @@ class SharedMemory {
     std::vector<size_t> group_sizes;
     size_t uncommitted = 0;
     std::vector<Access> accesses;
-    std::vector<Access> unpublished;
   };
   struct Chunk {
     uint32_t writes = 0;
-    uint16_t published = 0;  // a bit per byte
+    bool has_landed = false;
   };
 
   static constexpr uint32_t kFirstAddress = 128;
@@ -79,7 +82,6 @@ class SharedMemory {
   const Chunk& chunk_at(uint32_t address) const {
     return chunks_[(address - kFirstAddress) / kChunkBytes];
   }
-  void unpublish(const Access& access);
 
   void count_instruction(std::span<const Thread> warp, size_t index);
 
@@ -89,6 +91,7 @@ class SharedMemory {
   std::vector<Thread> threads_;
   std::vector<Chunk> chunks_;
   BankCounts counts_;
+  int64_t copied_bytes_ = 0;
 };
 
 }  // namespace jaxconv::emulator

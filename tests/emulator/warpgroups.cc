@@ -6,6 +6,7 @@
 
 #include "float16.h"
 #include "fragments.h"
+#include "tensor_core.h"
 
 namespace jaxconv::emulator {
 namespace {
@@ -15,6 +16,12 @@ constexpr int kWarpRows = 16;
 constexpr uint32_t kInFlight = 0x7fc0dead;  // a NaN that no arithmetic on other values gives
 
 uint32_t bits_of(float value) { return reinterpret<uint32_t>(value); }
+
+float nth_value(const uint16_t* bits, int i, DType type) {
+  if (type == DType::kBFloat16) return widen(BFloat16{bits[i]});
+  if (type == DType::kFloat16) return widen(Float16{bits[i]});
+  return i % 2 == 1 ? 0 : reinterpret<float>((bits[i] | uint32_t{bits[i + 1]} << 16U) & kTf32Bits);
+}
 
 }  // namespace
 
@@ -29,7 +36,7 @@ const char* Warpgroups::fence(int warp, const Lanes& lanes) {
   return nullptr;
 }
 
-const char* Warpgroups::read(const Descriptor& operand, bool is_bfloat16, int first, int count,
+const char* Warpgroups::read(const Descriptor& operand, DType type, int first, int count,
                              std::vector<float>& values, Multiplication& multiplication) const {
   if (!operand.is_modelled()) return "the emulator has only wgmma's 128-byte swizzle";
   values.resize(size_t{kDepth} * count);
@@ -43,15 +50,13 @@ const char* Warpgroups::read(const Descriptor& operand, bool is_bfloat16, int fi
       const void* chunk = shared_.pointer_to(address);
       if (!shared_.holds(chunk, SharedMemory::kChunkBytes))
         return "wgmma reads outside shared memory";
-      if (!shared_.is_published(address)) {
-        return "wgmma reads shared memory that no fence.proxy.async has published";
-      }
+      if (!shared_.has_landed(address))
+        return "wgmma reads shared memory before its copy's barrier";
       multiplication.chunks.push_back(address);
       uint16_t bits[kChunk];
       std::memcpy(bits, chunk, sizeof bits);
       for (int i = 0; i < kChunk; ++i) {
-        values[depth * count + result + i * (transposed ? 1 : count)] =
-            is_bfloat16 ? widen(BFloat16{bits[i]}) : widen(Float16{bits[i]});
+        values[depth * count + result + i * (transposed ? 1 : count)] = nth_value(bits, i, type);
       }
     }
   }
@@ -78,17 +83,17 @@ const char* Warpgroups::multiply(int warp, const Lanes& lanes) {
   Multiplication multiplication;
   std::vector<float> a;
   std::vector<float> b;
-  const char* fault = read({first.a, first.a_transposed}, first.is_bfloat16, warp % 4 * kWarpRows,
+  const char* fault = read({first.a, first.a_transposed}, first.type, warp % 4 * kWarpRows,
                            kWarpRows, a, multiplication);
   if (!fault)
-    fault = read({first.b, first.b_transposed}, first.is_bfloat16, 0, columns, b, multiplication);
+    fault = read({first.b, first.b_transposed}, first.type, 0, columns, b, multiplication);
   if (fault) return fault;
   multiplication.writes = writes_to(multiplication);
-  std::vector<float> product(size_t{kWarpRows} * columns);
+  std::vector<double> product(size_t{kWarpRows} * columns);
   for (int m = 0; m < kWarpRows; ++m) {
     for (int k = 0; k < kDepth; ++k) {
       for (int n = 0; n < columns; ++n)
-        product[m * columns + n] += a[k * kWarpRows + m] * b[k * columns + n];
+        product[m * columns + n] += double{a[k * kWarpRows + m]} * b[k * columns + n];
     }
   }
 
@@ -103,7 +108,7 @@ const char* Warpgroups::multiply(int warp, const Lanes& lanes) {
         if (bits_of(held) != bits_of(sum.values[lane])) return kUnfenced;
       }
       const Cell cell = warpgroup_fragment(lane, i);
-      sum.values[lane] += product[cell.row * columns + cell.column];
+      sum.values[lane] = accumulated(sum.values[lane], product[cell.row * columns + cell.column]);
     }
     ++sum.in_flight;
     multiplication.sums.push_back(&sum);

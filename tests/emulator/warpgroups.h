@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "descriptor.h"
+#include "problem.h"
 #include "shared_memory.h"
 
 namespace jaxconv::emulator {
@@ -27,7 +28,7 @@ class Warpgroups {
     uint64_t b = 0;
     bool a_transposed = false;
     bool b_transposed = false;
-    bool is_bfloat16 = false;
+    DType type = DType::kFloat16;
     size_t pending_groups = 0;
   };
   using Lanes = Operands[kWarpSize];
@@ -62,8 +63,9 @@ class Warpgroups {
     std::vector<uint64_t> issued;  // descriptors
   };
 
-  // Rows `first` onwards of an operand, as [depth][result].
-  const char* read(const Descriptor& operand, bool is_bfloat16, int first, int count,
+  // Rows `first` onwards of an operand, as [depth][result]. A TF32 value leaves the next depth
+  // zero.
+  const char* read(const Descriptor& operand, DType type, int first, int count,
                    std::vector<float>& values, Multiplication& multiplication) const;
   uint64_t writes_to(const Multiplication& multiplication) const;
 

@@ -1,6 +1,7 @@
 // fprop and dgrad of depthwise layers, narrow groups and filters with few channels.
 #include <ptx.cuh>
 
+#include "cuda/kernels/finisher.cuh"
 #include "cuda/kernels/kernels.h"
 #include "cuda/kernels/strip.cuh"
 #include "cuda/kernels/tables.h"
@@ -12,14 +13,15 @@ namespace {
 struct StripParams {
   const void* source;
   const void* w;
-  Epilogue epilogue;
+  Results results;
   Geometry geometry;
   bool transposed;
   Divisor phases;
   Divisor replica_blocks;
   Divisor inner_units;
   Divisor outer_units;
-  Divisor strips;  // per row
+  Divisor inner_strips;  // per row: all of them are either inner or outer
+  Divisor outer_strips;
 };
 
 template <class U>
@@ -62,15 +64,16 @@ class Strip {
     }
   }
 
-  JAXCONV_DEVICE void finish(Position position) const {
+  JAXCONV_DEVICE void finish(Position position) {
+    int64_t indices[kStrip];
     JAXCONV_UNROLL
     for (int i = 0; i < kStrip; ++i, ++position.at[kRowAxis]) {
       const int64_t pixel = phase_.target_pixel(position);
-      if (pixel < 0) return;
-      finish_pack<T>(params_.epilogue,
-                     replica_ * geometry_.target_size + pixel * geometry_.target_channels + target_,
-                     replica_ * geometry_.target_channels + target_, sums_[i]);
+      indices[i] = pixel < 0 ? -1
+                             : replica_ * geometry_.target_size +
+                                   pixel * geometry_.target_channels + target_;
     }
+    Finisher<T, U::kTargets>(params_.results, replica_, target_)(indices, sums_);
   }
 
  private:
@@ -139,11 +142,13 @@ __global__ void __launch_bounds__(kThreads, 2)
   const Phase phase(geometry, params.phases.pop(block));
   int item = params.replica_blocks.pop(block) * kThreads + thread_index();
 
-  // After the channels, threads run down a column, so that a block's rows share their loads.
+  // After the channels, threads run down a column, so that a block's rows share their loads. With
+  // narrow pixels they run along the row first.
   Position position;
   const int inner_unit = params.inner_units.pop(item);
+  position.at[kRowAxis] = params.inner_strips.pop(item) * kStrip;
   position.at[1] = geometry.axes[1].positions.pop(item);
-  position.at[kRowAxis] = params.strips.pop(item) * kStrip;
+  position.at[kRowAxis] += params.outer_strips.pop(item) * kStrip;
   const int unit = params.outer_units.pop(item) * params.inner_units.value + inner_unit;
   position.at[0] = geometry.axes[0].positions.pop(item);
   position.sample = item;
@@ -156,23 +161,29 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 }  // namespace
 
-void depthwise(const Call& call, const Plan& plan, cudaStream_t stream) {
+void depthwise(const Job& job) {
+  const Call& call = job.call;
+  const Plan& plan = job.plan;
   const Geometry geometry(call.problem, TapOrder::kByOffset);
   const int64_t units = geometry.target_channels / kUnits[plan.shape].targets;
+  const int64_t strips = ceil_div(geometry.axes[kRowAxis].positions.value, kStrip);
+  const bool is_narrow = is_narrow_pixel(geometry.source_channels, bytes_of(call.problem.type));
   const StripParams params{
       .source = call.a,
       .w = call.b,
-      .epilogue = call.epilogue,
+      .results = Results(call),
       .geometry = geometry,
       .transposed = call.problem.pass == Pass::kDgrad,
       .phases = Divisor(geometry.phases),
       .replica_blocks = Divisor(plan.blocks / geometry.phases / call.problem.replicas),
       .inner_units = Divisor(neighbouring_units(units)),
       .outer_units = Divisor(units / neighbouring_units(units)),
-      .strips = Divisor(ceil_div(geometry.axes[kRowAxis].positions.value, kStrip))};
+      .inner_strips = Divisor(is_narrow ? strips : 1),
+      .outer_strips = Divisor(is_narrow ? 1 : strips)};
   with_type_and_row<std::size(kUnits)>(call.problem.type, plan.shape, [&]<class T, int kUnit>() {
     if constexpr (kUnits[kUnit].takes(sizeof(T))) {
-      launch("depthwise", sum_strips<UnitOf<T, kUnit>>, {plan.blocks, kThreads, 0, stream}, params);
+      launch("depthwise", sum_strips<UnitOf<T, kUnit>>, {plan.blocks, kThreads, 0, job.stream},
+             params);
     }
   });
 }

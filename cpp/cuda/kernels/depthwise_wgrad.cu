@@ -2,6 +2,7 @@
 // of one unit and kSlidingTaps taps of a row in registers, over all the strips of one split.
 #include <ptx.cuh>
 
+#include "cuda/kernels/finisher.cuh"
 #include "cuda/kernels/kernels.h"
 #include "cuda/kernels/strip.cuh"
 #include "cuda/kernels/tables.h"
@@ -13,7 +14,7 @@ namespace {
 struct GradientParams {
   const void* x;
   const void* dy;
-  Epilogue epilogue;
+  Results results;
   Geometry geometry;
   Divisor replicas;
   // Threads, the fastest-varying first: those of a block read the same pixels, and find them in L1.
@@ -23,6 +24,11 @@ struct GradientParams {
   Divisor outer_units;
   Divisor strips;  // per row
   int all_strips;
+  // Split n takes split_strips strips, strip_step apart, from strip n * split_step.
+  int split_strips;
+  int split_step;
+  int strip_step;
+  int first_split;
   int splits;
 };
 
@@ -87,20 +93,19 @@ class Gradient {
     }
   }
 
-  JAXCONV_DEVICE void finish(int64_t filter) const {
+  JAXCONV_DEVICE void finish(int64_t filter) {
     const Slide& axis = geometry_.axes[kRowAxis];
     JAXCONV_UNROLL
     for (int t = 0; t < kSlidingTaps; ++t) {
       if (j_[kRowAxis] + t >= axis.kernel) return;
       const int64_t row =
           (phase_.filter_tap(j_) + t * axis.tap_step) * geometry_.sources.value + source_;
+      int64_t indices[U::kWeightRows];
       JAXCONV_UNROLL
-      for (int r = 0; r < U::kWeightRows; ++r) {
-        finish_pack<T, false>(
-            params_.epilogue,
-            filter * geometry_.filter_size + (row + r) * geometry_.filter_columns + target_, 0,
-            sums_[t][r]);
-      }
+      for (int r = 0; r < U::kWeightRows; ++r)
+        indices[r] =
+            filter * geometry_.filter_size + (row + r) * geometry_.filter_columns + target_;
+      GradientFinisher<T, U::kTargets>(params_.results)(indices, sums_[t]);
     }
   }
 
@@ -133,27 +138,32 @@ __global__ void __launch_bounds__(kThreads, 2)
   if (split >= params.splits) return;
 
   Gradient<U> gradient(params, replica, source, unit * U::kTargets, j0, j1, j2);
-  const int64_t share = ceil_div(params.all_strips, params.splits);
+  const int64_t begin = (params.first_split + split) * params.split_step;
   const int64_t end =
-      (split + 1) * share < params.all_strips ? (split + 1) * share : params.all_strips;
+      lesser<int64_t>(begin + int64_t{params.split_strips} * params.strip_step, params.all_strips);
   JAXCONV_NO_UNROLL
-  for (int64_t strip = split * share; strip < end; ++strip)
+  for (int64_t strip = begin; strip < end; strip += params.strip_step)
     gradient.add_strip(static_cast<int>(strip));
   gradient.finish(split * params.replicas.value + replica);
 }
 
 }  // namespace
 
-void depthwise_wgrad(const Call& call, const Plan& plan, cudaStream_t stream) {
+void depthwise_wgrad(const Job& job) {
+  const Call& call = job.call;
+  const Plan& plan = job.plan;
   const Geometry geometry(call.problem, TapOrder::kByOffset);
   const Unit& unit = kUnits[plan.shape];
   const Slide& row = geometry.axes[kRowAxis];
   const int64_t units = geometry.target_channels / unit.targets;
   const Divisor strips(ceil_div(row.target, kStrip));
+  const int all_strips = geometry.positions / row.target * strips.value;
+  const auto split_strips = static_cast<int>(ceil_div(all_strips, job.all_splits()));
+  const bool is_narrow = is_narrow_pixel(geometry.source_channels, bytes_of(call.problem.type));
   const GradientParams params{
       .x = call.a,
       .dy = call.b,
-      .epilogue = call.epilogue,
+      .results = Results(call),
       .geometry = geometry,
       .replicas = Divisor(call.problem.replicas),
       .inner_units = Divisor(neighbouring_units(units)),
@@ -161,12 +171,16 @@ void depthwise_wgrad(const Call& call, const Plan& plan, cudaStream_t stream) {
       .tap_runs = Divisor(ceil_div(row.kernel, kSlidingTaps)),
       .outer_units = Divisor(units / neighbouring_units(units)),
       .strips = strips,
-      .all_strips = geometry.positions / row.target * strips.value,
-      .splits = static_cast<int>(plan.splits)};
+      .all_strips = all_strips,
+      .split_strips = split_strips,
+      .split_step = is_narrow ? 1 : split_strips,
+      .strip_step = is_narrow ? job.all_splits() : 1,
+      .first_split = job.first_split(),
+      .splits = static_cast<int>(plan.splits.count)};
   with_type_and_row<std::size(kUnits)>(call.problem.type, plan.shape, [&]<class T, int kUnit>() {
     if constexpr (kUnits[kUnit].takes(sizeof(T))) {
       launch("depthwise wgrad", sum_strip_products<UnitOf<T, kUnit>>,
-             {plan.blocks, kThreads, 0, stream}, params);
+             {plan.blocks, kThreads, 0, job.stream}, params);
     }
   });
 }

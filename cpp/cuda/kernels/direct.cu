@@ -53,16 +53,17 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 }  // namespace
 
-void direct(const Call& call, const Plan& plan, cudaStream_t stream) {
-  const Problem& problem = call.problem;
-  const DirectParams params{call, problem.replicas * problem.result_size(), plan.shape,
-                            plan.splits};
+void direct(const Job& job) {
+  const Plan& plan = job.plan;
+  const Problem& problem = job.call.problem;
+  const DirectParams params{job.call, problem.replicas * problem.result_size(), plan.shape,
+                            plan.splits.count};
   with_type_and_rank(problem, [&]<class T, int kRank>() {
     if (problem.pass == Pass::kWgrad) {
       return launch("direct wgrad", sum_pixels<T, kRank>,
-                    {plan.blocks, kThreads, kBlockSumBytes<Accumulator<T>>, stream}, params);
+                    {plan.blocks, kThreads, kBlockSumBytes<Accumulator<T>>, job.stream}, params);
     }
-    launch("direct fprop or dgrad", sum_windows<T, kRank>, {plan.blocks, kThreads, 0, stream},
+    launch("direct fprop or dgrad", sum_windows<T, kRank>, {plan.blocks, kThreads, 0, job.stream},
            params);
   });
 }

@@ -5,6 +5,7 @@
 #include <ptx.cuh>
 
 #include "cuda/kernels/gemm_work.cuh"
+#include "cuda/kernels/loader.cuh"
 #include "cuda/kernels/shared_tile.cuh"
 
 namespace jaxconv::cuda {
@@ -35,6 +36,13 @@ struct Gemm {
   }
 };
 
+// Sums in shared memory, in rows of kColumns. Runs of 8 are permuted within a row, so that a warp's
+// stores spread over the banks.
+template <int kColumns>
+JAXCONV_DEVICE int sum_index(int row, int column) {
+  return row * kColumns + (column ^ (row & 3) << 3);
+}
+
 // Leaves the block's sums in shared memory.
 template <class G, class Arithmetic, class OperandA, class OperandB>
 JAXCONV_DEVICE void multiply_tile(const OperandA& a, const OperandB& b, int row, int column,
@@ -42,8 +50,8 @@ JAXCONV_DEVICE void multiply_tile(const OperandA& a, const OperandB& b, int row,
   using T = typename G::T;
   constexpr int kDepth = G::A::kDepth;
   constexpr int kStageSize = G::A::kSize + G::B::kSize;
-  Loader<typename G::A, G::kBlockThreads, OperandA> a_loader(a, row);
-  Loader<typename G::B, G::kBlockThreads, OperandB> b_loader(b, column);
+  Loader<typename G::A, G::kBlockThreads, OperandA> a_loader(a, row, first_depth);
+  Loader<typename G::B, G::kBlockThreads, OperandB> b_loader(b, column, first_depth);
   Arithmetic arithmetic;
   T* const stages = shared_memory<T>();
   const int steps = (depth + kDepth - 1) / kDepth;
@@ -56,9 +64,9 @@ JAXCONV_DEVICE void multiply_tile(const OperandA& a, const OperandB& b, int row,
       wait_for_copies<G::kStages - 2>();
       block_barrier();  // this step has landed, and no warp still reads the last one
     }
-    if (const int ahead = step + G::kStages - 1; ahead < steps) {
-      a_loader.fill(stages + filling * kStageSize, first_depth + ahead * kDepth);
-      b_loader.fill(stages + filling * kStageSize + G::A::kSize, first_depth + ahead * kDepth);
+    if (step + G::kStages - 1 < steps) {
+      a_loader.fill_next(stages + filling * kStageSize);
+      b_loader.fill_next(stages + filling * kStageSize + G::A::kSize);
     }
     commit_copies();
     filling = filling + 1 == G::kStages ? 0 : filling + 1;
@@ -75,6 +83,22 @@ JAXCONV_DEVICE void multiply_tile(const OperandA& a, const OperandB& b, int row,
   block_barrier();
 }
 
+// A thread finishes the same kPack columns of several rows.
+template <class G, int kPack, class Work>
+JAXCONV_DEVICE void finish_tile(const Work& work) {
+  constexpr int kRowPacks = G::kColumns / kPack;
+  static_assert(G::kBlockThreads % kRowPacks == 0);
+  const int n = thread_index() % kRowPacks * kPack;
+  if (!work.has_column(n)) return;
+  const auto finish = work.template finisher<kPack>(n);
+  const auto* sums = shared_memory<typename G::Acc>();
+  JAXCONV_NO_UNROLL
+  for (int m = thread_index() / kRowPacks; m < G::kRows; m += G::kBlockThreads / kRowPacks) {
+    finish(work.result_index(work.result_line(m), n),
+           load<Pack<typename G::Acc, kPack>>(sums + sum_index<G::kColumns>(m, n)));
+  }
+}
+
 template <template <class> class Arithmetic, class T, int kTile, Pass kPass>
 __global__ void __launch_bounds__(Gemm<T, kTile, kPass>::kBlockThreads,
                                   Gemm<T, kTile, kPass>::kResidentBlocks)
@@ -84,20 +108,18 @@ __global__ void __launch_bounds__(Gemm<T, kTile, kPass>::kBlockThreads,
     const GemmWork<T, kTile, kPass> work(params, block_index());
     multiply_tile<G, Arithmetic<G>>(work.a(), work.b(), work.row(), work.column(),
                                     work.first_depth(), work.depth());
-    work.template finish<G::kRows, G::kColumns, G::kBlockThreads>(shared_memory<typename G::Acc>(),
-                                                                  0, 0);
+    constexpr int kPack = kResultPack<T, kPass>;
+    if (params.geometry.targets.value % kPack == 0) return finish_tile<G, kPack>(work);
+    finish_tile<G, 1>(work);
   }
 }
 
-// For launch_gemm.
-template <template <class> class Arithmetic, Engine kItsEngine>
-struct GemmKernels {
-  static constexpr Engine kEngine = kItsEngine;
-
-  template <class T, int kTile, Pass kPass>
-  static auto get() {
-    return gemm<Arithmetic, T, kTile, kPass>;
-  }
-};
+template <template <class> class Arithmetic, Engine kEngine>
+void launch_gemm(const Job& job) {
+  with_gemm_kernel<kEngine>(job, [&]<class T, int kTile, Pass kPass>() {
+    launch(kGemmTiles[kTile].algorithm(), gemm<Arithmetic, T, kTile, kPass>, gemm_launch(job),
+           gemm_params(job));
+  });
+}
 
 }  // namespace jaxconv::cuda

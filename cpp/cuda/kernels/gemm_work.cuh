@@ -8,22 +8,24 @@
 
 #include <ptx.cuh>
 
+#include "cuda/gemm_shape.h"
+#include "cuda/kernels/finisher.cuh"
+#include "cuda/kernels/kernels.h"
 #include "cuda/kernels/operands.cuh"
-#include "cuda/kernels/pack.cuh"
 #include "cuda/kernels/tables.h"
-#include "cuda/launch.h"
-#include "cuda/plan.h"
 
 namespace jaxconv::cuda {
 
 struct GemmParams {
   const void* a;
   const void* b;
-  Epilogue epilogue;
+  Results results;
   Geometry geometry;
+  Divisor tap_rows;
   int a_access;
   int b_access;
   int split_depth;
+  int first_split;
   int tiles;
   // Tiles, the fastest-varying first: neighbours read the same pixels, and find them in L2.
   Divisor column_tiles;
@@ -33,35 +35,32 @@ struct GemmParams {
   Divisor replicas;
 };
 
-inline GemmParams gemm_params(const Call& call, const Plan& plan) {
-  const Problem& problem = call.problem;
-  const GemmTile& tile = kGemmTiles[plan.shape];
-  const Geometry geometry(problem, TapOrder::kAsStored);
+inline GemmParams gemm_params(const Job& job) {
+  const GemmShape shape(job.call.problem, kGemmTiles[job.plan.shape]);
+  const Problem& problem = shape.problem;
   const int64_t element_bytes = bytes_of(problem.type);
-  const int64_t filter_rows = int64_t{geometry.taps} * geometry.sources.value;
-  const bool is_wgrad = problem.pass == Pass::kWgrad;
-  const int64_t depth = is_wgrad ? ceil_div(geometry.positions, plan.splits) : filter_rows;
-  return {.a = call.a,
-          .b = call.b,
-          .epilogue = call.epilogue,
-          .geometry = geometry,
-          .a_access = access_elements(geometry.sources.value, element_bytes),
+  return {.a = job.call.a,
+          .b = job.call.b,
+          .results = Results(job.call),
+          .geometry = shape.geometry,
+          .tap_rows = Divisor(shape.tap_rows),
+          .a_access = access_elements(shape.geometry.sources.value, element_bytes),
           .b_access = access_elements(problem.group_outputs, element_bytes),
-          .split_depth = static_cast<int>(round_up(depth, kDepthBytes / element_bytes)),
-          .tiles = static_cast<int>(plan.tiles),
-          .column_tiles = Divisor(ceil_div(geometry.targets.value, tile.columns)),
+          .split_depth =
+              static_cast<int>(round_up(ceil_div(shape.depth, job.all_splits()), shape.step_depth)),
+          .first_split = job.first_split(),
+          .tiles = static_cast<int>(job.plan.tiles),
+          .column_tiles = Divisor(shape.column_tiles),
           .groups = Divisor(problem.groups),
-          .phases = Divisor(geometry.phases),
-          .row_tiles = Divisor(ceil_div(is_wgrad ? filter_rows : geometry.positions, tile.rows)),
+          .phases = Divisor(shape.geometry.phases),
+          .row_tiles = Divisor(shape.row_tiles),
           .replicas = Divisor(problem.replicas)};
 }
 
-// Sums in shared memory, in rows of kColumns. Runs of 8 are permuted within a row, so that a warp's
-// stores spread over the banks.
-template <int kColumns>
-JAXCONV_DEVICE int sum_index(int row, int column) {
-  return row * kColumns + (column ^ (row & 3) << 3);
-}
+// The sums that a thread stores at once. wgrad's are mostly partial, and so as wide as they come.
+template <class T, Pass kPass>
+inline constexpr int kResultPack =
+    kAccessBytes / (sizeof(T) == 1 || kPass == Pass::kWgrad ? sizeof(Accumulator<T>) : sizeof(T));
 
 template <class T, int kTile, Pass kPass>
 class GemmWork {
@@ -72,16 +71,20 @@ class GemmWork {
         geometry_(params.geometry),
         column_(params.column_tiles.pop(tile) * kColumns),
         group_(params.groups.pop(tile)),
-        phase_(phase_of(params.geometry, params.phases.pop(tile))),
+        phase_(pop_phase(params, tile)),
         row_(params.row_tiles.pop(tile) * kRows),
         replica_(params.replicas.pop(tile)),
         split_(tile) {}
 
+  JAXCONV_DEVICE const Phase& phase() const { return phase_; }
+  JAXCONV_DEVICE int group() const { return group_; }
+  JAXCONV_DEVICE int replica() const { return static_cast<int>(replica_); }
   JAXCONV_DEVICE int row() const { return row_; }
   JAXCONV_DEVICE int column() const { return column_; }
 
   JAXCONV_DEVICE int first_depth() const {
-    const int64_t skipped = kPass == Pass::kWgrad ? int64_t{split_} * params_.split_depth : 0;
+    const int64_t skipped =
+        kPass == Pass::kWgrad ? int64_t{params_.first_split + split_} * params_.split_depth : 0;
     return skipped < whole_depth() ? static_cast<int>(skipped) : whole_depth();
   }
 
@@ -108,60 +111,57 @@ class GemmWork {
     }
   }
 
-  // kThreads threads finish the part of the tile that starts at (row, column) and that `sums`
-  // holds, in 16 bytes at a time where the channels allow it.
-  template <int kPartRows, int kPartColumns, int kThreads>
-  JAXCONV_DEVICE void finish(const Accumulator<T>* sums, int row, int column) const {
-    constexpr int kPack = kAccessBytes / (sizeof(T) == 1 ? sizeof(int32_t) : sizeof(T));
-    if (targets() % kPack == 0) {
-      finish_packs<kPartRows, kPartColumns, kThreads, kPack>(sums, row_ + row, column_ + column);
+  // m and n count the rows and columns of the tile.
+
+  JAXCONV_DEVICE bool has_column(int n) const { return column_ + n < targets(); }
+
+  // The pixel, or the row of w, that holds a row's sums; negative if there is none.
+  JAXCONV_DEVICE int result_line(int m) const {
+    int row = row_ + m;
+    if constexpr (kPass == Pass::kWgrad) {
+      const int source = params_.tap_rows.pop(row);
+      const int sources = geometry_.sources.value;
+      return row < geometry_.taps && source < sources ? row * sources + source : -1;
+    } else if constexpr (kPass == Pass::kDgrad) {
+      return phase_.target_pixel(nth_position(geometry_, row));
     } else {
-      finish_packs<kPartRows, kPartColumns, kThreads, 1>(sums, row_ + row, column_ + column);
+      return row < geometry_.positions ? row : -1;
     }
+  }
+
+  JAXCONV_DEVICE int64_t result_index(int line, int n) const {
+    const int64_t first =
+        kPass == Pass::kWgrad
+            ? (int64_t{split_} * params_.replicas.value + replica_) * geometry_.filter_size
+            : replica_ * geometry_.target_size;
+    return line < 0 ? -1 : first + channel(n) + int64_t{line} * geometry_.target_channels;
+  }
+
+  template <int kPack>
+  JAXCONV_DEVICE auto finisher(int n) const {
+    return Finisher<T, kPack, kPass != Pass::kWgrad>(params_.results, replica_, channel(n));
   }
 
  private:
   static constexpr int kRows = kGemmTiles[kTile].rows;
   static constexpr int kColumns = kGemmTiles[kTile].columns;
 
-  JAXCONV_DEVICE static Phase phase_of(const Geometry& geometry, int index) {
-    return kPass == Pass::kDgrad ? Phase(geometry, index) : Phase(geometry);
+  // Phases differ in their taps. They rotate from row to row, so that a persistent block gets all.
+  JAXCONV_DEVICE static Phase pop_phase(const GemmParams& params, int& tile) {
+    if constexpr (kPass == Pass::kDgrad) {
+      int rotated = params.phases.pop(tile);
+      rotated += tile;
+      return Phase(params.geometry, params.phases.pop(rotated));
+    } else {
+      return Phase(params.geometry);
+    }
   }
 
   JAXCONV_DEVICE int targets() const { return geometry_.targets.value; }
-  JAXCONV_DEVICE int filter_rows() const { return phase_.tap_count() * geometry_.sources.value; }
+  JAXCONV_DEVICE int channel(int n) const { return group_ * targets() + column_ + n; }
   JAXCONV_DEVICE int whole_depth() const {
-    return kPass == Pass::kWgrad ? geometry_.positions : filter_rows();
-  }
-
-  // Where the result holds a row of the whole product, or negative if nowhere.
-  JAXCONV_DEVICE int64_t row_index(int row) const {
-    if constexpr (kPass == Pass::kWgrad) {
-      const int64_t filter =
-          (int64_t{split_} * params_.replicas.value + replica_) * geometry_.filter_size;
-      return row < filter_rows() ? filter + int64_t{row} * geometry_.filter_columns : -1;
-    } else {
-      const int64_t pixel = phase_.target_pixel(nth_position(geometry_, row));
-      return pixel < 0 ? -1 : replica_ * geometry_.target_size + pixel * geometry_.target_channels;
-    }
-  }
-
-  template <int kPartRows, int kPartColumns, int kThreads, int kPack>
-  JAXCONV_DEVICE void finish_packs(const Accumulator<T>* sums, int row, int column) const {
-    constexpr int kRowPacks = kPartColumns / kPack;
-    static_assert(kThreads % kRowPacks == 0);
-    const int thread = thread_index() % kThreads;
-    const int n = thread % kRowPacks * kPack;
-    if (column + n >= targets()) return;
-    const int channel = group_ * targets() + column + n;
-    JAXCONV_NO_UNROLL
-    for (int m = thread / kRowPacks; m < kPartRows; m += kThreads / kRowPacks) {
-      const int64_t index = row_index(row + m);
-      if (index < 0) continue;
-      finish_pack<T, kPass != Pass::kWgrad>(
-          params_.epilogue, index + channel, replica_ * geometry_.target_channels + channel,
-          load<Pack<Accumulator<T>, kPack>>(sums + sum_index<kPartColumns>(m, n)));
-    }
+    return kPass == Pass::kWgrad ? geometry_.positions
+                                 : phase_.tap_count() * params_.tap_rows.value;
   }
 
   const GemmParams& params_;
@@ -174,23 +174,24 @@ class GemmWork {
   int split_;
 };
 
-// Launches the kernel that Kernels::get<T, kTile, kPass>() gives, for the tiles of
-// Kernels::kEngine.
-template <class Kernels>
-void launch_gemm(const Call& call, const Plan& plan, cudaStream_t stream) {
-  const GemmParams params = gemm_params(call, plan);
-  with_type_and_row<std::size(kGemmTiles)>(
-      call.problem.type, plan.shape, [&]<class T, int kTile>() {
-        constexpr GemmTile kShape = kGemmTiles[kTile];
-        if constexpr (kShape.engine == Kernels::kEngine && kShape.takes(sizeof(T))) {
-          const Pass pass = call.problem.pass;
-          launch(kShape.algorithm(),
-                 pass == Pass::kFprop   ? Kernels::template get<T, kTile, Pass::kFprop>()
-                 : pass == Pass::kDgrad ? Kernels::template get<T, kTile, Pass::kDgrad>()
-                                        : Kernels::template get<T, kTile, Pass::kWgrad>(),
-                 {plan.blocks, kShape.threads(), kShape.shared_bytes(), stream}, params);
-        }
-      });
+inline Launch gemm_launch(const Job& job) {
+  const GemmTile& tile = kGemmTiles[job.plan.shape];
+  return {job.plan.blocks, tile.threads(), tile.shared_bytes(), job.stream};
+}
+
+// Calls body.operator()<T, kTile, kPass>() for a job whose tile is one of kEngine's.
+template <Engine kEngine, class Body>
+void with_gemm_kernel(const Job& job, const Body& body) {
+  const Problem& problem = job.call.problem;
+  with_type_and_row<std::size(kGemmTiles)>(problem.type, job.plan.shape, [&]<class T, int kTile>() {
+    if constexpr (kGemmTiles[kTile].engine == kEngine && kGemmTiles[kTile].takes(sizeof(T))) {
+      switch (problem.pass) {
+        case Pass::kFprop: return body.template operator()<T, kTile, Pass::kFprop>();
+        case Pass::kDgrad: return body.template operator()<T, kTile, Pass::kDgrad>();
+        case Pass::kWgrad: return body.template operator()<T, kTile, Pass::kWgrad>();
+      }
+    }
+  });
 }
 
 }  // namespace jaxconv::cuda

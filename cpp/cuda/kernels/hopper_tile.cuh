@@ -10,14 +10,12 @@
 
 namespace jaxconv::cuda {
 
-// Like SharedTile, for 16-bit elements.
+// It counts in 16-bit values. A float32 is two of them, and its rows run along the depth.
 template <int kExtent, bool kAlongDepth>
 struct HopperTile {
   static constexpr bool kRowsAlongDepth = kAlongDepth;
   static constexpr int kDepth = kDepthBytes / 2;
-  static constexpr int kRows = kAlongDepth ? kExtent : kDepth;
   static constexpr int kChunk = kAccessBytes / 2;
-  static constexpr int kRowChunks = (kAlongDepth ? kDepth : kExtent) / kChunk;
   static constexpr int kSize = kExtent * kDepth;
   static constexpr int kPanelSize = kDepth * kDepth;
   static_assert(kExtent % kDepth == 0);
@@ -26,20 +24,17 @@ struct HopperTile {
     return column / kDepth * kPanelSize + row * kDepth + (column % kDepth ^ row % 8 * kChunk);
   }
 
-  // Shifts are by whole swizzles of 8 rows.
-  JAXCONV_SHARED static constexpr int shifted(int own, int shift) { return own + shift; }
-
   // Describes the part that starts at `result`, a multiple of 64, and `depth`, a multiple of 16.
   // `address` is the tile's, in shared memory.
   JAXCONV_SHARED static constexpr uint64_t descriptor(uint32_t address, int result, int depth) {
-    constexpr uint64_t kLeadingOffset =
+    constexpr uint32_t kLeadingOffset =
         kAlongDepth ? kAccessBytes : 2 * kPanelSize;   // unused, or to the next panel
     constexpr uint64_t kStrideOffset = kSwizzleBytes;  // to the next 8 rows
     constexpr uint64_t kSwizzle128 = 1;
-    const uint32_t start =
-        address + 2 * (kAlongDepth ? index(result, depth) : index(depth, result));
-    return (start & 0x3ffffU) >> 4U | kLeadingOffset >> 4U << 16U | kStrideOffset >> 4U << 32U |
-           kSwizzle128 << 62U;
+    // The part is added last, so that unrolled loops work out the rest once.
+    const uint32_t origin = (address & 0x3ffffU) >> 4U | kLeadingOffset >> 4U << 16U;
+    const uint32_t part = (kAlongDepth ? index(result, depth) : index(depth, result)) / kChunk;
+    return (origin + part) | kStrideOffset >> 4U << 32U | kSwizzle128 << 62U;
   }
 };
 

@@ -15,13 +15,13 @@ class FmaCores {
 
   JAXCONV_DEVICE void multiply(typename G::A a, typename G::B b) {
     JAXCONV_NO_UNROLL
-    for (int k = 0; k < G::A::kDepth; k += kRun) {
-      Acc left[kOwnRows][kRun];
-      Acc right[kOwnColumns][kRun];
+    for (int k = 0; k < G::A::kDepth; k += kLoad) {
+      Acc left[kOwnRows][kLoad];
+      Acc right[kOwnColumns][kLoad];
       load_runs(left, a, k, own_row);
       load_runs(right, b, k, own_column);
       JAXCONV_UNROLL
-      for (int i = 0; i < kRun; ++i) {
+      for (int i = 0; i < kLoad; ++i) {
         JAXCONV_UNROLL
         for (int m = 0; m < kOwnRows; ++m) {
           JAXCONV_UNROLL
@@ -43,15 +43,15 @@ class FmaCores {
  private:
   using T = typename G::T;
   using Acc = typename G::Acc;
-  static constexpr int kRun = sizeof(T) == 8 ? 2 : 4;  // elements per load
+  static constexpr int kLoad = sizeof(T) == 8 ? 2 : 4;  // elements per load
   static constexpr int kOwnRows = G::kWarpRows / 8;
   static constexpr int kOwnColumns = G::kWarpColumns / 4;
-  static_assert(kOwnRows % kRun == 0 && kOwnColumns % kRun == 0);
+  static_assert(kOwnRows % kLoad == 0 && kOwnColumns % kLoad == 0);
 
   // Lanes take turns by whole loads: single results if rows run along the depth, and else runs.
   template <class Tile, int kLanes>
   JAXCONV_DEVICE static int own(int lane, int n) {
-    constexpr int kTurn = Tile::kRowsAlongDepth ? 1 : kRun;
+    constexpr int kTurn = Tile::kRowsAlongDepth ? 1 : kLoad;
     return (n / kTurn * kLanes + lane) * kTurn + n % kTurn;
   }
   JAXCONV_DEVICE static int own_row(int m) {
@@ -62,15 +62,15 @@ class FmaCores {
   }
 
   template <int kCount, class Tile, class Own>
-  JAXCONV_DEVICE static void load_runs(Acc (&values)[kCount][kRun], Tile tile, int depth,
+  JAXCONV_DEVICE static void load_runs(Acc (&values)[kCount][kLoad], Tile tile, int depth,
                                        Own own_result) {
     JAXCONV_UNROLL
     for (int n = 0; n < kCount; ++n) {
-      const int first = Tile::kRowsAlongDepth ? n : n / kRun * kRun;
-      const auto run = widened<T, kRun>(load_shared<Stored<T, kRun>>(
+      const int first = Tile::kRowsAlongDepth ? n : n / kLoad * kLoad;
+      const auto run = widened<T, kLoad>(load_shared<Stored<T, kLoad>>(
           tile.data + Tile::index_of(own_result(first), depth + n - first)));
       JAXCONV_UNROLL
-      for (int i = 0; i < kRun; ++i) {
+      for (int i = 0; i < kLoad; ++i) {
         (Tile::kRowsAlongDepth ? values[n][i] : values[first + i][n - first]) = run.at[i];
       }
     }
@@ -81,8 +81,6 @@ class FmaCores {
 
 }  // namespace
 
-void implicit_gemm(const Call& call, const Plan& plan, cudaStream_t stream) {
-  launch_gemm<GemmKernels<FmaCores, Engine::kFma>>(call, plan, stream);
-}
+void implicit_gemm(const Job& job) { launch_gemm<FmaCores, Engine::kFma>(job); }
 
 }  // namespace jaxconv::cuda

@@ -18,7 +18,7 @@ __global__ void __launch_bounds__(kThreads) combine(const __grid_constant__ Logi
 
 }  // namespace
 
-void logical(const Logical& job, cudaStream_t stream) {
+void logical(const Logical& job, Stream stream) {
   constexpr int64_t kMaxBlocks = 4096;  // beyond them, blocks loop
   if (job.size == 0) return;
   launch("the boolean kernel", combine,

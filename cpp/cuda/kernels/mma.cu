@@ -7,8 +7,9 @@
 namespace jaxconv::cuda {
 namespace {
 
-// A quad is 16 results over this depth, in four registers: register i has the results' half i % 2
-// and the depth's half i / 2. It is one fragment of A, or two of B.
+// A quad is 16 results over this depth, in four registers: one fragment of A, or two of B. mma
+// wants a fragment in neighbouring registers, so A's alternate between the halves of the results,
+// and B's between the halves of the depth. Any other order costs a move per register.
 template <class T>
 constexpr int kQuadDepth = sizeof(T) == 2 ? 16 : 8;
 
@@ -22,14 +23,15 @@ class TensorCores {
     for (int k = 0; k < G::A::kDepth; k += kQuadDepth<T>) {
       Register right[kColumnQuads][4];
       JAXCONV_UNROLL
-      for (int n = 0; n < kColumnQuads; ++n) load_quad(right[n], b, G::warp_column(), 16 * n, k);
+      for (int n = 0; n < kColumnQuads; ++n)
+        load_quad<false>(right[n], b, G::warp_column(), 16 * n, k);
       JAXCONV_UNROLL
       for (int m = 0; m < kRowQuads; ++m) {
         Register left[4];
-        load_quad(left, a, G::warp_row(), 16 * m, k);
+        load_quad<true>(left, a, G::warp_row(), 16 * m, k);
         JAXCONV_UNROLL
         for (int n = 0; n < 2 * kColumnQuads; ++n) {
-          accumulate(sums_[m][n], left, right[n / 2][n % 2], right[n / 2][n % 2 + 2]);
+          accumulate(sums_[m][n], left, right[n / 2][n % 2 * 2], right[n / 2][n % 2 * 2 + 1]);
         }
       }
     }
@@ -61,24 +63,28 @@ class TensorCores {
   JAXCONV_DEVICE static int lane() { return thread_index() % kWarpSize; }
 
   // The quad is at `result` and `depth`, both constants, within the warp's part from `first`.
-  template <class Tile>
+  template <bool kIsA, class Tile>
   JAXCONV_DEVICE static void load_quad(Register (&quad)[4], Tile tile, int first, int result,
                                        int depth) {
     const auto at = [&](int own, int result_shift, int depth_shift) {
       return tile.data +
              Tile::shifted(own, Tile::index_of(result + result_shift, depth + depth_shift));
     };
+    const auto result_of = [](int i) { return (kIsA ? i % 2 : i / 2) * 8; };
+    const auto depth_of = [](int i) { return (kIsA ? i / 2 : i % 2) * (kQuadDepth<T> / 2); };
+    const int matrix = lane() / 8;
     if constexpr (sizeof(T) <= 4 && Tile::kRowsAlongDepth) {
       // ldmatrix moves pairs of 16-bit values, so it moves whole float32s too.
-      const int own = Tile::index_of(first + lane() % 16, lane() / 16 * kQuadDepth<T> / 2);
+      const int own = Tile::index_of(first + result_of(matrix) + lane() % 8, depth_of(matrix));
       load_matrices<false>(quad, at(own, 0, 0));
     } else if constexpr (sizeof(T) == 2) {
-      const int own = Tile::index_of(first + (lane() & 8), lane() % 8 + lane() / 16 * 8);
+      const int own = Tile::index_of(first + result_of(matrix), depth_of(matrix) + lane() % 8);
       load_matrices<true>(quad, at(own, 0, 0));
     } else {
       const int own = Tile::index_of(first + lane() / 4, lane() % 4);
       JAXCONV_UNROLL
-      for (int i = 0; i < 4; ++i) quad[i] = load_shared<Register>(at(own, i % 2 * 8, i / 2 * 4));
+      for (int i = 0; i < 4; ++i)
+        quad[i] = load_shared<Register>(at(own, result_of(i), depth_of(i)));
     }
     if constexpr (std::is_same_v<T, float>) {
       JAXCONV_UNROLL
@@ -101,8 +107,6 @@ class TensorCores {
 
 }  // namespace
 
-void mma(const Call& call, const Plan& plan, cudaStream_t stream) {
-  launch_gemm<GemmKernels<TensorCores, Engine::kMma>>(call, plan, stream);
-}
+void mma(const Job& job) { launch_gemm<TensorCores, Engine::kMma>(job); }
 
 }  // namespace jaxconv::cuda

@@ -64,6 +64,11 @@ struct Windows {
     return {static_cast<int>(row.pixel + column.pixel), column.channel, exists};
   }
 
+  // The columns from this one on that differ only in their offset.
+  JAXCONV_DEVICE int run_from(const Column& column) const {
+    return geometry.sources.value - column.channel;
+  }
+
   static constexpr int kFarOutside = -(1 << 30);
 
   const T* data;
@@ -96,21 +101,29 @@ struct Matrix {
 template <class T>
 struct TransposedFilter {
   using Row = int;
-  using Column = int;  // an index into w, or negative
+  struct Column {
+    int tap_start;  // an index into w, or negative
+    int channel;
+  };
 
   JAXCONV_DEVICE Row row(int index) const { return index; }
 
   JAXCONV_DEVICE Column column(int index) const {
-    if (index >= phase.tap_count() * geometry.sources.value) return -kAccessBytes;
     const int channel = geometry.sources.pop(index);
+    if (index >= phase.tap_count()) return {-1, channel};
     int tap[kTunedRank];
     JAXCONV_UNROLL
     for (int i = kTunedRank - 1; i >= 0; --i) tap[i] = phase.taps(i).pop(index);
-    return phase.filter_tap(tap) * geometry.targets.value * geometry.filter_columns + channel;
+    return {phase.filter_tap(tap) * geometry.targets.value * geometry.filter_columns, channel};
   }
 
-  JAXCONV_DEVICE Place place(Row row, Column column) const {
-    return {row, column, row < geometry.targets.value && column >= 0};
+  JAXCONV_DEVICE Place place(Row row, const Column& column) const {
+    const bool exists = row < geometry.targets.value && column.tap_start >= 0;
+    return {row, (column.tap_start < 0 ? 0 : column.tap_start) + column.channel, exists};
+  }
+
+  JAXCONV_DEVICE int run_from(const Column& column) const {
+    return geometry.sources.value - column.channel;
   }
 
   const T* data;

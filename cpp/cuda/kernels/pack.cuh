@@ -1,4 +1,4 @@
-// Neighbouring channels that move in one access, and the epilogue on them.
+// Neighbouring channels that move in one access.
 #pragma once
 
 #include <ptx.cuh>
@@ -43,39 +43,18 @@ JAXCONV_DEVICE Pack<Accumulator<T>, kCount> load_pack(const T* from, bool valid 
   return widened<T, kCount>(stored);
 }
 
-template <class Result, bool kActivates, class Acc, int kCount>
-JAXCONV_DEVICE void store_pack_as(const Epilogue& epilogue, int64_t index,
-                                  Pack<Acc, kCount> value) {
-  if (epilogue.c) {
-    const auto c = load_pack<kCount>(static_cast<const Result*>(epilogue.c) + index);
-    JAXCONV_UNROLL
-    for (int i = 0; i < kCount; ++i) value.at[i] += Acc(epilogue.beta) * c.at[i];
-  }
-  if (kActivates && epilogue.activation != Activation::kNone) {
-    JAXCONV_UNROLL
-    for (Acc& each : value.at) each = activate(epilogue.activation, each);
-  }
-  Pack<Result, kCount> result;
+template <class T, class Acc, int kCount>
+JAXCONV_DEVICE void store_pack(T* to, const Pack<Acc, kCount>& wide) {
+  Stored<T, kCount> stored;
   JAXCONV_UNROLL
-  for (int i = 0; i < kCount; ++i) result.at[i] = from_accumulator<Result>(value.at[i]);
-  store(static_cast<Result*>(epilogue.result) + index, result);
-}
-
-// Finishes the sums for the result's elements from `index`, and the bias's from `channel`.
-// wgrad has no bias and no activation, and leaves out their code with kActivates.
-template <class T, bool kActivates = true, int kCount>
-JAXCONV_DEVICE void finish_pack(const Epilogue& epilogue, int64_t index, int64_t channel,
-                                Pack<Accumulator<T>, kCount> sums) {
-  using Acc = Accumulator<T>;
-  const auto alpha = Acc(epilogue.alpha);
-  const auto* bias = kActivates ? static_cast<const Acc*>(epilogue.bias) : nullptr;
-  JAXCONV_UNROLL
-  for (int i = 0; i < kCount; ++i) sums.at[i] = alpha * sums.at[i] + (bias ? bias[channel + i] : 0);
-  if constexpr (sizeof(T) == 2) {
-    if (epilogue.type != DType::kFloat32)
-      return store_pack_as<T, kActivates>(epilogue, index, sums);
+  for (int i = 0; i < kCount; i += kInPairs<T, kCount> ? 2 : 1) {
+    if constexpr (kInPairs<T, kCount>) {
+      stored.at[i / 2] = narrow_pair<T>(wide.at[i], wide.at[i + 1]);
+    } else {
+      stored.at[i] = from_accumulator<T>(wide.at[i]);
+    }
   }
-  store_pack_as<Acc, kActivates>(epilogue, index, sums);
+  store(to, stored);
 }
 
 }  // namespace jaxconv::cuda

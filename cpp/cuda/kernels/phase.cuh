@@ -53,6 +53,10 @@ class Phase {
     return tap;
   }
 
+  JAXCONV_DEVICE int target_coordinate(int axis, const Position& position) const {
+    return position.at[axis] * geometry_.axes[axis].target_step + at_[axis];
+  }
+
   // The target's pixel for a position, or -1 if it has none in this phase.
   JAXCONV_DEVICE int target_pixel(const Position& position) const {
     bool exists = position.sample < geometry_.batch;
@@ -60,7 +64,7 @@ class Phase {
     JAXCONV_UNROLL
     for (int i = 0; i < kTunedRank; ++i) {
       const Slide& axis = geometry_.axes[i];
-      const int coordinate = position.at[i] * axis.target_step + at_[i];
+      const int coordinate = target_coordinate(i, position);
       exists &= coordinate < axis.target;
       pixel = pixel * axis.target + coordinate;
     }

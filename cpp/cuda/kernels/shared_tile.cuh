@@ -1,9 +1,8 @@
-// One stage of one GEMM operand in shared memory, and the copies that fill it.
+// One stage of one GEMM operand in shared memory.
 #pragma once
 
 #include <ptx.cuh>
 
-#include "cuda/kernels/operands.cuh"
 #include "cuda/tiles.h"
 
 namespace jaxconv::cuda {
@@ -40,66 +39,6 @@ struct SharedTile {
   }
 
   const T* data;
-};
-
-// A thread copies the same chunk of several rows.
-template <class Tile, int kBlockThreads, class Operand>
-class Loader {
- public:
-  JAXCONV_DEVICE Loader(const Operand& operand, int first_result)
-      : operand_(operand), first_result_(first_result) {
-    if constexpr (Tile::kRowsAlongDepth) place_rows(first_result);
-  }
-
-  template <class T>
-  JAXCONV_DEVICE void fill(T* stage, int first_depth) {
-    if constexpr (!Tile::kRowsAlongDepth) place_rows(first_depth);
-    const int first_column = Tile::kRowsAlongDepth ? first_depth : first_result_;
-    const int bytes = operand_.access * static_cast<int>(sizeof(T));
-    if (bytes == kAccessBytes) return copy<kAccessBytes>(stage, first_column);
-    if constexpr (sizeof(T) <= 2) {
-      if (bytes < 4) return copy<sizeof(T)>(stage, first_column);
-    }
-    if constexpr (sizeof(T) <= 4) {
-      if (bytes == 4) return copy<4>(stage, first_column);
-    }
-    copy<8>(stage, first_column);
-  }
-
- private:
-  static constexpr int kRowStep = kBlockThreads / Tile::kRowChunks;
-  static constexpr int kCopies = Tile::kRows / kRowStep;
-  static_assert(kBlockThreads % Tile::kRowChunks == 0 && Tile::kRows % kRowStep == 0);
-
-  JAXCONV_DEVICE static int own_row(int copy) {
-    return thread_index() / Tile::kRowChunks + copy * kRowStep;
-  }
-
-  JAXCONV_DEVICE void place_rows(int first) {
-    JAXCONV_UNROLL
-    for (int i = 0; i < kCopies; ++i) rows_[i] = operand_.row(first + own_row(i));
-  }
-
-  template <int kBytes, class T>
-  JAXCONV_DEVICE void copy(T* stage, int first_column) const {
-    const int chunk = thread_index() % Tile::kRowChunks * Tile::kChunk;
-    const int own = Tile::index(own_row(0), chunk);
-    JAXCONV_NO_UNROLL
-    for (int piece = 0; piece < Tile::kChunk; piece += kBytes / sizeof(T)) {
-      const auto column = operand_.column(first_column + chunk + piece);
-      JAXCONV_UNROLL
-      for (int i = 0; i < kCopies; ++i) {
-        const Place place = operand_.place(rows_[i], column);
-        copy_async<kBytes>(stage + piece + Tile::shifted(own, Tile::index(i * kRowStep, 0)),
-                           nth_line(operand_.data + place.offset, place.line, operand_.pitch),
-                           place.exists);
-      }
-    }
-  }
-
-  const Operand& operand_;
-  int first_result_;
-  typename Operand::Row rows_[kCopies];
 };
 
 }  // namespace jaxconv::cuda

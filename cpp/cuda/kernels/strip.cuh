@@ -10,8 +10,6 @@
 
 namespace jaxconv::cuda {
 
-inline constexpr int kRowAxis = kTunedRank - 1;
-
 template <class Element, int kIndex>
 struct UnitOf {
   using T = Element;

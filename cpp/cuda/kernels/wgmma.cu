@@ -1,165 +1,189 @@
-// The implicit GEMM on Hopper's warpgroup instructions, which read their operands from shared
-// memory and run while the threads that issued them go on to copy.
+// The implicit GEMM on Hopper. One thread has the copy engine gather the windows into a ring of
+// stages, and two warpgroups multiply them straight from there.
 //
-// Blocks are persistent: each takes every block_count()-th tile, and stores one tile's sums while
-// the next one's first copies are in flight.
-#include <ptx.cuh>
+// Blocks are persistent: each takes every block_count()-th tile, and the copies run on into the
+// next tile while the last one's sums are stored.
+#include <hopper.cuh>
 
-#include "cuda/kernels/gemm_work.cuh"
 #include "cuda/kernels/hopper_tile.cuh"
-#include "cuda/kernels/kernels.h"
-#include "cuda/kernels/shared_tile.cuh"
+#include "cuda/kernels/transpose.cuh"
+#include "cuda/kernels/wgmma_producer.cuh"
 
 namespace jaxconv::cuda {
 namespace {
 
+constexpr int kProducerRegisters = 40;
+constexpr int kConsumerRegisters = 232;
+
+// A slab row's runs of 4 sums: the even ones, and then the odd ones. They are permuted further, so
+// that neither the fragments that go in nor the packs that come out meet in a bank.
+JAXCONV_DEVICE unsigned slab_index(unsigned row, unsigned column) {
+  const unsigned odd = column / 4 % 2;
+  return row * kSlabColumns + odd * 32 + (column / 8 ^ row % 4 ^ odd * 4) * 4 + column % 4;
+}
+
 template <class T, int kTile, Pass kPass>
-class Warpgroups {
+class Consumer {
  public:
-  static constexpr int kThreads = kGemmTiles[kTile].threads();
+  using Work = GemmWork<T, kTile, kPass>;
 
-  JAXCONV_DEVICE explicit Warpgroups(const GemmParams& params) : params_(params) {
-    auto* const start = shared_memory<uint8_t>();
-    stages_ = reinterpret_cast<T*>(start + (0U - shared_address(start)) % kSwizzleBytes);
-  }
+  JAXCONV_DEVICE Consumer(const Ring<kTile>& ring, int index) : ring_(ring), index_(index) {}
 
-  JAXCONV_DEVICE void run() {
-    const auto tiles = static_cast<unsigned>(params_.tiles);
-    const auto blocks = static_cast<unsigned>(block_count());
+  // `ordinal` counts the block's tiles.
+  JAXCONV_DEVICE void take_tile(const Work& work, unsigned ordinal) {
+    const unsigned first = step_;
+    step_ += (work.depth() + kDepth - 1) / kDepth;
+    if (kTakesTurns && static_cast<int>(ordinal % 2) != index_) return;
+
+    float sums[kBands * kBandSums] = {};
+    ring_.wait_for_turn(ordinal);
     JAXCONV_NO_UNROLL
-    for (unsigned tile = block_index();; tile += blocks) {
-      // The turn after the last tile only stores it.
-      const Work work(params_, static_cast<int>(tile < tiles ? tile : 0));
-      const int steps = tile < tiles ? (work.depth() + kDepth - 1) / kDepth : 0;
-      const auto a = work.a();
-      const auto b = work.b();
-      Loader<A, kThreads, decltype(work.a())> a_loader(a, work.row());
-      Loader<B, kThreads, decltype(work.b())> b_loader(b, work.column());
-      const auto copy = [&](int step) {
-        if (step < steps) {
-          a_loader.fill(stage(step), work.first_depth() + step * kDepth);
-          b_loader.fill(stage(step) + A::kSize, work.first_depth() + step * kDepth);
-        }
-        commit_copies();
-      };
-
-      JAXCONV_NO_UNROLL
-      for (int step = 0; step < kAhead; ++step) copy(step);
-      if (tile >= blocks) store(Work(params_, static_cast<int>(tile - blocks)));
-      if (tile >= tiles) return;
-
-      clear();
-      JAXCONV_NO_UNROLL
-      for (int step = 0; step < steps; ++step) {
-        wait_for_copies<kAhead - 1>();
-        publish_to_warpgroups();
-        block_barrier();  // this step has landed, and every warp is done with the one before last
-        multiply(stage(step));
-        copy(step + kAhead);
-        warpgroup_wait<1>(sums_);
-      }
-      warpgroup_wait<0>(sums_);
-      block_barrier();  // the stages are free again
+    for (unsigned step = first; step != step_; ++step) {
+      ring_.wait_until_filled(step);
+      multiply(sums, shared_address(ring_.stage(step)));
+      warpgroup_wait<1>(sums);
+      if (step != first) ring_.release(step - 1);
     }
+    ring_.end_turn(ordinal);
+    warpgroup_wait<0>(sums);
+    if (step_ != first) ring_.release(step_ - 1);
+    finish(work, sums);
   }
 
  private:
+  static constexpr bool kTakesTurns = Ring<kTile>::kTakesTurns;
   static constexpr int kRows = kGemmTiles[kTile].rows;
   static constexpr int kColumns = kGemmTiles[kTile].columns;
-  static constexpr int kStages = kGemmTiles[kTile].stages;
-  using Work = GemmWork<T, kTile, kPass>;
-  using A = HopperTile<kRows, kPass != Pass::kWgrad>;
-  using B = HopperTile<kColumns, kPass == Pass::kDgrad>;
-
-  static constexpr int kDepth = A::kDepth;
-  static constexpr int kAhead = kStages - 2;  // two stages are being multiplied
-  static constexpr int kBands =
-      kRows / 64 / (kThreads / kWarpgroupSize);  // of 64 rows, per warpgroup
+  static constexpr int kDepth = kDepthBytes / sizeof(T);
+  static constexpr int kBands = kRows / kPanel / (kTakesTurns ? 1 : 2);  // of 64 rows
   static constexpr int kBandSums = kColumns / 2;
-  static_assert(sizeof(T) == 2 && kAhead >= 1 && kBands >= 1);
-  static_assert(kThreads / A::kRowChunks % 8 == 0 && kThreads / B::kRowChunks % 8 == 0,
-                "a thread's copies are whole swizzles apart");
+  using A = HopperTile<kRows, kPass != Pass::kWgrad>;
+  using B = HopperTile<kColumns, kRowsOfBAlongDepth<T, kPass>>;
+  using Sums = float[kBands * kBandSums];
 
-  JAXCONV_DEVICE T* stage(int step) const {
-    return stages_ + static_cast<unsigned>(step) % kStages * (A::kSize + B::kSize);
+  JAXCONV_DEVICE int first_row(int band) const {
+    return ((kTakesTurns ? 0 : index_ * kBands) + band) * kPanel;
   }
 
-  JAXCONV_DEVICE static int first_row(int band) { return (warpgroup_index() * kBands + band) * 64; }
-
-  JAXCONV_DEVICE void clear() {
+  JAXCONV_DEVICE void multiply(Sums& sums, uint32_t stage) const {
+    warpgroup_fence(sums);
     JAXCONV_UNROLL
-    for (float& sum : sums_) sum = 0;
-  }
-
-  JAXCONV_DEVICE void multiply(const T* stage) {
-    const uint32_t a = shared_address(stage);
-    const uint32_t b = shared_address(stage + A::kSize);
-    warpgroup_fence(sums_);
-    JAXCONV_UNROLL
-    for (int depth = 0; depth < kDepth; depth += 16) {
+    for (int depth = 0; depth < A::kDepth; depth += 16) {
       JAXCONV_UNROLL
       for (int band = 0; band < kBands; ++band) {
         warpgroup_multiply<T, kColumns, !A::kRowsAlongDepth, !B::kRowsAlongDepth>(
-            sums_ + band * kBandSums, A::descriptor(a, first_row(band), depth),
-            B::descriptor(b, 0, depth));
+            sums + band * kBandSums,
+            A::descriptor(stage + first_row(0) * kDepthBytes, band * kPanel, depth),
+            B::descriptor(stage + kRows * kDepthBytes, 0, depth));
       }
     }
     warpgroup_commit();
   }
 
-  // A warp holds 16 rows of each band. They pass through its own slab of shared memory, a few
-  // columns at a time, so that each thread gets neighbouring channels.
-  JAXCONV_DEVICE void store(const Work& work) const {
+  // A warp holds 16 rows of each band. They pass through its own slab of shared memory, so that it
+  // stores whole lines of the cache.
+  JAXCONV_DEVICE void finish(const Work& work, const Sums& sums) const {
     constexpr int kSlabSums = kSlabRows * kSlabColumns / kWarpSize;
     constexpr int kBandSlabs = kColumns / kSlabColumns;
-    const int warp = thread_index() / kWarpSize;
+    const int warp = thread_index() / kWarpSize % 4;
     const int lane = thread_index() % kWarpSize;
-    float* const slab = reinterpret_cast<float*>(stages_ + kStages * (A::kSize + B::kSize)) +
-                        warp * kSlabRows * kSlabColumns;
+    float* const slab = ring_.slab(4 * index_ + warp);
 
     // Registers need constant indices, but the epilogue is too long to repeat for each slab.
     JAXCONV_NO_UNROLL
     for (int index = 0; index < kBands * kBandSlabs; ++index) {
+      const int column = index % kBandSlabs * kSlabColumns;
+      if (!work.has_column(column)) continue;
       JAXCONV_UNROLL
       for (int i = 0; i < kBands * kBandSums; i += 2) {
         if (i / kSlabSums != index) continue;
-        const int row = lane / 4 + i / 2 % 2 * 8;
-        const int column = i % kSlabSums / 4 * 8 + lane % 4 * 2;
-        cuda::store(slab + sum_index<kSlabColumns>(row, column),
-                    Pack<float, 2>{sums_[i], sums_[i + 1]});
+        store(slab + slab_index(lane / 4 + i / 2 % 2 * 8, i % kSlabSums / 4 * 8 + lane % 4 * 2),
+              Pack<float, 2>{sums[i], sums[i + 1]});
       }
       warp_barrier();
-      work.template finish<kSlabRows, kSlabColumns, kWarpSize>(
-          slab, first_row(index / kBandSlabs) + warp % 4 * kSlabRows,
-          index % kBandSlabs * kSlabColumns);
+      finish_slab(work, slab, first_row(index / kBandSlabs) + warp * kSlabRows, column);
       warp_barrier();
     }
   }
 
-  const GemmParams& params_;
-  T* stages_;
-  float sums_[kBands * kBandSums] = {};
+  JAXCONV_DEVICE static void finish_slab(const Work& work, const float* slab, int row, int column) {
+    constexpr int kPack = kResultPack<T, kPass>;
+    constexpr int kRowLanes = kSlabColumns / kPack;
+    constexpr int kPacks = kSlabRows * kRowLanes / kWarpSize;
+    const int lane = thread_index() % kWarpSize;
+    const int n = lane % kRowLanes * kPack;
+    const int own_line = work.result_line(row + lane % kSlabRows);
+
+    int64_t indices[kPacks];
+    Pack<float, kPack> packs[kPacks];
+    JAXCONV_UNROLL
+    for (int i = 0; i < kPacks; ++i) {
+      const int m = i * (kWarpSize / kRowLanes) + lane / kRowLanes;
+      indices[i] = work.result_index(shuffle_xor(own_line, lane ^ m), column + n);
+      JAXCONV_UNROLL
+      for (int run = 0; run < kPack; run += 4) {
+        const auto four = load_shared<Pack<float, 4>>(slab + slab_index(m, n + run));
+        JAXCONV_UNROLL
+        for (int k = 0; k < 4; ++k) packs[i].at[run + k] = four.at[k];
+      }
+    }
+    if (work.has_column(column + n)) work.template finisher<kPack>(column + n)(indices, packs);
+  }
+
+  const Ring<kTile>& ring_;
+  int index_;
+  unsigned step_ = 0;
 };
 
 template <class T, int kTile, Pass kPass>
-__global__ void __launch_bounds__(Warpgroups<T, kTile, kPass>::kThreads, 1)
-    warpgroup_gemm(const __grid_constant__ GemmParams params) {
-  Warpgroups<T, kTile, kPass>(params).run();
-}
-
-struct Kernels {
-  static constexpr Engine kEngine = Engine::kWgmma;
-
-  template <class T, int kTile, Pass kPass>
-  static auto get() {
-    return warpgroup_gemm<T, kTile, kPass>;
+__global__ void __launch_bounds__(kWarpgroupSize + kConsumerWarps * kWarpSize, 1)
+    warpgroup_gemm(const __grid_constant__ WgmmaParams params) {
+  const Ring<kTile> ring;
+  const auto for_each_tile = [&](const auto& visit) {
+    unsigned ordinal = 0;
+    JAXCONV_NO_UNROLL
+    for (unsigned tile = block_index(); tile < static_cast<unsigned>(params.gemm.tiles);
+         tile += block_count()) {
+      visit(GemmWork<T, kTile, kPass>(params.gemm, static_cast<int>(tile)), ordinal++);
+    }
+  };
+  if (const int warpgroup = warpgroup_index(); warpgroup == 0) {
+    shrink_registers<kProducerRegisters>();
+    Producer<T, kTile, kPass> producer(params, ring);
+    if (thread_index() == 0)
+      for_each_tile([&](const auto& work, unsigned) { producer.copy_tile(work); });
+  } else {
+    grow_registers<kConsumerRegisters>();
+    Consumer<T, kTile, kPass> consumer(ring, warpgroup - 1);
+    for_each_tile([&](const auto& work, unsigned ordinal) { consumer.take_tile(work, ordinal); });
   }
-};
+}
 
 }  // namespace
 
-void wgmma(const Call& call, const Plan& plan, cudaStream_t stream) {
-  launch_gemm<Kernels>(call, plan, stream);
+void wgmma(const Job& job) {
+  const GemmTile& tile = kGemmTiles[job.plan.shape];
+  const GemmShape shape(job.call.problem, tile);
+  const Problem& problem = shape.problem;
+  Matrices b{job.call.b, problem.replicas * problem.taps(), problem.group_inputs,
+             problem.outputs()};
+  if (shape.is_wgrad()) {
+    b = {job.call.b, problem.replicas, problem.output_pixels(), problem.outputs()};
+  } else if (problem.pass == Pass::kFprop && problem.type == DType::kFloat32) {
+    b = transpose(b, job.workspace, job.stream);
+  }
+  with_gemm_kernel<Engine::kWgmma>(job, [&]<class T, int kTile, Pass kPass>() {
+    if constexpr (sizeof(T) == 2 || kPass != Pass::kWgrad) {
+      WgmmaParams params{{}, {}, WindowBounds(shape.geometry), gemm_params(job)};
+      if (!job.stream.only_loads) {
+        params.a =
+            windows_map(job.call.a, problem, shape.geometry, shape.is_wgrad() ? kPanel : tile.rows);
+        params.b =
+            matrices_map(b, problem.type, kRowsOfBAlongDepth<T, kPass> ? tile.columns : kPanel);
+      }
+      launch("wgmma", warpgroup_gemm<T, kTile, kPass>, gemm_launch(job), params);
+    }
+  });
 }
 
 }  // namespace jaxconv::cuda
