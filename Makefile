@@ -5,7 +5,7 @@ PYTEST_ARGS ?=
 
 CXX_FILES := $(shell find cpp tests -name '*.h' -o -name '*.cc' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 SOURCES := $(CXX_FILES) $(shell find jaxconv -name '*.py' -o -name '*.csv') \
-           CMakeLists.txt cpp/cpu/CMakeLists.txt tests/emulator/CMakeLists.txt $(wildcard cmake/*)
+           CMakeLists.txt cpp/cpu/CMakeLists.txt tests/emulator/CMakeLists.txt $(wildcard cmake/* gpu-check.json)
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 ^GPU)
 WITH_CUDA := $(or $(JAXCONV_CUDA),$(if $(filter Linux,$(shell uname)),ON,OFF))
 PYTEST := -m pytest -n auto --maxprocesses 8 $(PYTEST_ARGS)
@@ -109,7 +109,7 @@ endef
 
 .venv/installed: .venv/requirements $(SOURCES)
 	PATH="$(CURDIR)/$(@D)/bin:$$PATH" JAXCONV_CUDA=$(WITH_CUDA) JAXCONV_EMULATOR=ON \
-	  $(@D)/bin/pip install --no-build-isolation --no-deps -Cbuild-dir=build/dev .
+	  $(@D)/bin/pip install --no-build-isolation --no-deps -Cbuild-dir=build/dev -Cinstall.strip=false .
 	touch $@
 
 # Only the emulator is built this way. Ahead of the installed one on the path, it takes its place.

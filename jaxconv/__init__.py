@@ -14,7 +14,7 @@ from jaxconv._explain import Explanation, explain
 from jaxconv._export import export_checks
 from jaxconv._lax import conv_general_dilated
 from jaxconv._passes import dgrad, fprop, wgrad
-from jaxconv._tuning.autotune import Tuned, autotune
+from jaxconv._tuning.autotune import Tuned, autotune, retune
 
 __version__ = importlib.metadata.version("jaxconv")
 
@@ -31,6 +31,7 @@ __all__ = [
     "explain",
     "export_checks",
     "fprop",
+    "retune",
     "wgrad",
 ]
 

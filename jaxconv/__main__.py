@@ -4,7 +4,6 @@ import argparse
 import sys
 
 from jaxconv._bench import command as bench
-from jaxconv._bench.measure import DisagreementError
 from jaxconv._check import command as check
 from jaxconv._check import info
 
@@ -24,7 +23,7 @@ def main() -> None:
     arguments = parser.parse_args()
     try:
         arguments.run(arguments)
-    except (ValueError, OSError, DisagreementError) as error:
+    except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
 
 

@@ -16,9 +16,9 @@ Pads = tuple[tuple[int, int], ...]
 MAX_EXTENT = 2**31 - 1
 
 ACTIVATIONS = {"relu": jax.nn.relu, "silu": jax.nn.silu, "gelu": jax.nn.gelu}
-ALGORITHMS = (
-    "auto", "direct", "im2col", "implicit_gemm", "depthwise", "winograd", "mma", "wgmma", "xla",
-)  # fmt: skip
+KERNELS = ("direct", "im2col", "implicit_gemm", "depthwise", "winograd", "mma", "wgmma")
+ALGORITHMS = ("auto", "native", *KERNELS, "xla")
+REROUTED: Any = object()  # the `algorithm` of a call that stands in for one of lax's: "auto"
 LAYOUTS = ("channels_last", "channels_first")
 PADDING_NAMES = ("SAME", "SAME_LOWER", "VALID", "CAUSAL")
 PADDING_MODES = ("zeros", "circular", "reflect", "replicate")
@@ -34,9 +34,11 @@ def one_of(name: str, value: Any, accepted: Sequence[str | None]) -> Any:
 
 def algorithm(value: Any) -> str:
     """A name, which may be followed by one of its tiles, as in "mma/128x64"."""
+    if value is REROUTED:
+        return "auto"
     one_of("algorithm", value.partition("/")[0] if isinstance(value, str) else value, ALGORITHMS)
-    if value.startswith(("auto/", "xla/")):
-        raise ValueError(f"algorithm 'auto' and 'xla' take no tile, got {value!r}")
+    if value.startswith(("auto/", "native/", "xla/")):
+        raise ValueError(f"algorithm 'auto', 'native' and 'xla' take no tile, got {value!r}")
     return value
 
 

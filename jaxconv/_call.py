@@ -6,9 +6,10 @@ from typing import Any
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxconv import _native, _primitives, _routing, _sharding
+from jaxconv import _coverage, _native, _primitives, _sharding
 from jaxconv._operands import Layout, Types, as_array, check_addressable, inverse, permuted
 from jaxconv._problem import Epilogue, Pass, Problem, Shape, describe
+from jaxconv._task import Task
 
 
 def check_geometry(
@@ -52,12 +53,13 @@ def run(
         array.astype(types.operand).transpose(orders[name])
         for array, name in zip((a, b), names, strict=True)
     ]
-    shapes = problem.shapes(pass_, operands[0].shape, operands[1].shape)
+    task = Task.of(pass_, problem, types.operand, operands[0].shape, operands[1].shape)
+    shapes = task.shapes
     for shape in shapes.values():
         check_addressable(shape)
     # Only lowering knows the platform, but what none of them can run is refused now.
     platforms = ["cpu", "cuda"] if _native.CUDA else ["cpu"]
-    _routing.check_algorithm(platforms, pass_, problem, types.operand, shapes)
+    _coverage.check_algorithm(platforms, task)
 
     order = orders[pass_.result]
     result_shape = permuted(shapes[pass_.result], inverse(order))

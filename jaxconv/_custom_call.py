@@ -17,9 +17,10 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jaxconv import _epilogue, _routing
+from jaxconv import _epilogue
 from jaxconv._native import Backend, Request
 from jaxconv._problem import Epilogue, Pass, Problem, accumulator
+from jaxconv._task import Task
 
 
 def run(
@@ -32,20 +33,24 @@ def run(
 ) -> Array:
     a, b, *addends = operands
     replicas = a.shape[: problem.replica_axes]
-    batch = math.prod(a.shape[problem.replica_axes : -problem.rank - 1])
-    partitioned = devices > 1 and all(isinstance(size, int) for size in a.shape)
-    shards = math.gcd(devices, batch) if partitioned and batch else 1
+    task = Task.of(pass_, problem, a.dtype, a.shape, b.shape)
+    partitioned = devices > 1 and not task.is_symbolic
+    shards = task.shards(devices)
     workspace = None
     if backend.is_cuda:  # the replicas share one budget, while each shard has a device to itself
-        request = _routing.request(pass_, problem, a.dtype, problem.shapes(pass_, a.shape, b.shape))
         known = math.prod(size for size in replicas if isinstance(size, int))
-        workspace = backend.module.workspace_bytes(request, known)
+        workspace = backend.module.workspace_bytes(task.request, known)
     call = functools.partial(_call, backend.target(pass_.name), workspace, partitioned, pass_)
     if shards == 1:  # with no reshape, which would make XLA copy a donated c
         return call(problem, epilogue, *operands)
 
     def cut(image: Array) -> Array:
-        return image.reshape(*replicas, shards, batch // shards, *image.shape[-problem.rank - 1 :])
+        return image.reshape(
+            *replicas,
+            shards,
+            math.prod(task.batch_axes) // shards,
+            *image.shape[-problem.rank - 1 :],
+        )
 
     def repeat(array: Array) -> Array:
         own = array.shape[len(replicas) :]
@@ -58,7 +63,7 @@ def run(
     bias, c = epilogue.addends(addends)
     arrays = [f(x) for f, x in ((cut, a), (repeat, b), (repeat, bias), (cut, c)) if x is not None]
     result = call(sharded, epilogue, *arrays)
-    return result.reshape(problem.shapes(pass_, a.shape, b.shape)[pass_.result])
+    return result.reshape(task.shapes[pass_.result])
 
 
 def _call(
@@ -71,9 +76,8 @@ def _call(
     *operands: Array,
 ) -> Array:
     a, b, *_ = operands
-    shapes = problem.shapes(pass_, a.shape, b.shape)
-    request = _routing.request(pass_, problem, a.dtype, shapes)
-    results = [jax.core.ShapedArray(shapes[pass_.result], epilogue.dtype)]
+    task = Task.of(pass_, problem, a.dtype, a.shape, b.shape)
+    results = [jax.core.ShapedArray(task.shapes[pass_.result], epilogue.dtype)]
     if workspace is not None:
         shape = (*a.shape[: problem.replica_axes], workspace)
         results.append(jax.core.ShapedArray(shape, np.dtype(np.uint8)))
@@ -81,7 +85,7 @@ def _call(
         *operands,
         target=target,
         results=tuple(results),
-        request=request,
+        request=task.request,
         epilogue=epilogue,
         algorithm=problem.algorithm,
         split_axes=problem.replica_axes if partitioned else 0,

@@ -39,8 +39,19 @@ def device_of(x: Any) -> Any:
     return min(x.sharding.addressable_devices, key=lambda device: device.id)
 
 
+def first_of(backend: Backend) -> Any:
+    """A lowering does not know its device, so it goes by this one."""
+    return gpus()[0] if backend is _native.CUDA else jax.local_devices(backend="cpu")[0]
+
+
 def platform(device: Any) -> str:
     return "cuda" if "cuda" in device.client.platform_version.lower() else device.platform
+
+
+def runs_cuda(device: Any) -> bool:
+    """Whether it is a GPU, or the emulator stands in for one."""
+    backend = _native.for_platform(device.platform)
+    return device.platform == "gpu" or bool(backend and backend.is_cuda)
 
 
 def describe(backend: Backend | None, device: Any = None) -> str:

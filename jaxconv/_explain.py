@@ -6,13 +6,14 @@ from typing import Any
 
 import jax
 
-from jaxconv import _devices, _native, _routing
+from jaxconv import _coverage, _devices, _native
 from jaxconv._arguments import flag
 from jaxconv._conv import conv, conv_transpose
 from jaxconv._operands import as_array
 from jaxconv._primitives import PRIMITIVES
-from jaxconv._problem import Pass, Problem, Shape
-from jaxconv._tuning.task import Task
+from jaxconv._problem import Pass
+from jaxconv._routing import Basis, Purpose, route
+from jaxconv._task import Task
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,43 +70,42 @@ def explain(
     call = next(each for each in traced.jaxpr.eqns if each.primitive is PRIMITIVES[forward])
     a: Any = call.invars[0].aval
     b: Any = call.invars[1].aval
-    problem = call.params["problem"]
-    shapes = problem.shapes(forward, a.shape, b.shape)
+    task = Task.of(
+        forward, call.params["problem"], a.dtype, a.shape, b.shape, call.params["epilogue"]
+    )
 
     device = _devices.device_of(arrays[0])
-    choices = [_choice(device, pass_, problem, a.dtype, shapes) for pass_ in Pass]
+    sharding = None if isinstance(arrays[0], jax.core.Tracer) else arrays[0].sharding
+    devices = sharding.num_devices if sharding else 1
+    choices = [
+        _choice(task if each is forward else task.plain(each), device, devices) for each in Pass
+    ]
     backend = _native.for_platform(_devices.platform(device))
     return Explanation(_devices.describe(backend, device), *choices)
 
 
-def _choice(
-    device: Any, pass_: Pass, problem: Problem, dtype: Any, shapes: dict[str, Shape]
-) -> Choice:
+def _choice(task: Task, device: Any, devices: int) -> Choice:
     platform = _devices.platform(device)
-    _routing.check_algorithm([platform], pass_, problem, dtype, shapes)
+    decided = route(task, platform, Purpose.inspect, devices, device)
     backend = _native.for_platform(platform)
-    obstacle = _routing.obstacle(platform, dataclasses.replace(problem, algorithm="auto"), dtype)
-    if backend is None or obstacle:
-        return Choice("xla", f"{obstacle}, so it goes to lax", ("xla",))
+    if backend is None or decided.basis is Basis.uncovered:
+        return Choice("xla", decided.reason, ("xla",))
 
-    able = _routing.able(backend, device, pass_, problem, dtype, shapes)
+    able = _coverage.able(task, backend, device)
     names = (*(each.full_name for each in able), "xla")
-    task = Task.of(pass_, problem, dtype, shapes)
-    winner = task and task.winner(backend, device)
-    name, reason = problem.algorithm, "it was asked for"
-    if winner:
-        name = winner.algorithm
-        reason = f"autotune measured it to be the fastest, at {1e6 * winner.seconds:.0f} us"
-    if name == "xla":
-        return Choice("xla", reason, names)
+    if decided.algorithm == "xla":
+        return Choice("xla", decided.reason, names)
 
-    chosen = min((each for each in able if each.is_named(name)), key=lambda each: each.cycles)
-    if name == "auto":
+    chosen = _coverage.planned(task, backend, device, decided.algorithm)
+    reasons = [decided.reason]
+    if decided.basis is Basis.planned:
         others = [e.cycles for e in able if e.automatic and e.algorithm != chosen.algorithm]
-        reason = "no other kernel can run this"
+        estimate = "no other kernel can run this"
         if others:
             ratio = min(others) / max(chosen.cycles, 1)
-            reason = f"the next best is estimated to take {ratio:.1f}x as long"
+            estimate = f"the next best is estimated to take {ratio:.1f}x as long"
+        reasons.insert(0, estimate)
+    reason = "; ".join(filter(None, reasons))
     return Choice(
         chosen.algorithm, reason, names, chosen.plan, chosen.scratch_bytes, chosen.variant
     )

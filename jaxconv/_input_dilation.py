@@ -7,7 +7,6 @@ from jax import Array, lax
 from jaxconv._arguments import Pads
 from jaxconv._conv import conv, conv_transpose
 from jaxconv._problem import window
-from jaxconv._xla import adjoint_filter
 
 
 def dilated_conv(
@@ -41,3 +40,10 @@ def dilated_conv(
         return y
     batch = (1,) * (y.ndim - len(stride) - 1)
     return lax.slice(y, (0,) * y.ndim, y.shape, (*batch, *stride, 1))
+
+
+def adjoint_filter(w: Array, groups: int) -> Array:
+    """From [*kernel, C / groups, K] to [*kernel, K / groups, C]."""
+    *kernel, inputs, outputs = w.shape
+    w = w.reshape(*kernel, inputs, groups, outputs // groups).swapaxes(-1, -3)
+    return w.reshape(*kernel, outputs // groups, groups * inputs)

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxconv import _routing
+from jaxconv import _coverage
+from jaxconv._arguments import REROUTED
 from jaxconv._input_dilation import dilated_conv
 from jaxconv._operands import inverse, permuted
 from jaxconv._passes import wgrad
@@ -49,7 +50,7 @@ def conv_general_dilated(
     result: Any = call.outvars[0].aval
     x, w = jnp.asarray(lhs), jnp.asarray(rhs)
     same_kind = jnp.issubdtype(x.dtype, jnp.integer) == jnp.issubdtype(result.dtype, jnp.integer)
-    if not same_kind or _routing.uncovered(x.dtype, x.ndim - 2):
+    if not same_kind or _coverage.uncovered(x.dtype, x.ndim - 2):
         return stock()
 
     if any(0 in array.shape for array in (x, w, result)):
@@ -65,7 +66,11 @@ def conv_general_dilated(
 
 def _convolve(lhs: Array, rhs: Array, shape: Shape, dtype: Any, params: dict[str, Any]) -> Array:
     lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
-    options = {"precision": params["precision"] or "default", "out_dtype": dtype}
+    options = {
+        "precision": params["precision"] or "default",
+        "out_dtype": dtype,
+        "algorithm": REROUTED,
+    }
     batch_groups = params["batch_group_count"]
     outputs = permuted(shape, out_spec[2:])
 

@@ -11,9 +11,8 @@ from jax import Array, lax
 from jaxconv import _arguments
 from jaxconv._arguments import ACTIVATIONS, Pads
 from jaxconv._conv import conv, conv_transpose
-from jaxconv._input_dilation import dilated_conv
+from jaxconv._input_dilation import adjoint_filter, dilated_conv
 from jaxconv._problem import window
-from jaxconv._xla import adjoint_filter
 
 _MODES = {"CIRCULAR": "circular", "REFLECT": "reflect"}
 

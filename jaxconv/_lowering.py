@@ -1,19 +1,17 @@
 """Lowers the primitives: to our custom calls on CPU and CUDA, and to lax elsewhere."""
 
 import contextlib
-import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax import Array
 from jax.interpreters import mlir
 from jax.sharding import AxisType
 
-from jaxconv import _custom_call, _padding_modes, _routing, _xla
+from jaxconv import _execution, _native
 from jaxconv._problem import Epilogue, Pass, Problem
-from jaxconv._tuning import task
+from jaxconv._routing import Purpose, route
+from jaxconv._task import Task
 
 
 def lower(
@@ -26,21 +24,18 @@ def lower(
 ) -> Any:
     avals: Any = ctx.avals_in
     a, b, *_ = avals
-    shapes = problem.shapes(pass_, a.shape, b.shape)
-    _routing.check_algorithm([platform], pass_, problem, a.dtype, shapes)
-    # An exported program may run on another machine, where a winner is slow or cannot run.
-    if not ctx.module_context.lowering_parameters.for_export:
-        problem = task.tuned(platform, pass_, problem, a.dtype, shapes)
-    run: Callable[..., Array] = _xla.run
-    if backend := _routing.backend_for(platform, problem, a.dtype):
-        run = functools.partial(_custom_call.run, backend, _partitioned_devices(ctx))
-    if problem.padding_mode != "zeros":
-        run = functools.partial(_padding_modes.run, run)
+    task = Task.of(pass_, problem, a.dtype, a.shape, b.shape, epilogue)
+    devices = _partitioned_devices(ctx)
+    purpose = (
+        Purpose.export if ctx.module_context.lowering_parameters.for_export else Purpose.compile
+    )
+    algorithm = route(task, platform, purpose, devices).algorithm
+    run = _execution.function(task, _native.for_platform(platform), algorithm, devices)
 
     # The types were checked while tracing. From here on, sharding is the partitioner's business.
     with _auto_sharding():
         plain = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
-        rule = mlir.lower_fun(functools.partial(run, pass_, problem, epilogue), False)
+        rule = mlir.lower_fun(run, False)
         return rule(ctx.replace(avals_in=plain), *operands)
 
 

@@ -54,6 +54,7 @@ class Problem:
     flip: bool
     precision: lax.Precision
     algorithm: str
+    rerouted: bool = False  # whether the user wrote a call of lax
     replica_axes: int = 0
 
     @property
@@ -101,6 +102,10 @@ class Epilogue:
     beta: float = 0.0
     has_bias: bool = False
     activation: str | None = None
+
+    @classmethod
+    def plain(cls, operands: np.dtype) -> "Epilogue":
+        return cls(accumulator(operands) if operands == np.int8 else operands)
 
     def addends(self, rest: Any) -> tuple[Any, Any]:
         """Splits what follows the two operands into (bias, c)."""
@@ -191,6 +196,7 @@ def describe(
         flip=_arguments.flag("flip", flip),
         precision=_arguments.precision(precision),
         algorithm=_arguments.algorithm(algorithm),
+        rerouted=algorithm is _arguments.REROUTED,
     )
 
 

@@ -1,149 +1,120 @@
-"""Decides whether a pass runs in our kernels or in lax."""
+"""Decides what runs a task. Lowering and `explain` both ask `route`."""
 
-import functools
-import warnings
-from collections.abc import Sequence
+import dataclasses
+import enum
 from typing import Any
 
 import numpy as np
-from jax import lax
 
-from jaxconv import _devices, _native
-from jaxconv._native import Backend, Candidate, Request
-from jaxconv._problem import Pass, Problem, Shape
+from jaxconv import _coverage, _devices, _native
+from jaxconv._native import Backend
+from jaxconv._task import Task
+from jaxconv._tuning import agreement, first_compile, winners
 
-_TYPES = ("float32", "float64", "bfloat16", "float16", "int8")
-_MAX_RANK = 6
-_MIN_COMPUTE_CAPABILITY = 7.5
-_H100 = (90, 132, 227 << 10)
-
-
-def request(pass_: Pass, problem: Problem, dtype: np.dtype, shapes: dict[str, Shape]) -> Request:
-    """One replica, with one batch axis, as the handler sees it. A symbolic axis counts as 1."""
-    problem = problem.with_zero_padding()
-    leading = shapes["x"][problem.replica_axes : -problem.rank - 1]
-    batch = int(np.prod([size for size in leading if isinstance(size, int)], dtype=np.int64))
-    return Request(
-        name=pass_.name,
-        dtype=dtype.name,
-        x=(batch, *problem.input, shapes["x"][-1]),
-        w=shapes["w"][problem.replica_axes :],
-        y=(batch, *problem.output, shapes["y"][-1]),
-        stride=problem.stride,
-        dilation=problem.dilation,
-        pad=tuple(low for low, _ in problem.pads),
-        groups=problem.groups,
-        flip=problem.flip,
-        highest_precision=problem.precision == lax.Precision.HIGHEST,
-    )
+# Without a measurement, a rerouted call leaves XLA only for a layer of this many groups or more,
+# where XLA is far from the roofline, and only if we expect to be within this factor of it.
+_CLEAR_WIN_GROUPS = 8
+_CLEAR_WIN_ROOFLINES = 2.5
 
 
-def hardware(backend: Backend, device: Any = None) -> tuple[int, ...]:
-    """What the back end's planner would see. Without a GPU, a program is exported for an H100."""
-    if not backend.is_cuda:
-        return (_devices.cpu_cores(),)
-    if backend is _native.EMULATOR:
-        return backend.module.device(0)
-    device = device or next(iter(_devices.gpus()), None)
-    return backend.module.device(device.local_hardware_id) if device else _H100
+class Purpose(enum.Enum):
+    compile = enum.auto()  # a program for this process: it may measure
+    export = enum.auto()  # one that may run on another machine, where a winner could be slow
+    inspect = enum.auto()  # nothing will run: no measuring, and no word to other processes
 
 
-def able(
-    backend: Backend,
-    device: Any,
-    pass_: Pass,
-    problem: Problem,
-    dtype: np.dtype,
-    shapes: dict[str, Shape],
-) -> list[Candidate]:
-    listed = backend.candidates(request(pass_, problem, dtype, shapes), hardware(backend, device))
-    return [each for each in listed if not each.refusal]
+class Basis(enum.Enum):
+    uncovered = enum.auto()  # our kernels cannot run it here
+    asked = enum.auto()
+    measured = enum.auto()
+    agreed = enum.auto()  # with the other processes of a distributed job
+    planned = enum.auto()  # by the cost model
 
 
-@functools.cache
-def cuda_obstacle() -> str | None:
-    """Why this build cannot serve the GPUs at hand. With none, a program may still be exported."""
-    if _native.CUDA is None:
-        return "jaxconv was built without CUDA; reinstall it on Linux with JAXCONV_CUDA=ON"
-    for device in _devices.gpus():
-        if float(device.compute_capability) < _MIN_COMPUTE_CAPABILITY:
-            return (
-                f"{device.device_kind} has compute capability {device.compute_capability}; "
-                f"use a card with {_MIN_COMPUTE_CAPABILITY} or newer"
-            )
+@dataclasses.dataclass(frozen=True)
+class Route:
+    algorithm: str  # "xla", the name of a kernel, or "auto" for the planner's choice
+    basis: Basis
+    reason: str = ""  # for a planned route, why nothing was measured; empty on the CPU
+
+
+def route(
+    task: Task, platform: str, purpose: Purpose, devices: int = 1, device: Any = None
+) -> Route:
+    """`devices` counts those of the program, and `device` is the one to plan for, if that is known.
+
+    Raises ValueError if the algorithm that the user insists on cannot run.
+    """
+    _coverage.check_algorithm([platform], task)
+    backend, wanted = _native.for_platform(platform), task.problem.algorithm
+    if (obstacle := _coverage.obstacle(platform, task)) or backend is None:
+        if wanted != "xla" and purpose is not Purpose.inspect:
+            _coverage.warn_if_unserved(platform, obstacle)
+        return Route("xla", Basis.uncovered, f"{obstacle}, so it goes to lax")
+    if wanted not in ("auto", "native"):
+        return Route(wanted, Basis.asked, "it was asked for")
+    if task.is_empty:
+        return Route("auto", Basis.planned)
+    if purpose is Purpose.export or task.is_symbolic:
+        return _unmeasured(task, backend, device, "an exported program is not measured")
+
+    task = winners.as_timed(task, backend, devices)
+    if winners.note(task):  # for autotune, which does its own measuring
+        purpose = Purpose.inspect
+    if not backend.is_cuda or not agreement.is_distributed():
+        return _own_route(task, backend, device, purpose)
+
+    question = f"{_devices.describe(backend, device)}/{task}/{wanted}/{task.problem.rerouted}"
+    answer = agreement.look_up(question)
+    if answer is None:
+        own = _own_route(task, backend, device, purpose)
+        if purpose is Purpose.inspect:
+            return own
+        answer = agreement.propose(question, own.algorithm)
+        if answer == own.algorithm:
+            return own
+    return Route(answer, Basis.agreed, "the processes of this job agreed on it")
+
+
+def _own_route(task: Task, backend: Backend, device: Any, purpose: Purpose) -> Route:
+    winner = winners.stored(task, backend, device)
+    if winner is None and backend.is_cuda:
         try:
-            _native.CUDA.module.device(device.local_hardware_id)
-        except RuntimeError as error:
-            return f"{error}; CUDA 13 needs an NVIDIA driver of release 580 or newer"
-    return None
+            first_compile.check_possible(task, backend)
+            if purpose is Purpose.inspect:
+                return _unmeasured(
+                    task, backend, device, "it will be timed beside XLA when it is first compiled"
+                )
+            winner = first_compile.measure(task, backend, device)
+        except first_compile.CannotMeasureError as error:
+            return _unmeasured(task, backend, device, f"it is not measured, since {error}")
+    if winner is None:
+        return Route("auto", Basis.planned)
+
+    if winner.algorithm != "xla" or task.problem.algorithm == "auto":
+        reason = f"autotune measured it to be the fastest, at {1e6 * winner.seconds:.0f} us"
+        return Route(winner.algorithm, Basis.measured, reason)
+    if winner.native is None:
+        raise ValueError(
+            f"algorithm='native' cannot run {task}: every kernel that was tried gave a wrong "
+            "result here. Run `python -m jaxconv check`"
+        )
+    return Route(winner.native, Basis.measured, "autotune measured it to be the fastest of our own")
 
 
-@functools.cache
-def _warn_once(obstacle: str) -> None:
-    warnings.warn(f"jaxconv's work on the GPU will run in XLA: {obstacle}", stacklevel=2)
+def _unmeasured(task: Task, backend: Backend, device: Any, why: str) -> Route:
+    if not backend.is_cuda:
+        return Route("auto", Basis.planned)
+    if _is_clear_win(task, backend, device):
+        return Route("auto", Basis.planned, f"{why}; a rerouted lax call runs it too")
+    algorithm = "xla" if task.problem.rerouted else "auto"
+    return Route(algorithm, Basis.planned, f"{why}; unmeasured, a rerouted lax call stays in XLA")
 
 
-def uncovered(dtype: np.dtype, rank: int) -> str | None:
-    if dtype.name not in _TYPES:
-        return f"jaxconv has no kernels for {dtype}"
-    if rank > _MAX_RANK:
-        return f"jaxconv has no kernels for a spatial rank above {_MAX_RANK}"
-    return None
-
-
-def obstacle(platform: str, problem: Problem, dtype: np.dtype) -> str | None:
-    """Why our kernels do not run this, or None if they do."""
-    if problem.algorithm == "xla":
-        return "it was asked for"
-    if reason := uncovered(dtype, problem.rank):
-        return reason
-    if platform == "cuda":
-        return cuda_obstacle()
-    return None if platform == "cpu" else "jaxconv has kernels only for CPUs and CUDA"
-
-
-def check_algorithm(
-    platforms: Sequence[str],
-    pass_: Pass,
-    problem: Problem,
-    dtype: np.dtype,
-    shapes: dict[str, Shape],
-) -> None:
-    """Raises unless the algorithm that the user insists on runs on one of the platforms."""
-    if problem.algorithm in ("auto", "xla"):
-        return
-    reports = []
-    for platform in platforms:
-        backend = _native.for_platform(platform)
-        refusal, others = obstacle(platform, problem, dtype), []
-        if backend and not refusal:
-            candidates = backend.candidates(
-                request(pass_, problem, dtype, shapes), hardware(backend)
-            )
-            refusals = [each.refusal for each in candidates if each.is_named(problem.algorithm)]
-            refusal = min(refusals, key=len, default="there is no such kernel")
-            others = list(dict.fromkeys(each.algorithm for each in candidates if not each.refusal))
-        if not refusal:
-            return
-        reports.append(f"On {platform}, {refusal}; these can: {', '.join([*others, 'xla'])}.")
-    raise ValueError(
-        f"algorithm={problem.algorithm!r} cannot run this {pass_.name}. {' '.join(reports)}"
-    )
-
-
-def serving(platform: str) -> Backend | None:
-    """For a trace, which does not know its platform yet. None stands for lax."""
-    reason = cuda_obstacle() if platform == "cuda" else None
-    if reason and _devices.gpus():
-        _warn_once(reason)
-    return None if reason else _native.for_platform(platform)
-
-
-def backend_for(platform: str, problem: Problem, dtype: np.dtype) -> Backend | None:
-    """None stands for lax."""
-    reason = obstacle(platform, problem, dtype)
-    if reason is None:
-        return _native.for_platform(platform)
-    if platform == "cuda" and reason == cuda_obstacle():
-        _warn_once(reason)
-    return None
+def _is_clear_win(task: Task, backend: Backend, device: Any) -> bool:
+    if task.dtype == np.int8:  # XLA has no such convolution on a GPU
+        return True
+    if task.problem.groups < _CLEAR_WIN_GROUPS:
+        return False
+    roofline = backend.module.roofline_cycles(task.request, *_coverage.hardware(backend, device))
+    return _coverage.planned(task, backend, device).cycles <= _CLEAR_WIN_ROOFLINES * roofline

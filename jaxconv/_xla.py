@@ -26,13 +26,6 @@ def run(pass_: Pass, problem: Problem, epilogue: Epilogue, *operands: Array) -> 
     return _epilogue.apply(epilogue, sums(a, b), addends)
 
 
-def adjoint_filter(w: Array, groups: int) -> Array:
-    """From [*kernel, C / groups, K] to [*kernel, K / groups, C]."""
-    *kernel, inputs, outputs = w.shape
-    w = w.reshape(*kernel, inputs, groups, outputs // groups).swapaxes(-1, -3)
-    return w.reshape(*kernel, outputs // groups, groups * inputs)
-
-
 def _sums(pass_: Pass, problem: Problem, dtype: np.dtype, a: Array, b: Array) -> Array:
     shapes = problem.shapes(pass_, a.shape, b.shape)
     if any(0 in shape for shape in shapes.values()):
@@ -97,14 +90,17 @@ def _dgrad(convolve: Callable[..., Array], problem: Problem, dy: Array, w: Array
     windows = map(window, problem.kernel, problem.dilation)
     pads = [(n - 1 - lo, n - 1 - hi) for n, (lo, hi) in zip(windows, _reach(problem), strict=True)]
     image, kernel = _specs(problem.rank)
+    # This is the form that JAX derives, which XLA hands to cuDNN with no copy of its own.
+    *taps, inputs, outputs = w.shape
+    w = w.reshape(*taps, inputs, problem.groups, outputs // problem.groups).swapaxes(-2, -3)
     dx = convolve(
         dy,
-        adjoint_filter(_reversed(w, not problem.flip), problem.groups),
+        _reversed(w.reshape(*taps, problem.groups * inputs, -1), not problem.flip),
         (1,) * problem.rank,
         [(max(low, 0), max(high, 0)) for low, high in pads],
         lhs_dilation=problem.stride,
         rhs_dilation=problem.dilation,
-        dimension_numbers=lax.ConvDimensionNumbers(image, kernel, image),
+        dimension_numbers=lax.ConvDimensionNumbers(image, _exchanged(kernel), image),
         feature_group_count=problem.groups,
     )
     return _resized(dx, [(min(low, 0), min(high, 0)) for low, high in pads])

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxconv import _native, _routing, _sharding
+from jaxconv import _coverage, _native, _sharding
 from jaxconv._operands import as_array, check_addressable
 
 __all__ = ["logical_and", "logical_not", "logical_or", "logical_xor"]
@@ -61,7 +61,7 @@ def _combine(function: str, *arrays: Array) -> Array:
     kernels = {
         platform: functools.partial(kernel, backend)
         for platform in ("cpu", "cuda")
-        if (backend := _routing.serving(platform))
+        if (backend := _coverage.serving(platform))
     }
     return lax.platform_dependent(
         *_whole(*masks), default=getattr(jnp, f"logical_{function}"), **kernels

@@ -171,6 +171,7 @@ CUDA_TILED = [
     "2x9x10x24 k3 g3 s2 p1",
     "2x9x10x6 k3 g3 p1",
     "1x9x10x2 k3x4 o16 g2 s2x1 p1",
+    "2x8x12x3 k4 o16 s4",
 ]
 
 # One of each path through the kernels, for the subjects that multiply the cases.

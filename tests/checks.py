@@ -14,11 +14,13 @@ import numpy as np
 from cases import Case
 
 import jaxconv
+from jaxconv import _custom_call, _native
 
 ROOT = Path(__file__).parent.parent
 SANITIZED = ROOT / "build" / "sanitized" / "site"  # where `make test` puts that emulator
 PASSES = ("fprop", "dgrad", "wgrad")
 FLOAT_TYPES = [np.float32, np.float64, jnp.bfloat16, np.float16]
+EVERY_TILE = False  # conftest.py sets it for the tests that are marked long
 
 
 def assert_exact(actual, expected, dtype=None, note=""):
@@ -59,7 +61,14 @@ def able_by_pass(case, dtype=np.float32, **options):
     """For each pass, those of our algorithms and variants that can run it on the current target."""
     x, w = (jax.ShapeDtypeStruct(shape, dtype) for shape in (case.x, case.w))
     explanation = jaxconv.explain(x, w, **case.options, **options)
-    return {name: [*dict.fromkeys(getattr(explanation, name).able)][:-1] for name in PASSES}
+    able = {name: [*dict.fromkeys(getattr(explanation, name).able)][:-1] for name in PASSES}
+    # Each group takes a whole tile, and the emulator is slow. The long run has them all.
+    if "emulator" in explanation.device and case.geometry.groups >= 16 and not EVERY_TILE:
+        return {
+            name: [each for each in able[name] if not re.search("/(128|256)", each)]
+            for name in PASSES
+        }
+    return able
 
 
 def own_algorithms(case, dtype=np.float32, **options):
@@ -112,7 +121,7 @@ def check_exact(text, dtype, algorithms=None, leave_out=()):
     result_type = np.int32 if dtype == np.int8 else dtype
     able = dict.fromkeys(PASSES, algorithms) if algorithms else able_by_pass(case, dtype)
     for name, expected in zip(PASSES, case.expected(*arrays), strict=True):
-        for algorithm in (each for each in able[name] if each.split("/")[0] not in leave_out):
+        for algorithm in (each for each in able[name] if not each.startswith(tuple(leave_out))):
             result = one_pass(name, case, *arrays, algorithm=algorithm)
             assert_right(algorithm, result, expected, result_type, name)
 
@@ -128,8 +137,28 @@ def calls_in(text):
     return collections.Counter(re.findall(r"custom_call @jaxconv_([a-z]+)_v", text))
 
 
+def spoil(monkeypatch, *algorithms):
+    """Makes one corner of these algorithms' results wrong, in programs lowered from now on."""
+    run = _custom_call.run
+
+    def spoiled(backend, devices, pass_, problem, *rest):
+        result = run(backend, devices, pass_, problem, *rest)
+        is_named = {problem.algorithm, problem.algorithm.split("/")[0]} & set(algorithms)
+        return result.at[(0,) * result.ndim].add(4) if is_named else result
+
+    monkeypatch.setattr(_custom_call, "run", spoiled)
+    jax.clear_caches()
+
+
 def installed(package, path):
     return Path(importlib.metadata.distribution(package).locate_file(path))
+
+
+def cuobjdump(*options):
+    tools = installed("nvidia-cuda-cuobjdump", "nvidia/cu13/bin")
+    environment = os.environ | {"PATH": f"{tools}{os.pathsep}{os.environ['PATH']}"}
+    command = ["cuobjdump", *options, _native.CUDA.module.__file__]
+    return subprocess.check_output(command, text=True, env=environment)
 
 
 def python(*arguments, **environment):

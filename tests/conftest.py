@@ -12,7 +12,7 @@ import jax
 import pytest
 from checks import SANITIZED
 
-from jaxconv import _native, _xla
+from jaxconv import _native, _routing, _xla
 
 jax.config.update("jax_num_cpu_devices", 4)
 
@@ -126,11 +126,20 @@ def _no_fallback(request, monkeypatch):
 
     if not request.node.get_closest_marker("uses_lax"):
         monkeypatch.setattr(_xla, "run", refuse)
+        monkeypatch.setattr(
+            _routing, "_is_clear_win", lambda *_: True
+        )  # for rerouted calls on CUDA
+
+
+@pytest.fixture(autouse=True)
+def _every_tile_in_the_long_run(request, monkeypatch):
+    monkeypatch.setattr("checks.EVERY_TILE", bool(request.node.get_closest_marker("long")))
 
 
 @pytest.fixture(autouse=True)
 def autotune_file(tmp_path, monkeypatch):
-    """No test, and no process that one starts, sees the user's winners."""
+    """No test, and no process that one starts, sees the user's winners, or times a GPU unasked."""
+    monkeypatch.setenv("JAXCONV_AUTOTUNE", "off")
     monkeypatch.delenv("JAXCONV_AUTOTUNE_FILE", raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     return tmp_path / "cache" / "jaxconv" / "autotune.json"

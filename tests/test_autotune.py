@@ -9,13 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from cases import Case
-from checks import assert_exact, calls_in, lowered, python, three_passes
+from checks import assert_exact, calls_in, lowered, python, spoil, three_passes
 from flax import nnx
 
 import jaxconv
 import jaxconv.nnx
-from jaxconv import _primitives
-from jaxconv._tuning import store, trial
+from jaxconv._tuning import samples, store, trial
 
 pytestmark = pytest.mark.uses_lax
 
@@ -35,7 +34,7 @@ def favour(monkeypatch):
     """Makes the named candidates the fastest, the first most of all."""
 
     def set_clock(*names):
-        def take_turns(calls, _):
+        def take_turns(calls, *_):
             return {name: 1e-6 * (1 + names.index(name)) if name in names else 1 for name in calls}
 
         monkeypatch.setattr(trial, "_take_turns", take_turns)
@@ -45,7 +44,7 @@ def favour(monkeypatch):
 
 @pytest.fixture
 def no_trials(monkeypatch):
-    def run(_task, algorithms, *_):
+    def run(_task, _backend, _device, algorithms, judge):
         return trial.Outcome(dict.fromkeys(algorithms, 1.0), {})
 
     monkeypatch.setattr(trial, "run", run)
@@ -96,13 +95,7 @@ def test_xla_can_win_but_not_in_an_exported_program(favour):
 
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.int8])
 def test_a_wrong_candidate_is_dropped_however_fast(favour, monkeypatch, dtype):
-    bind = _primitives.bind
-
-    def spoil_one_corner(pass_, problem, *rest):
-        result = bind(pass_, problem, *rest)
-        return result.at[0, 0, 0, 0].add(1) if problem.algorithm == "im2col" else result
-
-    monkeypatch.setattr(_primitives, "bind", spoil_one_corner)
+    spoil(monkeypatch, "im2col")
     favour("im2col", "direct")
     with pytest.warns(UserWarning, match="dropped im2col .* from the direct kernel"):
         results = jaxconv.autotune(conv, X.astype(dtype), W.astype(dtype))
@@ -111,10 +104,35 @@ def test_a_wrong_candidate_is_dropped_however_fast(favour, monkeypatch, dtype):
 
 def test_the_distance_allows_one_rounding_and_no_more():
     sums = np.random.default_rng(0).standard_normal(10_000).astype(np.float32)
-    assert trial.error_beyond_rounding(sums.astype(jnp.bfloat16), sums) == 0
-    twice = (sums / 3).astype(jnp.bfloat16) * jnp.bfloat16(3)
-    assert trial.error_beyond_rounding(np.asarray(twice), sums) > 1e-5
-    assert not trial.error_beyond_rounding(np.where(sums > 3, np.nan, sums), sums) <= 1
+
+    def distance(result):
+        return samples.compare(result, result, sums)[0]
+
+    assert distance(sums.astype(jnp.bfloat16)) == 0
+    assert distance((sums / 3).astype(jnp.bfloat16) * jnp.bfloat16(3)) > 1e-5
+    assert not distance(np.where(sums > 3, np.nan, sums)) <= 1
+    assert [samples.compare(sums, again, sums)[1] for again in (sums, sums[::-1])] == [True, False]
+
+
+def test_retune_replaces_the_winners(favour):
+    favour("im2col")
+    jaxconv.autotune(conv, X, W)
+    favour("direct")
+    assert {each.algorithm for each in jaxconv.autotune(conv, X, W)} == {"im2col"}
+    assert {each.algorithm for each in jaxconv.retune(conv, X, W)} == {"direct"}
+    assert algorithms_in(conv, X, W) == ["direct"]
+
+
+def test_native_takes_the_fastest_of_our_own(favour):
+    native = functools.partial(conv, algorithm="native")
+    assert algorithms_in(native, X, W) == ["auto"]
+    favour("xla", "im2col")
+    jaxconv.autotune(conv, X, W)
+    assert algorithms_in(native, X, W) == ["im2col"]
+    with pytest.raises(
+        ValueError, match=r"'native' cannot run this fprop\. On cpu, .* no kernels for complex64"
+    ):
+        native(X.astype(np.complex64), W)
 
 
 @pytest.mark.usefixtures("x64", "no_trials")
@@ -170,7 +188,7 @@ def test_winners_outlive_the_process_and_are_not_timed_again(favour, monkeypatch
     code = f"import jaxconv, numpy; print(jaxconv.explain(numpy.ones({X.shape}), "
     code += f"numpy.ones({W.shape}), stride=2, padding=1).fprop)"
     assert python("-c", code).stdout.startswith("im2col, because autotune")
-    assert "autotune" not in python("-c", code, JAXCONV_ISA="baseline").stdout
+    assert "is estimated" in python("-c", code, JAXCONV_ISA="baseline").stdout
 
     monkeypatch.delattr(trial, "run")
     assert {each.algorithm for each in jaxconv.autotune(conv, X, W)} == {"im2col"}

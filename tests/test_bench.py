@@ -3,11 +3,10 @@
 import dataclasses
 import json
 
-import gpu_check
 import pytest
 from checks import python
 
-from jaxconv._bench import contenders, layers, measure
+from jaxconv._bench import contenders, layers, measure, timers
 
 HEADER = layers.DEFAULT_FILE.read_text().splitlines()[0]
 ROWS = [
@@ -39,10 +38,6 @@ def test_the_command_reports_every_layer(tmp_path, peers):
     assert [layer["name"] for layer in results["layers"]] == [row.split(",")[0] for row in ROWS]
     assert list(results["layers"][0]["seconds"]) == ["jaxconv", *peers]
     assert list(results["geometric_mean"]) == ["dense", "transposed", "all"]
-
-    results["layers"][0] |= {"family": "depthwise", "kernel": [3, 3]}
-    results["copy_bytes_per_second"] = 4 * results["layers"][0]["bytes_per_second"]
-    assert gpu_check.speeds(results).endswith("plain at 25% of copy bandwidth")
 
 
 def test_the_shipped_layers_have_the_right_sizes():
@@ -80,4 +75,32 @@ def test_a_wrong_result_is_not_timed(tmp_path, monkeypatch):
     monkeypatch.setitem(contenders.PEERS, "jax", negated)
     (layer,) = layers.read(write(tmp_path / "layers.csv", HEADER, ROWS[0]), gpu=False)
     with pytest.raises(measure.DisagreementError, match="plain fprop: jaxconv and jax differ"):
-        measure.measure(layer, "float32", ["jax"], "auto", rounds=1)
+        measure.measure(layer, "float32", ["jax"], "auto", rounds=1, timer=timers.Timer())
+
+
+def test_a_failing_layer_does_not_end_the_run(tmp_path):
+    csv, output = (
+        write(tmp_path / "layers.csv", HEADER, ROWS[0], ROWS[1]),
+        tmp_path / "results.json",
+    )
+    options = ["--csv", csv, "--json", output, "--rounds", 1, "--algorithm", "winograd", "--peers"]
+    run = python("-m", "jaxconv", "bench", *options)
+    assert run.returncode == 1
+    assert "error: plain: algorithm='winograd' cannot run" in run.stderr
+    results = json.loads(output.read_text())
+    assert (list(results["failures"]), [each["name"] for each in results["layers"]]) == (
+        ["plain"],
+        ["line"],
+    )
+
+
+@pytest.mark.on_emulator
+@pytest.mark.uses_lax
+def test_a_profiler_that_breaks_half_way_gives_way_to_queued_calls(tmp_path, monkeypatch, capsys):
+    answers = iter([[1e6]] * 4)
+    monkeypatch.setattr(timers, "_profiled_seconds", lambda *_: next(answers))
+    (layer,) = layers.read(write(tmp_path / "layers.csv", HEADER, ROWS[1]), gpu=False)
+    result = measure.measure(layer, "float32", ["jax"], "auto", rounds=1, timer=timers.Timer())
+    assert result.timer == "queue"
+    assert 1e6 not in [seconds for passes in result.seconds.values() for seconds in passes.values()]
+    assert capsys.readouterr().err.count("The CUDA profiler failed") == 1

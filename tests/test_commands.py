@@ -1,16 +1,19 @@
 """`python -m jaxconv check` and `info`."""
 
 import json
+import re
+import subprocess
 import sys
 
 import jax
 import numpy as np
 import pytest
 import reference
-from checks import python
+from checks import cuobjdump, python, spoil
 
 import jaxconv
-from jaxconv._check import command, problems, worker
+from jaxconv import _native
+from jaxconv._check import calls, command, problems, worker
 
 
 @pytest.mark.parametrize("example", problems.EXAMPLES, ids=lambda each: f"{each.x}")
@@ -23,7 +26,7 @@ def test_the_checks_results_are_the_oracles(example):
         pads,
         example.options["groups"],
         "zeros",
-        False,
+        example.flip,
     )
     (x, w, dy), results = example.operands().values(), example.results()
     np.testing.assert_array_equal(results["y"], reference.fprop(x, w, geometry))
@@ -34,18 +37,58 @@ def test_the_checks_results_are_the_oracles(example):
 def test_check_passes_every_algorithm_of_the_cpu():
     run = python("-m", "jaxconv", "check")
     assert run.returncode == 0, run.stdout + run.stderr
-    rows = {words[0]: words[1] for words in map(str.split, run.stdout.splitlines()[1:8])}
-    assert rows == dict.fromkeys(command.KERNELS, "ok") | {"mma": "absent", "wgmma": "absent"}
+    rows = {words[0]: words[1] for words in map(str.split, run.stdout.splitlines()[1:10])}
+    assert rows == dict.fromkeys(worker.SUBJECTS, "ok") | dict.fromkeys(
+        ["mma", "wgmma", "clock"], "absent"
+    )
 
 
 @pytest.mark.parametrize("algorithm", ["direct", "winograd"])
 def test_one_wrong_element_is_reported(monkeypatch, capsys, algorithm):
-    dgrad = jaxconv.dgrad
-    monkeypatch.setattr(jaxconv, "dgrad", lambda *a, **k: dgrad(*a, **k).at[0, 0, 0, 0].add(1))
+    spoil(monkeypatch, algorithm)
     worker.check(algorithm, jax.devices("cpu")[0])
     row = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert row["status"] == "WRONG"
-    assert row["detail"].startswith(f"1 of 20592 elements in {algorithm} dgrad, float32")
+    assert row["detail"].startswith(f"1 of 38896 elements in {algorithm} fprop, float32")
+    jax.clear_caches()
+
+
+def kernel_names(mangled):
+    """Without their namespaces and parameters, which the two compilers write differently."""
+    readable = subprocess.check_output(["c++filt"], input="\n".join(mangled), text=True)
+    plain = re.sub(
+        r"\(anonymous namespace\)::|\w+::|^void |\(\w*Params\)$|\(Logical\)$| ",
+        "",
+        readable,
+        flags=re.M,
+    )
+    return {re.sub(r"\(\w+\)$", "", line) for line in plain.splitlines()}
+
+
+@pytest.mark.on_emulator
+@pytest.mark.needs("cuda_build")
+@pytest.mark.needs("cuda_tools")
+@pytest.mark.usefixtures("x64")
+def test_check_launches_every_compiled_kernel():
+    _native.emulate("sm_90")
+    emulator, device = _native.EMULATOR.module, jax.devices("cpu")[0]
+    emulator.set_options(last_blocks=-1)
+    emulator.take_counts()
+    for subject in worker.SUBJECTS[:-2]:
+        for batch in calls.convolutions(subject, device):
+            jax.block_until_ready(batch.results())
+    emulator.set_options()
+    for subject in worker.SUBJECTS[-2:]:
+        worker.check(subject, device)
+
+    offsets = emulator.take_counts()["launched"]
+    symbols = re.findall(
+        r"^(\w+) [tT] (\S+)$", subprocess.check_output(["nm", emulator.__file__], text=True), re.M
+    )
+    launched = kernel_names(name for offset, name in symbols if int(offset, 16) in offsets)
+    compiled = kernel_names(re.findall(r"Function (\S+):", cuobjdump("-res-usage")))
+    assert len(compiled) > 200
+    assert compiled - launched == set()
 
 
 @pytest.mark.parametrize(

@@ -27,8 +27,9 @@ TYPES = [*FLOAT_TYPES, np.int8]
 
 @pytest.mark.parametrize("text", GEOMETRY + CHANNELS)
 def test_small_integers_are_exact(target, text):
-    if target.variant == "sm_90":  # the other kernels are those of sm_80
-        check_exact(text, jnp.bfloat16, leave_out=["implicit_gemm", "mma"])
+    if target.variant == "sm_90":  # the GEMMs' other tiles are those of sm_80
+        check_exact(text, jnp.bfloat16, leave_out=["implicit_gemm", "mma/128", "mma/64"])
+        check_exact(text, np.float32, leave_out=["direct", "implicit_gemm", "mma", "depthwise"])
     else:
         check_exact(text, np.float32)
     if target.backend == "gpu" or target.variant in ("avx512", "wide"):  # for wgmma, and for pairs

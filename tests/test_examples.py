@@ -13,6 +13,7 @@ from checks import ROOT, calls_in, relative_error
 from flax import nnx
 
 import jaxconv.nnx
+from jaxconv import _native
 
 
 @pytest.mark.parametrize(
@@ -43,6 +44,17 @@ def test_the_demo_learns_as_stock_flax_does(monkeypatch, capsys, tmp_path):
     noisy, denoised = map(float, re.findall(r"(\S+) dB", printed))
     assert denoised > noisy + 5
     assert skimage.io.imread(picture).shape == (300, 3 * 450, 3)
+
+
+@pytest.mark.on_emulator
+def test_the_demo_trains_through_the_cuda_kernels(monkeypatch):
+    _native.emulate("sm_90")
+    monkeypatch.setattr(denoise, "BATCH", 2)
+    monkeypatch.setattr(denoise, "PATCH", 8)
+    _native.EMULATOR.module.take_counts()
+    ours, stock = (denoise.train(layers, steps=20, stop=4)[1] for layers in (jaxconv.nnx, nnx))
+    assert _native.EMULATOR.module.take_counts()["launches"] >= 4 * 3 * 11
+    np.testing.assert_allclose(ours, stock, rtol=1e-3)
 
 
 def test_the_resnet_matches_stock_flax():

@@ -10,7 +10,7 @@ from cases import Case
 from checks import assert_exact, calls_in, lowered, python, three_passes
 
 import jaxconv
-from jaxconv import _native, _routing
+from jaxconv import _coverage, _native
 
 CASE = Case.parse("2x9x9x4 k3 o6 s2 p1")
 passes = functools.partial(three_passes, CASE)
@@ -69,7 +69,7 @@ def test_a_gpu_that_the_build_cannot_serve_warns_once(monkeypatch, built, capabi
     )
     monkeypatch.setattr(_native, "CUDA", _native.Backend("cuda", module) if built else None)
     monkeypatch.setattr(jax, "local_devices", lambda backend: [card])
-    monkeypatch.setattr(_routing, "cuda_obstacle", _routing.cuda_obstacle.__wrapped__)
+    monkeypatch.setattr(_coverage, "cuda_obstacle", _coverage.cuda_obstacle.__wrapped__)
     with pytest.warns(UserWarning, match=remedy) as warnings:
         text = lowered(lambda *arrays: passes(*arrays), *CASE.integers(), platform="cuda")
     assert len(warnings) == 1

@@ -14,7 +14,9 @@ from jaxconv._arguments import ALGORITHMS
 from jaxconv._bench import chart, layers, report
 from jaxconv._bench.contenders import PEERS, tune
 from jaxconv._bench.measure import measure
+from jaxconv._bench.timers import Timer
 from jaxconv._tuning import store
+from jaxconv._tuning.trial import first_line
 
 # glibc must keep large blocks, or page faults swamp the memory-bound layers. It reads these when a
 # process starts.
@@ -31,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--algorithm", default="auto", choices=ALGORITHMS)
     parser.add_argument("--autotune", action="store_true", help="tune each layer first")
+    parser.add_argument("--candidates", action="store_true", help="also time each of our kernels")
     parser.add_argument("--rounds", type=int, default=5, help="turns per contender (default: 5)")
     parser.add_argument("--csv", type=Path, default=layers.DEFAULT_FILE, help="your own layers")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
@@ -92,8 +95,6 @@ def _run(arguments: argparse.Namespace) -> None:
     for option, path in (("--json", arguments.json), ("--chart", arguments.chart)):
         if path and (path.is_dir() or not path.parent.is_dir()):
             raise ValueError(f"{option} must name a file in a folder that exists, got {path}")
-    if jax.default_backend() == "gpu" and not importlib.util.find_spec("absl"):
-        raise ValueError("JAX's profiler, which gives the GPU's time, needs `pip install absl-py`")
     if arguments.dtype == "float64":
         jax.config.update("jax_enable_x64", True)
     selected = _selected(arguments.csv, arguments.names)
@@ -101,22 +102,37 @@ def _run(arguments: argparse.Namespace) -> None:
     if arguments.chart:
         _check_chart(arguments.chart, peers)
 
-    described = report.setup(arguments.dtype, peers)
+    timer = Timer()
+    described = report.setup(arguments.dtype, peers, timer)
     print(report.header(described, peers), flush=True)
-    results = []
+    results, failures = [], {}
     for number, layer in enumerate(selected, 1):
         end = "\r" if sys.stderr.isatty() else "\n"
         print(f"[{number}/{len(selected)}] {layer.name}", end=end, file=sys.stderr, flush=True)
-        if arguments.autotune:
-            tune(layer, arguments.dtype)
-        results.append(
-            measure(layer, arguments.dtype, peers, arguments.algorithm, arguments.rounds)
-        )
-        print(report.row(results[-1], peers), flush=True)
+        try:
+            if arguments.autotune:
+                tune(layer, arguments.dtype)
+            results.append(
+                measure(
+                    layer,
+                    arguments.dtype,
+                    peers,
+                    arguments.algorithm,
+                    arguments.rounds,
+                    timer,
+                    arguments.candidates,
+                )
+            )
+            print(report.row(results[-1], peers), flush=True)
+        except (RuntimeError, ValueError) as error:
+            failures[layer.name] = first_line(error)
+            print(f"{layer.name:<19}failed: {failures[layer.name]}", flush=True)
         if arguments.json:  # after each layer, so that an interrupted run leaves its results
-            document = report.as_json(described, results, peers)
+            document = report.as_json(described, results, failures, peers)
             arguments.json.write_text(json.dumps(document, indent=1) + "\n")
-    if peers:
+    if peers and results:
         print(f"\n{report.summary(report.means(results, peers))}")
-    if arguments.chart:
+    if arguments.chart and results:
         chart.draw(arguments.chart, described, results)
+    if failures:
+        sys.exit("\n".join(f"error: {name}: {cause}" for name, cause in failures.items()))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,7 @@ from jax import Array, lax
 
 import jaxconv
 from jaxconv._bench.layers import Layer
+from jaxconv._bench.timers import Timer, host_seconds
 from jaxconv._problem import Pass
 
 
@@ -20,44 +20,28 @@ class Runner:
     contender: str
     pass_: Pass
     result: Callable[[], Any]  # runs once, and gives an array with its channels last
-    seconds: Callable[[int], list[float]]  # runs this many times
-
-
-def _host_seconds(call: Callable[[], Any], count: int) -> list[float]:
-    times = []
-    for _ in range(count):
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return times
+    seconds: Callable[[Timer, int], list[float]]  # runs this many times
+    compile: Callable[[], Any] = lambda: None
 
 
 def _jax_runner(contender: str, pass_: Pass, function: Any, arrays: dict[str, Array]) -> Runner:
     operands = [arrays[name] for name in pass_.operands]
-    jitted = jax.jit(function)
-
-    def seconds(count: int) -> list[float]:
-        if jax.default_backend() != "gpu":
-            return _host_seconds(lambda: jitted(*operands).block_until_ready(), count)
-        from jax.experimental.mosaic.gpu import profiler
-
-        # It holds every iteration's result in memory.
-        _, times = profiler.Cupti(finalize=False).measure(jitted, iterations=min(count, 10))(
-            *operands
-        )
-        if times is None:
-            raise RuntimeError("the CUDA profiler saw no kernels, so there is no device time")
-        return [milliseconds / 1e3 for milliseconds in np.atleast_1d(times)]
-
-    return Runner(contender, pass_, lambda: jitted(*operands), seconds)
+    compiled = functools.cache(lambda: jax.jit(function).lower(*operands).compile())
+    return Runner(
+        contender,
+        pass_,
+        lambda: compiled()(*operands),
+        lambda timer, count: timer.seconds(compiled(), operands, count),
+        compiled,
+    )
 
 
-def copy_bandwidth() -> float:
+def copy_bandwidth(timer: Timer) -> float:
     """Bytes read and written per second by an elementwise pass over an array beyond any cache."""
     array = jax.numpy.ones(2**26, np.float32)
     runner = _jax_runner("copy", Pass.fprop, lambda x, _: -x, {"x": array, "w": array})
     runner.result()
-    return 2 * array.nbytes / min(runner.seconds(5))
+    return 2 * array.nbytes / min(runner.seconds(timer, 5))
 
 
 def tune(layer: Layer, dtype: str) -> None:
@@ -65,14 +49,32 @@ def tune(layer: Layer, dtype: str) -> None:
     jaxconv.autotune(jaxconv.fprop, x, w, **layer.options)
 
 
-def ours(layer: Layer, arrays: dict[str, Array], algorithm: str = "auto") -> list[Runner]:
-    options: dict[str, Any] = layer.options | {"algorithm": algorithm}
-    functions = {
-        Pass.fprop: functools.partial(jaxconv.fprop, **options),
-        Pass.dgrad: functools.partial(jaxconv.dgrad, x_shape=layer.x, **options),
-        Pass.wgrad: functools.partial(jaxconv.wgrad, w_shape=layer.w, **options),
-    }
-    return [_jax_runner("jaxconv", each, functions[each], arrays) for each in Pass]
+def _own_runner(
+    contender: str, pass_: Pass, layer: Layer, arrays: dict[str, Array], algorithm: str
+) -> Runner:
+    shape = {Pass.fprop: {}, Pass.dgrad: {"x_shape": layer.x}, Pass.wgrad: {"w_shape": layer.w}}
+    function = functools.partial(
+        getattr(jaxconv, pass_.name), **shape[pass_], **layer.options, algorithm=algorithm
+    )
+    return _jax_runner(contender, pass_, function, arrays)
+
+
+def ours(
+    layer: Layer, arrays: dict[str, Array], algorithm: str = "auto", contender: str = "jaxconv"
+) -> list[Runner]:
+    return [_own_runner(contender, each, layer, arrays, algorithm) for each in Pass]
+
+
+def candidates(layer: Layer, arrays: dict[str, Array]) -> list[Runner]:
+    """Every kernel but the direct one, which is only there to be right, and `"native"`."""
+    explanation = jaxconv.explain(arrays["x"], arrays["w"], **layer.options)
+    kernels = [
+        _own_runner(name, pass_, layer, arrays, name)
+        for pass_ in Pass
+        for name in dict.fromkeys(getattr(explanation, pass_.name).able)
+        if name not in ("direct", "xla")
+    ]
+    return kernels + ours(layer, arrays, "native", "native")
 
 
 def stock_jax(layer: Layer, arrays: dict[str, Array]) -> list[Runner]:
@@ -169,9 +171,9 @@ def _pytorch_format(layer: Layer, arrays: dict[str, Array], channels_last: bool)
         values = call(pass_).double().cpu().numpy().transpose(np.argsort(orders[pass_.result]))
         return values.reshape(arrays[pass_.result].shape)
 
-    def seconds(pass_: Pass, count: int) -> list[float]:
+    def seconds(pass_: Pass, _timer: Timer, count: int) -> list[float]:
         if device == "cpu":
-            return _host_seconds(lambda: call(pass_), count)
+            return host_seconds(lambda: call(pass_), count)
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         start.record()
         for _ in range(count):

@@ -1,5 +1,6 @@
 """Times one layer, with the contenders taking turns."""
 
+import concurrent.futures
 import dataclasses
 import statistics
 import time
@@ -10,12 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+import jaxconv
+from jaxconv import _devices
 from jaxconv._bench import contenders
 from jaxconv._bench.contenders import Runner
 from jaxconv._bench.layers import Layer
+from jaxconv._bench.timers import Timer, TimerChangedError, host_seconds
 from jaxconv._problem import Pass, accumulator
+from jaxconv._tuning import samples
 
-_TURN_SECONDS = 0.03
 _MAX_CALLS_PER_TURN = 50
 _ENOUGH_SECONDS = 1.0  # a slow runner stops taking turns once it has had this long
 _PAUSE_SECONDS = 0.02  # lets the last contender's threads stop spinning
@@ -30,6 +34,10 @@ class Measurement:
     layer: Layer
     bytes: int  # of x, w and y
     seconds: dict[str, dict[str, float]]  # by contender, then by pass
+    candidates: dict[str, dict[str, float]]  # likewise, for "native" and each kernel
+    choices: dict[str, str]  # what jaxconv ran, by pass
+    compile_seconds: dict[str, float]  # jaxconv's, by pass, with any trial
+    timer: str
 
     def total(self, contender: str) -> float:
         return sum(self.seconds[contender].values())
@@ -45,35 +53,68 @@ class DisagreementError(RuntimeError):
 
 
 def measure(
-    layer: Layer, dtype: str, peers: Sequence[str], algorithm: str, rounds: int
-) -> Measurement:
-    # Repeating a prime number of values is as good as drawing them all, and far quicker.
-    values = np.random.default_rng(0).standard_normal(1_000_003).astype(jnp.dtype(dtype))
-    arrays = {
-        name: jnp.asarray(np.resize(np.roll(values, 300_000 * index), getattr(layer, name)))
-        for index, name in enumerate("xwy")
-    }
-    runners = contenders.ours(layer, arrays, algorithm)
-    for peer in peers:
-        runners += contenders.PEERS[peer](layer, arrays)
-    _warm_up_and_check(layer, dtype, runners)
+    layer: Layer, dtype: str, peers: Sequence[str], algorithm: str, rounds: int, timer: Timer,
+    with_candidates: bool = False,
+) -> Measurement:  # fmt: skip
+    def random(seed: int, name: str) -> Array:
+        return samples.random(seed, getattr(layer, name), jnp.dtype(dtype), jax.devices()[0])
 
-    samples: dict[Runner, list[float]] = {runner: [] for runner in runners}
-    for _ in range(rounds):
-        for runner, times in samples.items():
-            if sum(times) >= _ENOUGH_SECONDS:
-                continue
-            time.sleep(_PAUSE_SECONDS)
-            (first,) = runner.seconds(1)
-            calls = min(int(_TURN_SECONDS / first), _MAX_CALLS_PER_TURN)
-            times += runner.seconds(calls) if calls else [first]
+    with concurrent.futures.ThreadPoolExecutor(_devices.cpu_cores()) as pool:
+        arrays = dict(zip("xwy", pool.map(random, range(3), "xwy"), strict=True))
+        own = contenders.ours(layer, arrays, algorithm)
+        others = [each for peer in peers for each in contenders.PEERS[peer](layer, arrays)]
+        others += contenders.candidates(layer, arrays) if with_candidates else []
+        # Those that may time something as they compile must have the device to themselves.
+        warming = [pool.submit(_difference, each, each) for each in arrays.values()]
+        warming += [pool.submit(each.compile) for each in others if each.contender != "native"]
+        for each in warming:
+            jax.block_until_ready(each.result())
+    compile_seconds = {each.pass_.name: host_seconds(each.compile, 1)[0] for each in own}
+    _warm_up_and_check(layer, dtype, own + others)
 
+    try:
+        turns = _take_turns(own + others, rounds, timer)
+    except TimerChangedError:  # times by different methods do not compare
+        turns = _take_turns(own + others, rounds, timer)
     seconds: dict[str, dict[str, float]] = {}
-    for runner, times in samples.items():
+    for runner, times in turns.items():
         passes = seconds.setdefault(runner.contender, {})
         name = runner.pass_.name
         passes[name] = min(statistics.median(times), passes.get(name, np.inf))
-    return Measurement(layer, layer.elements * jnp.dtype(dtype).itemsize, seconds)
+    main = {name: seconds.pop(name) for name in ("jaxconv", *peers)}
+    nbytes = layer.elements * jnp.dtype(dtype).itemsize
+    return Measurement(
+        layer,
+        nbytes,
+        main,
+        seconds,
+        _choices(layer, arrays, algorithm),
+        compile_seconds,
+        timer.name,
+    )
+
+
+def _take_turns(runners: Sequence[Runner], rounds: int, timer: Timer) -> dict[Runner, list[float]]:
+    seconds: dict[Runner, list[float]] = {runner: [] for runner in runners}
+    for _ in range(rounds):
+        for runner, times in seconds.items():
+            if sum(times) >= _ENOUGH_SECONDS:
+                continue
+            if not timer.on_device:
+                time.sleep(_PAUSE_SECONDS)
+            (first,) = runner.seconds(timer, 1)
+            calls = min(int(timer.turn_seconds / first), _MAX_CALLS_PER_TURN)
+            times += runner.seconds(timer, calls) if calls else [first]
+    return seconds
+
+
+def _choices(layer: Layer, arrays: dict[str, Array], algorithm: str) -> dict[str, str]:
+    explanation = jaxconv.explain(arrays["x"], arrays["w"], algorithm=algorithm, **layer.options)
+    chosen = {pass_.name: getattr(explanation, pass_.name) for pass_ in Pass}
+    return {
+        name: "/".join(filter(None, (each.algorithm, each.variant)))
+        for name, each in chosen.items()
+    }
 
 
 @jax.jit
@@ -83,7 +124,7 @@ def _difference(ours: Array, theirs: Array) -> Array:
 
 
 def _warm_up_and_check(layer: Layer, dtype: str, runners: Sequence[Runner]) -> None:
-    uses_tf32 = dtype == "float32" and jax.default_backend() == "gpu"
+    uses_tf32 = dtype == "float32" and _devices.runs_cuda(jax.devices()[0])
     tolerance = _TF32_TOLERANCE if uses_tf32 else _TOLERANCES[dtype]
     for pass_ in Pass:
         own, *peers = (runner for runner in runners if runner.pass_ is pass_)

@@ -10,15 +10,16 @@ import jax
 from jaxconv import _devices, _native
 from jaxconv._bench.contenders import copy_bandwidth
 from jaxconv._bench.measure import Measurement
+from jaxconv._bench.timers import Timer
 
 
-def setup(dtype: str, peers: Sequence[str]) -> dict[str, Any]:
+def setup(dtype: str, peers: Sequence[str], timer: Timer) -> dict[str, Any]:
     first = jax.devices()[0]
     device = _devices.describe(_native.for_platform(_devices.platform(first)), first)
     versions = {name: version(name) for name in ("jaxconv", "jax", *peers)}
     described: dict[str, Any] = {"device": device, "dtype": dtype, "versions": versions}
     if jax.default_backend() == "gpu":
-        described["copy_bytes_per_second"] = copy_bandwidth()
+        described["copy_bytes_per_second"] = copy_bandwidth(timer)
     return described
 
 
@@ -46,6 +47,11 @@ def row(result: Measurement, peers: Sequence[str]) -> str:
         + f"{result.layer.flops / per_pass / 1e9:9.0f}{result.bytes / per_pass / 1e9:9.1f}"
         + "".join(f"{1e3 * result.total(peer):10.2f}" for peer in peers)
         + "".join(f"{result.speedup(peer):9.2f}x" for peer in _rivals(peers))
+        + "".join(
+            f"\n  {name:<26}"
+            + "".join(f"{each} {1e3 * seconds:.3f}  " for each, seconds in passes.items()).rstrip()
+            for name, passes in result.candidates.items()
+        )
     )
 
 
@@ -71,7 +77,10 @@ def summary(by_family: dict[str, dict[str, float]]) -> str:
 
 
 def as_json(
-    described: dict[str, Any], results: Sequence[Measurement], peers: Sequence[str]
+    described: dict[str, Any],
+    results: Sequence[Measurement],
+    failures: dict[str, str],
+    peers: Sequence[str],
 ) -> dict[str, Any]:
     layers = [
         {
@@ -79,9 +88,17 @@ def as_json(
             "family": result.layer.family,
             "kernel": result.layer.w[:-2],
             "seconds": result.seconds,
+            "candidates": result.candidates,
+            "choices": result.choices,
+            "compile_seconds": result.compile_seconds,
+            "timer": result.timer,
             "bytes_per_second": 3 * result.bytes / result.total("jaxconv"),
             "speedup": {peer: result.speedup(peer) for peer in _rivals(peers)},
         }
         for result in results
     ]
-    return described | {"layers": layers, "geometric_mean": means(results, peers)}
+    return described | {
+        "layers": layers,
+        "failures": failures,
+        "geometric_mean": means(results, peers) if results else {},
+    }

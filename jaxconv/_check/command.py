@@ -1,6 +1,7 @@
 """The `check` command."""
 
 import argparse
+import concurrent.futures
 import json
 import math
 import os
@@ -9,14 +10,16 @@ import subprocess
 import sys
 from typing import Any
 
-from jaxconv._arguments import ALGORITHMS
+from jaxconv import _devices
+from jaxconv._check.worker import SUBJECTS
 
-KERNELS = [each for each in ALGORITHMS if each not in ("auto", "xla")]
 WORKER = [sys.executable, "-m", "jaxconv._check.worker"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("algorithms", nargs="*", help=f"any of {', '.join(KERNELS)} (default: all)")
+    parser.add_argument(
+        "algorithms", nargs="*", help=f"any of {', '.join(SUBJECTS)} (default: all)"
+    )
     parser.add_argument(
         "--timeout", type=float, default=300, help="seconds per algorithm (default: 300)"
     )
@@ -58,18 +61,21 @@ def _ending(status: int, errors: bytes) -> tuple[str, str] | None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if unknown := [name for name in arguments.algorithms if name not in KERNELS]:
-        raise ValueError(f"algorithms are {', '.join(KERNELS)}; got {unknown[0]!r}")
+    if unknown := [name for name in arguments.algorithms if name not in SUBJECTS]:
+        raise ValueError(f"algorithms are {', '.join(SUBJECTS)}; got {unknown[0]!r}")
     if not 0 < arguments.timeout < math.inf:
         raise ValueError(f"--timeout must be a positive number of seconds, got {arguments.timeout}")
 
     print(f"{'algorithm':<15}{'result':<11}{'calls':>5}  device", flush=True)
     statuses = []
-    for algorithm in arguments.algorithms or KERNELS:
-        for row in rows_for(algorithm, min(arguments.timeout, 1e6)):
-            statuses.append(row["status"])
-            line = f"{algorithm:<15}{row['status']:<11}{row['checked']:5d}  {row['device']}"
-            print(f"{line}: {row['detail']}" if row["detail"] else line, flush=True)
+    subjects = arguments.algorithms or SUBJECTS
+    with concurrent.futures.ThreadPoolExecutor(_devices.cpu_cores()) as pool:
+        tables = pool.map(lambda each: rows_for(each, min(arguments.timeout, 1e6)), subjects)
+        for subject, rows in zip(subjects, tables, strict=True):
+            for row in rows:
+                statuses.append(row["status"])
+                line = f"{subject:<15}{row['status']:<11}{row['checked']:5d}  {row['device']}"
+                print(f"{line}: {row['detail']}" if row["detail"] else line, flush=True)
     if set(statuses) - {"ok", "absent"}:
         sys.exit(
             "\nSome kernels cannot be trusted here. Report this, with `python -m jaxconv info`."

@@ -8,7 +8,7 @@ import sys
 
 import jax
 
-from jaxconv import _devices, _native, _routing
+from jaxconv import _coverage, _devices, _native
 from jaxconv._tuning import store
 
 _PACKAGES = ("jaxconv", "jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugin", "flax", "numpy")
@@ -40,7 +40,7 @@ def _gpus() -> str:
     if not cards:
         return "none"
     names = ", ".join(f"{c.device_kind} (compute capability {c.compute_capability})" for c in cards)
-    return f"{names}; {cards[0].client.platform_version}; {_routing.cuda_obstacle() or 'served'}"
+    return f"{names}; {cards[0].client.platform_version}; {_coverage.cuda_obstacle() or 'served'}"
 
 
 def _autotune_file() -> str:

@@ -1,1 +1,1 @@
-"""Measured choices of algorithm: `autotune`, and the file that remembers its winners."""
+"""Measured choices of algorithm: at first compile, by `autotune`, and the file of winners."""

@@ -10,13 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxconv import _devices, _native
+from jaxconv import _coverage, _devices, _native
 from jaxconv._native import Backend
 from jaxconv._problem import Pass
-from jaxconv._tuning import store, trial
-from jaxconv._tuning.task import Task, noting_tasks
-
-_MARGIN = 0.98  # a smaller gain over the planner's choice is likely to be noise
+from jaxconv._task import Task
+from jaxconv._tuning import store, trial, winners
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,13 +35,23 @@ def autotune(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Tuned
 
     `fn` is only traced, so arrays may be `jax.ShapeDtypeStruct`s. From then on `algorithm="auto"`
     runs the winners, in this process and, through a file in the cache folder, in later ones. That
-    can change the rounding of results. Passes that have a winner are not timed again.
+    can change the rounding of results. Passes that have a winner are not timed again, but
+    `retune` times them all.
 
     Example:
         >>> tuned = autotune(conv, jnp.ones((2, 16, 8)), jnp.ones((5, 8, 8)))
         >>> [each.problem.split()[0] for each in tuned]
         ['fprop', 'dgrad', 'wgrad']
     """
+    return _autotune(fn, args, kwargs, again=False)
+
+
+def retune(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Tuned]:
+    """As `autotune`, but it times every pass again, and replaces the winners that it had."""
+    return _autotune(fn, args, kwargs, again=True)
+
+
+def _autotune(fn: Any, args: Any, kwargs: Any, again: bool) -> list[Tuned]:
     if not callable(fn):
         raise TypeError(f"fn must be callable, got {fn!r:.80}")
     tasks, device = _find_tasks(fn, args, kwargs)
@@ -51,17 +59,20 @@ def autotune(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Tuned
     if not tasks or backend is None:
         warnings.warn(
             "autotune found nothing to tune: fn has no convolution of jaxconv's with "
-            "algorithm='auto' that its kernels cover. For lax's, pass jaxconv.accelerate(fn)",
-            stacklevel=2,
+            "algorithm='auto' or 'native' that its kernels cover. For lax's, pass "
+            "jaxconv.accelerate(fn)",
+            stacklevel=3,
         )
         return []
 
     results = []
-    known = {task: task.winner(backend, device) for task in tasks}
+    known = {task: None if again else winners.stored(task, backend, device) for task in tasks}
     try:
         for done, (task, winner) in enumerate(known.items()):
             if winner:
-                results.append(Tuned(str(task), winner.algorithm, dict([winner]), {}))
+                results.append(
+                    Tuned(str(task), winner.algorithm, {winner.algorithm: winner.seconds}, {})
+                )
             else:
                 _show_progress(done, len(tasks))
                 results.append(_tune(task, backend, device))
@@ -89,12 +100,12 @@ def _find_tasks(fn: Any, args: Any, kwargs: Any) -> tuple[list[Task], Any]:
         outputs = jax.tree.leaves((function(*positional, **named), function, positional, named))
         return [each for each in outputs if isinstance(each, jax.core.Tracer)]
 
-    with noting_tasks() as found:
+    with winners.noting_tasks() as found:
         jax.jit(call).lower(arrays)
     tasks = {
         str(each): each
         for task in found
-        for each in (dataclasses.replace(task, pass_=pass_) for pass_ in Pass)
+        for each in (task if pass_ is task.pass_ else task.plain(pass_) for pass_ in Pass)
         if each.pass_ is task.pass_ or task.dtype != np.int8  # which has no gradients
     }
     placed = (each for each in arrays.values() if getattr(each, "committed", False))
@@ -102,26 +113,16 @@ def _find_tasks(fn: Any, args: Any, kwargs: Any) -> tuple[list[Task], Any]:
 
 
 def _tune(task: Task, backend: Backend, device: Any) -> Tuned:
-    candidates = task.candidates(backend, device)
-    planned = min((each for each in candidates if each.automatic), key=lambda each: each.cycles)
-    names = [
-        each.full_name
-        for each in candidates
-        if each.algorithm != "winograd" or task.dtype != np.float64  # as for "auto"
-    ]
-    outcome = trial.run(task, [*names, "xla"], device, backend.is_cuda)
-    for name, reason in outcome.dropped.items():
-        if name != "xla":
-            warnings.warn(f"autotune dropped {name} for {task}, because {reason}", stacklevel=3)
+    # What "auto" leaves out is less exact than it promises, but for wgmma, which is checked here.
+    able = _coverage.able(task, backend, device)
+    names = [each.full_name for each in able if each.automatic or each.algorithm == "wgmma"]
+    outcome = trial.run(task, backend, device, [*names, "xla"], judge="direct")
+    outcome.warn_of_dropped(task)
     if not outcome.seconds:
         raise RuntimeError(f"no algorithm gave a sound result for {task}: {outcome.dropped}")
-
-    seconds = outcome.seconds
-    best = min(
-        seconds, key=lambda name: seconds[name] * (_MARGIN if name == planned.full_name else 1)
-    )
-    store.remember(task.key(backend, device), store.Winner(best, float(f"{seconds[best]:.3g}")))
-    return Tuned(str(task), best, seconds, outcome.dropped)
+    winner = outcome.winner(_coverage.planned(task, backend, device).full_name)
+    store.remember(winners.key(task, backend, device), winner)
+    return Tuned(str(task), winner.algorithm, outcome.seconds, outcome.dropped)
 
 
 def _show_progress(done: int, total: int, end: str = "") -> None:

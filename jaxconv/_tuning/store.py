@@ -1,7 +1,7 @@
 """The file of winners: `{"version": 1, "winners": {device: {build: {problem: entry}}}}`.
 
-An entry is `{"algorithm": name, "seconds": time of one call}`. Readers need no lock, because the
-file is only ever replaced whole.
+An entry is `{"algorithm": name, "seconds": time of one call}`. If XLA won, `"native"` names the
+fastest of our own kernels. Readers need no lock, because the file is only ever replaced whole.
 """
 
 import contextlib
@@ -29,6 +29,7 @@ class Key(NamedTuple):
 class Winner(NamedTuple):
     algorithm: str
     seconds: float
+    native: str | None = None
 
 
 class UnusableFileError(Exception):
@@ -64,14 +65,19 @@ def read(file: Path) -> dict[str, Any]:
 def winners_in(document: dict[str, Any]) -> dict[Key, Winner]:
     try:
         winners = {
-            Key(device, build, problem): Winner(entry["algorithm"], float(entry["seconds"]))
+            Key(device, build, problem): Winner(
+                entry["algorithm"], float(entry["seconds"]), entry.get("native")
+            )
             for device, builds in document["winners"].items()
             for build, problems in builds.items()
             for problem, entry in problems.items()
         }
     except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
         raise UnusableFileError(f"is damaged ({error!r})") from None
-    if not all(isinstance(each.algorithm, str) for each in winners.values()):
+    if not all(
+        isinstance(each.algorithm, str) and isinstance(each.native, str | None)
+        for each in winners.values()
+    ):
         raise UnusableFileError("is damaged (an algorithm is not a name)")
     return winners
 
@@ -108,7 +114,9 @@ def remember(key: Key, winner: Winner) -> None:
         with _locked(target):
             document = read(target)
             problems = document["winners"].setdefault(key.device, {}).setdefault(key.build, {})
-            problems[key.problem] = winner._asdict()
+            problems[key.problem] = {
+                name: value for name, value in winner._asdict().items() if value is not None
+            }
             _replace(target, json.dumps(document, indent=1) + "\n")
     except (UnusableFileError, OSError) as error:
         first = file not in _unsaved
