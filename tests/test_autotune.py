@@ -68,6 +68,19 @@ def test_every_candidate_of_every_pass_is_timed(backend, capsys):
         assert_exact(result, expected)
 
 
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.float64, np.int8])
+def test_only_cuda_measures_unasked_and_it_drops_nothing(backend, monkeypatch, dtype):
+    monkeypatch.setenv("JAXCONV_AUTOTUNE", "on")
+    jax.clear_caches()
+    arrays = CASE.integers(dtype)
+    for result, expected in zip(three_passes(CASE, *arrays), CASE.expected(*arrays), strict=True):
+        assert_exact(result, expected)
+    measured = [key.problem.split()[0] for key in store.winners()]
+    if (backend.backend, dtype) != ("gpu", np.int8):  # XLA has no such convolution to compare with
+        assert measured == ([] if backend.backend == "cpu" else ["fprop", "dgrad", "wgrad"])
+
+
 def test_later_traces_use_the_winners(favour):
     jitted = jax.jit(conv)
     assert "auto" in jitted.lower(X, W).as_text()

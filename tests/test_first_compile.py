@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from cases import Case
-from checks import assert_exact, calls_in, lowered, python, spoil, three_passes
+from checks import assert_exact, calls_in, lowered, python, spoil
 
 import jaxconv
 from jaxconv import _xla
@@ -91,16 +91,6 @@ def test_the_fastest_runs_and_ours_wins_ties(clock, capfd, xla, ours_wins):
     assert "measured" in reason()
     assert len(trials) == 1
     assert capfd.readouterr() == ("", "")
-
-
-@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.float64, np.int8])
-@pytest.mark.usefixtures("x64")
-def test_a_real_trial_drops_nothing_and_is_stored(dtype, autotune_file):
-    arrays = CASE.integers(dtype)
-    for result, expected in zip(three_passes(CASE, *arrays), CASE.expected(*arrays), strict=True):
-        assert_exact(result, expected)
-    assert [key.problem.split()[0] for key in store.winners()] == ["fprop", "dgrad", "wgrad"]
-    assert json.loads(autotune_file.read_text())["version"] == 1
 
 
 def test_it_works_inside_any_transformation_and_context(clock):

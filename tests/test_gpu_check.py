@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 
+import gpu_bench
 import gpu_results
 import gpu_stages
 import pytest
@@ -105,7 +106,7 @@ def test_subjects_whose_packages_are_missing_are_named(monkeypatch):
 def test_every_family_is_timed_before_any_is_twice():
     rows = [vars(layer) for layer in layers.read(layers.DEFAULT_FILE, gpu=True)]
     families = {row["family"] for row in rows}
-    ordered = gpu_stages.by_turns(rows)
+    ordered = gpu_bench.by_turns(rows)
     assert {row["family"] for row in ordered[: len(families)]} == families
     assert sorted(row["name"] for row in ordered) == sorted(row["name"] for row in rows)
 
@@ -116,6 +117,7 @@ import os, sys
 words = " ".join(sys.orig_argv)
 if "-m pip install" in words:
     os.makedirs(words.split("--target=")[1].split()[0])
+    print(words.split()[-1], flush=True)
     os._exit(0)
 if "denoise.py" in words:
     print("20.0 dB noisy, 21.0 dB denoised", flush=True)
@@ -124,13 +126,17 @@ if "_check.worker" in words:
     from jaxconv._check import calls, problems
     problems.EXAMPLES[:] = [problems.Example((1, 9, 8), (2, c, 8)) for c in (1, 8)]
     calls.TYPES = ("bfloat16",)
+    if words.endswith("wgmma") and "BROKEN_WGMMA" in os.environ:
+        os.abort()
 if "jaxconv bench" in words and "MALLOC_TRIM_THRESHOLD_" in os.environ:
     from jaxconv._bench import measure
     check = measure._warm_up_and_check
-    def planted(layer, dtype, runners):
+    def planted(layer, dtype, own, others):
         if (layer.name, dtype) == ("crashes", "float32") and "MENDED" not in os.environ:
             os.abort()
-        check(layer, dtype, runners)
+        wrong = "mma/64x64" if dtype == "float32" and "MENDED" not in os.environ else None
+        faults = {each: "is wrong" for each in others if each.contender == wrong}
+        return check(layer, dtype, own, others) | faults
     measure._warm_up_and_check = planted
 """
 LAYERS = ["dense,one,1,1,4,8,8,2,1,0,1,1,0", "crashes,two,1,1,4,4,4,2,1,0,1,4,0"]
@@ -168,17 +174,26 @@ def test_a_rehearsal_keeps_what_it_learns_whatever_fails(tmp_path):
     assert (list(whole["layers"]), list(broken["layers"]), list(broken["failures"])) == (
         ["dense", "crashes"],
         ["dense"],
-        ["crashes"],
+        ["dense", "crashes"],
     )
     assert {"jaxconv", "jax", "native", "wgmma/128x256", "mma/halo"} <= whole["layers"]["dense"][
         "microseconds"
     ].keys()
 
-    # A sanitizer that never ends has not passed, and a later call goes on with the benchmark.
+    # A sanitizer that never ends has not passed.
     sanitizer.write_text("#!/bin/sh\nexec sleep 600\n")
     run, *_ = rehearse("sanitizer", "--seconds=1")
     assert run.returncode == 1
     assert "sanitizer timed out" in run.stdout
-    run, later, statuses = rehearse("bench", MENDED="1")
-    assert (run.returncode, statuses["bench"], statuses["check"]) == (0, "passed", "passed")
+
+    # A later call goes on with the benchmark, and without a wgmma that has failed.
+    run, later, statuses = rehearse("wgmma", "bench", MENDED="1", BROKEN_WGMMA="1")
+    assert [statuses[name] for name in ("wgmma", "bench", "check")] == [
+        "failed",
+        "passed",
+        "passed",
+    ]
+    assert [each["build"]["detail"][-3:] for each in (stages, later)] == ["=ON", "OFF"]
     assert later["bench"]["runs"]["bfloat16"] == whole
+    timed = later["bench"]["runs"]["float32"]["layers"]["dense"]["microseconds"]
+    assert ("mma/64x64" in timed, "wgmma/64x64" in timed) == (True, False)

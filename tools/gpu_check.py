@@ -12,13 +12,15 @@ import sys
 import time
 from pathlib import Path
 
+import gpu_bench
 import gpu_stages
 from gpu_results import Record, Result, table
-from gpu_stages import Setting
+from gpu_setting import Setting
 from source_digest import ROOT
 
-TURNS = [["build"], ["wgmma", "check", "tests", "sanitizer", "demo"], ["bench"], ["autotune"]]
-STAGES = [name for turn in TURNS for name in turn]
+SIDE_BY_SIDE = ["wgmma", "check", "tests", "sanitizer", "demo"]
+TIMED = ["bench", "autotune"]
+STAGES = ["build", *SIDE_BY_SIDE, *TIMED]
 BENCH_SHARE = 0.25  # of the time, which earlier stages must leave to the benchmark
 COMMITTED = ROOT / "gpu-check.json"
 
@@ -58,12 +60,42 @@ def parse_arguments() -> argparse.Namespace:
 
 def run_stage(name: str, setting: Setting, deadline: float) -> Result:
     start = time.monotonic()
-    result = getattr(gpu_stages, name)(setting, deadline) | {
+    result = getattr(gpu_bench if name in TIMED else gpu_stages, name)(setting, deadline) | {
         "seconds": round(time.monotonic() - start)
     }
     setting.record.add(name, result)
     print(f"{name}: {result['status']}", flush=True)
     return result
+
+
+def run_stages(wanted: list[str], setting: Setting, seconds: float) -> dict[str, Result]:
+    results: dict[str, Result] = {}
+    end = time.monotonic() + seconds
+    early_end = end - BENCH_SHARE * seconds * ("bench" in wanted)
+
+    def is_built(deadline: float, anyway: bool = False) -> bool:
+        stamp = setting.site / "built_from"
+        inputs = f"{setting.record.digests['source']} {gpu_stages.wgmma_failed(setting)}"
+        if anyway or not stamp.exists() or stamp.read_text() != inputs:
+            results["build"] = run_stage("build", setting, deadline)
+            if results["build"]["status"] != "passed":
+                return False
+            stamp.write_text(inputs)
+        return True
+
+    if not is_built(early_end, anyway="build" in wanted):
+        return results
+    with concurrent.futures.ThreadPoolExecutor(len(SIDE_BY_SIDE)) as pool:
+        running = {
+            name: pool.submit(run_stage, name, setting, early_end)
+            for name in SIDE_BY_SIDE
+            if name in wanted
+        }
+    results |= {name: each.result() for name, each in running.items()}
+    for name in TIMED:
+        if name in wanted and is_built(end):  # again, if wgmma has failed meanwhile
+            results[name] = run_stage(name, setting, end)
+    return results
 
 
 def main() -> None:
@@ -82,25 +114,8 @@ def main() -> None:
     for folder in (setting.work, file.parent):
         folder.mkdir(parents=True, exist_ok=True)
 
-    wanted = set(arguments.stages or set(STAGES) - {"autotune"})
-    stamp = setting.site / "source"
-    if not stamp.exists() or stamp.read_text() != record.digests["source"]:
-        wanted.add("build")
-
-    results: dict[str, Result] = {}
-    end = time.monotonic() + arguments.seconds
-    for index, turn in enumerate(TURNS):
-        names = [each for each in turn if each in wanted]
-        deadline = end - BENCH_SHARE * arguments.seconds * (
-            "bench" in wanted and index < TURNS.index(["bench"])
-        )
-        with concurrent.futures.ThreadPoolExecutor(len(turn)) as pool:
-            running = {each: pool.submit(run_stage, each, setting, deadline) for each in names}
-        results |= {each: future.result() for each, future in running.items()}
-        if "build" in names:
-            if results["build"]["status"] != "passed":
-                break
-            stamp.write_text(record.digests["source"])
+    wanted = arguments.stages or [each for each in STAGES if each != "autotune"]
+    results = run_stages(wanted, setting, arguments.seconds)
     print(f"\nResults are in {file}, and the output in {file.with_suffix('.log')}.\n")
     print(table(name, results))
     sys.exit(any(result["status"] in ("failed", "timed out") for result in results.values()))

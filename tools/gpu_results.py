@@ -113,18 +113,12 @@ def speeds(run: dict[str, Any]) -> list[str]:
             lines.append(
                 f"{label}: {', '.join(means)}; the worst is {worst} at {ratios[worst]:.2f}x"
             )
-    if bandwidth := run.get("copy_bytes_per_second"):
-        lines += (
-            [
-                "of copy bandwidth: "
-                + ", ".join(
-                    f"{name} {layers[name]['bytes_per_second'] / bandwidth:.0%}"
-                    for name in families["depthwise"]
-                )
-            ]
-            if "depthwise" in families
-            else []
+    if (bandwidth := run.get("copy_bytes_per_second")) and "depthwise" in families:
+        shares = (
+            f"{name} {layers[name]['bytes_per_second'] / bandwidth:.0%}"
+            for name in families["depthwise"]
         )
+        lines.append(f"of copy bandwidth: {', '.join(shares)}")
     if queued := sum(layer["timer"] == "queue" for layer in layers.values()):
         lines.append(
             f"{queued} of {len(layers)} layers were timed as queued calls: the profiler failed"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import jax
 
-from jaxconv._arguments import ALGORITHMS
+from jaxconv._arguments import ALGORITHMS, KERNELS
 from jaxconv._bench import chart, layers, report
 from jaxconv._bench.contenders import PEERS, tune
 from jaxconv._bench.measure import measure
@@ -33,7 +33,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--algorithm", default="auto", choices=ALGORITHMS)
     parser.add_argument("--autotune", action="store_true", help="tune each layer first")
-    parser.add_argument("--candidates", action="store_true", help="also time each of our kernels")
+    parser.add_argument(
+        "--candidates",
+        nargs="+",
+        default=[],
+        choices=KERNELS,
+        metavar="ALGORITHM",
+        help="also time 'native', and every kernel of these algorithms",
+    )
     parser.add_argument("--rounds", type=int, default=5, help="turns per contender (default: 5)")
     parser.add_argument("--csv", type=Path, default=layers.DEFAULT_FILE, help="your own layers")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
@@ -124,6 +131,8 @@ def _run(arguments: argparse.Namespace) -> None:
                 )
             )
             print(report.row(results[-1], peers), flush=True)
+            if faults := results[-1].faults:
+                failures[layer.name] = "; ".join(faults)
         except (RuntimeError, ValueError) as error:
             failures[layer.name] = first_line(error)
             print(f"{layer.name:<19}failed: {failures[layer.name]}", flush=True)

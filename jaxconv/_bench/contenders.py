@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -65,14 +65,14 @@ def ours(
     return [_own_runner(contender, each, layer, arrays, algorithm) for each in Pass]
 
 
-def candidates(layer: Layer, arrays: dict[str, Array]) -> list[Runner]:
-    """Every kernel but the direct one, which is only there to be right, and `"native"`."""
+def candidates(layer: Layer, arrays: dict[str, Array], algorithms: Sequence[str]) -> list[Runner]:
+    """Every kernel of these algorithms, and `"native"`."""
     explanation = jaxconv.explain(arrays["x"], arrays["w"], **layer.options)
     kernels = [
         _own_runner(name, pass_, layer, arrays, name)
         for pass_ in Pass
         for name in dict.fromkeys(getattr(explanation, pass_.name).able)
-        if name not in ("direct", "xla")
+        if name.partition("/")[0] in algorithms
     ]
     return kernels + ours(layer, arrays, "native", "native")
 

@@ -38,6 +38,7 @@ class Measurement:
     choices: dict[str, str]  # what jaxconv ran, by pass
     compile_seconds: dict[str, float]  # jaxconv's, by pass, with any trial
     timer: str
+    faults: list[str]  # of candidates, which were then not timed
 
     def total(self, contender: str) -> float:
         return sum(self.seconds[contender].values())
@@ -54,7 +55,7 @@ class DisagreementError(RuntimeError):
 
 def measure(
     layer: Layer, dtype: str, peers: Sequence[str], algorithm: str, rounds: int, timer: Timer,
-    with_candidates: bool = False,
+    candidates: Sequence[str] = (),
 ) -> Measurement:  # fmt: skip
     def random(seed: int, name: str) -> Array:
         return samples.random(seed, getattr(layer, name), jnp.dtype(dtype), jax.devices()[0])
@@ -63,14 +64,19 @@ def measure(
         arrays = dict(zip("xwy", pool.map(random, range(3), "xwy"), strict=True))
         own = contenders.ours(layer, arrays, algorithm)
         others = [each for peer in peers for each in contenders.PEERS[peer](layer, arrays)]
-        others += contenders.candidates(layer, arrays) if with_candidates else []
+        kernels = contenders.candidates(layer, arrays, candidates) if candidates else []
         # Those that may time something as they compile must have the device to themselves.
         warming = [pool.submit(_difference, each, each) for each in arrays.values()]
-        warming += [pool.submit(each.compile) for each in others if each.contender != "native"]
+        warming += [
+            pool.submit(each.compile) for each in others + kernels if each.contender != "native"
+        ]
         for each in warming:
             jax.block_until_ready(each.result())
     compile_seconds = {each.pass_.name: host_seconds(each.compile, 1)[0] for each in own}
-    _warm_up_and_check(layer, dtype, own + others)
+    if disagreements := _warm_up_and_check(layer, dtype, own, others):
+        raise DisagreementError(next(iter(disagreements.values())))
+    faults = _warm_up_and_check(layer, dtype, own, kernels)
+    others += [each for each in kernels if each not in faults]
 
     try:
         turns = _take_turns(own + others, rounds, timer)
@@ -91,6 +97,7 @@ def measure(
         _choices(layer, arrays, algorithm),
         compile_seconds,
         timer.name,
+        list(faults.values()),
     )
 
 
@@ -123,16 +130,20 @@ def _difference(ours: Array, theirs: Array) -> Array:
     return jnp.sqrt(jnp.square(ours - theirs).sum() / jnp.square(theirs).sum())
 
 
-def _warm_up_and_check(layer: Layer, dtype: str, runners: Sequence[Runner]) -> None:
+def _warm_up_and_check(
+    layer: Layer, dtype: str, own: Sequence[Runner], others: Sequence[Runner]
+) -> dict[Runner, str]:
+    """Those of the others that disagree with ours, and by how much."""
     uses_tf32 = dtype == "float32" and _devices.runs_cuda(jax.devices()[0])
     tolerance = _TF32_TOLERANCE if uses_tf32 else _TOLERANCES[dtype]
-    for pass_ in Pass:
-        own, *peers = (runner for runner in runners if runner.pass_ is pass_)
-        result = own.result()
-        for peer in peers:
-            difference = float(_difference(result, peer.result()))
+    disagreements = {}
+    for ours in own:
+        result = ours.result()
+        for other in (each for each in others if each.pass_ is ours.pass_):
+            difference = float(_difference(result, other.result()))
             if not difference <= tolerance:
-                raise DisagreementError(
-                    f"{layer.name} {pass_.name}: jaxconv and {peer.contender} differ by "
+                disagreements[other] = (
+                    f"{layer.name} {ours.pass_.name}: jaxconv and {other.contender} differ by "
                     f"{difference:.1e}, more than {tolerance:.0e}"
                 )
+    return disagreements

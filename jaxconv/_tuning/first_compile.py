@@ -52,16 +52,12 @@ def measure(task: Task, backend: Backend, device: Any) -> store.Winner:
             outcome = thread.submit(
                 trial.run, task, backend, device, [*names, "xla"], "xla"
             ).result()
-        if "xla" not in outcome.seconds:
-            raise CannotMeasureError(f"XLA's own convolution was dropped: {outcome.dropped['xla']}")
+    except CannotMeasureError as error:
+        _failures[str(task)] = str(error)
+        raise
     except Exception as error:  # whatever went wrong, the user's program must still compile
-        cause = (
-            str(error)
-            if isinstance(error, CannotMeasureError)
-            else f"its trial failed: {trial.first_line(error)}"
-        )
-        _failures[str(task)] = cause
-        raise CannotMeasureError(cause) from error
+        _failures[str(task)] = f"its trial failed: {trial.first_line(error)}"
+        raise CannotMeasureError(_failures[str(task)]) from error
     winner = outcome.winner(names[0])
     store.remember(winners.key(task, backend, device), winner)
     outcome.warn_of_dropped(task)
