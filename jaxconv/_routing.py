@@ -4,6 +4,7 @@ import dataclasses
 import enum
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxconv import _coverage, _devices, _native
@@ -61,7 +62,7 @@ def route(
     task = winners.as_timed(task, backend, devices)
     if winners.note(task):  # for autotune, which does its own measuring
         purpose = Purpose.inspect
-    if not backend.is_cuda or not agreement.is_distributed():
+    if not backend.is_cuda or not jax.distributed.is_initialized():
         return _own_route(task, backend, device, purpose)
 
     question = f"{_devices.describe(backend, device)}/{task}/{wanted}/{task.problem.rerouted}"

@@ -141,6 +141,15 @@ def test_each_card_gets_a_fitting_algorithm(card, name, dtype, text, kind):
     assert {chosen.algorithm, chosen.full_name} & fitting[kind]
 
 
+@needs_planner
+@pytest.mark.parametrize("text", ["1x30x30x1 k3", "1x30x30x16 k3 g16"])
+def test_auto_never_rounds_a_stencil_to_tf32(text):
+    candidates = _native.EMULATOR.candidates(request("fprop", text), CARDS["H100"])
+    tensor_cores = [each for each in candidates if "mma" in each.algorithm and not each.refusal]
+    assert tensor_cores
+    assert not any(each.automatic for each in tensor_cores)
+
+
 # docs/performance.md says why.
 SHORT_OF_THE_AIM = {
     ("unet3d", "bfloat16"),

@@ -97,11 +97,8 @@ Candidate<Plan> plan_mma_halo(const Planner& planner) {
   const int most_bundles = bundles.column_tiles.value > 1 ? 1 : 8;
   const TileSearch search{bundles.geometry, bundles.windows, 1,
                           extents_for(bundles.count.value, 1, most_bundles)};
-  Candidate<Plan> best = search.cheapest(
+  return search.cheapest(
       "mma", [&](const HaloTile& tile) { return plan_bundle_tile(planner, bundles, tile); });
-  // Filters of one channel are often stencils, whose small differences TF32 would swamp.
-  best.automatic = !is_tf32(planner) || problem.group_inputs * problem.group_outputs > 1;
-  return best;
 }
 
 }  // namespace jaxconv::cuda

@@ -121,8 +121,12 @@ std::vector<Candidate<Plan>> candidates(const Problem& problem, const Device& de
                                         int64_t workspace) {
   const Planner planner{problem, device, workspace};
   std::vector<Candidate<Plan>> all{plan_direct(planner)};
+  // Filters of one channel often take small differences, which TF32 would swamp.
+  const bool is_stencil =
+      problem.type == DType::kFloat32 && problem.group_inputs == 1 && problem.group_outputs == 1;
   const auto offer = [&](Candidate<Plan> candidate, const char* variant) {
     if (variant) candidate.variant = variant;
+    if (is_stencil && candidate.algorithm == "mma") candidate.automatic = false;
     // An empty problem has only an epilogue, which any algorithm leaves to the direct kernel.
     if (problem.empty()) {
       candidate.plan = all.front().plan;

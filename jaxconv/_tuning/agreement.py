@@ -4,21 +4,22 @@ The first answer to a question stands. No process waits for another, since a pro
 by only some of them.
 """
 
+from typing import Any
+
 import jax
-from jax._src import distributed  # JAX has no public way to the service's store
 
 _PREFIX = "jaxconv/routes/"
 
 
-def is_distributed() -> bool:
-    return distributed.global_state.client is not None
+def _client() -> Any:
+    from jax._src import distributed  # JAX has no public way to the service's store
+
+    return distributed.global_state.client
 
 
 def look_up(question: str) -> str | None:
-    client = distributed.global_state.client
-    assert client is not None
     try:
-        return str(client.key_value_try_get(_PREFIX + question))
+        return str(_client().key_value_try_get(_PREFIX + question))
     except jax.errors.JaxRuntimeError as error:
         if "NOT_FOUND" not in str(error):
             raise
@@ -27,10 +28,8 @@ def look_up(question: str) -> str | None:
 
 def propose(question: str, answer: str) -> str:
     """Returns the answer that stands."""
-    client = distributed.global_state.client
-    assert client is not None
     try:
-        client.key_value_set(_PREFIX + question, answer)
+        _client().key_value_set(_PREFIX + question, answer)
     except jax.errors.JaxRuntimeError:
         if (earlier := look_up(question)) is None:
             raise
