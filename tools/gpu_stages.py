@@ -73,7 +73,7 @@ def uncollectable() -> list[str]:
 
 def tests(setting: Setting, deadline: float) -> Result:
     backend = "emulator" if setting.emulated else "gpu"
-    command = [PYTHON, "-m", "pytest", "-q", "--tb=short", f"--require={backend}"]
+    command = [PYTHON, "-m", "pytest", "-q", "--tb=short", "-pno:benchmark", f"--require={backend}"]
     command += ["-m", f"on_{backend} and not long"]
     command += ["-Wignore::DeprecationWarning"]  # the machine's packages are not ours to choose
     command += [f"--ignore=tests/{name}" for name in uncollectable()]
