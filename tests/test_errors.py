@@ -50,9 +50,9 @@ def assert_refused(call, error, words):
         ({"algorithm": "fft"}, ValueError, ["algorithm", "'implicit_gemm'", "'fft'"]),
         ({"algorithm": "mma/1x1"}, ValueError, ["'mma/1x1'", "no such kernel"]),
         (
-            {"algorithm": "wgmma"},
+            {"algorithm": "wgmma", "precision": "highest"},
             ValueError,
-            ["'wgmma'", "direct, implicit_gemm, im2col, winograd, xla"],
+            ["'wgmma'", "direct, implicit_gemm, im2col, xla"],
         ),
         ({"bias": np.ones(5)}, ValueError, ["bias", "(6,)", "(5,)"]),
         ({"bias": np.ones(6) * 1j}, TypeError, ["bias", "float32", "complex"]),
@@ -60,6 +60,11 @@ def assert_refused(call, error, words):
 )
 def test_bad_options(options, error, words):
     assert_refused(lambda: conv(X, W, **options), error, words)
+
+
+def test_a_gpus_algorithm_is_refused_when_it_is_compiled_for_the_cpu():
+    with pytest.raises(ValueError, match=r"'wgmma'.*direct, implicit_gemm, im2col, winograd, xla"):
+        conv(X, W, algorithm="wgmma")
 
 
 @pytest.mark.parametrize(
