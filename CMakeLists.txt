@@ -16,7 +16,7 @@ include(cmake/python_packages.cmake)
 target_include_directories(settings SYSTEM INTERFACE "${JAXLIB_INCLUDE_DIR}")
 target_compile_definitions(settings INTERFACE JAXCONV_JAXLIB_VERSION="${JAXLIB_VERSION}")
 
-add_library(common OBJECT cpp/handler.cc cpp/logical_handler.cc cpp/request.cc)
+add_library(common OBJECT cpp/core/request.cc cpp/ffi/decode.cc cpp/ffi/decode_logical.cc)
 target_link_libraries(common PUBLIC settings)
 
 # Extensions go in a package of their own, so the source folder jaxconv/ cannot shadow them.
@@ -27,21 +27,14 @@ function(add_extension name)
 endfunction()
 
 add_subdirectory(cpp/cpu)
-add_extension(cpu cpp/cpu/handlers.cc cpp/cpu/module.cc)
+add_extension(cpu cpp/cpu/runtime/handlers.cc cpp/cpu/runtime/module.cc)
 target_link_libraries(cpu PRIVATE cpu_kernels)
 
-set(CUDA_HOST_SOURCES bundle_plan.cc bundles.cc depthwise_layout.cc depthwise_plan.cc device.cc
-                      gemm_plan.cc geometry.cc halo.cc halo_search.cc handlers.cc plan.cc planner.cc
-                      run.cc tensor_map.cc)
-list(TRANSFORM CUDA_HOST_SOURCES PREPEND cpp/cuda/)
-set(CUDA_KERNEL_SOURCES mma.cu implicit_gemm.cu depthwise.cu depthwise_wgrad.cu depthwise_halo.cu
-                        mma_halo.cu mma_halo_wgrad.cu direct.cu add_splits.cu clock.cu logical.cu)
-list(TRANSFORM CUDA_KERNEL_SOURCES PREPEND cpp/cuda/kernels/)
-
+include(cpp/cuda/sources.cmake)
 if(JAXCONV_CUDA)
   include(cmake/cuda.cmake)
-  add_extension(cuda cpp/cuda/module.cc ${CUDA_HOST_SOURCES} ${CUDA_KERNEL_SOURCES})
-  target_include_directories(cuda PRIVATE cpp/cuda)
+  add_extension(cuda cpp/cuda/runtime/module.cc ${CUDA_HOST_SOURCES} ${CUDA_KERNEL_SOURCES})
+  target_include_directories(cuda PRIVATE cpp/cuda/kernels)
   add_wgmma(cuda)
   target_include_directories(cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   # The static runtime's symbols stay private, so they cannot meet those of JAX's own runtime.

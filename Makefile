@@ -5,7 +5,8 @@ PYTEST_ARGS ?=
 
 CXX_FILES := $(shell find cpp tests -name '*.h' -o -name '*.cc' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 SOURCES := $(CXX_FILES) $(shell find jaxconv -name '*.py' -o -name '*.csv') \
-           CMakeLists.txt cpp/cpu/CMakeLists.txt tests/emulator/CMakeLists.txt $(wildcard cmake/* gpu-check.json)
+           $(wildcard CMakeLists.txt cmake/* cpp/*/CMakeLists.txt cpp/*/*.cmake gpu-check.json) \
+           tests/emulator/CMakeLists.txt tests/emulator/emulator_backend.py
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 ^GPU)
 WITH_CUDA := $(or $(JAXCONV_CUDA),$(if $(filter Linux,$(shell uname)),ON,OFF))
 PYTEST := -m pytest -n auto --maxprocesses 8 $(PYTEST_ARGS)
@@ -13,8 +14,14 @@ PYTEST := -m pytest -n auto --maxprocesses 8 $(PYTEST_ARGS)
 QUICK_XLA := --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1
 QUICK_ASAN := detect_leaks=0:malloc_context_size=0:quarantine_size_mb=4
 IF_CUDA = $(if $(filter ON,$(WITH_CUDA)),$(1))
-REQUIRE := --require=emulator \
-           $(call IF_CUDA,--require=cuda_build --require=cuda_tools --require=sanitized_emulator)
+REQUIRE := --require=emulator $(call IF_CUDA,--require=cuda_build --require=cuda_tools)
+# Most of what pip installs is never imported, so Python compiles what is, once.
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL := install --quiet --no-compile
+
+# With ccache, the wheel reuses the objects of the development build.
+export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
+export CCACHE_BASEDIR ?= $(CURDIR)
 
 .PHONY: demo resnet bench test test-long test-sanitized test-newest test-wheel test-packaging \
         test-arm lint format gpu-check clean
@@ -30,11 +37,11 @@ bench: .venv/installed
 	.venv/bin/python benchmarks/models.py
 	.venv/bin/python benchmarks/scaling.py
 
-test: .venv/installed $(call IF_CUDA,build/sanitized/built)
+test: .venv/installed
 	XLA_FLAGS="$(QUICK_XLA)" .venv/bin/python $(PYTEST) $(REQUIRE)
 
-test-long: .venv/installed
-	XLA_FLAGS="$(QUICK_XLA)" .venv/bin/python $(PYTEST) $(REQUIRE) -m long
+test-long: .venv/installed build/sanitized/built
+	XLA_FLAGS="$(QUICK_XLA)" .venv/bin/python $(PYTEST) $(REQUIRE) --require=sanitized_emulator -m long
 
 # The long property run, on CPU kernels built with AddressSanitizer and UBSan. New memory is NaN.
 test-sanitized: export PATH := $(CURDIR)/.venv/bin:$(PATH)
@@ -43,11 +50,11 @@ test-sanitized: .venv/installed build/sanitized/built
 	PYTHONPATH=build/sanitized/site XLA_FLAGS="$(QUICK_XLA) --xla_backend_optimization_level=0" \
 	  LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS="$(QUICK_ASAN):malloc_fill_byte=255:max_malloc_fill_size=100000000" \
-	  python $(PYTEST) --capture=sys -m 'long and on_cpu' tests/test_properties.py
+	  python $(PYTEST) --capture=sys -m 'long and on_cpu' tests/kernels/test_properties.py
 
-# The kernels are the same under every JAX, so their own matrices are not run again.
+# The kernels are the same under every JAX, so their own tests are not run again.
 test-newest: .venv-newest/installed
-	.venv-newest/bin/python $(PYTEST) $(foreach subject,conformance hard_cases numerics winograd,--ignore=tests/test_$(subject).py)
+	.venv-newest/bin/python $(PYTEST) $(addprefix --ignore=tests/,cpu cuda kernels runtime/test_concurrency.py)
 
 test-wheel: build/dist/built
 	$(NEWER_PYTHON) tools/check_install.py build/dist/*.whl
@@ -68,6 +75,7 @@ lint: .venv/installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/lint-imports --no-logo --cache-dir build/import-linter
 	.venv/bin/clang-format --dry-run --Werror $(CXX_FILES)
 	.venv/bin/python tools/clang_tidy.py build/dev
 
@@ -85,12 +93,12 @@ clean:
 # Makes the target's folder a virtual environment, with a pip that knows dependency groups.
 define new_environment
 	$(1) -m venv $(@D)
-	$(@D)/bin/pip install --quiet 'pip>=25.1'
+	$(@D)/bin/pip $(INSTALL) 'pip>=25.1'
 endef
 
 .venv-demo/requirements: pyproject.toml
 	$(call new_environment,$(PYTHON))
-	$(@D)/bin/pip install --quiet --group demo $(if $(HAS_GPU),'jax[cuda13]')
+	$(@D)/bin/pip $(INSTALL) --group demo $(if $(HAS_GPU),'jax[cuda13]')
 	touch $@
 
 .venv-demo/installed: .venv-demo/requirements $(SOURCES)
@@ -100,11 +108,11 @@ endef
 # The oldest JAX that we support, since the build pins its jaxlib.
 .venv/requirements: pyproject.toml
 	$(call new_environment,$(PYTHON))
-	$(@D)/bin/pip install --quiet scikit-build-core
+	$(@D)/bin/pip $(INSTALL) scikit-build-core
 	JAXCONV_CUDA=$(WITH_CUDA) $(@D)/bin/python tools/build_requirements.py > $(@D)/build.txt
-	$(@D)/bin/pip install --quiet -r $(@D)/build.txt cmake ninja --group test --group lint \
+	$(@D)/bin/pip $(INSTALL) -r $(@D)/build.txt cmake ninja --group test --group lint \
 	  $(if $(HAS_GPU),'jax[cuda13]')
-	$(call IF_CUDA,$(@D)/bin/pip install --quiet --no-deps --group cuda-tools)
+	$(call IF_CUDA,$(@D)/bin/pip $(INSTALL) --no-deps --group cuda-tools)
 	touch $@
 
 .venv/installed: .venv/requirements $(SOURCES)
@@ -126,12 +134,14 @@ build/sanitized/built: .venv/requirements $(CXX_FILES)
 build/dist/built: pyproject.toml $(SOURCES)
 	rm -rf $(@D)
 	$(call new_environment,$(NEWER_PYTHON))
-	$(@D)/bin/pip install --quiet build
-	JAXCONV_CUDA=OFF $(@D)/bin/python -m build --outdir $(@D)
+	$(@D)/bin/pip $(INSTALL) build
+	JAXCONV_CUDA=OFF $(@D)/bin/python -m build --sdist --outdir $(@D)
+	mkdir $(@D)/source && tar -xf $(@D)/*.tar.gz -C $(@D)/source --strip-components=1
+	JAXCONV_CUDA=OFF $(@D)/bin/python -m build --wheel --outdir $(@D) -Cbuild-dir=build/dev $(@D)/source
 	touch $@
 
 .venv-newest/installed: build/dist/built
 	$(call new_environment,$(NEWER_PYTHON))
-	$(@D)/bin/pip install --quiet --upgrade jax --group test
-	$(@D)/bin/pip install --quiet --force-reinstall --no-deps build/dist/*.whl
+	$(@D)/bin/pip $(INSTALL) --group newest
+	$(@D)/bin/pip $(INSTALL) --force-reinstall --no-deps build/dist/*.whl
 	touch $@

@@ -10,9 +10,9 @@ import jax
 import numpy as np
 import optax
 from jax import Array
-from timing import median_seconds
 
 import jaxconv.linen
+from jaxconv._runtime.clock import median_seconds
 
 CLASSES = 1000
 

@@ -1,4 +1,4 @@
-"""Times a tiny call, gradients inside `lax.scan`, larger inputs, and more threads, on the CPU."""
+"""Times tiny calls, gradients inside `lax.scan`, larger inputs, and more threads, on the CPU."""
 
 import functools
 import os
@@ -10,11 +10,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from flax import nnx
 from jax import Array, lax
-from timing import median_seconds
 
 import jaxconv
-from jaxconv._bench import contenders, layers
+import jaxconv.nnx
+from jaxconv._runtime.clock import median_seconds
+from jaxconv._tools.bench import contenders, layers
 
 COMPUTE_BOUND = ["resnet_28", "resnet_28_single", "resnet_reduce", "resnet_down", "resnet_stem"]
 
@@ -23,17 +26,37 @@ def normal(*shape: int) -> Array:
     return jax.random.normal(jax.random.key(0), shape)
 
 
-def stock_conv(x: Array, w: Array) -> Array:
+def stock_conv(x: Array, w: Array, conv: Any = lax.conv_general_dilated) -> Array:
     layout = ("NHWC", "HWIO", "NHWC")
-    return lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=layout)
+    return conv(x, w, (1, 1), "SAME", dimension_numbers=layout)
 
 
 def tiny_call() -> None:
     x, w = normal(1, 8, 8, 4), normal(3, 3, 4, 4)
-    functions = [jaxconv.conv, stock_conv, lambda x, _: x + 1]
+    functions: list[Callable[..., Array]] = [jaxconv.conv, stock_conv, lambda x, _: x + 1]
     calls = [functools.partial(jax.jit(each), x, w) for each in functions]
     ours, stock, floor = (1e6 * each for each in median_seconds(*calls, rounds=20, repeat=200))
     print(f"A tiny call: {ours:.1f} us; lax {stock:.1f} us; x + 1 {floor:.1f} us")
+
+
+def tiny_eager_calls() -> None:
+    x, w = normal(1, 8, 8, 4), normal(3, 3, 4, 4)
+    drop_in = functools.partial(stock_conv, conv=jaxconv.conv_general_dilated)
+    ours, flaxs = (each.Conv(4, 4, (3, 3), rngs=nnx.Rngs(0)) for each in (jaxconv.nnx, nnx))
+    host: Any = np.asarray(x), np.asarray(w)
+    pairs: dict[str, Any] = {
+        "conv": (lambda: jaxconv.conv(x, w), lambda: stock_conv(x, w)),
+        "conv of NumPy arrays": (lambda: jaxconv.conv(*host), lambda: stock_conv(*host)),
+        "the drop-in": (lambda: drop_in(x, w), lambda: stock_conv(x, w)),
+        "accelerate": (
+            functools.partial(jaxconv.accelerate(stock_conv), x, w),
+            lambda: stock_conv(x, w),
+        ),
+        "nnx.Conv": (lambda: ours(x), lambda: flaxs(x)),
+    }
+    for name, calls in pairs.items():
+        own, stock = (1e6 * each for each in median_seconds(*calls, rounds=10, repeat=100))
+        print(f"A tiny eager call, {name}: {own:.0f} us; stock {stock:.0f} us")
 
 
 def scan() -> None:
@@ -84,7 +107,7 @@ def serve_layers() -> None:
     }
     for layer in layers.read(layers.DEFAULT_FILE, gpu=False):
         if layer.name in COMPUTE_BOUND:
-            arrays = {name: normal(*getattr(layer, name)) for name in "xwy"}
+            arrays = {name: normal(*getattr(layer.case, name)) for name in "xwy"}
             calls[layer.name] = [runner.result for runner in contenders.ours(layer, arrays)]
     for line in sys.stdin:
         turn = calls[line.strip()]
@@ -119,6 +142,8 @@ def threads() -> None:
 
 if __name__ == "__main__":
     for measure in (
-        [serve_layers] if sys.argv[1:] == ["serve"] else [tiny_call, scan, tenfold, threads]
+        [serve_layers]
+        if sys.argv[1:] == ["serve"]
+        else [tiny_call, tiny_eager_calls, scan, tenfold, threads]
     ):
         measure()

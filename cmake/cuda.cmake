@@ -31,11 +31,10 @@ endif()
 
 # wgmma exists on compute capability 9.0 alone, and needs that card's own target.
 function(add_wgmma module)
-  set(source "${PROJECT_SOURCE_DIR}/cpp/cuda/kernels/wgmma.cu")
-  add_library(wgmma OBJECT "${source}")
+  add_library(wgmma OBJECT "${WGMMA_SOURCE}")
   set_target_properties(wgmma PROPERTIES CUDA_ARCHITECTURES OFF)
   target_compile_options(wgmma PRIVATE -gencode=arch=compute_90a,code=sm_90a)
-  target_include_directories(wgmma PRIVATE cpp/cuda)
+  target_include_directories(wgmma PRIVATE cpp/cuda/kernels)
   target_link_libraries(wgmma PRIVATE settings)
   target_sources(${module} PRIVATE $<TARGET_OBJECTS:wgmma>)
 
@@ -53,6 +52,7 @@ function(add_wgmma module)
     string(COMPARE EQUAL "${passed}" "${digest}" trusted)
   endif()
   if(trusted)
-    set_property(SOURCE cpp/cuda/gemm_plan.cc APPEND PROPERTY COMPILE_DEFINITIONS JAXCONV_WGMMA_PASSED)
+    set_property(SOURCE cpp/cuda/planning/gemm_plan.cc APPEND
+                 PROPERTY COMPILE_DEFINITIONS JAXCONV_WGMMA_PASSED)
   endif()
 endfunction()

@@ -8,13 +8,13 @@ import importlib.metadata
 from types import ModuleType
 
 from jaxconv import boolean
-from jaxconv._accelerate import accelerate
-from jaxconv._conv import conv, conv_transpose
-from jaxconv._explain import Explanation, explain
-from jaxconv._export import export_checks
-from jaxconv._lax import conv_general_dilated
-from jaxconv._passes import dgrad, fprop, wgrad
-from jaxconv._tuning.autotune import Tuned, autotune, retune
+from jaxconv._api.conv import conv, conv_transpose
+from jaxconv._api.export import export_checks
+from jaxconv._api.passes import dgrad, fprop, wgrad
+from jaxconv._reroute.accelerate import accelerate
+from jaxconv._reroute.drop_in import conv_general_dilated
+from jaxconv._tools.autotune import Tuned, autotune, retune
+from jaxconv._tools.explain import Explanation, explain
 
 __version__ = importlib.metadata.version("jaxconv")
 

@@ -3,9 +3,9 @@
 import argparse
 import sys
 
-from jaxconv._bench import command as bench
-from jaxconv._check import command as check
-from jaxconv._check import info
+from jaxconv._tools import info
+from jaxconv._tools.bench import command as bench
+from jaxconv._tools.check import command as check
 
 
 def main() -> None:

@@ -11,8 +11,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxconv import _coverage, _native, _sharding
-from jaxconv._operands import as_array, check_addressable
+from jaxconv._api.arrays import as_array, check_addressable
+from jaxconv._core import sharding
+from jaxconv._lowering import coverage
+from jaxconv._runtime.backend import Backend
 
 __all__ = ["logical_and", "logical_not", "logical_or", "logical_xor"]
 
@@ -53,7 +55,7 @@ def _combine(function: str, *arrays: Array) -> Array:
     # With equal ranks, vmap can give an operand that it does not map an axis of extent 1.
     masks = [lax.expand_dims(each.astype(bool), range(len(shape) - each.ndim)) for each in arrays]
 
-    def kernel(backend: _native.Backend, *masks: Array) -> Array:
+    def kernel(backend: Backend, *masks: Array) -> Array:
         result = jax.ShapeDtypeStruct(shape, bool)
         call = jax.ffi.ffi_call(backend.target("logical"), result, vmap_method="expand_dims")
         return _whole(call(*masks, function=function), *masks)[0]
@@ -61,7 +63,7 @@ def _combine(function: str, *arrays: Array) -> Array:
     kernels = {
         platform: functools.partial(kernel, backend)
         for platform in ("cpu", "cuda")
-        if (backend := _coverage.serving(platform))
+        if (backend := coverage.serving(platform))
     }
     return lax.platform_dependent(
         *_whole(*masks), default=getattr(jnp, f"logical_{function}"), **kernels
@@ -70,4 +72,4 @@ def _combine(function: str, *arrays: Array) -> Array:
 
 def _whole(*arrays: Array) -> list[Array]:
     """Replicated, and inside `shard_map` all varying over the same axes."""
-    return _sharding.conform(arrays, [False] * len(arrays), batch_axes=0)
+    return sharding.conform(arrays, [False] * len(arrays), batch_axes=0)

@@ -1,7 +1,7 @@
 """Stand-ins for `flax.linen.Conv` and `flax.linen.ConvTranspose`.
 
 They take Flax's arguments, and have its parameters, initial values and outputs. They add
-`activation`, `algorithm` and `forward_mode`, as in `jaxconv.conv`.
+`activation`, `algorithm` and `forward_mode`, and a call takes `residual`, as in `jaxconv.conv`.
 """
 
 from collections.abc import Sequence
@@ -9,7 +9,8 @@ from typing import Any
 
 from jax import Array
 
-from jaxconv import _layers
+from jaxconv._api import layers
+from jaxconv._api.arguments import Activation, Algorithm
 
 try:
     from flax import linen
@@ -22,7 +23,7 @@ __all__ = ["Conv", "ConvTranspose"]
 def _operands(
     layer: Any, inputs: Array, transpose_kernel: bool
 ) -> tuple[Array, Array, Array | None]:
-    shape = _layers.kernel_shape(
+    shape = layers.kernel_shape(
         layer.kernel_size,
         inputs.shape[-1],
         layer.features,
@@ -33,7 +34,7 @@ def _operands(
     bias = None
     if layer.use_bias:
         bias = layer.param("bias", layer.bias_init, (layer.features,), layer.param_dtype)
-    return layer.promote_dtype(inputs, _layers.masked(kernel, layer.mask), bias, dtype=layer.dtype)
+    return layer.promote_dtype(inputs, layers.masked(kernel, layer.mask), bias, dtype=layer.dtype)
 
 
 class Conv(linen.Conv):
@@ -45,15 +46,15 @@ class Conv(linen.Conv):
         (8, 9, 9, 16)
     """
 
-    activation: str | None = None
-    algorithm: str = "auto"
+    activation: Activation | None = None
+    algorithm: Algorithm = "auto"
     forward_mode: bool = False
 
     @linen.compact
-    def __call__(self, inputs: Array) -> Array:
+    def __call__(self, inputs: Array, *, residual: Array | None = None) -> Array:
         if self.conv_general_dilated or self.conv_general_dilated_cls:  # the user brought their own
-            return _layers.activate(self, super().__call__(inputs))
-        return _layers.apply_conv(self, *_operands(self, inputs, transpose_kernel=False))
+            return layers.apply_epilogue(self, super().__call__(inputs), residual)
+        return layers.apply_conv(self, *_operands(self, inputs, transpose_kernel=False), residual)
 
 
 class ConvTranspose(linen.ConvTranspose):
@@ -66,10 +67,12 @@ class ConvTranspose(linen.ConvTranspose):
 
     feature_group_count: int = 1
     output_padding: int | Sequence[int] = 0
-    activation: str | None = None
-    algorithm: str = "auto"
+    activation: Activation | None = None
+    algorithm: Algorithm = "auto"
     forward_mode: bool = False
 
     @linen.compact
-    def __call__(self, inputs: Array) -> Array:
-        return _layers.apply_conv_transpose(self, *_operands(self, inputs, self.transpose_kernel))
+    def __call__(self, inputs: Array, *, residual: Array | None = None) -> Array:
+        return layers.apply_conv_transpose(
+            self, *_operands(self, inputs, self.transpose_kernel), residual
+        )

@@ -1,7 +1,7 @@
 """Stand-ins for `flax.nnx.Conv` and `flax.nnx.ConvTranspose`.
 
 They take Flax's arguments, and have its parameters, initial values and outputs. They add
-`activation`, `algorithm` and `forward_mode`, as in `jaxconv.conv`.
+`activation`, `algorithm` and `forward_mode`, and a call takes `residual`, as in `jaxconv.conv`.
 """
 
 from collections.abc import Sequence
@@ -10,7 +10,8 @@ from typing import Any
 import jax
 from jax import Array, lax
 
-from jaxconv import _layers
+from jaxconv._api import layers
+from jaxconv._api.arguments import Activation, Algorithm
 
 try:
     from flax import nnx
@@ -21,7 +22,7 @@ __all__ = ["Conv", "ConvTranspose"]
 
 
 def _operands(layer: Any, inputs: Array) -> tuple[Array, Array, Array | None]:
-    kernel = _layers.masked(layer.kernel[...], layer.mask)
+    kernel = layers.masked(layer.kernel[...], layer.mask)
     bias = None if layer.bias is None else layer.bias[...]
     return layer.promote_dtype((inputs, kernel, bias), dtype=layer.dtype)
 
@@ -42,22 +43,24 @@ class Conv(nnx.Conv):
         strides: int | Sequence[int] | None = 1,
         *,
         feature_group_count: int = 1,
-        activation: str | None = None,
-        algorithm: str = "auto",
+        activation: Activation | None = None,
+        algorithm: Algorithm = "auto",
         forward_mode: bool = False,
         **kwargs: Any,
     ) -> None:
-        shape = _layers.kernel_shape(kernel_size, in_features, out_features, feature_group_count)
+        shape = layers.kernel_shape(kernel_size, in_features, out_features, feature_group_count)
         kwargs["feature_group_count"] = feature_group_count
         super().__init__(in_features, out_features, shape[:-2], strides, **kwargs)
         self.activation = activation
         self.algorithm = algorithm
         self.forward_mode = forward_mode
 
-    def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
+    def __call__(
+        self, inputs: Array, out_sharding: Any = None, *, residual: Array | None = None
+    ) -> Array:
         if self.conv_general_dilated is not lax.conv_general_dilated:  # the user brought their own
-            return _layers.activate(self, super().__call__(inputs, out_sharding))
-        y = _layers.apply_conv(self, *_operands(self, inputs))
+            return layers.apply_epilogue(self, super().__call__(inputs, out_sharding), residual)
+        y = layers.apply_conv(self, *_operands(self, inputs), residual)
         if out_sharding is None:
             return y
         # As in Flax, it describes the result with exactly one batch axis.
@@ -82,14 +85,14 @@ class ConvTranspose(nnx.ConvTranspose):
         *,
         feature_group_count: int = 1,
         output_padding: int | Sequence[int] = 0,
-        activation: str | None = None,
-        algorithm: str = "auto",
+        activation: Activation | None = None,
+        algorithm: Algorithm = "auto",
         forward_mode: bool = False,
         kernel_init: Any = nnx.nn.linear.default_kernel_init,
         transpose_kernel: bool = False,
         **kwargs: Any,
     ) -> None:
-        shape = _layers.kernel_shape(
+        shape = layers.kernel_shape(
             kernel_size, in_features, out_features, feature_group_count, transpose_kernel
         )
         kwargs["kernel_init"] = lambda key, _ungrouped, dtype: kernel_init(key, shape, dtype)
@@ -102,5 +105,5 @@ class ConvTranspose(nnx.ConvTranspose):
         self.algorithm = algorithm
         self.forward_mode = forward_mode
 
-    def __call__(self, inputs: Array) -> Array:
-        return _layers.apply_conv_transpose(self, *_operands(self, inputs))
+    def __call__(self, inputs: Array, *, residual: Array | None = None) -> Array:
+        return layers.apply_conv_transpose(self, *_operands(self, inputs), residual)

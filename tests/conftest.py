@@ -1,5 +1,6 @@
 """Where tests run: on the CPU unless they ask for a `backend`, an `isa` or any `target`."""
 
+import collections
 import dataclasses
 import functools
 import importlib.util
@@ -10,9 +11,10 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share
 
 import jax
 import pytest
-from checks import SANITIZED
+from checks import CUDA, EMULATOR, SANITIZED
 
-from jaxconv import _native, _routing, _xla
+from jaxconv._lowering import routing, xla
+from jaxconv._runtime import backends
 
 jax.config.update("jax_num_cpu_devices", 4)
 
@@ -29,21 +31,21 @@ class Target:
 @functools.cache
 def equipment():
     present = {
-        "cuda_build": _native.CUDA,
-        "emulator": _native.EMULATOR,
+        "cuda_build": CUDA,
+        "emulator": EMULATOR,
         "cuda_tools": importlib.util.find_spec("cutlass_library"),
         "sanitized_emulator": (
             SANITIZED / "_jaxconv" / f"emulator{EXTENSION_SUFFIXES[0]}"
         ).exists(),
         "torch": importlib.util.find_spec("torch"),
-        "gpu": _native.CUDA and jax.default_backend() == "gpu",
+        "gpu": CUDA and jax.default_backend() == "gpu",
     }
     return {name for name, found in present.items() if found}
 
 
 def targets():
     """The first of each back end is its default."""
-    found = [Target("cpu", isa) for isa in _native.CPU.module.isas()]
+    found = [Target("cpu", isa) for isa in backends.CPU.module.isas()]
     if "emulator" in equipment():
         found += [Target("emulator", "sm_80"), Target("emulator", "sm_90")]
     return found + [Target("gpu")] * ("gpu" in equipment())
@@ -92,12 +94,25 @@ def target_of(item):
     return next((each for each in params.values() if isinstance(each, Target)), default)
 
 
+def leave_to_the_long_run(items):
+    """A test marked `sampled(n)` keeps every n-th case of each back end. A GPU keeps them all."""
+    seen = collections.Counter()
+    for item in items:
+        mark, backend = item.get_closest_marker("sampled"), target_of(item).backend
+        if mark and backend != "gpu":
+            if seen[item.function, backend] % mark.kwargs.get(backend, mark.args[0]):
+                item.add_marker("long")
+            seen[item.function, backend] += 1
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m leaves out the long ones
 def pytest_collection_modifyitems(config, items):
     def can_run(item):
         needs = {mark.args[0] for mark in item.iter_markers("needs")}
         return needs | {target_of(item).backend} <= equipment() | {"cpu"}
 
     config.hook.pytest_deselected(items=[item for item in items if not can_run(item)])
+    leave_to_the_long_run(filter(can_run, items))
     # Going to or from the emulator empties JAX's caches, so its tests run together.
     items[:] = sorted(filter(can_run, items), key=lambda item: target_of(item).backend)
 
@@ -106,13 +121,14 @@ def pytest_collection_modifyitems(config, items):
 def _on_target(request):
     target = target_of(request.node)
     emulated = target.backend == "emulator"
-    if emulated != _native.for_platform("cpu").is_cuda:
+    if emulated != backends.for_platform("cpu").is_cuda:
         jax.clear_caches()
-    _native.emulate(target.variant if emulated else None)
+    backends.serve("cpu", backends.CPU)
     if emulated:
-        _native.EMULATOR.module.set_options(backwards=target.variant == "sm_90")
+        EMULATOR.emulate(target.variant)
+        EMULATOR.module.set_options(backwards=target.variant == "sm_90")
     if target.backend == "cpu":
-        _native.CPU.module.use_isa(target.variant)
+        backends.CPU.module.use_isa(target.variant)
     with jax.default_device(jax.devices("gpu" if target.backend == "gpu" else "cpu")[0]):
         yield
 
@@ -125,10 +141,8 @@ def _no_fallback(request, monkeypatch):
         pytest.fail("a pass fell back to lax")
 
     if not request.node.get_closest_marker("uses_lax"):
-        monkeypatch.setattr(_xla, "run", refuse)
-        monkeypatch.setattr(
-            _routing, "_is_clear_win", lambda *_: True
-        )  # for rerouted calls on CUDA
+        monkeypatch.setattr(xla, "run", refuse)
+        monkeypatch.setattr(routing, "_is_clear_win", lambda *_: True)  # for rerouted calls on CUDA
 
 
 @pytest.fixture(autouse=True)

@@ -49,7 +49,7 @@ def parse_arguments() -> argparse.Namespace:
         "--results", type=Path, help="default: gpu-check.json, under $OUT if that is set"
     )
     parser.add_argument("--seconds", type=float, default=540, help="for all stages (default: 540)")
-    parser.add_argument("--layers", type=Path, default=ROOT / "jaxconv" / "_bench" / "layers.csv")
+    parser.add_argument("--layers", type=Path, default=ROOT / "jaxconv/_tools/bench/layers.csv")
     parser.add_argument("--work", type=Path, default=ROOT / "build" / "gpu-check")
     parser.add_argument("--emulate", action="store_true", help="rehearse in the emulator, as sm_90")
     arguments = parser.parse_args()

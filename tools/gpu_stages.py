@@ -62,13 +62,21 @@ def check(setting: Setting, deadline: float) -> Result:
 
 def uncollectable() -> list[str]:
     """The test files that import a package which this machine lacks."""
-    local = {"jaxconv"} | {each.stem for each in ROOT.glob("*/*.py")}
+    local = {"jaxconv"} | {
+        each.stem
+        for folder in ("examples", "tests", "tools")
+        for each in (ROOT / folder).rglob("*.py")
+    }
 
     def imports(file: Path) -> set[str]:
         return set(re.findall(r"^(?:import|from) (\w+)", file.read_text(), re.MULTILINE)) - local
 
-    files = sorted(ROOT.glob("tests/test_*.py"))
-    return [file.name for file in files if not all(map(importlib.util.find_spec, imports(file)))]
+    files = sorted(ROOT.glob("tests/*/test_*.py"))
+    return [
+        str(file.relative_to(ROOT))
+        for file in files
+        if not all(map(importlib.util.find_spec, imports(file)))
+    ]
 
 
 def tests(setting: Setting, deadline: float) -> Result:
@@ -76,7 +84,7 @@ def tests(setting: Setting, deadline: float) -> Result:
     command = [PYTHON, "-m", "pytest", "-q", "--tb=short", "-pno:benchmark", f"--require={backend}"]
     command += ["-m", f"on_{backend} and not long"]
     command += ["-Wignore::DeprecationWarning"]  # the machine's packages are not ours to choose
-    command += [f"--ignore=tests/{name}" for name in uncollectable()]
+    command += [f"--ignore={name}" for name in uncollectable()]
     if importlib.util.find_spec("xdist"):
         command.append(f"-n{max((os.cpu_count() or 1) * 3 // 4, 1)}")
     result = verdict(*setting.run(command, deadline))
@@ -103,7 +111,7 @@ def sanitizer(setting: Setting, deadline: float) -> Result:
 
     def sanitize(tool: str, subject: str) -> Result:
         options = ["--error-exitcode=86", "--report-api-errors=no", "--kernel-name=kns=jaxconv"]
-        worker = [PYTHON, "-m", "jaxconv._check.worker", subject, "--types", "bfloat16"]
+        worker = [PYTHON, "-m", "jaxconv._tools.check.worker", subject, "--types", "bfloat16"]
         # Without XLA's pool each array is its own allocation, so an overrun leaves it.
         environment = setting.card_only | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
         result = sanitizer_verdict(

@@ -21,8 +21,8 @@ def _digest(files: Iterable[Path]) -> str:
 
 def wgmma_sources(root: Path = ROOT) -> set[Path]:
     """The kernel, the tensor maps that it is given, and every header of ours that they include."""
-    folders = (root / "cpp", root / "cpp" / "cuda")
-    waiting = [root / "cpp/cuda/kernels/wgmma.cu", root / "cpp/cuda/tensor_map.cc"]
+    folders = (root / "cpp", root / "cpp/cuda/kernels")
+    waiting = [root / "cpp/cuda/algorithms/wgmma" / name for name in ("wgmma.cu", "tensor_map.cc")]
     found = set()
     while waiting:
         if (file := waiting.pop()) not in found:

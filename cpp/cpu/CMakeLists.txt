@@ -1,11 +1,18 @@
 # The planners and kernels. They need neither XLA nor Python, so they cross-compile on their own.
 add_library(cpu_kernels STATIC
-  direct.cc isa.cc logical.cc parallel.cc plan.cc run.cc scratch.cc
-  col2im/correlate.cc col2im/plan.cc
-  rows/correlate.cc rows/filter_gradient.cc rows/plan.cc
-  sliding/correlate.cc sliding/filter_gradient.cc sliding/plan.cc
-  tiled/correlate.cc tiled/filter_gradient.cc tiled/plan.cc tiled/tiling.cc
-  winograd/correlate.cc winograd/filter_gradient.cc winograd/plan.cc)
+  algorithms/depthwise/rows/correlate.cc algorithms/depthwise/rows/filter_gradient.cc
+  algorithms/depthwise/rows/plan.cc
+  algorithms/depthwise/sliding/correlate.cc algorithms/depthwise/sliding/filter_gradient.cc
+  algorithms/depthwise/sliding/plan.cc
+  algorithms/direct/direct.cc
+  algorithms/im2col/correlate.cc algorithms/im2col/plan.cc
+  algorithms/implicit_gemm/correlate.cc algorithms/implicit_gemm/filter_gradient.cc
+  algorithms/implicit_gemm/plan.cc algorithms/implicit_gemm/tiling.cc
+  algorithms/logical/logical.cc
+  algorithms/winograd/correlate.cc algorithms/winograd/exactness.cc
+  algorithms/winograd/filter_gradient.cc algorithms/winograd/plan.cc
+  planning/plan.cc
+  runtime/isa.cc runtime/parallel.cc runtime/run.cc runtime/scratch.cc)
 target_link_libraries(cpu_kernels PUBLIC settings)
 
 # Only these objects get instruction-set flags.

@@ -1,7 +1,5 @@
 # The CUDA back end, compiled for the host against this folder's cuda_runtime.h and ptx.cuh.
-list(APPEND CUDA_KERNEL_SOURCES cpp/cuda/kernels/wgmma.cu)
-list(TRANSFORM CUDA_HOST_SOURCES PREPEND "${PROJECT_SOURCE_DIR}/")
-list(TRANSFORM CUDA_KERNEL_SOURCES PREPEND "${PROJECT_SOURCE_DIR}/")
+list(APPEND CUDA_KERNEL_SOURCES "${WGMMA_SOURCE}")
 set_source_files_properties(${CUDA_KERNEL_SOURCES} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -O1)
 
 add_extension(emulator barriers.cc block.cc collectives.cc copy_engine.cc fiber.cc machine.cc module.cc probes.cc
@@ -9,3 +7,4 @@ add_extension(emulator barriers.cc block.cc collectives.cc copy_engine.cc fiber.
               ${CUDA_HOST_SOURCES} ${CUDA_KERNEL_SOURCES})
 target_include_directories(emulator BEFORE PRIVATE .)
 target_compile_definitions(emulator PRIVATE JAXCONV_EMULATED)
+install(FILES emulator_backend.py DESTINATION _jaxconv)

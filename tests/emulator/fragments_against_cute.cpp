@@ -6,7 +6,7 @@
 #include <cute/atom/copy_atom.hpp>
 #include <cute/atom/mma_atom.hpp>
 
-#include "cuda/kernels/hopper_tile.cuh"
+#include "cuda/algorithms/wgmma/hopper_tile.cuh"
 #include "descriptor.h"
 #include "fragments.h"
 

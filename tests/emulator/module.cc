@@ -1,4 +1,4 @@
-#include "cuda/module.h"
+#include "cuda/runtime/module.h"
 
 #include <dlfcn.h>
 

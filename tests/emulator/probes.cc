@@ -4,9 +4,9 @@
 #include <map>
 #include <numeric>
 
-#include "cuda/kernels/hopper_tile.cuh"
-#include "cuda/launch.h"
-#include "cuda/tensor_map.h"
+#include "cuda/algorithms/wgmma/hopper_tile.cuh"
+#include "cuda/algorithms/wgmma/tensor_map.h"
+#include "cuda/runtime/launch.h"
 
 namespace jaxconv::emulator {
 namespace {

@@ -8,8 +8,8 @@
 
 #include "block.h"
 #include "collectives.h"
+#include "core/scalar.h"
 #include "cuda_runtime.h"
-#include "scalar.h"
 #include "tensor_core.h"
 
 #define JAXCONV_DEVICE inline

@@ -4,7 +4,7 @@
 #include <cstring>
 #include <utility>
 
-#include "float16.h"
+#include "core/float16.h"
 #include "fragments.h"
 #include "tensor_core.h"
 

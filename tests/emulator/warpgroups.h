@@ -10,8 +10,8 @@
 #include <map>
 #include <vector>
 
+#include "core/problem.h"
 #include "descriptor.h"
-#include "problem.h"
 #include "shared_memory.h"
 
 namespace jaxconv::emulator {

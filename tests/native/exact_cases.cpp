@@ -5,8 +5,8 @@
 #include <random>
 #include <vector>
 
-#include "cpu/run.h"
-#include "scalar.h"
+#include "core/scalar.h"
+#include "cpu/runtime/run.h"
 #include "thread_pool.h"
 
 namespace {
@@ -96,14 +96,14 @@ void check(const Problem& problem, const Values& a, const Values& b, const Value
   const double largest =
       std::abs(std::ranges::max(exact, {}, [](double v) { return std::abs(v); }));
   for (const auto& candidate :
-       cpu::candidates(problem, cpu::this_hardware(cpu::current_isa(), pool.threads))) {
+       cpu::candidates(problem, cpu::this_hardware(cpu::current_isa(), pool.threads), false)) {
     if (!candidate.refusal.empty()) continue;
     const std::string name = candidate.full_name();
     std::vector<Result> result(exact.size());
     const DType type = sizeof(T) == 1 ? DType::kInt32 : problem.type;
     cpu::run(
         {problem, operands[0].data(), operands[1].data(), {.result = result.data(), .type = type}},
-        name, pool);
+        {.algorithm = name, .insists = true}, pool);
 
     bool agrees = true;
     for (size_t i = 0; i < exact.size(); ++i) {

@@ -8,7 +8,7 @@
 #include <thread>
 #include <vector>
 
-#include "cpu/parallel.h"
+#include "cpu/runtime/parallel.h"
 
 class ThreadPool {
  public:

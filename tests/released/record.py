@@ -38,7 +38,9 @@ PROGRAMS = {
 
 
 def main(folder):
-    jax.config.update("jax_traceback_in_locations_limit", 0)  # which would record this machine's paths
+    jax.config.update(
+        "jax_traceback_in_locations_limit", 0
+    )  # which would record this machine's paths
     for name, (function, *shapes) in PROGRAMS.items():
         shapes = [jax.export.symbolic_shape(s) if isinstance(s, str) else s for s in shapes]
         for platform in ("cpu", "cuda"):

@@ -2,10 +2,10 @@
 #include "cpu/kernels/kernels.h"
 
 #include "cpu/kernels/copy.h"
-#include "cpu/kernels/finish.h"
+#include "cpu/kernels/epilogue.h"
 #include "cpu/kernels/multiply.h"
 #include "cpu/kernels/product.h"
-#include "cpu/kernels/slide.h"
+#include "cpu/kernels/sliding.h"
 #include "cpu/kernels/transform.h"
 #include "cpu/kernels/windows.h"
 
@@ -44,14 +44,14 @@ constexpr void enter_transforms(Kernels<Acc>& kernels) {
   }
 }
 
-template <class T, int kType, class Acc, int kStride = 1, int kRows = kMinSlideRows>
-constexpr void enter_slides(Kernels<Acc>& kernels) {
-  kernels.slide[kType][kStride - 1][kRows] = slide<T, Acc, kStride, kRows>;
-  kernels.slide_gradient[kType][kStride - 1][kRows] = slide_gradient<T, Acc, kStride, kRows>;
+template <class T, int kType, class Acc, int kStride = 1, int kRows = kMinSlidingRows>
+constexpr void enter_sliding(Kernels<Acc>& kernels) {
+  kernels.sliding[kType][kStride - 1][kRows] = sliding<T, Acc, kStride, kRows>;
+  kernels.sliding_gradient[kType][kStride - 1][kRows] = sliding_gradient<T, Acc, kStride, kRows>;
   if constexpr (kRows < kMaxRows) {
-    enter_slides<T, kType, Acc, kStride, kRows + 1>(kernels);
+    enter_sliding<T, kType, Acc, kStride, kRows + 1>(kernels);
   } else if constexpr (kStride == 1) {
-    enter_slides<T, kType, Acc, 2>(kernels);
+    enter_sliding<T, kType, Acc, 2>(kernels);
   }
 }
 
@@ -61,16 +61,16 @@ consteval Kernels<Acc> kernels_for() noexcept {
   kernels.im2col = im2col<Acc>;
   kernels.col2im = col2im<Acc>;
   kernels.copy = copy<Acc>;
-  kernels.finish = finish<Acc>;
+  kernels.apply_epilogue = apply_epilogue<Acc>;
   kernels.add = add<Acc>;
   enter_tiles(kernels);
   if constexpr (std::is_floating_point_v<Acc>) {
     enter_transforms(kernels);
-    enter_slides<Acc, 0>(kernels);
+    enter_sliding<Acc, 0>(kernels);
   }
   if constexpr (std::is_same_v<Acc, float>) {
-    enter_slides<BFloat16, 1>(kernels);
-    enter_slides<Float16, 2>(kernels);
+    enter_sliding<BFloat16, 1>(kernels);
+    enter_sliding<Float16, 2>(kernels);
   }
   if constexpr (kHasPairs<Acc>) kernels.pair = pair;
   return kernels;

@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-#include "problem.h"
+#include "core/problem.h"
 
 namespace jaxconv::cpu {
 
@@ -107,13 +107,13 @@ struct Transform {
   int64_t columns;
 };
 
-// Matches panel[r * panel_pitch + k * length + i] with patch[rows[r] + runs[k] + i], for i <
+// Matches unfolded[r * unfolded_pitch + k * length + i] with halo[rows[r] + runs[k] + i], for i <
 // length. Both may be touched up to a vector past their ends.
 template <class Acc>
 struct Windows {
-  Acc* patch;
-  Acc* panel;
-  int64_t panel_pitch;
+  Acc* halo;
+  Acc* unfolded;
+  int64_t unfolded_pitch;
   const int64_t* rows;
   int64_t row_count;
   const int64_t* runs;
@@ -121,7 +121,7 @@ struct Windows {
   int64_t length;
 };
 
-inline constexpr int kMinSlideRows = 5;
+inline constexpr int kMinSlidingRows = 5;
 inline constexpr int kMaxSegmentTaps = 7;
 
 // Neighbouring taps along a row. pixels[i] points to the channels of the i-th source pixel.
@@ -168,7 +168,7 @@ struct Sweep {
 
 // By the operands' type (the accumulator's, bfloat16, float16), the stride less one, and the rows.
 template <class Acc>
-using SlideTable = void (*[3][2][kMaxRows + 1])(const Sweep<Acc>&);
+using SlidingTable = void (*[3][2][kMaxRows + 1])(const Sweep<Acc>&);
 
 // target[r * target_pitch + c] = source[first + r * row_pitch + column(c)], widened, where
 // column(c) is picks[c] or else c * column_pitch. Columns from `columns` to `padded_columns` become
@@ -191,7 +191,7 @@ struct Copy {
 // result[first + result_rows[r] + c] = epilogue(sums[r * sums_pitch + c]), with bias[c] as the
 // bias. `sums` and `bias` must be readable up to a vector past their ends.
 template <class Acc>
-struct Finish {
+struct Store {
   const Epilogue* epilogue;
   const Acc* sums;
   int64_t sums_pitch;
@@ -207,12 +207,12 @@ struct Kernels {
   void (*multiply[kLaneKinds][kMaxVectors + 1][kMaxRows + 1])(const Tile<Acc>&);
   void (*product[kMaxVectors + 1][kMaxRows + 1])(const Product<Acc>&);
   void (*transform[kMatrices][kMaxWinogradTile + 1])(const Transform<Acc>&);
-  SlideTable<Acc> slide;
-  SlideTable<Acc> slide_gradient;
-  void (*im2col)(const Windows<Acc>&);  // copies into the panel
-  void (*col2im)(const Windows<Acc>&);  // adds to the patch
+  SlidingTable<Acc> sliding;
+  SlidingTable<Acc> sliding_gradient;
+  void (*im2col)(const Windows<Acc>&);  // unfolds the halo
+  void (*col2im)(const Windows<Acc>&);  // adds to the halo
   void (*copy)(const Copy<Acc>&);
-  void (*finish)(const Finish<Acc>&);
+  void (*apply_epilogue)(const Store<Acc>&);
   void (*add)(const Acc* terms, Acc* sums, int64_t count);  // whole vectors
 
   // Makes elements for Lanes::kPairs out of two arrays of widened bfloat16, in whole vectors.

@@ -8,7 +8,7 @@
 #include <immintrin.h>
 #endif
 
-#include "float16.h"
+#include "core/float16.h"
 
 // Register arrays stay in registers only if every loop over them is unrolled.
 #ifdef JAXCONV_ONLY_FOR_TESTS

@@ -2,7 +2,7 @@
 
 #include <ptx.cuh>
 
-#include "cuda/tiles.h"
+#include "cuda/planning/tiles.h"
 
 namespace jaxconv::cuda {
 

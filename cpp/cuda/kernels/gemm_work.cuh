@@ -8,11 +8,11 @@
 
 #include <ptx.cuh>
 
-#include "cuda/gemm_shape.h"
-#include "cuda/kernels/finisher.cuh"
-#include "cuda/kernels/kernels.h"
+#include "cuda/algorithms/algorithms.h"
+#include "cuda/kernels/epilogue.cuh"
 #include "cuda/kernels/operands.cuh"
 #include "cuda/kernels/tables.h"
+#include "cuda/planning/gemm_shape.h"
 
 namespace jaxconv::cuda {
 

@@ -3,11 +3,11 @@
 
 #include <ptx.cuh>
 
-#include "cuda/halo.h"
-#include "cuda/kernels/kernels.h"
+#include "cuda/algorithms/algorithms.h"
 #include "cuda/kernels/pack.cuh"
 #include "cuda/kernels/phase.cuh"
-#include "cuda/tiles.h"
+#include "cuda/planning/halo.h"
+#include "cuda/planning/tiles.h"
 
 namespace jaxconv::cuda {
 

@@ -4,7 +4,7 @@
 #include <ptx.cuh>
 
 #include "cuda/kernels/operands.cuh"
-#include "cuda/tiles.h"
+#include "cuda/planning/tiles.h"
 
 namespace jaxconv::cuda {
 

@@ -8,7 +8,7 @@
 #include <ptx.cuh>
 
 #include "cuda/kernels/phase.cuh"
-#include "cuda/tiles.h"
+#include "cuda/planning/tiles.h"
 
 namespace jaxconv::cuda {
 

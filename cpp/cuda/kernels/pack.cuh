@@ -3,7 +3,7 @@
 
 #include <ptx.cuh>
 
-#include "scalar.h"
+#include "core/scalar.h"
 
 namespace jaxconv::cuda {
 

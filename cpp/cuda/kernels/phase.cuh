@@ -3,7 +3,7 @@
 
 #include <ptx.cuh>
 
-#include "cuda/geometry.h"
+#include "cuda/planning/geometry.h"
 
 namespace jaxconv::cuda {
 

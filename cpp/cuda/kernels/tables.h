@@ -3,7 +3,7 @@
 
 #include <cstddef>
 
-#include "scalar.h"
+#include "core/scalar.h"
 
 namespace jaxconv::cuda {
 

@@ -1,0 +1,108 @@
+#include "core/request.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+namespace jaxconv {
+namespace {
+
+bool all_within(Extents values, int64_t least) {
+  return std::ranges::all_of(values, [&](int64_t v) { return least <= v && v <= kMaxExtent; });
+}
+
+// Zeros count as ones, so that no product of some of the extents overflows either.
+bool addressable(Extents shape) {
+  int64_t bytes = sizeof(double);
+  return std::ranges::all_of(shape, [&](int64_t extent) {
+    return extent >= 0 && !__builtin_mul_overflow(bytes, std::max<int64_t>(extent, 1), &bytes);
+  });
+}
+
+}  // namespace
+
+Problem checked_problem(const Request& request) {
+  const size_t rank = request.stride.size();
+  require(rank <= kMaxRank, "the spatial rank must be at most 6");
+  require(request.dilation.size() == rank && request.pad.size() == rank,
+          "stride, dilation and pad must have one entry per spatial axis");
+  require((request.extension.empty() || request.extension.size() == 2 * rank) &&
+              all_within(request.extension, 0),
+          "extension must have two widths per spatial axis");
+  require(request.w.size() >= rank + 2, "w must have the spatial axes and two channel axes");
+  require(request.x.size() + 1 >= request.w.size() && request.y.size() == request.x.size(),
+          "x and y must have the same rank, which covers w's leading and spatial axes");
+  require(addressable(request.x) && addressable(request.w) && addressable(request.y),
+          "the size of x, w or y overflows 64 bits");
+  require(request.type != DType::kInt32, "operands must be of a float type or int8");
+
+  Problem problem;
+  const size_t leading = request.w.size() - rank - 2;
+  const size_t spatial = request.x.size() - rank - 1;
+  for (size_t i = 0; i < leading; ++i) {
+    require(request.w[i] == request.x[i] && request.y[i] == request.x[i],
+            "x, w and y must agree in their leading axes");
+    problem.replicas *= request.x[i];
+  }
+  for (size_t i = leading; i < spatial; ++i) {
+    require(request.y[i] == request.x[i], "x and y must have the same batch");
+    problem.batch *= request.x[i];
+  }
+
+  const Extents input = request.x.subspan(spatial, rank);
+  const Extents output = request.y.subspan(spatial, rank);
+  const Extents kernel = request.w.subspan(leading, rank);
+  require(all_within(input, 0) && all_within(output, 0), "spatial extents must be below 2^31");
+  require(all_within(kernel, 1), "kernel extents must be from 1 to 2^31 - 1");
+  require(all_within(request.stride, 1), "stride must be from 1 to 2^31 - 1");
+  require(all_within(request.dilation, 1), "dilation must be from 1 to 2^31 - 1");
+  require(all_within(request.pad, -kMaxExtent), "pad must be below 2^31 in magnitude");
+  problem.rank = rank <= kTunedRank ? kTunedRank : kMaxRank;
+  for (size_t i = 0; i < rank; ++i) {
+    problem.axes[problem.rank - rank + i] = {
+        input[i], output[i], kernel[i], request.stride[i], request.dilation[i], request.pad[i]};
+  }
+
+  const int64_t inputs = request.x.back();
+  const int64_t outputs = request.y.back();
+  require(request.groups >= 1 && request.groups <= kMaxExtent && inputs % request.groups == 0 &&
+              outputs % request.groups == 0,
+          "groups must be from 1 to 2^31 - 1 and divide the channels of x and y");
+  require(request.w[leading + rank] == inputs / request.groups && request.w.back() == outputs,
+          "w must end in [channels of x / groups, channels of y]");
+  problem.groups = request.groups;
+  problem.group_inputs = inputs / request.groups;
+  problem.group_outputs = outputs / request.groups;
+
+  problem.pass = request.pass;
+  problem.type = request.type;
+  problem.flip = request.flip;
+  problem.highest_precision = request.highest_precision;
+  return problem;
+}
+
+// Flax pads first and convolves with no padding, and PyTorch's users pad fully and cut the end off.
+// So where an axis is likely to be time, only SAME's padding shows that it is not causal.
+bool is_causal(const Request& request) {
+  const size_t rank = request.stride.size();
+  const Extents input = request.x.last(rank + 1);
+  const Extents output = request.y.last(rank + 1);
+  const Extents kernel = request.w.last(rank + 2).first(rank);
+  const bool is_line = std::ranges::count_if(kernel, [](int64_t taps) { return taps > 1; }) == 1;
+  for (size_t i = 0; i < rank; ++i) {
+    if (kernel[i] == 1) continue;
+    const int64_t reach = (kernel[i] - 1) * request.dilation[i];
+    const int64_t step = request.stride[i];
+    int64_t low = request.pad[i];
+    int64_t high = (output[i] - 1) * step + reach + 1 - input[i] - low;
+    if (!request.extension.empty()) {
+      low += request.extension[2 * i];
+      high += request.extension[2 * i + 1];
+    }
+    if (std::abs(low - high) > reach % 2 + step - 1) return true;
+    const bool is_same = reach - step < low + high && low + high <= reach;
+    if (!is_same && (is_line || (i == 0 && rank != 2))) return true;
+  }
+  return false;
+}
+
+}  // namespace jaxconv

@@ -1,0 +1,14 @@
+// How a call wants its algorithm chosen.
+#pragma once
+
+#include <string_view>
+
+namespace jaxconv {
+
+struct Selection {
+  std::string_view algorithm = "auto";
+  bool insists = false;    // the user named it; a measured winner gives way to keep a promise
+  bool is_causal = false;  // along some axis, a later input must not even round an earlier result
+};
+
+}  // namespace jaxconv

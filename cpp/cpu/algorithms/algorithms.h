@@ -1,0 +1,44 @@
+// The CPU algorithms, chosen by the type of the plan. Each runs one replica.
+#pragma once
+
+#include "core/logical.h"
+#include "core/problem.h"
+#include "cpu/kernels/kernels.h"
+#include "cpu/runtime/parallel.h"
+
+namespace jaxconv::cpu {
+
+struct AlongRows;
+struct Col2im;
+struct Sliding;
+struct Tiling;
+struct Winograd;
+
+// Any pass, rank and type, empty tensors included.
+void direct(const Call& call, const Pool& pool);
+
+// fprop and dgrad.
+template <class Acc>
+void correlate(const Call&, const Tiling&, const Kernels<Acc>&, const Pool&);
+template <class Acc>
+void correlate(const Call&, const Winograd&, const Kernels<Acc>&, const Pool&);
+template <class Acc>
+void correlate(const Call&, const Sliding&, const Kernels<Acc>&, const Pool&);
+template <class Acc>
+void correlate(const Call&, const AlongRows&, const Kernels<Acc>&, const Pool&);
+template <class Acc>
+void correlate(const Call&, const Col2im&, const Kernels<Acc>&, const Pool&);
+
+// wgrad.
+template <class Acc>
+void filter_gradient(const Call&, const Tiling&, const Kernels<Acc>&, const Pool&);
+template <class Acc>
+void filter_gradient(const Call&, const Winograd&, const Kernels<Acc>&, const Pool&);
+template <class Acc>
+void filter_gradient(const Call&, const Sliding&, const Kernels<Acc>&, const Pool&);
+template <class Acc>
+void filter_gradient(const Call&, const AlongRows&, const Kernels<Acc>&, const Pool&);
+
+void logical(const Logical& job, const Pool& pool);
+
+}  // namespace jaxconv::cpu

@@ -1,0 +1,104 @@
+#include "cpu/algorithms/depthwise/rows/plan.h"
+
+#include <algorithm>
+
+namespace jaxconv::cpu {
+namespace {
+
+constexpr int64_t kMaxChannels = 16;
+
+}  // namespace
+
+std::string_view AlongRows::refusal(const Problem& problem, const Hardware& hardware) {
+  const Dim row{problem.axes[kTunedRank - 1], problem.pass == Pass::kDgrad};
+  if (std::max(problem.inputs(), problem.outputs()) > kMaxChannels) {
+    return "it needs at most 16 input and 16 output channels";
+  }
+  if (row.positions() < hardware.lanes(problem.type)) return "it needs rows that fill a vector";
+  return row.phases() > kMaxChannels ? "it needs a stride of at most 16 along the rows" : "";
+}
+
+AlongRows AlongRows::cheapest(const Problem& problem, const Hardware& hardware) {
+  AlongRows plan{Correlation(problem, problem.pass == Pass::kDgrad), hardware.lanes(problem.type),
+                 hardware.registers};
+  const Dims& dims = plan.correlation.dims;
+  const int64_t threads = hardware.threads;
+
+  // Along the row a cell is two vectors, so that an even share of the row is at least one.
+  const Coordinates cell{1, 1, 1, 2 * plan.lanes};
+  const Coordinates whole = grid_of(plan.correlation.positions, cell);
+  Coordinates cells = whole;
+  const auto set_region = [&] {
+    for (int i = 0; i < kAxes; ++i)
+      plan.region[i] = std::min(cells[i] * cell[i], dims[i].positions());
+  };
+  shrink_while(
+      cells, whole,
+      [&](int i, int64_t extent) {
+        const double restart = i == kAxes - 1 ? 128 : 0;  // each row is copied and stored apart
+        return (real(slots_for(dims[i], extent * cell[i])) + restart) / real(extent);
+      },
+      [&] {
+        set_region();
+        double halo = real(plan.source_channels());
+        for (int i = 0; i < kAxes; ++i) halo *= real(slots_for(dims[i], plan.region[i]));
+        const double sums =
+            real(volume(plan.region)) * real(plan.target_channels() * dims.back().phases());
+        const bool large = plan.region_vectors() > 64;
+        return plan.region_vectors() > kMaxSerialTerms ||
+               (halo + sums > real(hardware.l2_elements(problem.type)) / 4 && large) ||
+               (threads > 1 && plan.regions() < 2 * threads);
+      });
+  set_region();
+  if (problem.pass == Pass::kWgrad && threads > 1) {
+    const int64_t affordable = std::max<int64_t>(1, (threads << 18) / problem.w_size());
+    plan.splits = std::min({plan.regions(), kItemsPerThread * threads, affordable});
+  }
+  return plan;
+}
+
+Region AlongRows::nth_region(int64_t n) const {
+  Region nth = cpu::nth_region(n, region, correlation.positions);
+  const int64_t width = correlation.positions.back();
+  const int64_t parts = ceil_div(width, region.back());
+  const Range part = nth_share(n % parts, parts, width);
+  nth.origin.back() = part.begin;
+  nth.extents.back() = part.size();
+  return nth;
+}
+
+double AlongRows::cycles(const Problem& problem) const {
+  const int64_t width = even_piece(correlation.targets, kMaxVectors);
+  const double height = max_rows(registers, static_cast<int>(width));
+  const double panels = real(correlation.groups * ceil_div(correlation.targets, width));
+  // Loads that straddle two cache lines count twice.
+  const double step =
+      step_cycles(Lanes::kPositions, height, real(width)) / height + 0.2 / real(width);
+  const double vector = panels * (real(correlation.taps * correlation.sources) * step +
+                                  real(correlation.phases) * kTileCallCycles / height);
+
+  const auto move_cycles = [&](int64_t planes) { return planes > 1 ? 1.2 : 2 / real(lanes); };
+  const Halo halo = this->halo();
+  const int64_t position_size = target_channels() * correlation.dims.back().phases();
+  const double rows = real(volume(region) / region.back() * correlation.phases);
+  const double copies =
+      real(halo.size()) * move_cycles(halo.position_offset({0, 0, 0, 1})) +
+      real(volume(region) * target_channels() * correlation.phases) * move_cycles(position_size);
+  const double totals = problem.pass == Pass::kWgrad ? 8 * real(problem.w_size()) : 0;
+  return kSetupCycles +
+         real(regions()) * (real(region_vectors()) * vector + copies + 100 * rows + totals);
+}
+
+int64_t AlongRows::scratch_elements(const Problem& problem, int threads) const {
+  const int64_t sums =
+      region_vectors() * lanes * target_channels() * (correlation.dims.back().phases() + 1);
+  return (problem.pass == Pass::kWgrad ? 2 * splits + 1 : 1) * problem.w_size() +
+         threads * (2 * halo().size() + sums);
+}
+
+std::string AlongRows::describe() const {
+  return "vectors along rows, " + std::to_string(regions()) + " regions of " + to_string(region) +
+         (splits > 1 ? ", " + std::to_string(splits) + " splits" : "");
+}
+
+}  // namespace jaxconv::cpu

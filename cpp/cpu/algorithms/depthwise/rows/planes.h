@@ -1,0 +1,99 @@
+// A region's halo, split so that neighbouring positions of one channel are adjacent.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "cpu/algorithms/depthwise/rows/plan.h"
+#include "cpu/planning/taps.h"
+#include "cpu/runtime/scratch.h"
+
+namespace jaxconv::cpu {
+
+// The source of one region, in planes, and where each of the region's vectors starts. For one
+// thread.
+template <class Acc>
+class Planes {
+ public:
+  Planes(const Call& call, const AlongRows& plan, const Kernels<Acc>& kernels)
+      : plan_(plan),
+        kernels_(kernels),
+        source_{call.a, call.problem.type, plan.source_channels()},
+        halo_(plan.halo()),
+        count_(halo_.position_offset({0, 0, 0, 1})),
+        plane_size_(halo_.size() / count_),
+        interleaved_(Use::kHalo, halo_.size()),
+        planes_(Use::kUnfolded, count_ == 1 ? 0 : halo_.size()) {}
+
+  const Acc* data() const { return count_ == 1 ? interleaved_.data() : planes_.data(); }
+  const std::vector<int64_t>& vectors() const { return vectors_; }
+
+  // The region's own number for the first position of each vector, in row-major order.
+  const std::vector<int64_t>& positions() const { return positions_; }
+
+  int64_t offset(const Coordinates& tap, int64_t channel) const {
+    const int64_t at = halo_.tap_offset(tap) + channel;
+    return at % count_ * plane_size_ + at / count_;
+  }
+
+  void fill(const Region& region) {
+    if (region.extents != extents_) list_vectors(region.extents);
+    halo_.fill(kernels_, source_, region, {0, source_.channels, source_.channels, {}},
+               interleaved_.data());
+    if (count_ > 1)
+      deinterleave(interleaved_.data(), count_, plane_size_, planes_.data(), plane_size_);
+  }
+
+  static void deinterleave(const Acc* from, int64_t planes, int64_t size, Acc* to, int64_t pitch) {
+    for (int64_t plane = 0; plane < planes; ++plane) {
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < size; ++i) to[plane * pitch + i] = from[i * planes + plane];
+    }
+  }
+
+ private:
+  void list_vectors(const Coordinates& extents) {
+    extents_ = extents;
+    vectors_.clear();
+    positions_.clear();
+    const int64_t width = extents.back();
+    int64_t row = 0;
+    for_each_row(extents, [&](const Coordinates& at) {
+      const int64_t first = halo_.position_offset(at) / count_;
+      for (int64_t column = 0; column < width; column += plan_.lanes) {
+        vectors_.push_back(first + std::min(column, width - plan_.lanes));
+        positions_.push_back(row * width + std::min(column, width - plan_.lanes));
+      }
+      ++row;
+    });
+  }
+
+  const AlongRows& plan_;
+  const Kernels<Acc>& kernels_;
+  Operand source_;
+  Halo halo_;
+  int64_t count_;
+  int64_t plane_size_;
+  Scratch<Acc> interleaved_;
+  Scratch<Acc> planes_;
+  Coordinates extents_{};
+  std::vector<int64_t> vectors_;
+  std::vector<int64_t> positions_;
+};
+
+// The offsets of each (group, tap, source channel), in that order.
+template <class Acc>
+std::vector<int64_t> term_offsets(const Correlation& correlation, const Planes<Acc>& planes,
+                                  const std::vector<Tap>& taps) {
+  std::vector<int64_t> offsets;
+  for (int64_t group = 0; group < correlation.groups; ++group) {
+    for (const Tap& tap : taps) {
+      for (int64_t source = 0; source < correlation.sources; ++source) {
+        offsets.push_back(planes.offset(tap.at, group * correlation.sources + source));
+      }
+    }
+  }
+  return offsets;
+}
+
+}  // namespace jaxconv::cpu

@@ -1,0 +1,93 @@
+// The sliding fprop and dgrad. One thread owns a (block, region).
+#include <algorithm>
+#include <vector>
+
+#include "cpu/algorithms/algorithms.h"
+#include "cpu/algorithms/depthwise/sliding/walker.h"
+#include "cpu/runtime/scratch.h"
+
+namespace jaxconv::cpu {
+namespace {
+
+template <class Acc>
+void pack_filter(const Call& call, const Sliding& plan, const Kernels<Acc>& kernels,
+                 const std::vector<Tap>& taps, Acc* filter) {
+  const Correlation& correlation = plan.correlation;
+  const int64_t last = plan.vectors() - 1;
+  std::vector<int64_t> picks(plan.lanes);
+  for (int64_t turn = 0; turn < plan.turns(); ++turn) {
+    for (int64_t lane = 0; lane < plan.lanes; ++lane) {
+      picks[lane] = lane % plan.turns() * correlation.source_pitch +
+                    correlation.column_offset(target_lane(plan, turn, lane));
+    }
+    for (int64_t tap = 0; tap < std::ssize(taps); ++tap) {
+      for (const Range vectors : {Range{0, last}, Range{last, last + 1}}) {
+        kernels.copy({.source = call.b,
+                      .type = call.problem.type,
+                      .first = correlation.filter_offset(taps[tap].index) +
+                               plan.first_channel(vectors.begin),
+                      .row_pitch = plan.lanes,
+                      .column_pitch = 1,
+                      .picks = plan.turns() > 1 ? picks.data() : nullptr,
+                      .target = filter + vectors.begin * plan.filter_pitch() +
+                                turn * plan.turn_pitch() + tap * plan.lanes,
+                      .target_pitch = plan.filter_pitch(),
+                      .rows = vectors.size(),
+                      .columns = plan.lanes,
+                      .padded_columns = plan.lanes});
+      }
+    }
+  }
+}
+
+}  // namespace
+
+template <class Acc>
+void correlate(const Call& call, const Sliding& plan, const Kernels<Acc>& kernels,
+               const Pool& pool) {
+  const Correlation& correlation = plan.correlation;
+  const int64_t channels = plan.channels();
+  const std::vector<Tap> taps = taps_in_reading_order(correlation.dims);
+  const Scratch<Acc> filter(Use::kShared, plan.vectors() * plan.filter_pitch() + channels);
+  pack_filter(call, plan, kernels, taps, filter.data());
+  const Epilogue& epilogue = call.epilogue;
+  Acc* bias = epilogue.bias ? filter.data() + plan.vectors() * plan.filter_pitch() : nullptr;
+  if (bias) std::copy_n(static_cast<const Acc*>(epilogue.bias), channels, bias);
+
+  const bool tile_can_store = epilogue.type == call.problem.type && epilogue.is_simple();
+  const auto sweeps = kernels_for(kernels.sliding, call, plan);
+  const int64_t regions = plan.regions();
+  parallel_for(pool, plan.blocks * regions, [&](int64_t begin, int64_t end) {
+    Walker<Acc> walker(call, plan, taps, epilogue.result);
+    const Scratch<Acc> sums(Use::kSums, kMaxRows * channels);
+    const std::vector<int64_t> rows = multiples_of(walker.target_step() * channels, kMaxRows);
+    for (int64_t item = begin; item < end; ++item) {
+      auto [job, first] = sweep_of(plan, item / regions, filter.data());
+      job.bias = bias ? bias + first : nullptr;
+      job.relu = epilogue.activation == Activation::kRelu;
+      job.sums = tile_can_store ? nullptr : sums.data();
+      job.target_pitch = tile_can_store ? rows[1] : channels;
+      walker.walk(nth_region(item % regions, plan.region, correlation.positions), job, first,
+                  [&, first = first](Sweep<Acc>& tile, int64_t pixel) {
+                    const int64_t at = pixel * channels + first;
+                    tile.target =
+                        static_cast<char*>(epilogue.result) + at * bytes_of(epilogue.type);
+                    sweeps[Sliding::height_for(tile.positions)](tile);
+                    if (tile_can_store) return;
+                    kernels.apply_epilogue({.epilogue = &epilogue,
+                                            .sums = tile.sums,
+                                            .sums_pitch = channels,
+                                            .bias = tile.bias,
+                                            .first = at,
+                                            .result_rows = rows.data(),
+                                            .rows = tile.positions,
+                                            .columns = tile.channels});
+                  });
+    }
+  });
+}
+
+template void correlate(const Call&, const Sliding&, const Kernels<float>&, const Pool&);
+template void correlate(const Call&, const Sliding&, const Kernels<double>&, const Pool&);
+
+}  // namespace jaxconv::cpu

@@ -1,0 +1,94 @@
+#include "cpu/algorithms/depthwise/sliding/plan.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace jaxconv::cpu {
+namespace {
+
+constexpr int64_t kMaxRegionWidth = 256;
+
+}  // namespace
+
+int64_t Sliding::tap_spacing() const {
+  const Dim& dim = correlation.dims.back();
+  const Axis& axis = dim.axis;
+  if (axis.kernel == 1) return 1;
+  return dim.transposed ? axis.dilation / std::gcd(axis.dilation, axis.stride) : axis.dilation;
+}
+
+std::string_view Sliding::refusal(const Problem& problem, const Hardware& hardware) {
+  const int64_t lanes = hardware.lanes(problem.type);
+  if (problem.group_inputs != problem.group_outputs || problem.inputs() < lanes ||
+      lanes % problem.group_inputs != 0) {
+    return "it needs as many outputs as inputs, in groups that fill whole vectors";
+  }
+  if (problem.type == DType::kInt8) return "it needs a floating-point type";
+  if (problem.taps() * problem.group_inputs > kMaxSerialTerms)
+    return "it needs sums of at most 384 terms";
+  const bool small_strides =
+      std::ranges::all_of(problem.axes, [](const Axis& axis) { return axis.stride <= 2; });
+  return small_strides ? "" : "it needs strides of at most 2";
+}
+
+Sliding Sliding::cheapest(const Problem& problem, const Hardware& hardware) {
+  Sliding plan{Correlation(problem, problem.pass == Pass::kDgrad), hardware.lanes(problem.type)};
+  const Coordinates& positions = plan.correlation.positions;
+  const int64_t threads = hardware.threads;
+
+  // A block's weights, and the source rows that one line reads, stay in L2.
+  const int64_t period = kMaxRows * plan.tap_spacing();
+  plan.region = positions;
+  plan.region.back() = even_piece(positions.back(), kMaxRegionWidth, period);
+  const Axis& row = plan.correlation.dims.back().axis;
+  const int64_t rows = plan.correlation.taps / row.kernel;
+  const int64_t reused =
+      rows == 1 ? 0 : rows * std::min(plan.region.back() * row.stride, row.input);
+  const int64_t per_vector = plan.filter_pitch() + reused * plan.lanes;
+  const int64_t fitting = hardware.l2_elements(problem.type) / per_vector;
+  // A block has at least two vectors, so one that overlaps does so within its block.
+  plan.blocks = ceil_div(plan.vectors(), std::max<int64_t>(fitting, 4));
+
+  const auto too_few = [&] {
+    return threads > 1 && plan.regions() * plan.blocks < kItemsPerThread * threads;
+  };
+  shrink_while(
+      plan.region, positions,
+      [](int axis, int64_t extent) { return axis == kAxes - 1 ? 1 + 8 / real(extent) : 1; },
+      [&] { return too_few() && volume(plan.region) > 2 * period; });
+  while (too_few() && plan.vectors() >= 8 * plan.blocks) plan.blocks *= 2;
+  if (problem.pass == Pass::kWgrad && threads > 1) {
+    plan.splits = std::min(plan.regions(), ceil_div(kItemsPerThread * threads, plan.blocks));
+  }
+  return plan;
+}
+
+double Sliding::cycles(const Problem& /*problem*/) const {
+  const Dim& row = correlation.dims.back();
+  const int64_t spacing = std::min(tap_spacing(), region.back());
+  const int64_t line = ceil_div(region.back(), spacing);
+  const double lines = real(regions() * (volume(region) / region.back()) * spacing);
+  const double tiles = real(ceil_div(line, kMaxRows));
+  const double height = real(height_for(even_piece(line, kMaxRows)));
+  const double phases = real(correlation.phases);
+  const double tap_rows = real(correlation.taps / row.taps() * row.phases());
+  const double tile = real(correlation.taps) * height * (row.taps() > 2 ? 0.55 : 0.9) +
+                      4 * tap_rows + phases * height;
+  const double tables =
+      real(blocks) * (tap_rows * (real(line + row.taps()) + 20) + phases * (60 + 40 * tiles));
+  return kSetupCycles + lines * (real(vectors() * turns()) * tiles * tile + tables);
+}
+
+int64_t Sliding::scratch_elements(const Problem& problem, int threads) const {
+  const int64_t filter = vectors() * filter_pitch();
+  if (problem.pass == Pass::kWgrad) return splits * filter + 2 * filter / blocks * threads;
+  return filter + (kMaxRows + 2) * channels() * threads;
+}
+
+std::string Sliding::describe() const {
+  return "sliding along rows, " + std::to_string(regions()) + " regions of " + to_string(region) +
+         ", " + std::to_string(blocks) + " blocks" +
+         (splits > 1 ? ", " + std::to_string(splits) + " splits" : "");
+}
+
+}  // namespace jaxconv::cpu

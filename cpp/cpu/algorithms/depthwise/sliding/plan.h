@@ -1,0 +1,47 @@
+// Depthwise layers, and groups that fit a vector, read in place. A tile is a few positions of a
+// row, and sweeps over the channels, so memory is read and written almost in order.
+//
+// Along the row, the taps of a phase are evenly spaced. Positions with that same spacing share
+// source pixels, and form a line. Taps that meet only padding are left out.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "cpu/planning/correlation.h"
+#include "cpu/planning/costs.h"
+
+namespace jaxconv::cpu {
+
+struct Sliding {
+  Correlation correlation;
+  int64_t lanes = 1;
+  Coordinates region{1, 1, 1, 1};
+  int64_t blocks = 1;  // even shares of the vectors of channels
+  int64_t splits = 1;  // wgrad: ranges of regions that are summed apart
+
+  static std::string_view refusal(const Problem& problem, const Hardware& hardware);
+  static Sliding cheapest(const Problem& problem, const Hardware& hardware);
+  double cycles(const Problem& problem) const;
+  int64_t scratch_elements(const Problem& problem, int threads) const;
+  int64_t items(Pass pass) const { return blocks * (pass == Pass::kWgrad ? splits : regions()); }
+  std::string describe() const;
+
+  int64_t tap_spacing() const;
+  static int64_t height_for(int64_t positions) {
+    return std::max<int64_t>(positions, kMinSlidingRows);
+  }
+  int64_t regions() const { return volume(grid_of(correlation.positions, region)); }
+  int64_t turns() const { return correlation.sources; }
+  int64_t channels() const { return correlation.groups * turns(); }
+  int64_t vectors() const { return ceil_div(channels(), lanes); }
+  int64_t turn_pitch() const { return correlation.taps * lanes; }
+  int64_t filter_pitch() const { return turns() * turn_pitch(); }
+
+  // The last vector overlaps the one before, rather than overhang the channels.
+  int64_t first_channel(int64_t vector) const {
+    return std::min(vector * lanes, channels() - lanes);
+  }
+};
+
+}  // namespace jaxconv::cpu

@@ -1,0 +1,218 @@
+// What the three sliding passes share: the order of the taps, and the way through a region.
+#pragma once
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "cpu/algorithms/depthwise/sliding/plan.h"
+#include "cpu/planning/taps.h"
+
+namespace jaxconv::cpu {
+
+// By phase, and within one in the order of the source pixels that they read.
+inline std::vector<Tap> taps_in_reading_order(const Dims& dims) {
+  std::vector<Tap> taps = taps_by_phase(dims);
+  if (dims.back().transposed) {
+    std::ranges::sort(taps, {}, [](const Tap& tap) { return std::pair(tap.phase, -tap.index); });
+  }
+  return taps;
+}
+
+// Walks the tiles of regions, and describes each to the kernel. For one thread.
+template <class Acc>
+class Walker {
+ public:
+  // `target` is the result, or in wgrad dy.
+  Walker(const Call& call, const Sliding& plan, const std::vector<Tap>& taps, const void* target)
+      : plan_(plan),
+        dims_(plan.correlation.dims),
+        row_(dims_.back()),
+        spacing_(plan.tap_spacing()),
+        stride_(row_.source_step()),
+        element_bytes_(bytes_of(call.problem.type)),
+        pixel_bytes_(plan.channels() * element_bytes_),
+        source_(static_cast<const char*>(call.a)),
+        target_(static_cast<const char*>(target)),
+        source_pitches_(row_major_pitches(dims_.each(&Dim::source), 1)),
+        target_pitches_(row_major_pitches(dims_.each(&Dim::target), 1)),
+        zeros_(plan.channels()),
+        phases_(plan.correlation.phases) {
+    const Coordinates phases = dims_.each(&Dim::phases);
+    for (int64_t index = 0; index < std::ssize(phases_); ++index)
+      phases_[index].at = unravel(index, phases);
+    for (int64_t tap = 0; tap < std::ssize(taps); ++tap) {
+      Coordinates offset{};
+      for (int i = 0; i < kAxes; ++i) offset[i] = dims_[i].offset(taps[tap].at[i]);
+      std::vector<TapRow>& rows = phases_[taps[tap].phase].rows;
+      if (rows.empty() ||
+          !std::equal(offset.begin(), offset.end() - 1, rows.back().offset.begin())) {
+        rows.push_back({offset, tap, 0});
+      }
+      ++rows.back().taps;
+    }
+  }
+
+  // Calls tile(job, pixel of the target) for each tile.
+  template <class Tile>
+  void walk(const Region& region, Sweep<Acc> job, int64_t first_channel, const Tile& tile) {
+    job.streams = streams_;
+    for_each_row(region.extents, [&](Coordinates at) {
+      for (int i = 0; i < kAxes; ++i) at[i] += region.origin[i];
+      for (const Phase& phase : phases_) {
+        // The last position along an axis may lack its later phases.
+        const auto positions = [&](int i) {
+          return ceil_div(dims_[i].target() - phase.at[i], dims_[i].target_step());
+        };
+        if (at[1] >= positions(1) || at[2] >= positions(2)) continue;
+        const int64_t end =
+            std::min(region.origin.back() + region.extents.back(), positions(kAxes - 1));
+        for (Coordinates line = at; line.back() < std::min(end, at.back() + spacing_);
+             ++line.back()) {
+          walk_line(line, ceil_div(end - line.back(), spacing_), phase, job, first_channel, tile);
+        }
+      }
+    });
+  }
+
+  // In pixels, from one position of a tile to the next.
+  int64_t target_step() const { return std::min(spacing_ * row_.target_step(), row_.target()); }
+
+ private:
+  // The taps of a phase that differ only along the last axis.
+  struct TapRow {
+    Coordinates offset;  // of the first
+    int64_t first;
+    int64_t taps;
+  };
+
+  struct Phase {
+    Coordinates at;
+    std::vector<TapRow> rows;
+  };
+
+  template <class Tile>
+  void walk_line(const Coordinates& at, int64_t positions, const Phase& phase, Sweep<Acc>& job,
+                 int64_t first_channel, const Tile& tile) {
+    list_segments(at, positions, phase, first_channel);
+    job.segments = segments_.data();
+    job.segments_end = segments_.data() + segments_.size();
+    int64_t pixel = 0;
+    for (int i = 0; i < kAxes; ++i)
+      pixel += (at[i] * dims_[i].target_step() + phase.at[i]) * target_pitches_[i];
+
+    const int64_t height = even_piece(positions, kMaxRows);
+    const bool streams = plan_.blocks == 1 && spacing_ == 1;
+    for (int64_t position = 0; position < positions; position += height) {
+      job.at = position * stride_;
+      job.positions = std::min(height, positions - position);
+      const int64_t tile_pixel = pixel + position * target_step();
+      job.stream_count = streams ? list_streams(job, tile_pixel, phase) : 0;
+      tile(job, tile_pixel);
+    }
+  }
+
+  void list_segments(const Coordinates& at, int64_t positions, const Phase& phase,
+                     int64_t first_channel) {
+    segments_.clear();
+    fresh_rows_.clear();
+    if (phase.rows.empty()) return;
+    const int64_t taps = phase.rows.front().taps;
+    const int64_t start = at.back() * stride_ + phase.rows.front().offset.back();
+    const int64_t used = (positions - 1) * stride_ + taps;
+    const auto slots_before = [&](int64_t pixel) {
+      return std::min(used, ceil_div(std::max<int64_t>(pixel - start, 0), spacing_));
+    };
+    const Range inside{slots_before(0), slots_before(row_.source())};
+    if (inside.size() == 0) return;
+    const int64_t slots = used + (kMinSlidingRows - 1) * stride_;  // the last tile may be too tall
+    const int64_t width = even_piece(taps, kMaxSegmentTaps);
+    const int64_t step = std::min(spacing_, row_.source()) * pixel_bytes_;
+    pixels_.resize(phase.rows.size() * slots);
+
+    const void** table = pixels_.data();
+    for (const TapRow& row : phase.rows) {
+      const int64_t d = at[1] * dims_[1].source_step() + row.offset[1];
+      const int64_t h = at[2] * dims_[2].source_step() + row.offset[2];
+      if (d < 0 || d >= dims_[1].source() || h < 0 || h >= dims_[2].source()) continue;
+      const int64_t pixel = dot({at[0], d, h, start + inside.begin * spacing_}, source_pitches_);
+      const char* first = source_ + pixel * pixel_bytes_ + first_channel * element_bytes_;
+      std::fill(table, table + inside.begin, zeros_.data());
+      for (int64_t i = 0; i < inside.size(); ++i) table[inside.begin + i] = first + i * step;
+      std::fill(table + inside.end, table + slots, zeros_.data());
+      for (int64_t tap = 0; tap < taps; tap += width) {
+        const int64_t count = std::min(width, taps - tap);
+        segments_.push_back({table + tap, row.first + tap, count, inside.begin - tap - count + 1,
+                             inside.end - tap});
+      }
+      fresh_rows_.push_back(first + (taps - inside.begin) * step);
+      table += slots;
+    }
+  }
+
+  // What follows this tile in the target, and in the source rows that no line has read yet.
+  int list_streams(const Sweep<Acc>& job, int64_t pixel, const Phase& phase) {
+    int count = 0;
+    const auto add = [&](const char* start, int64_t pixels) {
+      streams_[count++] = {start + pixels * pixel_bytes_, pixels * plan_.lanes * element_bytes_};
+    };
+    if (row_.target_step() == 1) {
+      add(target_ + pixel * pixel_bytes_, job.positions);
+    } else if (phase.at.back() == 0) {
+      add(target_ + pixel * pixel_bytes_, job.positions * row_.target_step());
+    }
+    const int64_t fresh =
+        std::min({dims_[2].source_step(), std::ssize(fresh_rows_), kMaxStreams - 1});
+    for (int64_t i = 0; i < fresh && &phase == phases_.data(); ++i) {
+      add(fresh_rows_.rbegin()[i] + job.at * pixel_bytes_, job.positions * stride_);
+    }
+    return count;
+  }
+
+  static constexpr int64_t kMaxStreams = 3;
+
+  const Sliding& plan_;
+  const Dims& dims_;
+  const Dim& row_;
+  int64_t spacing_;
+  int64_t stride_;
+  int64_t element_bytes_;
+  int64_t pixel_bytes_;
+  const char* source_;
+  const char* target_;
+  Coordinates source_pitches_;  // in pixels
+  Coordinates target_pitches_;
+  std::vector<Acc> zeros_;
+  std::vector<Phase> phases_;
+  std::vector<const void*> pixels_;
+  std::vector<Segment> segments_;
+  std::vector<const char*> fresh_rows_;
+  Stream streams_[kMaxStreams]{};
+};
+
+// A job for one block, and its first channel.
+template <class Acc>
+std::pair<Sweep<Acc>, int64_t> sweep_of(const Sliding& plan, int64_t block, Acc* filter) {
+  const Range vectors = nth_share(block, plan.blocks, plan.vectors());
+  const int64_t first = plan.first_channel(vectors.begin);
+  Sweep<Acc> job{};
+  job.filter = filter + vectors.begin * plan.filter_pitch();
+  job.turns = plan.turns();
+  job.turn_pitch = plan.turn_pitch();
+  job.channels = plan.first_channel(vectors.end - 1) + plan.lanes - first;
+  return {job, first};
+}
+
+template <class Table>
+auto kernels_for(const Table& table, const Call& call, const Sliding& plan) {
+  const DType type = call.problem.type;
+  const int index = type == DType::kBFloat16 ? 1 : (type == DType::kFloat16 ? 2 : 0);
+  return table[index][plan.correlation.dims.back().source_step() - 1];
+}
+
+// The lane that ends up with the sum that `lane` holds in this turn.
+inline int64_t target_lane(const Sliding& plan, int64_t turn, int64_t lane) {
+  return lane - lane % plan.turns() + (lane + turn + 1) % plan.turns();
+}
+
+}  // namespace jaxconv::cpu

@@ -1,0 +1,57 @@
+// Plain matrix products, cut into register tiles.
+#pragma once
+
+#include "cpu/kernels/kernels.h"
+#include "cpu/planning/costs.h"
+#include "cpu/planning/ranges.h"
+
+namespace jaxconv::cpu {
+
+// Columns go in panels of `vectors` vectors, and the last panel may have fewer.
+struct GemmTile {
+  int64_t lanes = 1;
+  int64_t vectors = 1;
+  int registers = 1;
+
+  // The widest of the cheapest.
+  static GemmTile for_columns(int64_t columns, DType type, const Hardware& hardware) {
+    GemmTile best{hardware.lanes(type), 1, hardware.registers};
+    for (GemmTile tile = best; tile.vectors <= kMaxVectors; ++tile.vectors) {
+      if (tile.row_cycles(columns, 64) < best.row_cycles(columns, 64)) best = tile;
+    }
+    return best;
+  }
+
+  int64_t panel() const { return vectors * lanes; }
+  int64_t rows() const { return max_rows(registers, static_cast<int>(vectors)); }
+
+  double row_cycles(int64_t columns, double depth) const {
+    const auto panel_cycles = [&](int64_t width) {
+      const double height = max_rows(registers, static_cast<int>(width));
+      const double ends = kTileCallCycles / 2 + height * real(width);
+      return (depth * step_cycles(Lanes::kOutputs, height, real(width)) + ends) / height;
+    };
+    const int64_t total = ceil_div(columns, lanes);
+    return real(total / vectors) * panel_cycles(vectors) +
+           (total % vectors > 0 ? panel_cycles(total % vectors) : 0);
+  }
+
+  // Runs `job` on `rows` rows of one panel. They are shared evenly among the fewest tiles, since a
+  // low tile cannot hide the latency of its sums.
+  template <class Acc>
+  void multiply(const Kernels<Acc>& kernels, Product<Acc> job, int64_t rows,
+                int64_t columns) const {
+    const int width = static_cast<int>(ceil_div(columns, lanes));
+    const int64_t tiles = ceil_div(rows, max_rows(registers, width));
+    const int64_t height = rows / tiles;
+    if (job.tiles = rows % tiles; job.tiles > 0) {
+      kernels.product[width][height + 1](job);
+      job.a += job.tiles * (height + 1) * job.a_pitch;
+      job.c += job.tiles * (height + 1) * job.c_pitch;
+    }
+    job.tiles = tiles - job.tiles;
+    kernels.product[width][height](job);
+  }
+};
+
+}  // namespace jaxconv::cpu

@@ -1,0 +1,300 @@
+// fprop and dgrad. A tile's rows are positions, and its loop runs over taps and source channels.
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "cpu/algorithms/algorithms.h"
+#include "cpu/algorithms/halo.h"
+#include "cpu/algorithms/im2col/unfolded.h"
+#include "cpu/algorithms/implicit_gemm/packed_filter.h"
+#include "cpu/algorithms/long_tile.h"
+#include "cpu/runtime/scratch.h"
+
+namespace jaxconv::cpu {
+namespace {
+
+// A bit per axis. The last position along an axis may lack its later phases.
+using AxisMask = unsigned;
+
+// What the threads of one call share.
+template <class Acc>
+struct Shared {
+  Shared(const Call& call, const Tiling& tiling, const Kernels<Acc>& kernels, const Pool& pool)
+      : call(call),
+        tiling(tiling),
+        dims(tiling.correlation.dims),
+        kernels(kernels),
+        // A pair of bfloat16 channels is copied as the bits of one float32.
+        source{call.a, tiling.lanes == Lanes::kPairs ? DType::kFloat32 : call.problem.type,
+               tiling.correlation.groups * tiling.correlation.sources},
+        halo(dims, tiling.region, tiling.in_place ? source.channels : tiling.pixel_pitch,
+             tiling.in_place),
+        filter(call, tiling, kernels, pool),
+        result_bytes(bytes_of(call.epilogue.type)),
+        target_pitches(row_major_pitches(dims.each(&Dim::target), call.problem.result_channels())) {
+    std::vector<int64_t> tap_offsets;
+    tap_offsets.reserve(filter.taps().size());
+    for (const Tap& tap : filter.taps()) tap_offsets.push_back(halo.tap_offset(tap.at));
+    const int64_t slices = tiling.slices();
+    last_steps = reduction_offsets(tiling, tap_offsets, tiling.nth_slice(slices - 1).size());
+    if (slices > 1) steps = reduction_offsets(tiling, tap_offsets, tiling.slice);
+    if (tiling.unfolds) {
+      unfolded.emplace(tap_offsets, tiling.slice, tiling.unfolded_pitch());
+      last_steps = multiples_of(1, std::ssize(last_steps));
+    }
+    for (int i = 0; i < kAxes; ++i) position_pitches[i] = target_pitches[i] * dims[i].phases();
+
+    const Epilogue& epilogue = call.epilogue;
+    tile_can_store = epilogue.type == accumulator_of(epilogue.type) && epilogue.is_simple();
+  }
+
+  const Call& call;
+  const Tiling& tiling;
+  const Dims& dims;
+  const Kernels<Acc>& kernels;
+  Operand source;
+  Halo halo;
+  PackedFilter<Acc> filter;
+  std::optional<UnfoldedLayout> unfolded;
+  std::vector<int64_t> steps;
+  std::vector<int64_t> last_steps;  // of the last slice, which may be shorter
+  int64_t result_bytes;             // per element
+  Coordinates target_pitches;
+  Coordinates position_pitches{};  // in the target
+  bool tile_can_store;             // the epilogue is simple enough to stay in registers
+};
+
+// One panel in one phase.
+template <class Acc>
+struct Band {
+  Panel panel;
+  Range taps;
+  int64_t target_offset;
+  AxisMask overhang;  // axes along which the last position lacks this phase
+  Tile<Acc> tile;     // for the current slice
+};
+
+// One thread's state. Tables are rebuilt only when the block or the shape of the region changes.
+template <class Acc>
+class Worker {
+ public:
+  explicit Worker(const Shared<Acc>& shared)
+      : shared_(shared),
+        tiling_(shared.tiling),
+        slices_(tiling_.slices()),
+        tile_size_(tiling_.rows * tiling_.panel_columns()),
+        halo_(Use::kHalo, shared.halo.size()),
+        unfolded_(Use::kUnfolded,
+                  tiling_.unfolds ? volume(tiling_.region) * tiling_.unfolded_pitch() : 0),
+        sums_(Use::kSums, slices_ == 1 ? tile_size_ : tiling_.block_sums(volume(tiling_.region))) {}
+
+  void run(int64_t region_index, int64_t block_index) {
+    const Region region = tiling_.nth_region(region_index);
+    if (region.extents != extents_) list_rows(region.extents);
+    if (block_index != block_index_) list_bands(block_index);
+    for (int64_t slice = 0; slice < slices_; ++slice) run_slice(region, tiling_.nth_slice(slice));
+  }
+
+ private:
+  void list_rows(const Coordinates& extents) {
+    extents_ = extents;
+    halo_rows_.resize(volume(extents));
+    target_rows_.resize(volume(extents));
+    row_edges_.resize(volume(extents));
+    size_t row = 0;
+    for_each_point(extents, [&](const Coordinates& at) {
+      halo_rows_[row] = shared_.halo.position_offset(at);
+      target_rows_[row] = dot(at, shared_.position_pitches);
+      row_edges_[row++] = axes_where([&](int i) { return at[i] == extents[i] - 1; });
+    });
+    if (tiling_.unfolds) {
+      windows_ = std::exchange(halo_rows_, multiples_of(tiling_.unfolded_pitch(), volume(extents)));
+    }
+  }
+
+  void list_bands(int64_t block_index) {
+    block_index_ = block_index;
+    block_ = tiling_.nth_block(block_index);
+    channels_ = tiling_.channels_of(block_, tiling_.nth_slice(0));
+    bands_.clear();
+    const std::vector<Panel> panels = tiling_.panels_of(block_);
+    const Coordinates phases = shared_.dims.each(&Dim::phases);
+    for (int64_t index = block_.phases.begin; index < block_.phases.end; ++index) {
+      const Coordinates phase = unravel(index, phases);
+      const Range taps = taps_of(shared_.filter.taps(), index);
+      const AxisMask overhang = axes_where([&](int i) {
+        const Dim& dim = shared_.dims[i];
+        return (dim.positions() - 1) * dim.target_step() + phase[i] >= dim.target();
+      });
+      for (const Panel& panel : panels) {
+        bands_.push_back(
+            {panel, taps, dot(phase, shared_.target_pitches) + panel.column, overhang, {}});
+      }
+    }
+  }
+
+  const Acc* halo_for(const Region& region, Range sources) {
+    if (slices_ > 1) channels_ = tiling_.channels_of(block_, sources);
+    if (tiling_.in_place) {
+      return static_cast<const Acc*>(shared_.source.data) +
+             shared_.halo.position_offset(region.origin) + channels_.first;
+    }
+    shared_.halo.fill(shared_.kernels, shared_.source, region, channels_, halo_.data());
+    if (!shared_.unfolded) return halo_.data();
+    shared_.kernels.im2col(shared_.unfolded->windows(halo_.data(), windows_, unfolded_.data()));
+    return unfolded_.data();
+  }
+
+  void run_slice(const Region& region, Range sources) {
+    const Acc* halo = halo_for(region, sources);
+    const bool last_slice = sources.end == tiling_.correlation.sources;
+    const int64_t* steps = (last_slice ? shared_.last_steps : shared_.steps).data();
+    const int64_t tap_steps = tiling_.steps(sources.size());
+    for (Band<Acc>& band : bands_) {
+      band.tile = {.a = halo + band.panel.halo_offset,
+                   .rows = nullptr,
+                   .steps = steps + band.taps.begin * tap_steps,
+                   .depth = band.taps.size() * tap_steps,
+                   .b = shared_.filter.weights(band.panel, sources, band.taps.begin),
+                   .b_pitch = band.panel.vectors * tiling_.lane_count,
+                   .sums = nullptr,
+                   .resume = sources.begin > 0,
+                   .result = nullptr,
+                   .result_rows = nullptr,
+                   .bias = shared_.filter.bias(band.panel),
+                   .relu = shared_.call.epilogue.activation == Activation::kRelu};
+    }
+
+    const int64_t origin = dot(region.origin, shared_.position_pitches);
+    const AxisMask region_edges = axes_where([&](int i) {
+      return region.origin[i] + region.extents[i] == tiling_.correlation.positions[i];
+    });
+    const auto positions = static_cast<int64_t>(halo_rows_.size());
+    Acc* const result = static_cast<Acc*>(shared_.call.epilogue.result);
+    Acc* sums = sums_.data();
+
+    // The rows' part of the halo stays in L1 while the block's weights stream past from L2.
+    for (int64_t row = 0; row < positions; row += tiling_.rows) {
+      const Range rows{row, std::min(positions, row + tiling_.rows)};
+      const int64_t ahead = rows.end + tiling_.rows;
+      const Range next_rows{ahead, std::min(positions, ahead + tiling_.rows)};
+      if (tiling_.in_place) prefetch_sources(halo, next_rows);
+      for (Band<Acc>& band : bands_) {
+        const AxisMask missing = band.overhang & region_edges;
+        const bool stores = last_slice && shared_.tile_can_store &&
+                            band.panel.columns == band.panel.vectors * tiling_.vector_columns() &&
+                            !any_row_at(rows, missing);
+        Tile<Acc>& tile = band.tile;
+        tile.rows = &halo_rows_[row];
+        tile.sums = sums;
+        tile.result = stores ? result + origin + band.target_offset : nullptr;
+        tile.result_rows = &target_rows_[row];
+        if (last_slice) prefetch_targets(band, next_rows, origin);
+        multiply(tile, band.panel.vectors, rows.size());
+        if (last_slice && !stores) apply_epilogue(band, rows, origin, missing);
+        if (slices_ > 1) sums += tile_size_;
+      }
+    }
+  }
+
+  // Reading in place overlaps the wait for memory with the multiplications, as a copy cannot.
+  void prefetch_sources(const Acc* halo, Range rows) const {
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      for (int64_t at = 0; at < channels_.count; at += kLineBytes / sizeof(Acc)) {
+        __builtin_prefetch(halo + halo_rows_[row] + at);
+      }
+    }
+  }
+
+  // The hardware does not foresee stores that hop from row to row, and short sums wait for them.
+  void prefetch_targets(const Band<Acc>& band, Range rows, int64_t origin) const {
+    const int64_t element = shared_.result_bytes;
+    const auto* result = static_cast<const char*>(shared_.call.epilogue.result);
+    for (int64_t line = 0; line < band.panel.columns * element; line += kLineBytes) {
+      const int64_t first = (origin + band.target_offset) * element + line;
+      for (int64_t row = rows.begin; row < rows.end; ++row) {
+        __builtin_prefetch(result + first + target_rows_[row] * element, 1);
+      }
+    }
+  }
+
+  void multiply(const Tile<Acc>& tile, int vectors, int64_t rows) const {
+    const auto kernel = shared_.kernels.multiply[static_cast<int>(tiling_.lanes)][vectors][rows];
+    multiply_long(kernel, tile, rows * vectors * tiling_.vector_columns());
+  }
+
+  void apply_epilogue(const Band<Acc>& band, Range rows, int64_t origin, AxisMask missing) const {
+    Store<Acc> job{.epilogue = &shared_.call.epilogue,
+                   .sums = band.tile.sums,
+                   .sums_pitch = band.panel.vectors * tiling_.vector_columns(),
+                   .bias = band.tile.bias,
+                   .first = origin + band.target_offset,
+                   .result_rows = band.tile.result_rows,
+                   .rows = rows.size(),
+                   .columns = band.panel.columns};
+    if (!any_row_at(rows, missing)) return shared_.kernels.apply_epilogue(job);
+    job.rows = 1;
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      if ((row_edges_[row] & missing) == 0) shared_.kernels.apply_epilogue(job);
+      job.sums += job.sums_pitch;
+      ++job.result_rows;
+    }
+  }
+
+  bool any_row_at(Range rows, AxisMask edges) const {
+    return edges != 0 && std::any_of(row_edges_.begin() + rows.begin, row_edges_.begin() + rows.end,
+                                     [&](AxisMask row) { return (row & edges) != 0; });
+  }
+
+  template <class Predicate>
+  static AxisMask axes_where(const Predicate& holds) {
+    AxisMask mask = 0;
+    for (int i = 0; i < kAxes; ++i) mask |= holds(i) ? 1U << i : 0;
+    return mask;
+  }
+
+  const Shared<Acc>& shared_;
+  const Tiling& tiling_;
+  const int64_t slices_;
+  const int64_t tile_size_;
+  Scratch<Acc> halo_;
+  Scratch<Acc> unfolded_;
+  Scratch<Acc> sums_;
+
+  Coordinates extents_{};
+  std::vector<int64_t> halo_rows_;
+  std::vector<int64_t> windows_;  // if it unfolds: halo_rows_ then points into unfolded_
+  std::vector<int64_t> target_rows_;
+  std::vector<AxisMask> row_edges_;  // axes along which the row is the region's last
+
+  int64_t block_index_ = -1;
+  Block block_;
+  Channels channels_;
+  std::vector<Band<Acc>> bands_;
+};
+
+}  // namespace
+
+template <class Acc>
+void correlate(const Call& call, const Tiling& tiling, const Kernels<Acc>& kernels,
+               const Pool& pool) {
+  const Shared<Acc> shared(call, tiling, kernels, pool);
+  const int64_t regions = tiling.regions();
+  const int64_t blocks = tiling.blocks();
+  parallel_for(pool, regions * blocks, [&](int64_t begin, int64_t end) {
+    Worker<Acc> worker(shared);
+    for (int64_t item = begin; item < end; ++item) {
+      if (tiling.blocks_outermost) {
+        worker.run(item % regions, item / regions);
+      } else {
+        worker.run(item / blocks, item % blocks);
+      }
+    }
+  });
+}
+
+template void correlate(const Call&, const Tiling&, const Kernels<float>&, const Pool&);
+template void correlate(const Call&, const Tiling&, const Kernels<double>&, const Pool&);
+template void correlate(const Call&, const Tiling&, const Kernels<int32_t>&, const Pool&);
+
+}  // namespace jaxconv::cpu

@@ -1,0 +1,278 @@
+// wgrad. It is the correlation's tile with its two tables exchanged: the rows are (tap, source
+// channel) pairs, and the loop runs over the positions of a region.
+//
+// One thread owns a (split, block, slice). Splits are added in the order of their numbers.
+#include <algorithm>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "cpu/algorithms/algorithms.h"
+#include "cpu/algorithms/halo.h"
+#include "cpu/algorithms/im2col/unfolded.h"
+#include "cpu/algorithms/implicit_gemm/plan.h"
+#include "cpu/runtime/scratch.h"
+
+namespace jaxconv::cpu {
+namespace {
+
+// Sums move up a level after this many regions, which keeps float32 accurate.
+constexpr int64_t kRegionsPerRound = 128;
+
+// A (block, slice). Its sums are laid out as [panel][tap][source channel][column].
+struct Piece {
+  Piece(const Tiling& tiling, int64_t index)
+      : block(tiling.nth_block(index / tiling.slices())),
+        sources(tiling.nth_slice(index % tiling.slices())),
+        panels(tiling.panels_of(block)),
+        rows(tiling.correlation.taps * sources.size()) {
+    for (const Panel& panel : panels) size += rows * panel.vectors * tiling.lane_count;
+  }
+
+  Block block;
+  Range sources;
+  std::vector<Panel> panels;
+  int64_t rows;
+  int64_t size = 0;
+};
+
+template <class Acc>
+class Gradient {
+ public:
+  Gradient(const Call& call, const Tiling& tiling, const Kernels<Acc>& kernels)
+      : call_(call),
+        tiling_(tiling),
+        correlation_(tiling.correlation),
+        kernels_(kernels),
+        halo_(correlation_.dims, tiling.region, tiling.pixel_pitch),
+        pointwise_(pointwise_dims(correlation_.positions)) {
+    // A transposed correlation dims dy past x, which puts x's channels in the lanes.
+    const bool transposed = correlation_.dims.back().transposed;
+    source_ = {transposed ? call.b : call.a, call.problem.type,
+               correlation_.groups * correlation_.sources};
+    target_ = {transposed ? call.a : call.b, call.problem.type,
+               correlation_.groups * correlation_.targets};
+    for_each_point(correlation_.dims.each(&Dim::taps),
+                   [&](const Coordinates& tap) { tap_offsets_.push_back(halo_.tap_offset(tap)); });
+  }
+
+  void sum(const Piece& piece, Range regions, Acc* totals) const {
+    Stage stage(*this, piece);
+    if (regions.size() <= kRegionsPerRound) return sum_round(piece, stage, regions, totals);
+    const AlignedArray<Acc> round(piece.size);
+    std::fill_n(totals, piece.size, Acc{0});
+    for (int64_t first = regions.begin; first < regions.end; first += kRegionsPerRound) {
+      sum_round(piece, stage, {first, std::min(regions.end, first + kRegionsPerRound)},
+                round.data());
+      kernels_.add(round.data(), totals, piece.size);
+    }
+  }
+
+  void apply_epilogue(const Piece& piece, const Acc* totals) const {
+    std::vector<int64_t> filter_rows;
+    filter_rows.reserve(piece.rows);
+    for (int64_t tap = 0; tap < correlation_.taps; ++tap) {
+      for (int64_t source = piece.sources.begin; source < piece.sources.end; ++source) {
+        filter_rows.push_back(correlation_.filter_offset(tap) + source * correlation_.source_pitch);
+      }
+    }
+    const bool adjacent = correlation_.target_pitch == 1;
+    for (const Panel& panel : piece.panels) {
+      const int64_t width = panel.vectors * tiling_.lane_count;
+      for (int64_t column = 0; column < (adjacent ? 1 : panel.columns); ++column) {
+        kernels_.apply_epilogue({.epilogue = &call_.epilogue,
+                                 .sums = totals + column,
+                                 .sums_pitch = width,
+                                 .bias = nullptr,
+                                 .first = correlation_.column_offset(panel.column + column),
+                                 .result_rows = filter_rows.data(),
+                                 .rows = piece.rows,
+                                 .columns = adjacent ? panel.columns : 1});
+      }
+      totals += piece.rows * width;
+    }
+  }
+
+ private:
+  // The copies of both operands for one region, and the tile's tables into them.
+  class Stage {
+   public:
+    Stage(const Gradient& gradient, const Piece& piece)
+        : of_(gradient),
+          tiling_(gradient.tiling_),
+          sources_(tiling_.channels_of(piece.block, piece.sources)),
+          halo_size_(round_up(of_.halo_.size(), tiling_.lane_count)),
+          size_(halo_size_ + volume(tiling_.region) * tiling_.panels_pitch),
+          memory_(Use::kHalo, size_),
+          second_(Use::kPanels, tiling_.lanes == Lanes::kPairs ? size_ : 0),
+          unfolded_(Use::kUnfolded,
+                    tiling_.unfolds ? volume(tiling_.region) * tiling_.unfolded_pitch() : 0),
+          rows_(tiling_.unfolds
+                    ? multiples_of(1, piece.rows)
+                    : reduction_offsets(tiling_, of_.tap_offsets_, piece.sources.size())) {
+      const Panel& last = piece.panels.back();
+      targets_.first = piece.panels.front().column;
+      targets_.count = last.column - targets_.first + last.columns;
+      targets_.padded = last.column - targets_.first + last.vectors * tiling_.lane_count;
+      if (tiling_.unfolds)
+        layout_.emplace(of_.tap_offsets_, tiling_.slice, tiling_.unfolded_pitch());
+    }
+
+    // With Lanes::kPairs, `partner` is null or a region of the same extents, which is summed at
+    // once.
+    void fill(const Region& region, const Region* partner) {
+      if (region.extents != extents_) list_steps(region.extents);
+      copy(region, memory_.data());
+      if (partner) {
+        copy(*partner, second_.data());
+        of_.kernels_.pair(second_.data(), memory_.data(), size_);
+      }
+      if (layout_)
+        of_.kernels_.im2col(layout_->windows(memory_.data(), windows_, unfolded_.data()));
+    }
+
+    const std::vector<int64_t>& rows() const { return rows_; }
+
+    Tile<Acc> tile_for(const Panel& panel) const {
+      Tile<Acc> tile{};
+      tile.a = layout_ ? unfolded_.data() : memory_.data() + panel.halo_offset;
+      tile.steps = steps_.data();
+      tile.depth = std::ssize(steps_);
+      tile.b = memory_.data() + halo_size_ + (panel.column - targets_.first);
+      tile.b_pitch = tiling_.panels_pitch;
+      return tile;
+    }
+
+   private:
+    void list_steps(const Coordinates& extents) {
+      extents_ = extents;
+      steps_.clear();
+      for_each_point(
+          extents, [&](const Coordinates& at) { steps_.push_back(of_.halo_.position_offset(at)); });
+      if (layout_)
+        windows_ = std::exchange(steps_, multiples_of(tiling_.unfolded_pitch(), volume(extents)));
+    }
+
+    void copy(const Region& region, Acc* memory) const {
+      of_.halo_.fill(of_.kernels_, of_.source_, region, sources_, memory);
+      Halo(of_.pointwise_, region.extents, tiling_.panels_pitch)
+          .fill(of_.kernels_, of_.target_, region, targets_, memory + halo_size_);
+    }
+
+    const Gradient& of_;
+    const Tiling& tiling_;
+    Channels sources_;
+    Channels targets_;
+    int64_t halo_size_;
+    int64_t size_;
+    Scratch<Acc> memory_;  // the halo, then the panels of the target
+    Scratch<Acc> second_;
+    Scratch<Acc> unfolded_;
+    std::optional<UnfoldedLayout> layout_;
+    std::vector<int64_t> rows_;
+    Coordinates extents_{};
+    std::vector<int64_t> steps_;
+    std::vector<int64_t> windows_;
+  };
+
+  void sum_round(const Piece& piece, Stage& stage, Range indices, Acc* totals) const {
+    std::vector<Region> regions;
+    for (int64_t i = indices.begin; i < indices.end; ++i) regions.push_back(tiling_.nth_region(i));
+    const bool pairs = tiling_.lanes == Lanes::kPairs;
+    if (pairs)
+      std::ranges::sort(regions, {}, [](const Region& region) {
+        return std::pair(region.extents, region.origin);
+      });
+
+    for (size_t i = 0, next = 0; i < regions.size(); i = next) {
+      const bool paired =
+          pairs && i + 1 < regions.size() && regions[i].extents == regions[i + 1].extents;
+      next = i + (paired ? 2 : 1);
+      stage.fill(regions[i], paired ? &regions[i + 1] : nullptr);
+      Acc* sums = totals;
+      for (const Panel& panel : piece.panels) {
+        Tile<Acc> tile = stage.tile_for(panel);
+        tile.sums = sums;
+        tile.resume = i > 0;
+        multiply_panel(tile, stage.rows(), panel.vectors);
+        sums = tile.sums;
+      }
+    }
+  }
+
+  // The panel stays in L1 while the halo and the sums stream past from L2. Advances tile.sums.
+  void multiply_panel(Tile<Acc>& tile, const std::vector<int64_t>& rows, int vectors) const {
+    const auto& kernels = kernels_.multiply[static_cast<int>(tiling_.lanes)][vectors];
+    const auto count = static_cast<int64_t>(rows.size());
+    for (int64_t row = 0; row < count;) {
+      // The last two tiles share their rows evenly: a low one cannot hide the latency of its sums.
+      const int64_t left = count - row;
+      const int64_t height =
+          left <= tiling_.rows ? left : std::min<int64_t>(tiling_.rows, ceil_div(left, 2));
+      tile.rows = &rows[row];
+      kernels[height](tile);
+      tile.sums += height * vectors * tiling_.lane_count;
+      row += height;
+    }
+  }
+
+  const Call& call_;
+  const Tiling& tiling_;
+  const Correlation& correlation_;
+  const Kernels<Acc>& kernels_;
+  Halo halo_;
+  Dims pointwise_;
+  Operand source_{};
+  Operand target_{};
+  std::vector<int64_t> tap_offsets_;
+};
+
+}  // namespace
+
+template <class Acc>
+void filter_gradient(const Call& call, const Tiling& tiling, const Kernels<Acc>& kernels,
+                     const Pool& pool) {
+  const Gradient<Acc> gradient(call, tiling, kernels);
+  const int64_t pieces = tiling.blocks() * tiling.slices();
+  const int64_t piece_size = tiling.block_sums(tiling.correlation.taps * tiling.slice);
+  const int64_t regions = tiling.regions();
+  const int64_t splits = tiling.splits;
+
+  if (splits == 1) {
+    return parallel_for(pool, pieces, [&](int64_t begin, int64_t end) {
+      const Scratch<Acc> totals(Use::kSums, piece_size);
+      for (int64_t index = begin; index < end; ++index) {
+        const Piece piece(tiling, index);
+        gradient.sum(piece, {0, regions}, totals.data());
+        gradient.apply_epilogue(piece, totals.data());
+      }
+    });
+  }
+
+  const Scratch<Acc> partials(Use::kShared, splits * pieces * piece_size);
+  const auto partial = [&](int64_t split, int64_t piece) {
+    return partials.data() + (split * pieces + piece) * piece_size;
+  };
+  parallel_for(pool, splits * pieces, [&](int64_t begin, int64_t end) {
+    for (int64_t item = begin; item < end; ++item) {
+      const int64_t split = item / pieces;
+      gradient.sum(Piece(tiling, item % pieces), nth_share(split, splits, regions),
+                   partial(split, item % pieces));
+    }
+  });
+  parallel_for(pool, pieces, [&](int64_t begin, int64_t end) {
+    for (int64_t index = begin; index < end; ++index) {
+      const Piece piece(tiling, index);
+      for (int64_t split = 1; split < splits; ++split) {
+        kernels.add(partial(split, index), partial(0, index), piece.size);
+      }
+      gradient.apply_epilogue(piece, partial(0, index));
+    }
+  });
+}
+
+template void filter_gradient(const Call&, const Tiling&, const Kernels<float>&, const Pool&);
+template void filter_gradient(const Call&, const Tiling&, const Kernels<double>&, const Pool&);
+template void filter_gradient(const Call&, const Tiling&, const Kernels<int32_t>&, const Pool&);
+
+}  // namespace jaxconv::cpu

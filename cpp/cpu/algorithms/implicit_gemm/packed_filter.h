@@ -1,0 +1,142 @@
+// The filter and the bias, rearranged so that a register tile reads them front to back.
+//
+// The layout is [panel][slice][tap][step][vector], with the taps sorted by phase.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "cpu/algorithms/implicit_gemm/plan.h"
+#include "cpu/planning/taps.h"
+#include "cpu/runtime/parallel.h"
+#include "cpu/runtime/scratch.h"
+
+namespace jaxconv::cpu {
+
+template <class Acc>
+class PackedFilter {
+ public:
+  PackedFilter(const Call& call, const Tiling& tiling, const Kernels<Acc>& kernels,
+               const Pool& pool)
+      : tiling_(tiling),
+        kernels_(kernels),
+        taps_(taps_by_phase(tiling.correlation.dims)),
+        panel_size_(tiling.packed_panel_size()),
+        bias_offset_(tiling.groups() * tiling.group_panels() * panel_size_),
+        memory_(Use::kShared, bias_offset_ + call.problem.result_channels()) {
+    if (call.epilogue.bias) {
+      bias_ = memory_.data() + bias_offset_;
+      const int64_t channels = call.problem.result_channels();
+      std::copy_n(static_cast<const Acc*>(call.epilogue.bias), channels, bias_);
+      std::fill_n(bias_ + channels, tiling.lane_count, Acc{0});
+    }
+    if (tiling.lanes == Lanes::kGroups && tiling.correlation.target_pitch != 1 &&
+        tiling.correlation.groups > 1 && !tiling.one_to_one()) {
+      for (int64_t column = 0; column < tiling.group_columns(); ++column) {
+        column_offsets_.push_back(tiling.correlation.column_offset(column));
+      }
+    }
+
+    pack_all(call, pool.for_copying(bias_offset_));
+  }
+
+  const std::vector<Tap>& taps() const { return taps_; }
+
+  Acc* weights(const Panel& panel, Range sources, int64_t tap) const {
+    const int64_t step = tiling_.steps(sources.begin) * tiling_.correlation.taps +
+                         tap * tiling_.steps(sources.size());
+    return memory_.data() + panel.index * panel_size_ + step * panel.vectors * tiling_.lane_count;
+  }
+
+  const Acc* bias(const Panel& panel) const { return bias_ ? bias_ + panel.column : nullptr; }
+
+ private:
+  // The inner loop follows w's last axis, which holds fprop's panels and dgrad's slices.
+  void pack_all(const Call& call, const Pool& pool) const {
+    const std::vector<Panel> panels = tiling_.panels_of(tiling_.all_panels());
+    const int64_t slices = tiling_.slices();
+    const bool slices_inner = tiling_.correlation.dims.back().transposed && slices > 1;
+    const int64_t outer = slices_inner ? std::ssize(panels) : slices;
+    const int64_t inner = slices_inner ? slices : std::ssize(panels);
+    parallel_for(pool, std::ssize(taps_) * outer, [&](int64_t begin, int64_t end) {
+      for (int64_t item = begin; item < end; ++item) {
+        for (int64_t i = 0; i < inner; ++i) {
+          pack(call, panels[slices_inner ? item % outer : i],
+               tiling_.nth_slice(slices_inner ? i : item % outer), item / outer);
+        }
+      }
+    });
+  }
+
+  void pack(const Call& call, const Panel& panel, Range sources, int64_t tap) const {
+    const Correlation& correlation = tiling_.correlation;
+    const int64_t lanes = tiling_.lane_count;
+    const int64_t width = panel.vectors * lanes;
+    const bool scattered = !column_offsets_.empty();
+    const bool across_groups = tiling_.lanes == Lanes::kGroups && tiling_.one_to_one();
+    Copy<Acc> copy{.source = call.b,
+                   .type = call.problem.type,
+                   .first = correlation.filter_offset(taps_[tap].index) +
+                            sources.begin * correlation.source_pitch +
+                            (scattered ? 0 : correlation.column_offset(panel.column)),
+                   .row_pitch = correlation.source_pitch,
+                   .column_pitch = across_groups ? 1 : correlation.target_pitch,
+                   .picks = scattered ? &column_offsets_[panel.column] : nullptr,
+                   .target = weights(panel, sources, tap),
+                   .target_pitch = width,
+                   .rows = sources.size(),
+                   .columns = panel.columns,
+                   .padded_columns = width};
+    if (tiling_.lanes == Lanes::kPairs) return pack_pairs(copy);
+    if (tiling_.lanes != Lanes::kReduction) return kernels_.copy(copy);
+
+    // Each step has one vector of source channels per column: whole steps, then the ragged one.
+    const int64_t whole = sources.size() / lanes;
+    const int64_t ragged = sources.size() % lanes;
+    copy.row_pitch = lanes * correlation.source_pitch;
+    copy.column_pitch = correlation.source_pitch;
+    copy.rows = whole;
+    copy.columns = copy.padded_columns = lanes;
+    for (int64_t column = 0; column < panel.columns; ++column) {
+      kernels_.copy(copy);
+      if (ragged > 0) {
+        Copy<Acc> last = copy;
+        last.first += whole * copy.row_pitch;
+        last.target += whole * width;
+        last.rows = 1;
+        last.columns = ragged;
+        kernels_.copy(last);
+      }
+      copy.first += correlation.target_pitch;
+      copy.target += lanes;
+    }
+  }
+
+  void pack_pairs(Copy<Acc> copy) const {
+    if (tiling_.correlation.dims.back().transposed) {  // w holds each pair side by side already
+      copy.type = DType::kFloat32;
+      copy.first /= 2;
+      copy.row_pitch /= 2;
+      copy.column_pitch /= 2;
+      return kernels_.copy(copy);
+    }
+    const Scratch<Acc> odd(Use::kUnfolded, copy.rows * copy.target_pitch);
+    Acc* const even = copy.target;
+    kernels_.copy(copy);
+    copy.first += copy.row_pitch / 2;
+    copy.target = odd.data();
+    kernels_.copy(copy);
+    kernels_.pair(odd.data(), even, copy.rows * copy.target_pitch);
+  }
+
+  const Tiling& tiling_;
+  const Kernels<Acc>& kernels_;
+  std::vector<Tap> taps_;
+  std::vector<int64_t> column_offsets_;  // only where a panel's columns are unevenly spaced in w
+  int64_t panel_size_;
+  int64_t bias_offset_;
+  Scratch<Acc> memory_;
+  Acc* bias_ = nullptr;
+};
+
+}  // namespace jaxconv::cpu

@@ -1,0 +1,258 @@
+// Plans a Tiling: its register tile, and slices, blocks and regions that fit the caches and feed
+// the threads.
+#include <algorithm>
+#include <cmath>
+
+#include "cpu/algorithms/halo.h"
+#include "cpu/algorithms/implicit_gemm/plan.h"
+
+namespace jaxconv::cpu {
+namespace {
+
+constexpr int64_t kSliceDepth = 640;  // steps between visits to the sums
+constexpr int64_t kSliceRows = 288;   // wgrad: rows that share one copy of the target
+constexpr int64_t kMaxPositions = 1024;
+constexpr int64_t kPanelBytes = 8 << 10;       // wgrad: a region of one panel, which stays in L1
+constexpr int64_t kDepthwiseBytes = 12 << 10;  // a block of depthwise weights, likewise
+constexpr double kNewRowBytes = 2048;          // starting a row costs as much as copying this
+
+double panel_cycles(const Tiling& tiling, Pass pass, int64_t columns) {
+  const Correlation& correlation = tiling.correlation;
+  const double vectors = real(ceil_div(columns, tiling.vector_columns()));
+  const double positions = real(volume(correlation.positions));
+  const double depth = real(correlation.taps * tiling.steps(correlation.sources));
+  if (pass == Pass::kWgrad) {
+    const double tiles = std::ceil(depth / tiling.rows);
+    return positions * (tiles * step_cycles(tiling.lanes, depth / tiles, vectors) + vectors);
+  }
+  double store_cycles = tiling.lanes == Lanes::kReduction ? 4 * vectors : vectors;
+  if (columns % tiling.vector_columns() != 0) store_cycles += 10;
+  return positions * (depth * step_cycles(tiling.lanes, tiling.rows, vectors) / tiling.rows +
+                      real(correlation.phases) * (store_cycles + kTileCallCycles / tiling.rows));
+}
+
+class Blocker {
+ public:
+  Blocker(const Problem& problem, const Hardware& hardware, Tiling& tiling)
+      : problem_(problem),
+        correlation_(tiling.correlation),
+        tiling_(tiling),
+        threads_(hardware.threads),
+        element_bytes_(bytes_of(accumulator_of(problem.type))),
+        l2_(hardware.l2_bytes / element_bytes_) {}
+
+  void block_correlation() {
+    const int64_t phase_taps = ceil_div(correlation_.taps, correlation_.phases);
+    choose_slice(kSliceDepth / phase_taps * (tiling_.lanes == Lanes::kReduction ? 4 : 1));
+    const int64_t band = phase_taps * tiling_.steps(tiling_.slice) * vector_elements();
+    choose_block(band);
+    // With several taps, one or two long copies stream better than a tile's short rows do.
+    tiling_.in_place = (correlation_.taps == correlation_.phases || tiling_.blocks() > 2) &&
+                       !tiling_.unfolds && can_read_in_place();
+    tiling_.blocks_outermost = tiling_.lanes != Lanes::kGroups && problem_.w_size() > l2_ / 2;
+
+    shrink_region_while([&] {
+      const int64_t positions = volume(tiling_.region);
+      return positions > kMaxPositions || (!tiling_.in_place && halo_size() > l2_ / 4) ||
+             (tiling_.slices() > 1 && tiling_.block_sums(positions) > l2_ / 4);
+    });
+
+    // Regions give way first, as long as each still pays for fetching its block's weights.
+    const auto too_few = [&](int64_t per_thread) {
+      return threads_ > 1 && tiling_.regions() * tiling_.blocks() < per_thread * threads_;
+    };
+    shrink_region_while([&] { return too_few(kItemsPerThread) && volume(tiling_.region) > 128; });
+    while (too_few(kItemsPerThread) && halve_block()) {
+    }
+    shrink_region_while(
+        [&] { return too_few(2) && volume(tiling_.region) > 2 * int64_t{tiling_.rows}; });
+  }
+
+  void block_gradient() {
+    choose_slice(kSliceRows / correlation_.taps);
+    const int64_t band = correlation_.taps * tiling_.slice * vector_elements();
+    choose_block(band);
+
+    const int64_t most =
+        std::clamp<int64_t>(kPanelBytes / element_bytes_ / vector_elements(), 96, 256);
+    shrink_region_while([&] {
+      const int64_t positions = volume(tiling_.region);
+      return positions > most ||
+             (positions > 48 && halo_size() + positions * tiling_.panels_pitch > l2_ / 2);
+    });
+
+    // Few pieces cannot keep every thread busy, so their regions are shared out too.
+    const int64_t least_regions = tiling_.lanes == Lanes::kPairs ? 2 : 1;
+    const int64_t wanted = threads_ == 1 ? 1 : kItemsPerThread * threads_;
+    const auto pieces = [&] { return tiling_.blocks() * tiling_.slices(); };
+    shrink_region_while([&] { return tiling_.regions() < least_regions; });
+    const int64_t most_splits =
+        std::max<int64_t>(1, tiling_.regions() / (least_regions * least_regions));
+    while (pieces() * most_splits < wanted && halve_block()) {
+    }
+    tiling_.splits = std::min(most_splits, ceil_div(wanted, pieces()));
+    while (pieces() * tiling_.splits % threads_ != 0 && pieces() * tiling_.splits < 2 * wanted &&
+           tiling_.splits < most_splits) {
+      ++tiling_.splits;
+    }
+  }
+
+ private:
+  int64_t vector_elements() const { return tiling_.vectors * tiling_.lane_count; }
+
+  // Slices end on cache lines, and so on vectors.
+  void choose_slice(int64_t most) {
+    const int64_t line = kLineBytes / element_bytes_;
+    const bool whole = tiling_.lanes == Lanes::kGroups || tiling_.unfolds;
+    tiling_.slice = whole ? correlation_.sources : even_piece(correlation_.sources, most, line);
+  }
+
+  // Fills a cache with the weights of one panel and phase at a time: the panels of a group first,
+  // then phases, then other groups.
+  void choose_block(int64_t band) {
+    constexpr int64_t kMaxBands = 256;
+    constexpr int64_t kMaxGroupedChannels = 128;
+    const bool depthwise = tiling_.lanes == Lanes::kGroups;
+    const int64_t budget = depthwise ? kDepthwiseBytes / element_bytes_ : l2_ * 35 / 100;
+    const int64_t max_columns = depthwise ? 1024 : 256;
+    int64_t room = std::clamp<int64_t>(budget / band, 1, kMaxBands);
+    tiling_.block_panels =
+        even_piece(tiling_.group_panels(), std::min(room, max_columns / tiling_.panel_columns()));
+    room /= tiling_.block_panels;
+    tiling_.block_phases = even_piece(correlation_.phases, room);
+    room /= tiling_.block_phases;
+    if (tiling_.broadcasts() && !tiling_.unfolds && tiling_.slices() == 1 &&
+        tiling_.block_panels == tiling_.group_panels()) {
+      const int64_t widest = std::max(correlation_.sources, correlation_.targets);
+      tiling_.block_groups =
+          even_piece(tiling_.groups(), std::min(room, kMaxGroupedChannels / widest));
+    }
+    set_pitches();
+  }
+
+  bool halve_block() {
+    for (int64_t* size : {&tiling_.block_groups, &tiling_.block_phases, &tiling_.block_panels}) {
+      if (*size == 1) continue;
+      *size = ceil_div(*size, 2);
+      set_pitches();
+      return true;
+    }
+    return false;
+  }
+
+  void set_pitches() {
+    const int64_t lead = (tiling_.block_groups - 1) * correlation_.targets;
+    tiling_.pixel_pitch =
+        tiling_.unfolds ? tiling_.halo_channels() : spread(tiling_.halo_channels(), element_bytes_);
+    tiling_.panels_pitch =
+        spread(round_up(lead, tiling_.lane_count) + tiling_.block_panels * vector_elements(),
+               element_bytes_);
+  }
+
+  bool can_read_in_place() const {
+    const bool whole_vectors =
+        tiling_.broadcasts() ||
+        (tiling_.lanes == Lanes::kReduction && correlation_.sources % tiling_.lane_count == 0);
+    return (problem_.type == accumulator_of(problem_.type) || tiling_.lanes == Lanes::kPairs) &&
+           whole_vectors && std::ranges::none_of(correlation_.dims, &Dim::reads_padding);
+  }
+
+  // Saturates, since the first regions tried are as large as the whole tensor times its taps.
+  int64_t halo_size() const {
+    auto size = static_cast<double>(tiling_.pixel_pitch);
+    for (int i = 0; i < kAxes; ++i) {
+      size *= static_cast<double>(slots_for(correlation_.dims[i], tiling_.region[i]));
+    }
+    if (tiling_.unfolds) size += real(volume(tiling_.region)) * real(tiling_.unfolded_pitch());
+    return static_cast<int64_t>(std::min(size, 0x1p60));
+  }
+
+  // Halo slots per position along one axis. Each row also pays for starting a new stream.
+  double overhead(int axis, int64_t extent) const {
+    const double restart =
+        axis == kAxes - 1 ? kNewRowBytes / static_cast<double>(element_bytes_ * tiling_.pixel_pitch)
+                          : 0;
+    return (static_cast<double>(slots_for(correlation_.dims[axis], extent)) + restart) /
+           static_cast<double>(extent);
+  }
+
+  template <class Predicate>
+  void shrink_region_while(const Predicate& too_large) {
+    shrink_while(
+        tiling_.region, correlation_.positions,
+        [&](int axis, int64_t extent) { return overhead(axis, extent); }, too_large);
+  }
+
+  const Problem& problem_;
+  const Correlation& correlation_;
+  Tiling& tiling_;
+  int64_t threads_;
+  int64_t element_bytes_;
+  int64_t l2_;  // in elements
+};
+
+}  // namespace
+
+Tiling Tiling::cheapest(const Problem& problem, const Hardware& hardware, const Form& form) {
+  Tiling tiling{.correlation = Correlation(problem, form.transposed),
+                .lanes = form.lanes,
+                .unfolds = form.unfolds,
+                .lane_count = hardware.lanes(problem.type)};
+  if (form.lanes == Lanes::kPairs && problem.pass != Pass::kWgrad) {
+    tiling.correlation.sources /= 2;
+    tiling.correlation.source_pitch *= 2;
+  }
+  tiling.region = tiling.correlation.positions;
+  Tiling best = tiling;
+  for (tiling.vectors = 1; tiling.vectors <= kMaxVectors; ++tiling.vectors) {
+    tiling.rows = max_rows(hardware.registers, tiling.vectors);
+    if (tiling.vectors == 1 || tiling.cycles(problem) < best.cycles(problem)) best = tiling;
+    if (tiling.panel_columns() >= tiling.group_columns()) break;
+  }
+
+  Blocker blocker(problem, hardware, best);
+  problem.pass == Pass::kWgrad ? blocker.block_gradient() : blocker.block_correlation();
+  return best;
+}
+
+double Tiling::cycles(const Problem& problem) const {
+  const int64_t ragged = group_columns() % panel_columns();
+  const int64_t whole = group_columns() / panel_columns();
+  double group = real(whole) * panel_cycles(*this, problem.pass, panel_columns()) +
+                 (ragged > 0 ? panel_cycles(*this, problem.pass, ragged) : 0);
+  if (lanes == Lanes::kPairs && problem.pass == Pass::kWgrad) group *= 0.55;  // two regions at once
+  if (lanes == Lanes::kGroups) group *= 1.6;  // each FMA waits for a load from L2
+  if (unfolds) {
+    group += real(volume(correlation.positions) * correlation.taps) *
+             (1 + real(correlation.sources) / real(lane_count));
+  }
+
+  // Halos are filled by vectors. Picking lanes takes a shuffle, which narrow vectors lack.
+  const bool picks = lanes == Lanes::kGroups && !one_to_one();
+  const double pick_cycles = lane_count >= 8 ? 4 / real(lane_count) : 1;
+  const double pixel =
+      picks ? real(correlation.sources * group_panels() * panel_columns()) * pick_cycles
+            : real(correlation.groups * correlation.sources) / real(lane_count);
+  const double filter = real(groups() * group_panels() * packed_panel_size()) / real(lane_count);
+  double pixels = real(regions());
+  for (int i = 0; i < kAxes; ++i) pixels *= real(slots_for(correlation.dims[i], region[i]));
+  return kSetupCycles + real(groups()) * group + 2 * filter + pixels * pixel;
+}
+
+int64_t Tiling::scratch_elements(const Problem& problem, int threads) const {
+  const int64_t positions = volume(region);
+  int64_t shared = 0;
+  int64_t own = in_place ? 0 : Halo(correlation.dims, region, pixel_pitch).size();
+  if (unfolds) own += positions * unfolded_pitch();
+  if (problem.pass == Pass::kWgrad) {
+    const int64_t piece = block_sums(correlation.taps * slice);
+    own = (own + positions * panels_pitch) * (lanes == Lanes::kPairs ? 2 : 1) + 2 * piece;
+    if (splits > 1) shared = splits * blocks() * slices() * piece;
+  } else {
+    own += block_sums(slices() > 1 ? positions : 1);
+    shared = groups() * group_panels() * packed_panel_size() + problem.result_channels();
+  }
+  return shared + threads * own;
+}
+
+}  // namespace jaxconv::cpu

@@ -1,0 +1,133 @@
+// How a correlation is cut up for the caches and the threads. The planner picks the numbers.
+//
+//   region  positions whose source pixels are copied together into a halo
+//   panel   target channels that one register tile holds
+//   block   panels, of one or more groups and phases, that share a halo
+//   slice   source channels of a group that are summed in one go
+//
+// In fprop and dgrad one thread owns a (region, block) from its first slice to its epilogue. So no
+// two threads write one element, and the order of a sum does not depend on scheduling.
+#pragma once
+
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "cpu/algorithms/halo.h"
+#include "cpu/kernels/kernels.h"
+#include "cpu/planning/correlation.h"
+#include "cpu/planning/costs.h"
+
+namespace jaxconv::cpu {
+
+struct Block {
+  Range groups;
+  Range panels;  // within each group
+  Range phases;
+};
+
+struct Panel {
+  int64_t index;   // over all groups
+  int64_t column;  // its first target channel, over all groups
+  int64_t columns;
+  int vectors;
+  int64_t halo_offset;  // of its source channels within a pixel of the block's halo
+};
+
+struct Tiling {
+  struct Form {
+    Lanes lanes;
+    bool transposed;
+    bool unfolds = false;
+  };
+
+  Correlation correlation;  // in fprop and dgrad with Lanes::kPairs, a source is two channels
+  Lanes lanes = Lanes::kOutputs;
+  bool unfolds = false;  // im2col: tiles read unfolded windows, and not the halo itself
+  int64_t lane_count = 1;
+  int rows = 1;
+  int vectors = 1;
+  Coordinates region{1, 1, 1, 1};
+  int64_t slice = 1;
+  int64_t block_groups = 1;  // above 1 only with whole groups and a single slice
+  int64_t block_panels = 1;
+  int64_t block_phases = 1;
+  int64_t pixel_pitch = 1;        // of the halo, in elements
+  int64_t panels_pitch = 1;       // wgrad: likewise, of the copy of the target
+  bool in_place = false;          // the source needs no padding or conversion, and is its own halo
+  bool blocks_outermost = false;  // keeps a block's weights in cache, rather than a region's pixels
+  int64_t splits = 1;             // wgrad: ranges of regions that are summed apart
+
+  static Tiling cheapest(const Problem& problem, const Hardware& hardware, const Form& form);
+  double cycles(const Problem& problem) const;
+  int64_t scratch_elements(const Problem& problem, int threads) const;
+  int64_t items(Pass pass) const {
+    return blocks() * (pass == Pass::kWgrad ? slices() * splits : regions());
+  }
+  std::string describe() const;
+
+  bool broadcasts() const { return lanes == Lanes::kOutputs || lanes == Lanes::kPairs; }
+  int64_t unfolded_pitch() const { return round_up(correlation.taps * slice, lane_count); }
+
+  // With Lanes::kGroups, panels run across the groups as if there were one.
+  int64_t groups() const { return lanes == Lanes::kGroups ? 1 : correlation.groups; }
+  int64_t group_columns() const { return correlation.groups / groups() * correlation.targets; }
+  int64_t vector_columns() const { return lanes == Lanes::kReduction ? 1 : lane_count; }
+  int64_t panel_columns() const { return vectors * vector_columns(); }
+  int64_t group_panels() const { return ceil_div(group_columns(), panel_columns()); }
+  int64_t slices() const { return ceil_div(correlation.sources, slice); }
+  Range nth_slice(int64_t n) const { return nth_piece(n, slice, correlation.sources); }
+
+  // Iterations of the tile's loop that one tap takes over this many source channels.
+  int64_t steps(int64_t channels) const {
+    return lanes == Lanes::kReduction ? ceil_div(channels, lane_count) : channels;
+  }
+
+  // Elements of the halo from one such iteration to the next.
+  int64_t step_pitch() const {
+    if (lanes == Lanes::kGroups) return block_panels * panel_columns();
+    return lanes == Lanes::kReduction ? lane_count : 1;
+  }
+
+  // Whether each lane of Lanes::kGroups reads the source channel of its own number.
+  bool one_to_one() const { return correlation.sources == 1 && correlation.targets == 1; }
+
+  int64_t halo_channels() const { return block_groups * steps(slice) * step_pitch(); }
+
+  int64_t packed_panel_size() const {
+    return correlation.taps * steps(correlation.sources) * vectors * lane_count;
+  }
+
+  // Elements that the sums of a block take, with this many rows of tiles.
+  int64_t block_sums(int64_t tile_rows) const {
+    return round_up(tile_rows, rows) * block_phases * block_groups * block_panels * panel_columns();
+  }
+
+  int64_t regions() const { return volume(grid_of(correlation.positions, region)); }
+  Region nth_region(int64_t n) const { return cpu::nth_region(n, region, correlation.positions); }
+
+  int64_t blocks() const { return volume(block_grid()); }
+  Block nth_block(int64_t n) const;
+  Block all_panels() const { return {{0, groups()}, {0, group_panels()}, {0, 1}}; }
+  std::vector<Panel> panels_of(const Block& block) const;
+  Channels channels_of(const Block& block, Range sources) const;
+
+ private:
+  Coordinates block_grid() const;
+};
+
+// Offsets within a halo of each (tap, step) over `channels` source channels.
+inline std::vector<int64_t> reduction_offsets(const Tiling& tiling,
+                                              const std::vector<int64_t>& tap_offsets,
+                                              int64_t channels) {
+  const int64_t steps = tiling.steps(channels);
+  const int64_t pitch = tiling.step_pitch();
+  std::vector<int64_t> offsets(tap_offsets.size() * steps);
+  int64_t* next = offsets.data();
+  for (const int64_t tap : tap_offsets) {
+    for (int64_t step = 0; step < steps; ++step) *next++ = tap + step * pitch;
+  }
+  return offsets;
+}
+
+}  // namespace jaxconv::cpu

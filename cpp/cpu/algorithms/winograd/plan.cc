@@ -1,0 +1,176 @@
+#include "cpu/algorithms/winograd/plan.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+namespace jaxconv::cpu {
+namespace {
+
+// A third axis with a tile above 2 would magnify them past the promised bound.
+constexpr int kMaxLargeAxes = 2;
+// The other algorithms are exact on small integers, which is not worth giving up for microseconds.
+constexpr double kLeastGainCycles = 150000;
+// Beyond this, a transformed filter is likely to come from main memory.
+constexpr int64_t kMaxSharedBytes = 12 << 20;
+
+bool should_share_tiles(const Problem& problem, int64_t threads, const Winograd& plan) {
+  const Correlation& correlation = plan.correlation;
+  const double filter = real(correlation.sources * correlation.targets);
+  const double filter_bytes = filter * real(plan.points() * bytes_of(accumulator_of(problem.type)));
+  const double sources = real(plan.tiles()) * real(correlation.sources);
+  if (problem.pass == Pass::kWgrad) {  // every thread would hold a transformed filter of its own
+    const double targets = real(plan.tiles()) * real(correlation.targets);
+    return 4 * filter_bytes > kMaxSharedBytes || sources + targets < filter * real(threads);
+  }
+  const bool feeds_threads =
+      correlation.targets >= threads * plan.gemm.panel() || plan.tiles() <= 2 * plan.gemm.rows();
+  return filter_bytes > kMaxSharedBytes || (sources < filter && feeds_threads);
+}
+
+void choose_blocking(const Problem& problem, const Hardware& hardware, Winograd& plan) {
+  const Correlation& correlation = plan.correlation;
+  const bool gradient = problem.pass == Pass::kWgrad;
+  const int64_t line = kLineBytes / bytes_of(accumulator_of(problem.type));
+  const int64_t rows = plan.gemm.rows();
+  const int64_t tiles = plan.tiles();
+  const int64_t threads = hardware.threads;
+  const int64_t wanted_items = threads == 1 ? 1 : 2 * threads;
+  const auto cut_targets = [&](int64_t blocks) {
+    const int64_t most = ceil_div(correlation.targets, blocks);
+    plan.block =
+        round_up(even_piece(correlation.targets, most, plan.gemm.panel()), plan.gemm.lanes);
+  };
+
+  plan.shares_tiles = should_share_tiles(problem, threads, plan);
+  plan.slice = even_piece(correlation.sources, Winograd::kMaxDepth, line);
+  plan.splits = 1;
+  if (plan.shares_tiles) {
+    plan.batch = even_piece(tiles, 2 * Winograd::kMaxDepth);
+    const int64_t blocks = ceil_div(correlation.targets, 64);
+    if (!gradient) return cut_targets(round_up(std::max(blocks, wanted_items), threads));
+    const int64_t most = std::min<int64_t>(48, correlation.sources * blocks / wanted_items);
+    plan.slice = even_piece(correlation.sources, most, line);
+    cut_targets(std::max(blocks, ceil_div(wanted_items, plan.slices())));
+    // A narrower tile is slower, but not as slow as an idle thread.
+    while (plan.blocks() * plan.slices() < threads && plan.block > plan.gemm.lanes)
+      plan.block -= plan.gemm.lanes;
+    return;
+  }
+
+  // A batch must pay for fetching the transformed filter, unless that stays in L2 too.
+  const int64_t room = hardware.l2_elements(problem.type) / 2 / plan.points();
+  const int64_t least =
+      correlation.sources * correlation.targets < room ? rows : (gradient ? 64 : 24);
+  const int64_t fitting =
+      std::clamp(room / (correlation.sources + correlation.targets), least, Winograd::kMaxDepth);
+  const int64_t most = std::min(fitting, ceil_div(tiles, wanted_items));
+  plan.batch = gradient ? even_piece(tiles, most) : even_piece(tiles, most / rows * rows, rows);
+  cut_targets(std::max(ceil_div(correlation.targets, 128),
+                       gradient ? 1 : ceil_div(threads, plan.batches())));
+  if (gradient && threads > 1) {
+    plan.splits = std::min(plan.batches(), plan.batches() >= 8 * threads ? wanted_items : threads);
+  }
+}
+
+}  // namespace
+
+std::string_view Winograd::refusal(const Problem& problem) {
+  if (problem.highest_precision) return "the highest precision rules it out";
+  if (problem.type == DType::kInt8) return "it needs a floating-point type";
+  const bool fits = std::ranges::all_of(problem.axes, [](const Axis& axis) {
+    return axis.stride == 1 && (axis.kernel == 1 || axis.kernel == 3);
+  });
+  if (fits && problem.taps() > 1) return "";
+  return "it needs stride 1, and 3 taps along some axes and 1 along the others";
+}
+
+Winograd Winograd::cheapest(const Problem& problem, const Hardware& hardware) {
+  Winograd plan{.correlation = Correlation(problem, problem.pass == Pass::kDgrad), .gemm = {}};
+  plan.gemm = GemmTile::for_columns(plan.correlation.targets, problem.type, hardware);
+  const Coordinates taps = plan.correlation.dims.each(&Dim::taps);
+  Coordinates sizes{};
+  for (int i = 0; i < kAxes; ++i) sizes[i] = taps[i] == 1 ? 1 : kMaxWinogradTile - 1;
+
+  Winograd best = plan;
+  double least = std::numeric_limits<double>::infinity();
+  for_each_point(sizes, [&](const Coordinates& at) {
+    for (int i = 0; i < kAxes; ++i) plan.tile[i] = taps[i] == 1 ? 1 : 2 + at[i];
+    if (std::ranges::count_if(plan.tile, [](int64_t m) { return m > 2; }) > kMaxLargeAxes) return;
+    choose_blocking(problem, hardware, plan);
+    if (const double cycles = plan.cycles(problem); cycles < least) {
+      least = cycles;
+      best = plan;
+    }
+  });
+  return best;
+}
+
+double Winograd::cycles(const Problem& problem) const {
+  const double axes = real(std::ranges::count_if(tile, [](int64_t m) { return m > 1; }));
+  const double sources = real(ceil_div(correlation.sources, gemm.lanes));
+  const double targets = real(ceil_div(correlation.targets, gemm.lanes));
+
+  // All of these are per point.
+  const double products =
+      problem.pass == Pass::kWgrad
+          ? real(batches() * correlation.sources) *
+                gemm.row_cycles(correlation.targets, real(tiles()) / real(batches()))
+          : real(tiles() * slices()) *
+                gemm.row_cycles(correlation.targets, real(correlation.sources) / real(slices()));
+  const double vector_cycles = 1.5 + 1.5 * axes;
+  const double transforms =
+      real(tiles()) * ((sources + targets) * vector_cycles + 6 * axes + 200 / real(points()));
+  const double filters = real(shares_tiles ? batches() : splits) + (shares_tiles ? 0 : 1);
+  const double filter = filters * real(correlation.sources) * targets * vector_cycles;
+  return kLeastGainCycles +
+         real(correlation.groups) *
+             (4 * kSetupCycles + real(points()) * (products + transforms + filter));
+}
+
+int64_t Winograd::scratch_elements(const Problem& problem, int threads) const {
+  const int64_t element_bytes = bytes_of(accumulator_of(problem.type));
+  const int64_t sources = slices() * Points(*this, batch, slice, element_bytes).part_pitch;
+  const int64_t targets = Points(*this, batch, block, element_bytes).part_pitch;
+  const int64_t piece = Points(*this, slice, block, element_bytes).part_pitch;
+  const int64_t pieces = slices() * blocks();
+  if (problem.pass != Pass::kWgrad) {
+    return shares_tiles ? sources + threads * (piece + targets)
+                        : pieces * piece + threads * (sources + targets);
+  }
+  const int64_t tiles = sources + blocks() * targets;
+  const int64_t partials = splits * pieces * piece / points() * correlation.taps;
+  return partials +
+         (shares_tiles ? tiles + 2 * piece * threads : threads * (tiles + (pieces + 1) * piece));
+}
+
+std::string Winograd::describe() const {
+  using std::to_string;
+  std::string size;
+  for (const int64_t m : tile) {
+    if (m > 1) size += (size.empty() ? "" : "x") + to_string(m);
+  }
+  return to_string(tiles()) + " tiles of " + size + ", " + to_string(batches()) + " batches, " +
+         to_string(blocks()) + " blocks, " + to_string(slices()) + " slices, " +
+         (splits > 1 ? to_string(splits) + " splits, " : "") +
+         (shares_tiles ? "sharing tiles" : "sharing the filter");
+}
+
+Coordinates Winograd::window() const {
+  Coordinates extents = tile;
+  for (int64_t& extent : extents) extent += extent > 1 ? 2 : 0;
+  return extents;
+}
+
+Coordinates Winograd::tile_grid() const {
+  Coordinates grid{};
+  for (int i = 0; i < kAxes; ++i) {
+    const int64_t dilation = correlation.dims[i].axis.dilation;
+    const int64_t period = dilation * tile[i];
+    const int64_t positions = correlation.positions[i];
+    grid[i] = positions / period * dilation + std::min(dilation, positions % period);
+  }
+  return grid;
+}
+
+}  // namespace jaxconv::cpu

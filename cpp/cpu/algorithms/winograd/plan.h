@@ -1,0 +1,78 @@
+// Winograd's algorithm, for filters of 3 taps or 1 along each axis, at stride 1.
+//
+// A tile of the target and its window of the source are transformed to points. At each point the
+// sum over channels is then one matrix product, whose result is transformed back.
+//
+//   batch  tiles that are transformed together, as the rows of those products
+//   slice  source channels that are summed in one go
+//   block  target channels that are stored together
+//
+// The threads share whichever is smaller in transformed form: the filter, or a batch of tiles. Each
+// transforms its part of the other on the fly, so the larger one never leaves its caches.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "cpu/algorithms/gemm.h"
+#include "cpu/planning/correlation.h"
+#include "cpu/planning/costs.h"
+
+namespace jaxconv::cpu {
+
+struct Winograd {
+  // The transforms magnify rounding errors about tenfold, so sums in registers stay this short.
+  static constexpr int64_t kMaxDepth = 128;
+
+  Correlation correlation;
+  Coordinates tile{1, 1, 1, 1};  // outputs along each axis; 1 where the filter has one tap
+  GemmTile gemm;
+  int64_t batch = 1;
+  int64_t slice = 1;
+  int64_t block = 1;
+  bool shares_tiles = false;
+  int64_t splits = 1;  // wgrad, unless it shares tiles: ranges of batches that are summed apart
+
+  static std::string_view refusal(const Problem& problem);
+  static Winograd cheapest(const Problem& problem, const Hardware& hardware);
+  double cycles(const Problem& problem) const;
+  int64_t scratch_elements(const Problem& problem, int threads) const;
+  int64_t items(Pass pass) const {
+    if (pass == Pass::kWgrad) return shares_tiles ? slices() * blocks() : splits;
+    return shares_tiles ? blocks() : batches() * blocks();
+  }
+  std::string describe() const;
+
+  Coordinates window() const;
+  int64_t points() const { return volume(window()); }
+
+  // Under dilation d, a tile takes every d-th position, and d tiles interleave.
+  Coordinates tile_grid() const;
+  int64_t tiles() const { return volume(tile_grid()); }
+
+  int64_t batches() const { return ceil_div(tiles(), batch); }
+  int64_t slices() const { return ceil_div(correlation.sources, slice); }
+  int64_t blocks() const { return ceil_div(correlation.targets, block); }
+  Range nth_slice(int64_t n) const { return nth_piece(n, slice, correlation.sources); }
+  Range nth_block(int64_t n) const { return nth_piece(n, block, correlation.targets); }
+};
+
+// Transformed rows, laid out as [part][point][row][channel]. A part is a slice or a block.
+struct Points {
+  Points(const Winograd& plan, int64_t rows, int64_t part_channels, int64_t element_bytes)
+      : channels(part_channels),
+        row_pitch(spread(round_up(channels, plan.gemm.lanes), element_bytes)),
+        point_pitch(spread(round_up(rows * row_pitch, kLineBytes / element_bytes), element_bytes)),
+        part_pitch(plan.points() * point_pitch) {}
+
+  int64_t offset(int64_t part, int64_t point, int64_t row = 0) const {
+    return part * part_pitch + point * point_pitch + row * row_pitch;
+  }
+
+  int64_t channels;
+  int64_t row_pitch;
+  int64_t point_pitch;
+  int64_t part_pitch;
+};
+
+}  // namespace jaxconv::cpu

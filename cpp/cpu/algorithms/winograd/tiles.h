@@ -1,0 +1,221 @@
+// Moves tiles between the tensors and their transformed form.
+#pragma once
+
+#include <vector>
+
+#include "cpu/algorithms/halo.h"
+#include "cpu/algorithms/winograd/plan.h"
+#include "cpu/runtime/scratch.h"
+
+namespace jaxconv::cpu {
+
+// One of Winograd's matrices, applied along every axis of a tile in turn. For one thread.
+template <class Acc>
+class TileTransform {
+ public:
+  TileTransform(const Winograd& plan, const Kernels<Acc>& kernels, Matrix matrix)
+      : width_(std::max<int64_t>(kStageBytes / plan.points() / kLineBytes, 1) * kLine) {
+    Coordinates extents{};
+    for (int i = 0; i < kAxes; ++i) {
+      extents[i] = plan.tile[i] == 1 ? 1 : matrix_inputs(matrix, static_cast<int>(plan.tile[i]));
+    }
+    int64_t outer = 1;
+    for (int i = 0; i < kAxes; ++i) {
+      if (plan.tile[i] == 1) continue;
+      const int64_t inner = volume(extents) / outer / extents[i];
+      stages_.push_back({kernels.transform[static_cast<int>(matrix)][plan.tile[i]], outer, inner});
+      extents[i] = matrix_outputs(matrix, static_cast<int>(plan.tile[i]));
+      outer *= extents[i];
+    }
+    between_ = AlignedArray<Acc>((std::ssize(stages_) - 1) * plan.points() * width_);
+    between_rows_ = rows_at(between_.data(), (std::ssize(stages_) - 1) * plan.points(), width_);
+    points_ = plan.points();
+  }
+
+  static std::vector<const Acc*> rows_at(const Acc* first, int64_t count, int64_t pitch) {
+    std::vector<const Acc*> rows(count);
+    for (int64_t i = 0; i < count; ++i) rows[i] = first + i * pitch;
+    return rows;
+  }
+
+  // Transforms `columns` of the rows `sources` to rows that are `pitch` apart.
+  void operator()(const Acc* const* sources, Range columns, Acc* target, int64_t pitch) const {
+    for (int64_t done = 0; done < columns.size(); done += width_) {
+      Transform<Acc> job{.sources = sources,
+                         .shift = columns.begin + done,
+                         .target = nullptr,
+                         .target_pitch = 0,
+                         .outer = 0,
+                         .inner = 0,
+                         .columns = std::min(width_, columns.size() - done)};
+      for (int64_t i = 0; i < std::ssize(stages_); ++i) {
+        const bool last = i + 1 == std::ssize(stages_);
+        job.target = last ? target + done : between_.data() + i * points_ * width_;
+        job.target_pitch = last ? pitch : width_;
+        job.outer = stages_[i].outer;
+        job.inner = stages_[i].inner;
+        stages_[i].kernel(job);
+        job.sources = between_rows_.data() + i * points_;
+        job.shift = 0;
+      }
+    }
+  }
+
+ private:
+  static constexpr int64_t kLine = kLineBytes / sizeof(Acc);
+  static constexpr int64_t kStageBytes = 10 << 10;  // what lies between two stages stays in L1
+
+  struct Stage {
+    void (*kernel)(const Transform<Acc>&);
+    int64_t outer;
+    int64_t inner;
+  };
+
+  int64_t width_;
+  int64_t points_ = 0;
+  std::vector<Stage> stages_;
+  AlignedArray<Acc> between_;
+  std::vector<const Acc*> between_rows_;
+};
+
+// Finds the pixels of a tile in the target, or of its window in the source.
+class TileFinder {
+ public:
+  TileFinder(const Winograd& plan, bool in_source)
+      : plan_(plan),
+        grid_(plan.tile_grid()),
+        extents_(in_source ? plan.window() : plan.tile),
+        sizes_(plan.correlation.dims.each(in_source ? &Dim::source : &Dim::target)),
+        pitches_(row_major_pitches(sizes_, 1)),
+        point_pitches_(row_major_pitches(extents_, 1)) {
+    for (int i = 0; i < kAxes; ++i) {
+      const Dim& dim = plan.correlation.dims[i];
+      shifts_[i] = in_source ? dim.least_offset() : 0;
+      dilations_[i] = dim.axis.dilation;
+    }
+  }
+
+  int64_t points() const { return volume(extents_); }
+  int64_t pixel_step() const { return std::min(dilations_.back(), sizes_.back()); }
+
+  // Calls line(point, pixel, count) for each run of pixels along the last axis. It leaves out the
+  // padding, and pixels that only positions beyond the target would read: they might hold a NaN.
+  template <class Line>
+  void for_each_line(int64_t tile, const Line& line) const {
+    const Coordinates at = unravel(tile, grid_);
+    Coordinates counts{};
+    int64_t point = 0;
+    int64_t pixel = 0;
+    for (int i = 0; i < kAxes; ++i) {
+      const int64_t dilation = dilations_[i];
+      const auto steps_over = [&](int64_t gap) {
+        return gap <= 0 ? 0 : (dilation == 1 ? gap : ceil_div(gap, dilation));
+      };
+      const int64_t within = dilation == 1 ? 0 : at[i] % dilation;
+      const int64_t position = (at[i] - within) * plan_.tile[i] + within;
+      const int64_t unused = plan_.tile[i] - steps_over(plan_.correlation.positions[i] - position);
+      const int64_t first = position + shifts_[i];
+      const int64_t begin = steps_over(-first);
+      counts[i] =
+          std::min(extents_[i] - std::max<int64_t>(unused, 0), steps_over(sizes_[i] - first)) -
+          begin;
+      if (counts[i] <= 0) return;
+      point += begin * point_pitches_[i];
+      pixel += (first + begin * dilation) * pitches_[i];
+    }
+    for (int64_t d = 0; d < counts[1]; ++d) {
+      for (int64_t h = 0; h < counts[2]; ++h) {
+        line(point + d * point_pitches_[1] + h * point_pitches_[2],
+             pixel + d * dilations_[1] * pitches_[1] + h * dilations_[2] * pitches_[2], counts[3]);
+      }
+    }
+  }
+
+ private:
+  const Winograd& plan_;
+  Coordinates grid_;
+  Coordinates extents_;
+  Coordinates sizes_;
+  Coordinates pitches_;
+  Coordinates point_pitches_;
+  Coordinates shifts_{};
+  Coordinates dilations_{};
+};
+
+// Transforms one group's channels of an operand, a tile at a time. For one thread.
+template <class Acc>
+class TileReader {
+ public:
+  TileReader(const Winograd& plan, const Kernels<Acc>& kernels, Matrix matrix,
+             const Operand& operand, int64_t group, const Points& layout)
+      : kernels_(kernels),
+        finder_(plan, matrix == Matrix::kSourceToPoints),
+        transform_(plan, kernels, matrix),
+        operand_(operand),
+        layout_(layout),
+        channels_(operand.channels / plan.correlation.groups),
+        first_(group * channels_),
+        padded_(round_up(channels_, plan.gemm.lanes)),
+        in_place_(operand.type == accumulator_of(operand.type) && padded_ == channels_),
+        staged_(((in_place_ ? 0 : finder_.points()) + 1) * padded_),
+        rows_(finder_.points()) {
+    std::fill_n(staged_.data(), padded_, Acc{0});  // the row that stands for padding
+  }
+
+  // Fills the rows of `points` from the first on, and shows each tile's pixels to `inspect`.
+  template <class Inspect>
+  void read(Range tiles, Acc* points, const Inspect& inspect) {
+    for (int64_t tile = tiles.begin; tile < tiles.end; ++tile, points += layout_.row_pitch) {
+      std::ranges::fill(rows_, staged_.data());
+      finder_.for_each_line(tile, [&](int64_t point, int64_t pixel, int64_t count) {
+        find_line(point, pixel * operand_.channels + first_, count);
+      });
+      for (int64_t part = 0; part * layout_.channels < channels_; ++part) {
+        transform_(rows_.data(), nth_piece(part, layout_.channels, channels_),
+                   points + layout_.offset(part, 0), layout_.point_pitch);
+      }
+      inspect(rows_.data());
+    }
+  }
+
+  void read(Range tiles, Acc* points) {
+    read(tiles, points, [](const Acc* const* /*pixels*/) {});
+  }
+
+ private:
+  void find_line(int64_t point, int64_t first, int64_t count) {
+    const int64_t pitch = finder_.pixel_step() * operand_.channels;
+    if (in_place_) {
+      const Acc* line = static_cast<const Acc*>(operand_.data) + first;
+      for (int64_t i = 0; i < count; ++i) rows_[point + i] = line + i * pitch;
+      return;
+    }
+    Acc* line = staged_.data() + (point + 1) * padded_;
+    kernels_.copy({.source = operand_.data,
+                   .type = operand_.type,
+                   .first = first,
+                   .row_pitch = pitch,
+                   .column_pitch = 1,
+                   .picks = nullptr,
+                   .target = line,
+                   .target_pitch = padded_,
+                   .rows = count,
+                   .columns = channels_,
+                   .padded_columns = padded_});
+    for (int64_t i = 0; i < count; ++i) rows_[point + i] = line + i * padded_;
+  }
+
+  const Kernels<Acc>& kernels_;
+  TileFinder finder_;
+  TileTransform<Acc> transform_;
+  Operand operand_;
+  Points layout_;
+  int64_t channels_;
+  int64_t first_;
+  int64_t padded_;
+  bool in_place_;
+  AlignedArray<Acc> staged_;
+  std::vector<const Acc*> rows_;
+};
+
+}  // namespace jaxconv::cpu

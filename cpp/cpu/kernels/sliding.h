@@ -1,0 +1,148 @@
+// The depthwise tile that loads each source vector once for all the taps of a segment. See Sweep.
+#pragma once
+
+#include "cpu/kernels/kernels.h"
+#include "cpu/kernels/vector.h"
+
+namespace jaxconv::cpu::JAXCONV_ISA {
+
+// Calls term(position, tap, source vector) for every term of a segment.
+template <class T, int kStride, int kRows, int kWidth, class Term>
+JAXCONV_INLINE void for_each_term(const void* const* pixels, int64_t channel, const Term& term) {
+  pixels = opaque(pixels);  // or the loads that all widths share are hoisted, and spill
+  JAXCONV_UNROLL
+  for (int i = 0; i < (kRows - 1) * kStride + kWidth; ++i) {
+    if (i % kStride >= kWidth) continue;
+    const auto value = in_register(load(static_cast<const T*>(pixels[i]) + channel));
+    JAXCONV_UNROLL
+    for (int tap = 0; tap < kWidth; ++tap) {
+      if (i >= tap && (i - tap) % kStride == 0 && (i - tap) / kStride < kRows) {
+        term((i - tap) / kStride, tap, value);
+      }
+    }
+  }
+}
+
+// Calls body.operator()<width>(segment) for the segments that reach beyond the padding.
+template <int kStride, int kRows, class Acc, class Body>
+JAXCONV_INLINE void for_each_segment(const Sweep<Acc>& job, const Body& body) {
+  static_assert(kMaxSegmentTaps == 7);
+  for (const Segment* segment = job.segments; segment != job.segments_end; ++segment) {
+    if (job.at >= segment->end || job.at + (kRows - 1) * kStride < segment->begin) continue;
+    switch (segment->taps) {
+      case 1: body.template operator()<1>(*segment); break;
+      case 2: body.template operator()<2>(*segment); break;
+      case 3: body.template operator()<3>(*segment); break;
+      case 4: body.template operator()<4>(*segment); break;
+      case 5: body.template operator()<5>(*segment); break;
+      case 6: body.template operator()<6>(*segment); break;
+      default: body.template operator()<7>(*segment);
+    }
+  }
+}
+
+// Calls body(channel, filter) for each vector of channels. A tile touches short pieces of many
+// pixels, which the hardware does not foresee, so the next tile's memory is fetched meanwhile.
+template <class Acc, class Body>
+JAXCONV_INLINE void for_each_vector(const Sweep<Acc>& job, const Body& body) {
+  Acc* filter = job.filter;
+  for (int64_t next = 0, n = 0; next < job.channels; next += kLanes<Acc>, ++n) {
+    for (int i = 0; i < job.stream_count; ++i) {
+      const Stream& stream = job.streams[i];
+      for (int64_t byte = 0; byte < stream.bytes; byte += 64) {
+        __builtin_prefetch(stream.start + n * stream.bytes + byte);
+      }
+    }
+    body(next + kLanes<Acc> <= job.channels ? next : job.channels - kLanes<Acc>, filter);
+    filter += job.turns * job.turn_pitch;
+  }
+}
+
+// Calls body(filter) for each turn, with `values` moved down a lane within their groups each time.
+template <class Acc, int kRows, class Body>
+JAXCONV_INLINE void for_each_turn(const Sweep<Acc>& job, const Indices<Acc>* order, Acc* filter,
+                                  Vector<Acc> (&values)[kRows], const Body& body) {
+  for (int64_t turn = 0; turn < job.turns; ++turn, filter += job.turn_pitch) {
+    if (job.turns > 1) {
+      const Indices<Acc> next = *opaque(order);  // the segments need every register
+      JAXCONV_UNROLL
+      for (int m = 0; m < kRows; ++m) values[m] = shuffle(values[m], next);
+    }
+    body(filter);
+  }
+}
+
+template <class Acc>
+JAXCONV_INLINE Indices<Acc> next_in_group(int64_t group) {
+  Indices<Acc> lanes{};
+  JAXCONV_UNROLL
+  for (int lane = 0; lane < kLanes<Acc>; ++lane) lanes[lane] = lane;
+  const int mask = static_cast<int>(group) - 1;
+  return (lanes & ~mask) | ((lanes + 1) & mask);
+}
+
+template <class T, class Acc, int kStride, int kRows>
+[[gnu::flatten]] void sliding(const Sweep<Acc>& description) {
+  const Sweep<Acc> job = description;
+  const Indices<Acc> order = next_in_group<Acc>(job.turns);
+  for_each_vector(job, [&](int64_t channel, Acc* filters) {
+    Vector<Acc> sums[kRows];
+    JAXCONV_UNROLL
+    for (int m = 0; m < kRows; ++m) sums[m] = Vector<Acc>{};
+    for_each_turn(job, &order, filters, sums, [&](const Acc* filter) {
+      for_each_segment<kStride, kRows>(job, [&]<int kWidth>(const Segment& segment) {
+        const Acc* const taps = opaque(filter + segment.tap * kLanes<Acc>);
+        Vector<Acc> weights[kWidth];
+        JAXCONV_UNROLL
+        for (int tap = 0; tap < kWidth; ++tap) weights[tap] = load(taps + tap * kLanes<Acc>);
+        for_each_term<T, kStride, kRows, kWidth>(
+            segment.pixels + job.at, channel, [&](int m, int tap, Vector<Acc> value) {
+              sums[m] = in_register(sums[m] + value * weights[tap]);
+            });
+      });
+    });
+
+    JAXCONV_UNROLL
+    for (int m = 0; m < kRows; ++m) {
+      if (m >= job.positions) break;
+      if (job.sums) {
+        store(job.sums + m * job.target_pitch + channel, sums[m]);
+        continue;
+      }
+      if (job.bias) sums[m] += load(job.bias + channel);
+      if (job.relu) sums[m] = relu(sums[m]);
+      store(static_cast<T*>(job.target) + m * job.target_pitch + channel, sums[m]);
+    }
+  });
+}
+
+template <class T, class Acc, int kStride, int kRows>
+[[gnu::flatten]] void sliding_gradient(const Sweep<Acc>& description) {
+  const Sweep<Acc> job = description;
+  const Indices<Acc> order = next_in_group<Acc>(job.turns);
+  for_each_vector(job, [&](int64_t channel, Acc* filters) {
+    Vector<Acc> dy[kRows];
+    JAXCONV_UNROLL
+    for (int m = 0; m < kRows; ++m) {
+      dy[m] = m < job.positions
+                  ? load(static_cast<const T*>(job.target) + m * job.target_pitch + channel)
+                  : Vector<Acc>{};
+    }
+    for_each_turn(job, &order, filters, dy, [&](Acc* filter) {
+      for_each_segment<kStride, kRows>(job, [&]<int kWidth>(const Segment& segment) {
+        Acc* const taps = opaque(filter + segment.tap * kLanes<Acc>);
+        Vector<Acc> sums[kWidth];
+        JAXCONV_UNROLL
+        for (int tap = 0; tap < kWidth; ++tap) sums[tap] = load(taps + tap * kLanes<Acc>);
+        for_each_term<T, kStride, kRows, kWidth>(
+            segment.pixels + job.at, channel, [&](int m, int tap, Vector<Acc> value) {
+              sums[tap] = in_register(sums[tap] + value * dy[m]);
+            });
+        JAXCONV_UNROLL
+        for (int tap = 0; tap < kWidth; ++tap) store(taps + tap * kLanes<Acc>, sums[tap]);
+      });
+    });
+  });
+}
+
+}  // namespace jaxconv::cpu::JAXCONV_ISA

@@ -1,0 +1,132 @@
+#include "cpu/planning/plan.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace jaxconv::cpu {
+namespace {
+
+constexpr int64_t kMaxNarrowGroup = 8;
+constexpr int64_t kMaxUnfoldedColumns = 8192;
+constexpr double kMaxWindowElements = 1 << 17;
+
+// wgrad can move dy past x instead. Every pixel of x then meets every tap, if only through a zero,
+// so this is right only if none of them is outside all windows: it might hold a NaN.
+bool can_exchange_operands(const Problem& problem) {
+  return std::ranges::all_of(problem.axes, [](const Axis& axis) {
+    const int64_t reach = axis.output + axis.reach() - axis.pad;
+    return axis.stride == 1 && axis.pad >= 0 && reach >= axis.input && axis.output >= axis.dilation;
+  });
+}
+
+std::string_view narrow_refusal(const Problem& problem) {
+  const bool narrow = problem.groups > 1 && problem.group_inputs <= kMaxNarrowGroup &&
+                      problem.group_outputs <= kMaxNarrowGroup;
+  if (problem.group_inputs == 1 || narrow) return "";
+  return "it needs groups of one input channel, or several groups of at most 8 channels";
+}
+
+std::string_view im2col_refusal(const Problem& problem) {
+  double window = real(problem.inputs());
+  for (const Axis& axis : problem.axes) window *= real(axis.reach() + 1);
+  const bool fits =
+      problem.taps() * problem.group_inputs <= kMaxUnfoldedColumns && window <= kMaxWindowElements;
+  return fits ? "" : "it needs windows that fit the cache";
+}
+
+class Listing {
+ public:
+  Listing(const Problem& problem, const Hardware& hardware)
+      : problem_(problem), hardware_(hardware) {
+    const double cycles = 3 * problem.multiplies() + 40 * real(problem.result_size());
+    const int threads = hardware.worth_using(cycles).threads;
+    candidates_.push_back({"direct", "", cycles, {Direct{}, threads, 0, problem.result_size()}});
+  }
+
+  // Plans once to learn how many threads the work is worth, and again if that is not all of them.
+  template <class Method, class... Options>
+  void offer(std::string_view algorithm, const char* variant, std::string_view refusal,
+             const Options&... options) {
+    if (problem_.rank > kTunedRank) refusal = "it needs a spatial rank of at most 3";
+    Candidate<Plan> candidate = candidates_.front();  // an empty problem has nothing to tile
+    candidate.algorithm = algorithm;
+    candidate.variant = variant;
+    candidate.refusal = refusal;
+    if (refusal.empty() && !problem_.empty()) {
+      Method method = Method::cheapest(problem_, hardware_, options...);
+      const Hardware used = hardware_.worth_using(method.cycles(problem_));
+      if (used.threads < hardware_.threads) method = Method::cheapest(problem_, used, options...);
+      const int64_t scratch = method.scratch_elements(problem_, used.threads);
+      candidate.cycles = method.cycles(problem_);
+      candidate.plan = {method, used.threads, scratch * bytes_of(accumulator_of(problem_.type)),
+                        method.items(problem_.pass)};
+    }
+    candidates_.push_back(std::move(candidate));
+  }
+
+  std::vector<Candidate<Plan>> take() { return std::move(candidates_); }
+
+ private:
+  const Problem& problem_;
+  const Hardware& hardware_;
+  std::vector<Candidate<Plan>> candidates_;
+};
+
+}  // namespace
+
+std::vector<Candidate<Plan>> candidates(const Problem& problem, const Hardware& hardware,
+                                        bool plain_sums) {
+  using Form = Tiling::Form;
+  const bool dgrad = problem.pass == Pass::kDgrad;
+  const bool wgrad = problem.pass == Pass::kWgrad;
+  Listing listing(problem, hardware);
+
+  listing.offer<Tiling>("implicit_gemm", "channels", "", Form{Lanes::kOutputs, dgrad});
+  if (hardware.has_pairs && problem.type == DType::kBFloat16) {
+    const bool even = wgrad || (dgrad ? problem.group_outputs : problem.group_inputs) % 2 == 0;
+    listing.offer<Tiling>("implicit_gemm", "pairs",
+                          even ? "" : "it needs an even number of channels",
+                          Form{Lanes::kPairs, dgrad});
+  }
+  if (!wgrad) {
+    listing.offer<Tiling>("implicit_gemm", "reduction", "", Form{Lanes::kReduction, dgrad});
+  } else if (problem.group_outputs < problem.group_inputs &&
+             problem.group_outputs < 2 * hardware.lanes(problem.type) &&
+             can_exchange_operands(problem)) {
+    listing.offer<Tiling>("implicit_gemm", "exchanged", "", Form{Lanes::kOutputs, true});
+  }
+  listing.offer<Tiling>("depthwise", "groups", narrow_refusal(problem),
+                        Form{Lanes::kGroups, dgrad});
+  listing.offer<Sliding>("depthwise", "sliding", Sliding::refusal(problem, hardware));
+  listing.offer<AlongRows>(problem.group_inputs == 1 ? "depthwise" : "implicit_gemm", "rows",
+                           AlongRows::refusal(problem, hardware));
+  if (dgrad) {
+    listing.offer<Col2im>("im2col", "", im2col_refusal(problem));
+  } else {
+    listing.offer<Tiling>("im2col", "", im2col_refusal(problem),
+                          Form{Lanes::kOutputs, false, true});
+  }
+  listing.offer<Winograd>("winograd", "", Winograd::refusal(problem));
+
+  // Those who ask for float64 want its last digits, so Winograd runs there only by name.
+  std::vector<Candidate<Plan>> listed = listing.take();
+  listed.back().automatic = !plain_sums && problem.type != DType::kFloat64;
+  return listed;
+}
+
+std::string describe(const Plan& plan) {
+  return std::visit([](const auto& method) { return method.describe(); }, plan.method) + ", " +
+         std::to_string(plan.threads) + (plan.threads > 1 ? " threads" : " thread");
+}
+
+Facts facts(const Plan& plan) {
+  Facts all{{"threads", plan.threads}, {"items", plan.items}};
+  if (const auto* winograd = std::get_if<Winograd>(&plan.method)) {
+    all.insert(all.end(), {{"shares_tiles", winograd->shares_tiles},
+                           {"tile_height", winograd->tile[kAxes - 2]},
+                           {"tile_width", winograd->tile[kAxes - 1]}});
+  }
+  return all;
+}
+
+}  // namespace jaxconv::cpu

@@ -1,0 +1,39 @@
+// Lists the algorithms that can run a problem, each with its plan and cost. A pure function of the
+// problem and the hardware.
+#pragma once
+
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "core/candidate.h"
+#include "core/facts.h"
+#include "core/problem.h"
+#include "cpu/algorithms/depthwise/rows/plan.h"
+#include "cpu/algorithms/depthwise/sliding/plan.h"
+#include "cpu/algorithms/im2col/plan.h"
+#include "cpu/algorithms/implicit_gemm/plan.h"
+#include "cpu/algorithms/winograd/plan.h"
+#include "cpu/planning/costs.h"
+
+namespace jaxconv::cpu {
+
+struct Direct {
+  static std::string describe() { return "one sum per element"; }
+};
+
+struct Plan {
+  std::variant<Direct, Tiling, Winograd, Sliding, AlongRows, Col2im> method;
+  int threads = 1;
+  int64_t scratch_bytes = 0;  // over all threads
+  int64_t items = 1;          // that the threads share out
+};
+
+// For one replica. With `plain_sums`, "auto" leaves out what transforms the operands.
+std::vector<Candidate<Plan>> candidates(const Problem& problem, const Hardware& hardware,
+                                        bool plain_sums);
+
+std::string describe(const Plan& plan);
+Facts facts(const Plan& plan);
+
+}  // namespace jaxconv::cpu

@@ -1,0 +1,61 @@
+#include "cpu/runtime/handlers.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "cpu/algorithms/algorithms.h"
+#include "cpu/runtime/run.h"
+#include "ffi/decode.h"
+#include "ffi/decode_logical.h"
+
+namespace jaxconv::cpu {
+namespace {
+
+// Each of these decodes one kind of call, and runs it.
+
+template <Pass kPass, int kVersion>
+void convolve(const Pool& pool, const Frame& frame) {
+  require(frame.results.size() == 1, "there must be one result");
+  const auto [call, selection] = decode(kPass, kVersion, frame);
+  run(call, selection, pool);
+}
+
+void combine(const Pool& pool, const Frame& frame) { logical(decode_logical(frame), pool); }
+
+// So that `explain` plans for the threads that a handler will have.
+void count_threads(const Pool& pool, const Frame& frame) {
+  const ffi::AnyBuffer count = frame.result(0);
+  require(count.element_type() == ffi::S32 && count.element_count() == 1,
+          "the result must be one int32");
+  *count.typed_data<int32_t>() = pool.threads;
+}
+
+template <auto kRun>
+XLA_FFI_Error* handle(XLA_FFI_CallFrame* call_frame) {
+  const auto body = [](ffi::ThreadPool threads, ffi::RemainingArgs operands,
+                       ffi::RemainingRets results, ffi::Dictionary attributes) {
+    const Pool pool{std::max(1, static_cast<int>(threads.num_threads())),
+                    [&](std::function<void()> task) { threads.Schedule(std::move(task)); }};
+    return guarded([&] { kRun(pool, {operands, results, attributes}); });
+  };
+  static auto* const handler = ffi::Ffi::Bind()
+                                   .Ctx<ffi::ThreadPool>()
+                                   .RemainingArgs()
+                                   .RemainingRets()
+                                   .Attrs()
+                                   .To(body)
+                                   .release();
+  return handler->Call(call_frame);
+}
+
+}  // namespace
+
+std::vector<Target> targets() {
+  std::vector<Target> all{{"logical", 1, handle<combine>}, {"threads", 1, handle<count_threads>}};
+  add_passes(all, []<Pass kPass, int kVersion>(std::string_view name) {
+    return Target{name, kVersion, handle<convolve<kPass, kVersion>>};
+  });
+  return all;
+}
+
+}  // namespace jaxconv::cpu

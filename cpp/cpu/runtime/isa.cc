@@ -1,0 +1,67 @@
+#include "cpu/runtime/isa.h"
+
+#include <algorithm>
+#include <atomic>
+#include <stdexcept>
+#include <string>
+
+namespace jaxconv::cpu {
+
+// clang-format off
+namespace avx512 { extern const KernelSet kKernels; }
+namespace avx2 { extern const KernelSet kKernels; }
+namespace neon { extern const KernelSet kKernels; }
+namespace baseline { extern const KernelSet kKernels; }
+namespace wide { extern const KernelSet kKernels; }
+// clang-format on
+
+namespace {
+
+#ifdef __x86_64__
+// Every CPU with AVX2 and FMA has F16C, which older compilers cannot ask about.
+bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+
+bool has_avx512() {
+  return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+}
+#endif
+
+std::atomic<const Isa*>& selection() {
+  static std::atomic<const Isa*> isa = &*std::ranges::find(built_isas(), true, &Isa::runs_here);
+  return isa;
+}
+
+}  // namespace
+
+std::span<const Isa> built_isas() {
+  static const Isa isas[] = {
+#ifdef __x86_64__
+      {"avx512", &avx512::kKernels, has_avx512(), __builtin_cpu_supports("avx512bf16") != 0},
+      {"avx2", &avx2::kKernels, has_avx2()},
+#elif defined(__aarch64__)
+      {"neon", &neon::kKernels, true},
+#endif
+      {"baseline", &baseline::kKernels, true},
+#ifdef JAXCONV_EMULATOR
+      // AVX-512's vectors and tiles in baseline instructions, to test them on any CPU.
+      {"wide", &wide::kKernels, true, true},
+#endif
+  };
+  return isas;
+}
+
+const Isa& current_isa() { return *selection().load(); }
+
+void use_isa(std::string_view name) {
+  std::string usable;
+  for (const Isa& isa : built_isas()) {
+    if (!isa.runs_here) continue;
+    if (isa.name == name) return selection().store(&isa);
+    usable.append(usable.empty() ? "" : ", ").append(isa.name);
+  }
+  throw std::invalid_argument("JAXCONV_ISA must be an instruction set that this CPU runs (" +
+                              usable + "), got '" + std::string(name) + "'");
+}
+
+}  // namespace jaxconv::cpu

@@ -1,0 +1,38 @@
+#include "cpu/runtime/handlers.h"
+#include "cpu/runtime/run.h"
+#include "cpu/runtime/scratch.h"
+#include "ffi/bindings.h"
+
+NB_MODULE(cpu, module) {
+  using namespace jaxconv;
+  using namespace jaxconv::cpu;
+  define_common(module, targets());
+
+  module.def("isas", [] {
+    std::vector<std::string_view> names;
+    for (const Isa& isa : built_isas()) {
+      if (isa.runs_here) names.push_back(isa.name);
+    }
+    return names;
+  });
+  module.def("built_isas", [] {
+    std::vector<std::string_view> names;
+    for (const Isa& isa : built_isas()) names.push_back(isa.name);
+    return names;
+  });
+  module.def("current_isa", [] { return current_isa().name; });
+  module.def("use_isa", use_isa);
+  module.def("take_peak_scratch_bytes", take_peak_scratch_bytes);
+  // With a name, for any instruction set of the build, whether or not this CPU runs it.
+  module.def(
+      "candidates",
+      [](const nb::dict& entries, int threads, std::string_view name) {
+        require(threads >= 1, "threads must be at least 1");
+        const auto isa = std::ranges::find(built_isas(), name, &Isa::name);
+        require(name.empty() || isa != built_isas().end(), "the build has no such instruction set");
+        const PythonRequest request(entries);
+        const Hardware hardware = this_hardware(name.empty() ? current_isa() : *isa, threads);
+        return to_python(candidates(request.problem(), hardware, request.is_causal()));
+      },
+      nb::arg("request"), nb::arg("threads"), nb::arg("isa") = "");
+}

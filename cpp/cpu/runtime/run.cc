@@ -1,0 +1,119 @@
+#include "cpu/runtime/run.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <string>
+#include <tuple>
+
+#include "core/recent.h"
+#include "cpu/algorithms/algorithms.h"
+#include "cpu/algorithms/winograd/exactness.h"
+
+namespace jaxconv::cpu {
+namespace {
+
+// Bounded, since a virtual machine may report nothing, or a cache that many cores share.
+int64_t l2_bytes() {
+  constexpr int64_t kLeast = 512 << 10;
+  constexpr int64_t kMost = 1 << 20;
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  return std::clamp<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE), kLeast, kMost);
+#else
+  return kLeast;
+#endif
+}
+
+template <class Pointer>
+Pointer advanced(Pointer pointer, int64_t count, DType type) {
+  using Byte = std::conditional_t<std::is_same_v<Pointer, void*>, char, const char>;
+  return pointer ? static_cast<Byte*>(pointer) + count * bytes_of(type) : nullptr;
+}
+
+Call nth_replica(Call call, int64_t n) {
+  Problem& problem = call.problem;
+  Epilogue& epilogue = call.epilogue;
+  problem.replicas = 1;
+  call.a = advanced(call.a, n * problem.a_size(), problem.type);
+  call.b = advanced(call.b, n * problem.b_size(), problem.type);
+  epilogue.bias =
+      advanced(epilogue.bias, n * problem.result_channels(), accumulator_of(problem.type));
+  epilogue.c = advanced(epilogue.c, n * problem.result_size(), epilogue.type);
+  epilogue.result = advanced(epilogue.result, n * problem.result_size(), epilogue.type);
+  return call;
+}
+
+template <class Method, class Acc>
+void run_method(const Call& call, const Method& method, const Kernels<Acc>& kernels,
+                const Pool& pool) {
+  constexpr bool kNeedsFloats = std::is_same_v<Method, Winograd> || std::is_same_v<Method, Sliding>;
+  if constexpr (std::is_same_v<Method, Direct>) {
+    direct(call, pool);
+  } else if constexpr (kNeedsFloats && std::is_integral_v<Acc>) {
+    throw std::logic_error("a floating-point kernel was planned for integers");
+  } else {
+    if constexpr (!std::is_same_v<Method, Col2im>) {
+      if (call.problem.pass == Pass::kWgrad) return filter_gradient(call, method, kernels, pool);
+    }
+    correlate(call, method, kernels, pool);
+  }
+}
+
+void run_replica(const Call& call, const Plan& plan, const Isa& isa, const Pool& all) {
+  const KernelSet& set = *isa.kernels;
+  const Pool pool{plan.threads, all.schedule};
+  std::visit(
+      [&](const auto& method) {
+        switch (accumulator_of(call.problem.type)) {
+          case DType::kFloat64: return run_method(call, method, set.float64, pool);
+          case DType::kInt32: return run_method(call, method, set.int32, pool);
+          default: return run_method(call, method, set.float32, pool);
+        }
+      },
+      plan.method);
+}
+
+// Planning takes longer than a tiny call, so each thread remembers the plans that it used last.
+Plan plan_for(const Problem& problem, const Isa& isa, int threads, std::string_view algorithm,
+              bool plain_sums) {
+  thread_local Recent<std::tuple<Problem, const Isa*, int, std::string, bool>, Plan> plans;
+  return plans.get({problem, &isa, threads, std::string(algorithm), plain_sums}, [&] {
+    return choose(candidates(problem, this_hardware(isa, threads), plain_sums), algorithm).plan;
+  });
+}
+
+}  // namespace
+
+Hardware this_hardware(const Isa& isa, int threads) {
+  static const int64_t l2 = l2_bytes();
+  return {isa.kernels->vector_bytes, isa.kernels->registers, threads, l2, isa.has_pairs};
+}
+
+void run(const Call& call, const Selection& selection, const Pool& pool) {
+  const Isa& isa = current_isa();
+  const int64_t replicas = call.problem.replicas;
+  const auto selected = [&](int threads) {
+    return plan_for(call.problem, isa, threads, selection.algorithm, selection.is_causal);
+  };
+  Plan plan = selected(pool.threads);
+  if (call.problem.result_size() == 0) return;
+
+  // Many replicas, or small ones, are better shared out whole.
+  const bool whole = replicas > plan.threads &&
+                     (plan.threads < pool.threads || replicas >= 4 * int64_t{pool.threads});
+  const int threads = whole ? 1 : pool.threads;
+  if (whole) plan = selected(threads);
+  const bool may_give_way = !selection.insists && std::holds_alternative<Winograd>(plan.method);
+  parallel_for(whole ? pool : Pool{}, replicas, [&](int64_t begin, int64_t end) {
+    for (int64_t n = begin; n < end; ++n) {
+      const Call replica = nth_replica(call, n);
+      if (may_give_way && (selection.is_causal || needs_plain_sums(replica))) {
+        run_replica(replica, plan_for(call.problem, isa, threads, "auto", true), isa, pool);
+      } else {
+        run_replica(replica, plan, isa, pool);
+      }
+    }
+  });
+}
+
+}  // namespace jaxconv::cpu

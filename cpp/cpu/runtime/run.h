@@ -1,0 +1,15 @@
+// Plans a call for this machine, and runs its replicas.
+#pragma once
+
+#include "core/selection.h"
+#include "cpu/planning/plan.h"
+#include "cpu/runtime/isa.h"
+#include "cpu/runtime/parallel.h"
+
+namespace jaxconv::cpu {
+
+Hardware this_hardware(const Isa& isa, int threads);
+
+void run(const Call& call, const Selection& selection, const Pool& pool);
+
+}  // namespace jaxconv::cpu

@@ -1,0 +1,47 @@
+// The CUDA algorithms. They only enqueue work: no allocation and no synchronisation.
+//
+// Each runs all replicas in one launch. With several partial sums, the result is
+// [partial][replica][w].
+#pragma once
+
+#include "core/logical.h"
+#include "core/problem.h"
+#include "cuda/planning/plan.h"
+#include "cuda/runtime/launch.h"
+
+namespace jaxconv::cuda {
+
+struct Job {
+  Call call;
+  Plan plan;
+  void* workspace;
+  Stream stream;
+  int round = 0;
+
+  // Of wgrad's ranges: the first one of this round, and those of all rounds.
+  int first_split() const { return static_cast<int>(round * plan.splits.count); }
+  int all_splits() const { return static_cast<int>(plan.splits.rounds * plan.splits.count); }
+};
+
+void direct(const Job& job);
+void implicit_gemm(const Job& job);
+void mma(const Job& job);
+void wgmma(const Job& job);
+void mma_halo(const Job& job);
+void mma_halo_wgrad(const Job& job);
+void depthwise(const Job& job);
+void depthwise_wgrad(const Job& job);
+void depthwise_halo(const Job& job);
+
+// Adds the workspace's partial sums in a fixed order, and applies the call's epilogue.
+void add_splits(const Job& job);
+
+void logical(const Logical& job, Stream stream);
+
+// Holds the stream up for `delay` nanoseconds, and then stores the card's clock, in nanoseconds.
+void read_clock(uint64_t* time, uint64_t delay, Stream stream);
+
+// The compute capability that the current device's code was compiled for.
+int compiled_capability();
+
+}  // namespace jaxconv::cuda

@@ -1,0 +1,258 @@
+// fprop and dgrad of thin layers on tensor cores. A first kernel packs the filter. In the second, a
+// block keeps its part of that in shared memory, and goes through tiles of the source.
+#include <ptx.cuh>
+
+#include "cuda/algorithms/mma/bundles.cuh"
+
+namespace jaxconv::cuda {
+namespace {
+
+// The columns are packed in an order that gives each lane runs of neighbouring ones, so results go
+// straight from the fragments to memory.
+template <class T>
+JAXCONV_DEVICE constexpr int pack_of(int fragments) {
+  return lesser(2 * fragments, kChunk<T>);
+}
+
+// Of the tile's columns, the one that is number `own` of those of a quad's lane.
+template <class T>
+JAXCONV_DEVICE int column_of(int fragments, int lane, int own) {
+  const int pack = pack_of<T>(fragments);
+  return (own / pack * 4 + lane) * pack + own % pack;
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    pack_filter(const __grid_constant__ BundleParams params) {
+  constexpr int kPerWord = sizeof(uint32_t) / sizeof(T);
+  const Bundles& bundles = params.bundles;
+  const int64_t index = int64_t{block_index()} * kThreads + thread_index();
+  const int word = thread_index() % 4;
+  const int lane = thread_index() / 4 % kWarpSize;
+  int rest = static_cast<int>(index / (4 * kWarpSize));
+  const int fragment = rest % (bundles.fragments / 2) * 2 + word / 2;
+  rest /= bundles.fragments / 2;
+  const int depth = (2 * bundles.steps.pop(rest) + word % 2) * kChunk<T> + lane % 4 * kPerWord;
+  const int column = bundles.column_tiles.pop(rest) * 8 * bundles.fragments +
+                     column_of<T>(bundles.fragments, lane / 8, 2 * fragment + lane / 4 % 2);
+  const int bundle = bundles.count.pop(rest);
+  if (rest >= params.replicas.value) return;
+
+  const T* w = static_cast<const T*>(params.other) + rest * bundles.geometry.filter_size;
+  Pack<T, kPerWord> weights{};
+  JAXCONV_UNROLL
+  for (int i = 0; i < kPerWord; ++i) {
+    const int from = weight_index(bundles, bundle, nth_term<T>(bundles, depth + i), column);
+    if (from >= 0) weights.at[i] = w[from];
+  }
+  uint32_t bits[] = {reinterpret<uint32_t>(weights)};
+  round_if_tf32<T>(bits);
+  params.packed[index] = bits[0];
+}
+
+// A warp's product of kWarpPositions positions and one bundle's tile of columns.
+template <class T, int kFragments>
+class Product {
+ public:
+  JAXCONV_DEVICE Product(const BundleParams& params, int64_t replica, int bundle, int column,
+                         int position, const T* source)
+      : params_(params),
+        bundles_(params.bundles),
+        replica_(replica),
+        bundle_(bundle),
+        column_(column),
+        position_(position),
+        source_(source) {}
+
+  JAXCONV_DEVICE void multiply(const uint32_t* filter, const int* offsets) {
+    const T* rows[kHalves];
+    JAXCONV_UNROLL
+    for (int m = 0; m < kHalves; ++m) rows[m] = window(16 * m + lane() % 16);
+    filter += 4 * lane();
+    offsets += lane() / 16;
+    JAXCONV_UNROLL_TWICE
+    for (int step = 0; step < bundles_.steps.value; ++step, filter += 64 * kFragments) {
+      const int offset = load_shared<int>(offsets + 2 * step);
+      uint32_t a[kHalves][4];
+      JAXCONV_UNROLL
+      for (int m = 0; m < kHalves; ++m) {
+        load_matrices<false>(a[m], rows[m] + offset);
+        round_if_tf32<T>(a[m]);
+      }
+      JAXCONV_UNROLL
+      for (int n = 0; n < kFragments; n += 2) {
+        const auto b = load_shared<Pack<uint32_t, 4>>(filter + 64 * n);
+        JAXCONV_UNROLL
+        for (int m = 0; m < kHalves; ++m) {
+          mma_16x8<T>(sums_[m][n], a[m], b.at[0], b.at[1]);
+          mma_16x8<T>(sums_[m][n + 1], a[m], b.at[2], b.at[3]);
+        }
+      }
+    }
+  }
+
+  // The zeros that were put into the filter turn a neighbour's NaN or infinity into a NaN. So any
+  // sum that is NaN is summed again without them.
+  JAXCONV_DEVICE void mend(const int* offsets) {
+    float total = 0;
+    for_each_sum([&](int, float sum) { total += sum; });
+    if (total == total) return;
+    JAXCONV_NO_UNROLL
+    for (int index = 0; index < kOwnRows * kOwnColumns; ++index) {
+      float value = 0;
+      for_each_sum([&](int i, float sum) { value = i == index ? sum : value; });
+      if (value == value) continue;
+      value =
+          plain_sum(window(own_row(index / kOwnColumns)), offsets, own_column(index % kOwnColumns));
+      for_each_sum([&](int i, float& sum) { sum = i == index ? value : sum; });
+    }
+  }
+
+  JAXCONV_DEVICE void finish(const Tile& tile) {
+    if constexpr (kFragments == 2) {
+      if (!bundles_.has_packs) return finish_packs<1>(tile);
+    }
+    finish_packs<pack_of<T>(kFragments)>(tile);
+  }
+
+ private:
+  static constexpr int kHalves = kWarpPositions / 16;
+  static constexpr int kOwnRows = 2 * kHalves;
+  static constexpr int kOwnColumns = 2 * kFragments;
+
+  JAXCONV_DEVICE static int lane() { return thread_index() % kWarpSize; }
+  JAXCONV_DEVICE static int own_row(int m) { return 8 * m + lane() / 4; }
+  JAXCONV_DEVICE int own_column(int n) const {
+    return column_ + column_of<T>(kFragments, lane() % 4, n);
+  }
+  JAXCONV_DEVICE float& sum_at(int m, int n) { return sums_[m / 2][n / 2][m % 2 * 2 + n % 2]; }
+
+  JAXCONV_DEVICE const T* window(int row) const {
+    return source_ +
+           position_offset(params_.layout, lesser(position_ + row, params_.layout.halo.size - 1));
+  }
+
+  template <class Visit>
+  JAXCONV_DEVICE void for_each_sum(const Visit& visit) {
+    JAXCONV_UNROLL
+    for (int i = 0; i < kOwnRows * kOwnColumns; ++i)
+      visit(i, sum_at(i / kOwnColumns, i % kOwnColumns));
+  }
+
+  JAXCONV_DEVICE float plain_sum(const T* window, const int* offsets, int column) const {
+    const T* w = static_cast<const T*>(params_.other) + replica_ * bundles_.geometry.filter_size;
+    float sum = 0;
+    JAXCONV_NO_UNROLL
+    for (int i = 0; i < bundles_.depth_chunks * kChunk<T> && sum == sum; ++i) {
+      const int index = weight_index(bundles_, bundle_, nth_term<T>(bundles_, i), column);
+      if (index < 0) continue;
+      sum +=
+          to_accumulator(window[offsets[i / kChunk<T>] + i % kChunk<T>]) * to_accumulator(w[index]);
+    }
+    return sum;
+  }
+
+  template <int kPack>
+  JAXCONV_DEVICE void finish_packs(const Tile& tile) {
+    const Geometry& geometry = bundles_.geometry;
+    Position positions[kOwnRows];
+    JAXCONV_UNROLL
+    for (int m = 0; m < kOwnRows; ++m) {
+      const int local = position_ + own_row(m);
+      positions[m] = tile.position(Tile::nth_local(params_.layout.halo, local));
+      if (local >= params_.layout.halo.size) positions[m].sample = geometry.batch;
+    }
+    JAXCONV_UNROLL
+    for (int n = 0; n < kOwnColumns; n += kPack) {
+      int column = own_column(n);
+      if (column >= bundles_.columns) return;
+      const int channel = bundle_ * bundles_.targets.value + bundles_.targets.pop(column);
+      const Phase phase(geometry, column);
+      int64_t indices[kOwnRows];
+      Pack<float, kPack> packs[kOwnRows];
+      JAXCONV_UNROLL
+      for (int m = 0; m < kOwnRows; ++m) {
+        const int64_t pixel = phase.target_pixel(positions[m]);
+        indices[m] = pixel < 0 ? -1
+                               : replica_ * geometry.target_size +
+                                     pixel * geometry.target_channels + channel;
+        JAXCONV_UNROLL
+        for (int i = 0; i < kPack; ++i) packs[m].at[i] = sum_at(m, n + i);
+      }
+      Finisher<T, kPack>(params_.results, replica_, channel)(indices, packs);
+    }
+  }
+
+  const BundleParams& params_;
+  const Bundles& bundles_;
+  int64_t replica_;
+  int bundle_;
+  int column_;
+  int position_;
+  const T* source_;
+  float sums_[kHalves][kFragments][4] = {};
+};
+
+template <class T, int kFragments>
+__global__ void __launch_bounds__(kThreads, 2)
+    multiply_halos(const __grid_constant__ BundleParams params) {
+  if constexpr (kHasAmpereInstructions) {
+    const Bundles& bundles = params.bundles;
+    const BundleLayout& layout = params.layout;
+    const int threads = layout.source.threads;
+    int split = block_index();
+    const int column_tile = bundles.column_tiles.pop(split);
+    const int first_bundle = layout.slabs.pop(split) * layout.units.value;
+    const int64_t replica = params.replicas.pop(split);
+    const int units = lesser(layout.units.value, bundles.count.value - first_bundle);
+
+    auto* const filter = reinterpret_cast<uint32_t*>(shared_memory<uint8_t>() + layout.other_start);
+    auto* const offsets = reinterpret_cast<int*>(shared_memory<uint8_t>() + layout.table_start);
+    const int words = bundles.tile_words();
+    for (int unit = 0; unit < units; ++unit) {
+      const int64_t bundle = replica * bundles.count.value + first_bundle + unit;
+      const uint32_t* packed =
+          params.packed + (bundle * bundles.column_tiles.value + column_tile) * words;
+      for (int i = 4 * thread_index(); i < words; i += 4 * threads)
+        copy_async<kAccessBytes>(filter + unit * words + i, packed + i, true);
+    }
+    for (int i = thread_index(); i < 2 * bundles.steps.value; i += threads)
+      offsets[i] = chunk_offset<T>(params, i);
+
+    const int items =
+        layout.units.value * static_cast<int>(ceil_div(layout.halo.size, kWarpPositions));
+    JAXCONV_NO_UNROLL
+    for (int64_t index = split; index < layout.halo.tiles; index += params.all_splits) {
+      const Tile tile(bundles.geometry, layout.halo, static_cast<int>(index));
+      stage_source<T>(params, tile, replica, first_bundle);
+      wait_until_staged();
+      JAXCONV_NO_UNROLL
+      for (int item = thread_index() / kWarpSize; item < items; item += threads / kWarpSize) {
+        int part = item;
+        const int unit = layout.units.pop(part);
+        if (unit >= units) continue;
+        Product<T, kFragments> product(params, replica, first_bundle + unit,
+                                       column_tile * 8 * kFragments, part * kWarpPositions,
+                                       shared_memory<T>() + unit * bundles.sources.value);
+        product.multiply(filter + unit * words, offsets);
+        product.mend(offsets);
+        product.finish(tile);
+      }
+      block_barrier();  // no warp still reads this tile
+    }
+  }
+}
+
+}  // namespace
+
+void mma_halo(const Job& job) {
+  const BundleParams params(job);
+  const int64_t words = params.replicas.value * params.bundles.packed_bytes() / 4;
+  with_bundle_kernel(job.call.problem, params.bundles, [&]<class T, int kFragments>() {
+    launch("packing w", pack_filter<T>, {ceil_div(words, kThreads), kThreads, 0, job.stream},
+           params);
+    launch("mma", multiply_halos<T, kFragments>, halo_launch(job), params);
+  });
+}
+
+}  // namespace jaxconv::cuda

@@ -1,0 +1,60 @@
+#include "cuda/planning/plan.h"
+
+#include <algorithm>
+
+#include "cuda/algorithms/mma/bundles.h"
+#include "cuda/planning/geometry.h"
+#include "cuda/planning/planner.h"
+
+namespace jaxconv::cuda {
+
+int64_t workspace_bytes(const Problem& problem, int64_t replicas) {
+  constexpr int64_t kAlignment = 256;
+  if (problem.w_size() == 0 || replicas < 1) return kAlignment;
+  const int64_t filter = partial_bytes(problem);
+  // A lone filter always gets room for one copy, which a long sum or wgmma's TF32 needs.
+  const int64_t copies =
+      std::clamp<int64_t>(kMaxWorkspace / replicas / filter, replicas == 1, kMaxPartials);
+  int64_t bytes = 1;
+  if (problem.pass == Pass::kWgrad) {
+    bytes = std::max(bytes, copies * filter);
+  } else {
+    Problem sample = problem;
+    sample.batch = sample.replicas = 1;
+    if (problem.pass == Pass::kFprop && problem.type == DType::kFloat32 && copies > 0)
+      bytes = filter;
+    if (!sample.empty() && geometry_refusal(sample).empty() && Bundles::refusal(sample).empty())
+      bytes = std::max(bytes, Bundles(sample).packed_bytes());
+  }
+  return round_up(bytes, kAlignment);
+}
+
+std::vector<Candidate<Plan>> candidates(const Problem& problem, const Device& device,
+                                        int64_t workspace) {
+  const Planner planner{problem, device, workspace};
+  std::vector<Candidate<Plan>> all{plan_direct(planner)};
+  // Filters of one channel often take small differences, which TF32 would swamp.
+  const bool is_stencil =
+      problem.type == DType::kFloat32 && problem.group_inputs == 1 && problem.group_outputs == 1;
+  const auto offer = [&](Candidate<Plan> candidate, const char* variant) {
+    if (variant) candidate.variant = variant;
+    if (is_stencil && candidate.algorithm == "mma") candidate.automatic = false;
+    // An empty problem has only an epilogue, which any algorithm leaves to the direct kernel.
+    if (problem.empty()) {
+      candidate.plan = all.front().plan;
+      candidate.cycles = all.front().cycles;
+    }
+    all.push_back(std::move(candidate));
+  };
+  for (int index = 0; index < std::ssize(kGemmTiles); ++index) {
+    if (kGemmTiles[index].takes(planner.element_bytes())) offer(plan_gemm(planner, index), nullptr);
+  }
+  if (accumulator_of(problem.type) != DType::kFloat32)
+    all.push_back({"wgmma", "it needs float32, bfloat16 or float16"});
+  offer(plan_mma_halo(planner), "halo");
+  offer(plan_strips(planner), "strips");
+  offer(plan_depthwise_halo(planner), "halo");
+  return all;
+}
+
+}  // namespace jaxconv::cuda

@@ -1,0 +1,82 @@
+// Chooses an algorithm and its launch. A pure function of the problem and the device.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/candidate.h"
+#include "core/problem.h"
+
+namespace jaxconv::cuda {
+
+inline constexpr int kAmpere = 80;
+inline constexpr int kHopper = 90;
+
+struct Device {
+  int compute_capability;  // 90 for 9.0
+  int multiprocessors;
+  int shared_bytes;  // the most that a block can have
+
+  bool operator==(const Device&) const = default;
+};
+
+enum class Kernel : uint8_t {
+  kNone,
+  kDirect,
+  kImplicitGemm,
+  kMma,
+  kWgmma,
+  kMmaHalo,
+  kDepthwiseStrips,
+  kDepthwiseHalo,
+};
+
+// What one block of a halo kernel takes. See halo.h.
+struct HaloTile {
+  int samples = 1;
+  int positions[kTunedRank] = {1, 1, 1};
+  int units = 1;  // of channels: quads for depthwise, and bundles for mma
+  int threads = 0;
+
+  int size() const { return samples * positions[0] * positions[1] * positions[2]; }
+};
+
+// wgrad sums ranges of its pixels apart, into the workspace. A second kernel adds them in order.
+struct Splits {
+  int64_t count = 1;    // ranges that one launch takes, in blocks of their own
+  int64_t sharers = 1;  // partial sums that a block leaves for its range
+  int64_t rounds = 1;   // launches, each adding to the partial sums, so that no running sum is long
+  int adder_width = 0;  // elements per block of the second kernel
+
+  int64_t partials() const { return count * sharers; }
+  bool need_workspace() const { return partials() * rounds > 1; }
+};
+
+struct Plan {
+  Kernel kernel = Kernel::kNone;
+  int shape = 0;  // an index into kGemmTiles or kUnits; in direct wgrad, the elements per block
+  HaloTile halo = {};
+  Splits splits = {};
+  int64_t blocks = 0;
+  int64_t tiles = 0;  // of a GEMM: one per block, unless its blocks are persistent
+  int64_t shared_bytes = 0;
+  int64_t scratch_bytes = 0;
+  std::string_view substitution = {};  // why this kernel stands in for the one that was named
+};
+
+// The workspace to reserve per replica. It is fixed when a program is lowered, before the device
+// and perhaps the batch are known, so it depends on neither.
+int64_t workspace_bytes(const Problem& problem, int64_t replicas);
+
+// `workspace` is the bytes at hand for all replicas. Plans fit inside it, however small it is.
+std::vector<Candidate<Plan>> candidates(const Problem& problem, const Device& device,
+                                        int64_t workspace);
+
+// No kernel can take fewer cycles than moving each array once, or than the card's fastest
+// multiplier.
+double roofline_cycles(const Problem& problem, const Device& device);
+
+std::string describe(const Plan& plan);
+
+}  // namespace jaxconv::cuda

@@ -1,0 +1,77 @@
+#include "cuda/runtime/handlers.h"
+
+#include "cuda/algorithms/algorithms.h"
+#include "cuda/runtime/run.h"
+#include "ffi/decode.h"
+#include "ffi/decode_logical.h"
+
+#ifdef JAXCONV_EMULATED
+#include "stream_binding.h"
+#endif
+
+namespace jaxconv::cuda {
+namespace {
+
+// Each of these decodes one kind of call, and enqueues it.
+
+template <Pass kPass, int kVersion>
+void convolve(Stream stream, const Frame& frame) {
+  require(frame.results.size() == 2, "the results must be an array and the workspace");
+  const ffi::AnyBuffer workspace = frame.result(1);
+  require(workspace.element_type() == ffi::U8, "the workspace must be of type uint8");
+  const auto [call, selection] = decode(kPass, kVersion, frame);
+  run(call, selection.algorithm,
+      {static_cast<uint8_t*>(workspace.untyped_data()), workspace.size_bytes()}, stream);
+}
+
+void combine(Stream stream, const Frame& frame) { logical(decode_logical(frame), stream); }
+
+// The operands only place it in the program.
+void stamp(Stream stream, const Frame& frame) {
+  constexpr int64_t kMaxDelay = 1'000'000'000;
+  const ffi::AnyBuffer time = frame.result(0);
+  const auto delay = frame.get<int64_t>("delay");
+  require(time.size_bytes() == sizeof(uint64_t), "the result must have 8 bytes");
+  require(delay >= 0 && delay <= kMaxDelay, "the delay must be from 0 to 10^9 nanoseconds");
+  read_clock(static_cast<uint64_t*>(time.untyped_data()), delay, stream);
+}
+
+template <auto kEnqueue, ffi::ExecutionStage kStage,
+          bool kOnlyLoads = kStage == ffi::ExecutionStage::kInitialize>
+XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) {
+  const auto body = [](cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                       ffi::Dictionary attributes) {
+    return guarded([&] { kEnqueue({stream, kOnlyLoads}, {operands, results, attributes}); });
+  };
+  static auto* const handler = ffi::Ffi::Bind<kStage>()
+                                   .template Ctx<ffi::PlatformStream<cudaStream_t>>()
+                                   .RemainingArgs()
+                                   .RemainingRets()
+                                   .Attrs()
+                                   .To(body, {ffi::Traits::kCmdBufferCompatible})
+                                   .release();
+  return handler->Call(frame);
+}
+
+template <auto kEnqueue>
+Target target(std::string_view operation, int version) {
+  return {operation, version, handle<kEnqueue, ffi::ExecutionStage::kExecute>,
+          handle<kEnqueue, ffi::ExecutionStage::kInitialize>};
+}
+
+}  // namespace
+
+std::vector<Target> targets() {
+  std::vector<Target> all{target<combine>("logical", 1), target<stamp>("clock", 1)};
+  add_passes(all, []<Pass kPass, int kVersion>(std::string_view name) {
+    return target<convolve<kPass, kVersion>>(name, kVersion);
+  });
+  return all;
+}
+
+#ifdef JAXCONV_EMULATED
+XLA_FFI_Handler* const emulated_load_fprop =
+    handle<convolve<Pass::kFprop, kNewestVersion>, ffi::ExecutionStage::kExecute, true>;
+#endif
+
+}  // namespace jaxconv::cuda

@@ -1,0 +1,111 @@
+#include "ffi/decode.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/names.h"
+#include "ffi/table.h"
+
+namespace jaxconv {
+namespace {
+
+DType type_of(ffi::AnyBuffer buffer) {
+  switch (buffer.element_type()) {
+    case ffi::F32: return DType::kFloat32;
+    case ffi::F64: return DType::kFloat64;
+    case ffi::BF16: return DType::kBFloat16;
+    case ffi::F16: return DType::kFloat16;
+    case ffi::S8: return DType::kInt8;
+    case ffi::S32: return DType::kInt32;
+    default:
+      throw std::invalid_argument(
+          "arrays must be float32, float64, bfloat16, float16, int8 or int32");
+  }
+}
+
+bool is_int32(double value) { return std::trunc(value) == value && std::abs(value) <= INT32_MAX; }
+
+// The names of what follows the two operands, with a space between them.
+std::string_view addend_names(int version, const Frame& frame) {
+  if (version >= 2) return frame.get<std::string_view>("addends");
+  const bool has_c = frame.get<double>("beta") != 0;
+  if (frame.get<bool>("has_bias")) return has_c ? "bias c" : "bias";
+  return has_c ? "c" : "";
+}
+
+void add(const Addend& addend, ffi::AnyBuffer buffer, const Frame& frame, const Problem& problem,
+         Epilogue& epilogue) {
+  const auto check = [&](bool holds, const char* expectation) {
+    if (!holds) throw std::invalid_argument(std::string(addend.name) + " must " + expectation);
+  };
+  check(!(epilogue.*addend.slot), "not come with another addend of its shape");
+  epilogue.*addend.slot = buffer.untyped_data();
+  if (addend.per_channel) {
+    check(problem.pass != Pass::kWgrad, "not be given to wgrad");
+    check(type_of(buffer) == accumulator_of(problem.type), "have the accumulator's type");
+    check(
+        buffer.element_count() == static_cast<size_t>(problem.replicas * problem.result_channels()),
+        "have one element per replica and result channel");
+    return;
+  }
+  check(type_of(buffer) == epilogue.type &&
+            std::ranges::equal(shape_of(buffer), shape_of(frame.result(0))),
+        "have the result's shape and type");
+  epilogue.beta = addend.factor.empty() ? 1 : frame.get<double>(addend.factor);
+}
+
+Epilogue decode_epilogue(const Problem& problem, int version, const Frame& frame) {
+  const ffi::AnyBuffer result = frame.result(0);
+  const auto activation = frame.get<std::string_view>("activation");
+  Epilogue epilogue{.result = result.untyped_data(),
+                    .alpha = frame.get<double>("alpha"),
+                    .activation = named<Activation>("activation", activation, kActivationNames),
+                    .type = type_of(result)};
+
+  size_t count = 2;
+  for (std::string_view names = addend_names(version, frame); !names.empty(); ++count) {
+    const std::string_view name = names.substr(0, names.find(' '));
+    names.remove_prefix(std::min(name.size() + 1, names.size()));
+    const Addend* addend = std::ranges::find(kAddends, name, &Addend::name);
+    require(addend != std::end(kAddends), "an addend's name is unknown");
+    add(*addend, frame.operand(count), frame, problem, epilogue);
+  }
+  require(frame.operands.size() == count, "there are more operands than the attributes name");
+
+  const DType accumulator = accumulator_of(problem.type);
+  if (accumulator == DType::kInt32) {
+    require(epilogue.type == accumulator, "the result of int8 operands must be int32");
+    require(is_int32(epilogue.alpha) && is_int32(epilogue.beta),
+            "alpha and beta must be 32-bit integers for int8 operands");
+    require(epilogue.activation == Activation::kNone || epilogue.activation == Activation::kRelu,
+            "relu is the only activation for int8 operands");
+  }
+  require(epilogue.type == accumulator || epilogue.type == problem.type,
+          "the result must have the operands' type or the accumulator's");
+  require(problem.pass != Pass::kWgrad || epilogue.activation == Activation::kNone,
+          "wgrad takes no activation");
+  return epilogue;
+}
+
+}  // namespace
+
+DecodedCall decode(Pass pass, int version, const Frame& frame) {
+  const ffi::AnyBuffer a = frame.operand(0);
+  const ffi::AnyBuffer b = frame.operand(1);
+  const ffi::AnyBuffer result = frame.result(0);
+  require(type_of(a) == type_of(b), "the first two operands must have the same type");
+  const ffi::AnyBuffer dy = pass == Pass::kDgrad ? a : b;
+  const Request request = with_geometry({.pass = pass,
+                                         .type = type_of(a),
+                                         .x = shape_of(pass == Pass::kDgrad ? result : a),
+                                         .w = shape_of(pass == Pass::kWgrad ? result : b),
+                                         .y = shape_of(pass == Pass::kFprop ? result : dy)},
+                                        frame, version);
+  const Problem problem = checked_problem(request);
+  const auto algorithm = frame.get<std::string_view>("algorithm");
+  const bool insists = version >= 2 ? frame.get<bool>("insists") : algorithm != "auto";
+  return {{problem, a.untyped_data(), b.untyped_data(), decode_epilogue(problem, version, frame)},
+          {algorithm, insists, is_causal(request)}};
+}
+
+}  // namespace jaxconv

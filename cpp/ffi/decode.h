@@ -1,0 +1,17 @@
+// Decodes the custom call of a pass, in any of its versions. See table.h.
+#pragma once
+
+#include "core/problem.h"
+#include "core/selection.h"
+#include "ffi/frame.h"
+
+namespace jaxconv {
+
+struct DecodedCall {
+  Call call;
+  Selection selection;
+};
+
+DecodedCall decode(Pass pass, int version, const Frame& frame);
+
+}  // namespace jaxconv

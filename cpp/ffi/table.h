@@ -1,0 +1,47 @@
+// Everything that a custom call names: its target, its operands and its attributes.
+//
+// Exported programs hold these names, so a released version never changes. A new one is added
+// instead, and each older one decodes into the same Call.
+//
+//   v1  the bias follows the two operands if `has_bias`, and c if `beta` is not zero
+//   v2  `addends` names what follows; adds `extension` and `insists`
+#pragma once
+
+#include <string_view>
+
+#include "core/request.h"
+
+namespace jaxconv {
+
+inline constexpr int kNewestVersion = 2;  // of the three passes; the other targets are at 1
+
+// An operand that the epilogue adds to the sums.
+struct Addend {
+  std::string_view name;
+  const void* Epilogue::* slot;
+  bool per_channel;         // in the accumulator's type, or else like the result in shape and type
+  std::string_view factor;  // the attribute that scales it, if any
+  bool in_place;            // the result takes its memory, so XLA copies one that is still needed
+};
+
+// In the order in which they follow a pass's two operands.
+inline constexpr Addend kAddends[] = {
+    {"bias", &Epilogue::bias, true, "", false},
+    {"c", &Epilogue::c, false, "beta", true},
+    {"residual", &Epilogue::c, false, "", false},
+};
+
+// Completes a request from a custom call's attributes, or from Python's for the planner.
+template <class Attributes>
+Request with_geometry(Request request, Attributes& attributes, int version) {
+  request.stride = attributes.per_axis("stride");
+  request.dilation = attributes.per_axis("dilation");
+  request.pad = attributes.per_axis("pad");
+  if (version >= 2) request.extension = attributes.per_axis("extension");
+  request.groups = attributes.template get<int64_t>("groups");
+  request.flip = attributes.template get<bool>("flip");
+  request.highest_precision = attributes.template get<bool>("highest_precision");
+  return request;
+}
+
+}  // namespace jaxconv

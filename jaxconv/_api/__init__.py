@@ -1,0 +1,1 @@
+"""The public functions: they check a user's arguments, and describe each pass once."""

@@ -1,0 +1,1 @@
+"""The description of a pass, and the primitives that carry it through transformations."""

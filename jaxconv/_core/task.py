@@ -1,0 +1,157 @@
+"""One pass of one problem, with its shapes and types.
+
+It is built once from the user's arguments. A primitive carries it, each transformation derives its
+own from it, and it is what is planned, timed, routed and encoded.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import lax
+
+from jaxconv._core.epilogue import Epilogue
+from jaxconv._core.problem import Pass, Problem, Shape, accumulator
+
+
+class Operand(NamedTuple):
+    name: str
+    shape: Shape
+    dtype: np.dtype
+    has_batch: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    pass_: Pass
+    problem: Problem
+    dtype: np.dtype
+    epilogue: Epilogue
+    x: Shape
+    w: Shape
+    y: Shape
+
+    @classmethod
+    def of(cls, pass_: Pass, problem: Problem, dtype: np.dtype, a: Shape, b: Shape) -> "Task":
+        """Without an epilogue. `a` and `b` are the shapes of the pass's two operands."""
+        batch = a[: len(a) - problem.rank - 1]
+        inputs = b[-2] * problem.groups if pass_ is Pass.dgrad else a[-1]
+        x, y = (*batch, *problem.input, inputs), (*batch, *problem.output, b[-1])
+        w = (*problem.kernel, inputs // problem.groups, b[-1])
+        return cls(pass_, problem, dtype, Epilogue.plain(dtype), x, w, y)
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return {"x": self.x, "w": self.w, "y": self.y}
+
+    @property
+    def result(self) -> Operand:
+        name = self.pass_.result
+        return Operand(name, self.shapes[name], self.epilogue.dtype, name != "w")
+
+    @functools.cached_property
+    def operands(self) -> tuple[Operand, ...]:
+        """In the order in which the primitive and the custom call take them."""
+        channels = (*self.replicas, self.result.shape[-1])
+        return (
+            *(Operand(n, self.shapes[n], self.dtype, n != "w") for n in self.pass_.operands),
+            *(
+                Operand(each.name, channels, accumulator(self.dtype), False)
+                if each.per_channel
+                else self.result._replace(name=each.name)
+                for each in self.epilogue.addends
+            ),
+        )
+
+    @property
+    def algorithm(self) -> str:
+        return str(getattr(self.problem.algorithms, self.pass_.name))
+
+    @property
+    def replicas(self) -> Shape:
+        return self.x[: self.problem.replica_axes]
+
+    @property
+    def batch_axes(self) -> Shape:
+        return self.x[self.problem.replica_axes : -self.problem.rank - 1]
+
+    @property
+    def is_symbolic(self) -> bool:
+        return not all(isinstance(size, int) for size in self.x)
+
+    @property
+    def is_empty(self) -> bool:
+        return any(isinstance(size, int) and size == 0 for size in (*self.x, *self.w, *self.y))
+
+    def shards(self, devices: int) -> int:
+        """The parts into which the batch is cut for a program's devices."""
+        if self.is_symbolic or 0 in self.batch_axes:
+            return 1
+        return math.gcd(devices, math.prod(self.batch_axes))
+
+    def plain(self, pass_: Pass) -> "Task":
+        """Any pass of the same convolution, without an epilogue."""
+        return dataclasses.replace(self, pass_=pass_, epilogue=Epilogue.plain(self.dtype))
+
+    def with_epilogue(self, epilogue: Epilogue) -> "Task":
+        return dataclasses.replace(self, epilogue=epilogue)
+
+    def unrounded(self, alpha: float = 1.0) -> "Task":
+        """The sums alone, in the accumulator's type."""
+        return self.with_epilogue(Epilogue(accumulator(self.dtype), alpha))
+
+    def with_leading_axes(self, replicas: Shape, batch: Shape) -> "Task":
+        rank = self.problem.rank
+        return dataclasses.replace(
+            self,
+            problem=dataclasses.replace(self.problem, replica_axes=len(replicas)),
+            x=(*replicas, *batch, *self.x[-rank - 1 :]),
+            w=(*replicas, *self.w[-rank - 2 :]),
+            y=(*replicas, *batch, *self.y[-rank - 1 :]),
+        )
+
+    def with_zero_padding(self) -> "Task":
+        problem = self.problem.with_zero_padding()
+        x = (*self.replicas, *self.batch_axes, *problem.input, self.x[-1])
+        return dataclasses.replace(self, problem=problem, x=x)
+
+    @functools.cached_property
+    def geometry(self) -> dict[str, Any]:
+        """The attributes that `with_geometry` reads, in cpp/ffi/table.h."""
+        problem = self.problem.with_zero_padding()
+        return {
+            "stride": problem.stride,
+            "dilation": problem.dilation,
+            "pad": tuple(low for low, _ in problem.pads),
+            "extension": sum(problem.extension, ()),
+            "groups": problem.groups,
+            "flip": problem.flip,
+            "highest_precision": problem.precision == lax.Precision.HIGHEST,
+        }
+
+    @functools.cached_property
+    def request(self) -> dict[str, Any]:
+        """For a planner: one replica, with one batch axis. A symbolic axis counts as 1."""
+        batch = math.prod(size for size in self.batch_axes if isinstance(size, int))
+        shapes = self.with_leading_axes((), (batch,)).with_zero_padding().shapes
+        return {"pass": self.pass_.name, "dtype": self.dtype.name} | shapes | self.geometry
+
+    def __str__(self) -> str:
+        """Stored files hold this text, so it must not change."""
+        problem, epilogue = self.problem, self.epilogue
+        extents = self.shapes | {"stride": problem.stride, "dilation": problem.dilation}
+        words = [self.pass_.name, self.dtype.name]
+        words += [f"{name}={'x'.join(map(str, values))}" for name, values in extents.items()]
+        words += ["pads=" + ",".join(f"{low}:{high}" for low, high in problem.pads)]
+        words += [f"groups={problem.groups}", problem.padding_mode]
+        options = {
+            "flip": problem.flip,
+            "highest": problem.precision == lax.Precision.HIGHEST,
+            "alpha": epilogue.alpha != 1,
+            **{each.factor or each.name: True for each in epilogue.addends},
+            str(epilogue.activation): epilogue.activation,
+            f"to={epilogue.dtype.name}": epilogue.dtype != Epilogue.plain(self.dtype).dtype,
+        }
+        return " ".join([*words, *(word for word, holds in options.items() if holds)])

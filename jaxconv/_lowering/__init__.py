@@ -1,0 +1,1 @@
+"""Decides what runs each pass, and writes that into the program."""

@@ -1,0 +1,111 @@
+"""What our kernels can run on this machine, and why not."""
+
+import functools
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxconv._core.problem import Pass
+from jaxconv._core.task import Task
+from jaxconv._runtime import backends, devices
+from jaxconv._runtime.backend import Backend, Candidate
+
+_TYPES = backends.CPU.module.types
+_MAX_RANK = backends.CPU.module.max_rank
+
+
+class Refusal(NamedTuple):
+    reason: str
+    has_remedy: bool = False  # which the reason names
+
+    def warn(self) -> None:
+        if self.has_remedy:
+            _warn_once(self.reason)
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(f"jaxconv's work on the GPU will run in XLA: {reason}", stacklevel=2)
+
+
+def candidates(task: Task, backend: Backend, device: Any = None) -> list[Candidate]:
+    return backend.candidates(task.request, backend.hardware(device))
+
+
+def eligible(task: Task, backend: Backend, device: Any = None) -> list[Candidate]:
+    """The kernels that can run it, each under its own name."""
+    listed = candidates(task, backend, device)
+    return [each for each in listed if not each.refusal and not each.is_substitute]
+
+
+def planned(task: Task, backend: Backend, device: Any = None, name: str = "auto") -> Candidate:
+    """What the handler runs for that name."""
+    listed = candidates(task, backend, device)
+    named = [each for each in listed if each.is_named(name) and not each.refusal]
+    return min(named, key=lambda each: each.cycles)
+
+
+def type_refusal(dtype: np.dtype, rank: int) -> Refusal | None:
+    if dtype.name not in _TYPES:
+        return Refusal(f"jaxconv has no kernels for {dtype}")
+    if rank > _MAX_RANK:
+        return Refusal(f"jaxconv has no kernels for a spatial rank above {_MAX_RANK}")
+    return None
+
+
+def platform_refusal(platform: str) -> Refusal | None:
+    if backend := backends.for_platform(platform):
+        reason = backend.refusal()
+        return Refusal(reason, has_remedy=True) if reason else None
+    if platform == "cuda":
+        reason = "jaxconv was built without CUDA; reinstall it on Linux with JAXCONV_CUDA=ON"
+        return Refusal(reason, has_remedy=True)
+    return Refusal("jaxconv has kernels only for CPUs and CUDA")
+
+
+def refusal(platform: str, task: Task) -> Refusal | None:
+    return type_refusal(task.dtype, task.problem.rank) or platform_refusal(platform)
+
+
+def serving(platform: str) -> Backend | None:
+    """For a trace, which does not know its platform yet. None stands for lax."""
+    refused = platform_refusal(platform)
+    if refused and devices.gpus():
+        refused.warn()
+    return None if refused else backends.for_platform(platform)
+
+
+def wanted(platform: str, task: Task) -> str:
+    """The user's algorithm. One name for all passes keeps its variant in those that have it."""
+    name, backend = task.algorithm, backends.for_platform(platform)
+    if "/" not in name or len(set(task.problem.algorithms)) > 1:
+        return name
+    if backend is None or refusal(platform, task):
+        return name
+    having = [
+        pass_
+        for pass_ in Pass
+        if any(each.is_named(name) for each in candidates(task.plain(pass_), backend))
+    ]
+    return name.partition("/")[0] if having and task.pass_ not in having else name
+
+
+def check_algorithm(platforms: Sequence[str], task: Task, name: str) -> None:
+    """Raises unless the algorithm that the user insists on runs on one of the platforms."""
+    if name in ("auto", "xla"):
+        return
+    reports = []
+    for platform in platforms:
+        backend, refused = backends.for_platform(platform), refusal(platform, task)
+        reason, others = refused.reason if refused else "", []
+        if backend and not refused and name != "native":
+            listed = candidates(task, backend)
+            reasons = [each.refusal for each in listed if each.is_named(name)]
+            reason = min(reasons, key=len, default="there is no such kernel")
+            others = list(dict.fromkeys(each.algorithm for each in listed if not each.refusal))
+        if not reason:
+            return
+        reports.append(f"On {platform}, {reason}; these can: {', '.join([*others, 'xla'])}.")
+    raise ValueError(f"algorithm={name!r} cannot run this {task.pass_.name}. {' '.join(reports)}")

@@ -1,0 +1,28 @@
+"""What `route` answers."""
+
+import dataclasses
+import enum
+
+from jaxconv._runtime.backend import Backend
+
+
+class Purpose(enum.Enum):
+    compile = enum.auto()  # a program for this process: it may measure
+    export = enum.auto()  # one that may run on another machine, where a winner could be slow
+    inspect = enum.auto()  # nothing will run: no measuring, and no word to other processes
+
+
+class Basis(enum.Enum):
+    uncovered = enum.auto()  # our kernels cannot run it here
+    asked = enum.auto()
+    measured = enum.auto()
+    agreed = enum.auto()  # with the other processes of a distributed job
+    planned = enum.auto()  # by the cost model
+
+
+@dataclasses.dataclass(frozen=True)
+class Route:
+    backend: Backend | None  # None if it is uncovered
+    algorithm: str  # "xla", the name of a kernel, or "auto" for the planner's choice
+    basis: Basis
+    reason: str = ""  # for a planned route, why nothing was measured; empty on the CPU

@@ -1,0 +1,19 @@
+"""A task whose route is settled, as a function of its operands."""
+
+import functools
+from collections.abc import Callable
+
+from jax import Array
+
+from jaxconv._core.task import Task
+from jaxconv._lowering import custom_call, padding_modes, xla
+from jaxconv._lowering.decision import Route
+
+
+def function(task: Task, route: Route, devices: int = 1) -> Callable[..., Array]:
+    run: Callable[..., Array] = xla.run
+    if route.algorithm != "xla":
+        run = functools.partial(custom_call.run, route, devices)
+    if task.problem.padding_mode != "zeros":
+        run = functools.partial(padding_modes.run, run)
+    return functools.partial(run, task)

@@ -1,0 +1,62 @@
+"""The kernels pad with zeros only. For another mode, x is extended first and dx is folded back."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxconv._core.problem import Pads, Pass
+from jaxconv._core.task import Task
+
+_NUMPY_MODES = {"circular": "wrap", "reflect": "reflect", "replicate": "edge"}
+
+
+def run(run_with_zeros: Callable[..., Array], task: Task, *operands: Array) -> Array:
+    a, b, *addends = operands
+    problem, extended = task.problem, task.with_zero_padding()
+    widths = extended.problem.extension
+    if task.pass_ is not Pass.dgrad:
+        return run_with_zeros(extended, _extend(a, widths, problem.padding_mode), b, *addends)
+
+    sums = run_with_zeros(extended.unrounded(), a, b)
+    for index, (size, pair) in enumerate(zip(problem.input, widths, strict=True)):
+        if any(pair):
+            axis = sums.ndim - 1 - problem.rank + index
+            sums = _FOLDS[problem.padding_mode](sums, axis, pair[0], size)
+    return task.epilogue.apply(sums, addends)
+
+
+def _extend(x: Array, widths: Pads, mode: str) -> Array:
+    batch = [(0, 0)] * (x.ndim - len(widths) - 1)
+    return jnp.pad(x, [*batch, *widths, (0, 0)], _NUMPY_MODES[mode])
+
+
+# Each fold is the transpose of `_extend` along one axis. None scatters, which is not deterministic.
+
+
+def _padded(x: Array, axis: int, low: int, high: int) -> Array:
+    config = [(low, high, 0) if each == axis else (0, 0, 0) for each in range(x.ndim)]
+    return lax.pad(x, x.dtype.type(0), config)
+
+
+def _fold_circular(x: Array, axis: int, low: int, size: int) -> Array:
+    before = -low % size
+    x = _padded(x, axis, before, -(before + x.shape[axis]) % size)
+    periods = x.reshape(*x.shape[:axis], x.shape[axis] // size, size, *x.shape[axis + 1 :])
+    return periods.sum(axis, dtype=x.dtype)
+
+
+def _fold_reflect(x: Array, axis: int, low: int, size: int) -> Array:
+    if size <= 2:
+        return _fold_circular(x, axis, low, size)
+    forwards, backwards = jnp.split(_fold_circular(x, axis, low, 2 * size - 2), [size], axis)
+    return forwards + _padded(jnp.flip(backwards, axis), axis, 1, 1)
+
+
+def _fold_replicate(x: Array, axis: int, low: int, size: int) -> Array:
+    before, inside, after = jnp.split(x, [low, low + size], axis)
+    first, last = (edge.sum(axis, dtype=x.dtype, keepdims=True) for edge in (before, after))
+    return inside + _padded(first, axis, 0, size - 1) + _padded(last, axis, size - 1, 0)
+
+
+_FOLDS = {"circular": _fold_circular, "reflect": _fold_reflect, "replicate": _fold_replicate}

@@ -1,0 +1,106 @@
+"""Decides what runs a task. Lowering, `explain` and `autotune` all go through `route`."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxconv._core.task import Task
+from jaxconv._lowering import coverage
+from jaxconv._lowering.decision import Basis, Purpose, Route
+from jaxconv._lowering.trials import agreement, first_compile, winners
+from jaxconv._runtime import backends
+from jaxconv._runtime.backend import Backend
+
+# Without a measurement, a rerouted call leaves XLA only for a layer of this many groups or more,
+# where XLA is far from the roofline, and only if we expect to be within this factor of it.
+_CLEAR_WIN_GROUPS = 8
+_CLEAR_WIN_ROOFLINES = 2.5
+
+
+def route(
+    task: Task, platform: str, purpose: Purpose, devices: int = 1, device: Any = None
+) -> Route:
+    """`devices` counts those of the program, and `device` is the one to plan for, if that is known.
+
+    Raises ValueError if the algorithm that the user insists on cannot run.
+    """
+    backend, wanted = backends.for_platform(platform), coverage.wanted(platform, task)
+    coverage.check_algorithm([platform], task, wanted)
+    if refusal := coverage.refusal(platform, task):
+        if wanted != "xla" and purpose is not Purpose.inspect:
+            refusal.warn()
+        return Route(None, "xla", Basis.uncovered, f"{refusal.reason}, so it goes to lax")
+    assert backend is not None
+    if wanted not in ("auto", "native"):
+        remark = "" if wanted == task.algorithm else ", and this pass has no such variant"
+        return Route(backend, wanted, Basis.asked, f"it was asked for{remark}")
+    if task.is_empty:
+        return Route(backend, "auto", Basis.planned)
+    if purpose is Purpose.export or task.is_symbolic:
+        return _unmeasured(task, backend, device, "an exported program is not measured")
+
+    task = winners.as_timed(task, backend, devices)
+    if winners.note(task):  # for autotune, which does its own measuring
+        purpose = Purpose.inspect
+    if not backend.is_cuda or not jax.distributed.is_initialized():
+        return _own_route(task, backend, device, purpose)
+
+    question = f"{backend.describe(device)}/{task}/{wanted}/{task.problem.rerouted}"
+    answer = agreement.look_up(question)
+    if answer is None:
+        own = _own_route(task, backend, device, purpose)
+        if purpose is Purpose.inspect:
+            return own
+        answer = agreement.propose(question, own.algorithm)
+        if answer == own.algorithm:
+            return own
+    return Route(backend, answer, Basis.agreed, "the processes of this job agreed on it")
+
+
+def _own_route(task: Task, backend: Backend, device: Any, purpose: Purpose) -> Route:
+    winner = winners.stored(task, backend, device)
+    if winner is None and backend.is_cuda:
+        try:
+            first_compile.check_possible(task, backend)
+            if purpose is Purpose.inspect:
+                return _unmeasured(
+                    task, backend, device, "it will be timed beside XLA when it is first compiled"
+                )
+            winner = first_compile.measure(task, backend, device)
+        except first_compile.CannotMeasureError as error:
+            return _unmeasured(task, backend, device, f"it is not measured, since {error}")
+    if winner is None:
+        return Route(backend, "auto", Basis.planned)
+
+    fastest = "autotune measured it to be the fastest"
+    if winner.algorithm != "xla" or task.algorithm == "auto":
+        reason = f"{fastest}, at {1e6 * winner.seconds:.0f} us"
+        return Route(backend, winner.algorithm, Basis.measured, reason)
+    if winner.native is None:
+        raise ValueError(
+            f"algorithm='native' cannot run {task}: every kernel that was tried gave a wrong "
+            "result here. Run `python -m jaxconv check`"
+        )
+    return Route(backend, winner.native, Basis.measured, f"{fastest} of our own")
+
+
+def _unmeasured(task: Task, backend: Backend, device: Any, why: str) -> Route:
+    planned = Route(backend, "auto", Basis.planned)
+    if not backend.is_cuda:
+        return planned
+    if _is_clear_win(task, backend, device):
+        return dataclasses.replace(planned, reason=f"{why}; a rerouted lax call runs it too")
+    algorithm = "xla" if task.problem.rerouted and task.algorithm == "auto" else "auto"
+    reason = f"{why}; unmeasured, a rerouted lax call stays in XLA"
+    return dataclasses.replace(planned, algorithm=algorithm, reason=reason)
+
+
+def _is_clear_win(task: Task, backend: Backend, device: Any) -> bool:
+    if task.dtype == np.int8:  # XLA has no such convolution on a GPU
+        return True
+    if task.problem.groups < _CLEAR_WIN_GROUPS:
+        return False
+    roofline = backend.module.roofline_cycles(task.request, *backend.hardware(device))
+    return bool(coverage.planned(task, backend, device).cycles <= _CLEAR_WIN_ROOFLINES * roofline)

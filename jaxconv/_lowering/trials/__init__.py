@@ -1,0 +1,1 @@
+"""Measured choices of algorithm: the trial of a pass, and which winner belongs to it."""

@@ -1,0 +1,131 @@
+"""The three passes in lax, for `algorithm="xla"` and for what our kernels do not cover.
+
+lax.conv_general_dilated gives wrong values for some negative paddings, so crops are done apart.
+"""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.lax import conv_general_dilated  # a user may put ours in its place
+
+from jaxconv._core.epilogue import Epilogue
+from jaxconv._core.problem import Pass, Problem, accumulator, window
+from jaxconv._core.task import Task
+
+
+def run(task: Task, *operands: Array) -> Array:
+    a, b, *addends = operands
+    dtype = a.dtype if task.epilogue == Epilogue(a.dtype) else accumulator(a.dtype)
+    single = task.with_leading_axes((), task.batch_axes)
+    sums: Callable[..., Array] = functools.partial(_sums, single, dtype)
+    for _ in task.replicas:
+        sums = jax.vmap(sums)
+    return task.epilogue.apply(sums(a, b), addends)
+
+
+def _sums(task: Task, dtype: np.dtype, a: Array, b: Array) -> Array:
+    pass_, problem = task.pass_, task.problem
+    if task.is_empty:
+        return jnp.zeros(task.result.shape, dtype)
+    if not jnp.issubdtype(dtype, jnp.inexact):  # cuDNN's int8 has rules of its own
+        a, b = a.astype(dtype), b.astype(dtype)
+
+    def one_batch_axis(image: Array) -> Array:
+        return image.reshape(-1, *image.shape[-problem.rank - 1 :])
+
+    convolve = functools.partial(
+        conv_general_dilated, precision=problem.precision, preferred_element_type=dtype
+    )
+    b = one_batch_axis(b) if pass_ is Pass.wgrad else b
+    result = _PASSES[pass_](convolve, problem, one_batch_axis(a), b)
+    return result.reshape(task.result.shape)
+
+
+def _specs(rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """lax's dimension numbers of an image and a filter that have their channels last."""
+    return (0, rank + 1, *range(1, rank + 1)), (rank + 1, rank, *range(rank))
+
+
+def _exchanged(spec: tuple[int, ...]) -> tuple[int, ...]:
+    return spec[1], spec[0], *spec[2:]
+
+
+def _reversed(w: Array, flip: bool) -> Array:
+    return jnp.flip(w, tuple(range(w.ndim - 2))) if flip else w
+
+
+def _reach(problem: Problem) -> list[tuple[int, int]]:
+    """The padding of x that ends exactly where the last window does."""
+    windows = map(window, problem.kernel, problem.dilation)
+    axes = zip(problem.input, problem.output, windows, problem.stride, problem.pads, strict=True)
+    return [(low, (n - 1) * step + extent - size - low) for size, n, extent, step, (low, _) in axes]
+
+
+def _resized(image: Array, changes: list[tuple[int, int]]) -> Array:
+    config = [(0, 0, 0), *((low, high, 0) for low, high in changes), (0, 0, 0)]
+    return lax.pad(image, image.dtype.type(0), config)
+
+
+def _fprop(convolve: Callable[..., Array], problem: Problem, x: Array, w: Array) -> Array:
+    pads = _reach(problem)
+    # A tail shorter than the stride starts no window, so it needs no crop.
+    if any(lo < 0 or hi <= -step for (lo, hi), step in zip(pads, problem.stride, strict=True)):
+        x, pads = _resized(x, pads), [(0, 0)] * problem.rank
+    image, kernel = _specs(problem.rank)
+    return convolve(
+        x,
+        _reversed(w, problem.flip),
+        problem.stride,
+        [(low, max(high, 0)) for low, high in pads],
+        rhs_dilation=problem.dilation,
+        dimension_numbers=lax.ConvDimensionNumbers(image, kernel, image),
+        feature_group_count=problem.groups,
+    )
+
+
+def _dgrad(convolve: Callable[..., Array], problem: Problem, dy: Array, w: Array) -> Array:
+    windows = map(window, problem.kernel, problem.dilation)
+    pads = [(n - 1 - lo, n - 1 - hi) for n, (lo, hi) in zip(windows, _reach(problem), strict=True)]
+    image, kernel = _specs(problem.rank)
+    # This is the form that JAX derives, which XLA hands to cuDNN with no copy of its own.
+    *taps, inputs, outputs = w.shape
+    w = w.reshape(*taps, inputs, problem.groups, outputs // problem.groups).swapaxes(-2, -3)
+    dx = convolve(
+        dy,
+        _reversed(w.reshape(*taps, problem.groups * inputs, -1), not problem.flip),
+        (1,) * problem.rank,
+        [(max(low, 0), max(high, 0)) for low, high in pads],
+        lhs_dilation=problem.stride,
+        rhs_dilation=problem.dilation,
+        dimension_numbers=lax.ConvDimensionNumbers(image, _exchanged(kernel), image),
+        feature_group_count=problem.groups,
+    )
+    return _resized(dx, [(min(low, 0), min(high, 0)) for low, high in pads])
+
+
+def _wgrad(convolve: Callable[..., Array], problem: Problem, x: Array, dy: Array) -> Array:
+    pads = _reach(problem)
+    if any(min(pair) < 0 for pair in pads):
+        x, pads = _resized(x, pads), [(0, 0)] * problem.rank
+    image, kernel = map(_exchanged, _specs(problem.rank))
+    dw = convolve(
+        x,
+        dy,
+        problem.dilation,
+        pads,
+        rhs_dilation=problem.stride,
+        dimension_numbers=lax.ConvDimensionNumbers(image, image, kernel),
+        batch_group_count=problem.groups,
+    )
+    return _reversed(dw, problem.flip)
+
+
+_PASSES: dict[Pass, Callable[..., Array]] = {
+    Pass.fprop: _fprop,
+    Pass.dgrad: _dgrad,
+    Pass.wgrad: _wgrad,
+}

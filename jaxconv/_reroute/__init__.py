@@ -1,0 +1,1 @@
+"""Sends the convolutions of code that was written for lax to our primitives."""

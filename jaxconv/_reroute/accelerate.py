@@ -1,0 +1,54 @@
+"""`accelerate`: reroutes the lax convolutions of one function."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+from jax import Array
+
+from jaxconv._compat import Tracer, is_tracing, jaxpr_as_fun
+from jaxconv._reroute import switch
+from jaxconv._reroute.nnx_state import carrying_state
+from jaxconv._reroute.rewrite import rerouted
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+
+def accelerate(fn: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """Returns `fn` with its lax convolutions running on jaxconv's kernels.
+
+    Its arguments and results may be anything. It composes with `jit`, `grad` and `vmap` on either
+    side. Inside one of those `fn` is traced, and so cannot branch on values that it computes.
+
+    Example:
+        >>> accelerate(jnp.convolve)(jnp.ones(3), jnp.ones(2)).tolist()
+        [1.0, 2.0, 2.0, 1.0]
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be callable, got {fn!r:.80}")
+
+    # `updated=()`: copying a module's attributes onto the wrapper would only confuse.
+    @functools.wraps(fn, updated=())
+    def accelerated(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        if not is_tracing():  # whatever fn runs is lowered before it returns
+            with switch.rerouting():
+                return fn(*args, **kwargs)
+        return carrying_state(_run_rerouted, fn, args, kwargs)
+
+    return accelerated
+
+
+def _run_rerouted(thunk: Callable[[], Any]) -> Any:
+    traced = object()  # stands for a tracer, which must not outlive its trace
+    skeletons = []
+
+    def traced_leaves() -> list[Array]:
+        leaves, tree = jax.tree.flatten(thunk())
+        skeletons.append((tree, [traced if isinstance(x, Tracer) else x for x in leaves]))
+        return [leaf for leaf in leaves if isinstance(leaf, Tracer)]
+
+    values = iter(jaxpr_as_fun(rerouted(jax.make_jaxpr(traced_leaves)()))())
+    ((tree, leaves),) = skeletons
+    return jax.tree.unflatten(tree, [next(values) if leaf is traced else leaf for leaf in leaves])

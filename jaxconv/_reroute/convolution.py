@@ -1,0 +1,106 @@
+"""One use of lax's convolution primitive, as the pass of ours that it is."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxconv._api import passes
+from jaxconv._api.arrays import inverse, permuted
+from jaxconv._api.input_dilation import dilated_conv
+from jaxconv._core import sharding
+from jaxconv._core.problem import Pass, Shape, window
+from jaxconv._lowering import coverage
+
+
+def refusal(lhs: Any, result: Any) -> str | None:
+    """Why a convolution of these abstract values stays as lax has it."""
+    if jnp.issubdtype(lhs.dtype, jnp.integer) != jnp.issubdtype(result.dtype, jnp.integer):
+        return f"jaxconv does not sum {lhs.dtype} in {result.dtype}"
+    refused = coverage.type_refusal(lhs.dtype, lhs.ndim - 2)
+    return refused.reason if refused else None
+
+
+def convolve(x: Array, w: Array, **params: Any) -> Array:
+    """It takes the operands and the parameters of `lax.conv_general_dilated_p`."""
+    primitive = lax.conv_general_dilated_p
+    x, w = sharding.vary_alike([x, w])
+    result, _ = primitive.abstract_eval(jax.typeof(x), jax.typeof(w), **params)
+    if refusal(x, result):
+        return primitive.bind(x, w, **params)
+
+    if any(0 in array.shape for array in (x, w, result)):
+        y = jnp.zeros(result.shape, result.dtype)
+        if varying := result.manual_axis_type.varying:
+            y = lax.pcast(y, tuple(varying), to="varying")
+    else:
+        y = _convolve(x, w, result.shape, result.dtype, params)
+    if jax.typeof(y).sharding.spec != result.sharding.spec:
+        y = jax.sharding.reshard(y, result.sharding)
+    return y
+
+
+def _convolve(lhs: Array, rhs: Array, shape: Shape, dtype: Any, params: dict[str, Any]) -> Array:
+    lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
+    options = {
+        "precision": params["precision"] or "default",
+        "out_dtype": dtype,
+        "algorithm": "auto",
+        "rerouted": True,
+    }
+    batch_groups = params["batch_group_count"]
+    outputs = permuted(shape, out_spec[2:])
+
+    def channels_last(spec: Sequence[int]) -> tuple[int, ...]:
+        return spec[0], *spec[2:], spec[1]
+
+    # JAX writes a filter's gradient as a convolution with dy, with batch and features exchanged.
+    kernel = permuted(rhs.shape, rhs_spec[2:])
+    if (
+        lhs_spec[1] < lhs_spec[0]
+        and math.prod(kernel) >= math.prod(outputs)
+        and params["feature_group_count"] == math.prod(params["lhs_dilation"]) == 1
+    ):
+        x = lhs.transpose(lhs_spec[1], *lhs_spec[2:], lhs_spec[0])
+        dy = rhs.transpose(rhs_spec[1], *rhs_spec[2:], rhs_spec[0])
+        order = (*out_spec[2:], *out_spec[:2])
+        return _as_wgrad(x, dy, permuted(shape, order), params, options).transpose(inverse(order))
+
+    x = lhs.transpose(channels_last(lhs_spec))
+    if batch_groups > 1:  # they become groups of channels
+        x = jnp.moveaxis(x.reshape(batch_groups, -1, *x.shape[1:]), 0, -2)
+        x = x.reshape(*x.shape[:-2], -1)
+    y = dilated_conv(
+        x,
+        rhs.transpose(*rhs_spec[2:], rhs_spec[1], rhs_spec[0]),
+        None,
+        None,
+        input_dilation=params["lhs_dilation"],
+        stride=params["window_strides"],
+        padding=params["padding"],
+        dilation=params["rhs_dilation"],
+        groups=params["feature_group_count"] * batch_groups,
+        activation=None,
+        forward_mode=True,
+        **options,
+    )
+    return y.transpose(inverse(channels_last(out_spec)))
+
+
+def _as_wgrad(
+    x: Array, dy: Array, w_shape: Shape, params: dict[str, Any], options: dict[str, Any]
+) -> Array:
+    stride, dilation = params["rhs_dilation"], params["window_strides"]
+    spans = zip(map(window, dy.shape[1:-1], stride), map(window, w_shape, dilation), strict=True)
+    pads = [
+        (low, sum(span) - 1 - size - low)
+        for span, size, (low, _) in zip(spans, x.shape[1:-1], params["padding"], strict=True)
+    ]
+    return passes.run(
+        x, dy, None, pass_=Pass.wgrad, x_shape=x.shape, w_shape=w_shape, alpha=1.0, beta=0.0,
+        stride=stride, padding=pads, dilation=dilation, groups=params["batch_group_count"],
+        padding_mode="zeros", flip=False, layout="channels_last", **options,
+    )  # fmt: skip

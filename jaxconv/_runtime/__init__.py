@@ -1,0 +1,1 @@
+"""What this process has: extension modules, devices, clocks and stored winners."""

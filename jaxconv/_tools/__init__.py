@@ -1,0 +1,1 @@
+"""`explain`, `autotune` and the command line."""

@@ -1,0 +1,133 @@
+"""`autotune`: finds a function's convolutions, and keeps the fastest sound way to run each pass."""
+
+import dataclasses
+import inspect
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxconv._compat import Tracer
+from jaxconv._core.problem import Pass
+from jaxconv._core.task import Task
+from jaxconv._lowering import coverage
+from jaxconv._lowering.trials import trial, winners
+from jaxconv._runtime import backends, devices, store
+from jaxconv._runtime.backend import Backend
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuned:
+    """The winner for one pass. If it was known already, `seconds` holds only its own time."""
+
+    problem: str
+    algorithm: str
+    seconds: dict[str, float]  # of one call, by candidate
+    dropped: dict[str, str]  # candidates that failed or broke a numerical promise, and how
+
+    def __str__(self) -> str:
+        return f"{self.problem}: {self.algorithm}, {1e6 * self.seconds[self.algorithm]:.0f} us"
+
+
+def autotune(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Tuned]:
+    """Times every algorithm, and XLA, on each pass of each convolution in `fn(*args, **kwargs)`.
+
+    `fn` is only traced, so arrays may be `jax.ShapeDtypeStruct`s. From then on `algorithm="auto"`
+    runs the winners, in this process and, through a file in the cache folder, in later ones. That
+    can change the rounding of results. Passes that have a winner are not timed again, but
+    `retune` times them all.
+
+    Example:
+        >>> tuned = autotune(conv, jnp.ones((2, 16, 8)), jnp.ones((5, 8, 8)))
+        >>> [each.problem.split()[0] for each in tuned]
+        ['fprop', 'dgrad', 'wgrad']
+    """
+    return _autotune(fn, args, kwargs, again=False)
+
+
+def retune(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Tuned]:
+    """As `autotune`, but it times every pass again, and replaces the winners that it had."""
+    return _autotune(fn, args, kwargs, again=True)
+
+
+def _autotune(fn: Any, args: Any, kwargs: Any, again: bool) -> list[Tuned]:
+    if not callable(fn):
+        raise TypeError(f"fn must be callable, got {fn!r:.80}")
+    tasks, device = _find_tasks(fn, args, kwargs)
+    backend = backends.for_device(device)
+    if not tasks or backend is None:
+        warnings.warn(
+            "autotune found nothing to tune: fn has no convolution of jaxconv's with "
+            "algorithm='auto' or 'native' that its kernels cover. For lax's, pass "
+            "jaxconv.accelerate(fn)",
+            stacklevel=3,
+        )
+        return []
+
+    results = []
+    known = {task: None if again else winners.stored(task, backend, device) for task in tasks}
+    try:
+        for done, (task, winner) in enumerate(known.items()):
+            if winner:
+                results.append(
+                    Tuned(str(task), winner.algorithm, {winner.algorithm: winner.seconds}, {})
+                )
+            else:
+                _show_progress(done, len(tasks))
+                results.append(_tune(task, backend, device))
+    finally:
+        if not all(known.values()):
+            _show_progress(len(results), len(tasks), end="\n")
+        jax.clear_caches()  # or functions that have run already would keep their algorithms
+    return results
+
+
+def _find_tasks(fn: Any, args: Any, kwargs: Any) -> tuple[list[Task], Any]:
+    """Lowers the call, since only then have all transformations had their say."""
+    if inspect.ismethod(fn):  # so that a module's state is traced as a copy
+        fn, args = fn.__func__, (fn.__self__, *args)
+    leaves, tree = jax.tree.flatten((fn, args, kwargs))
+    if any(isinstance(leaf, Tracer) for leaf in leaves):
+        raise TypeError("autotune runs and times kernels, so call it outside jit, grad and vmap")
+    array_types = jax.Array | np.ndarray | jax.ShapeDtypeStruct
+    arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, array_types)}
+
+    def call(arrays: dict[int, Any]) -> list[Any]:
+        filled = [arrays.get(i, leaf) for i, leaf in enumerate(leaves)]
+        function, positional, named = jax.tree.unflatten(tree, filled)
+        # A training step may return nothing, and change its arguments instead.
+        outputs = jax.tree.leaves((function(*positional, **named), function, positional, named))
+        return [each for each in outputs if isinstance(each, Tracer)]
+
+    with winners.noting_tasks() as found:
+        jax.jit(call).lower(arrays)
+    tasks = {
+        str(each): each
+        for task in found
+        for each in (task if pass_ is task.pass_ else task.plain(pass_) for pass_ in Pass)
+        if each.pass_ is task.pass_ or task.dtype != np.int8  # which has no gradients
+    }
+    placed = (each for each in arrays.values() if getattr(each, "committed", False))
+    return list(tasks.values()), devices.device_of(next(placed, None))
+
+
+def _tune(task: Task, backend: Backend, device: Any) -> Tuned:
+    # What "auto" leaves out is less exact than it promises, but for wgmma, which is checked here.
+    eligible = coverage.eligible(task, backend, device)
+    names = [each.full_name for each in eligible if each.automatic or each.algorithm == "wgmma"]
+    outcome = trial.run(task, backend, device, [*names, "xla"], judge="direct")
+    outcome.warn_of_dropped(task)
+    if not outcome.seconds:
+        raise RuntimeError(f"no algorithm gave a sound result for {task}: {outcome.dropped}")
+    winner = outcome.winner(coverage.planned(task, backend, device).full_name)
+    store.remember(winners.key(task, backend, device), winner)
+    return Tuned(str(task), winner.algorithm, outcome.seconds, outcome.dropped)
+
+
+def _show_progress(done: int, total: int, end: str = "") -> None:
+    bar = "#" * (30 * done // total)
+    line = f"\rjaxconv.autotune [{bar:<30}] {done}/{total} passes"
+    print(line, end=end, file=sys.stderr, flush=True)

@@ -1,0 +1,153 @@
+"""The `bench` command."""
+
+import argparse
+import importlib.util
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import jax
+
+from jaxconv._api.arguments import ALGORITHMS, KERNELS
+from jaxconv._lowering.trials.trial import first_line
+from jaxconv._runtime import store
+from jaxconv._tools.bench import chart, layers, report
+from jaxconv._tools.bench.contenders import PEERS, tune
+from jaxconv._tools.bench.measure import measure
+from jaxconv._tools.bench.timers import Timer
+
+# glibc must keep large blocks, or page faults swamp the memory-bound layers. It reads these when a
+# process starts.
+_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(2**32), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "names",
+        nargs="*",
+        help="layers, families, or problems as `explain` writes them (default: all)",
+    )
+    parser.add_argument(
+        "--dtype", default="float32", choices=["float32", "bfloat16", "float16", "float64"]
+    )
+    parser.add_argument(
+        "--peers", nargs="*", choices=list(PEERS), help="default: jax, and torch if it is installed"
+    )
+    parser.add_argument("--algorithm", default="auto", choices=ALGORITHMS)
+    parser.add_argument("--autotune", action="store_true", help="tune each layer first")
+    parser.add_argument(
+        "--candidates",
+        nargs="+",
+        default=[],
+        choices=KERNELS,
+        metavar="ALGORITHM",
+        help="also time 'native', and every kernel of these algorithms",
+    )
+    parser.add_argument("--rounds", type=int, default=5, help="turns per contender (default: 5)")
+    parser.add_argument("--csv", type=Path, default=layers.DEFAULT_FILE, help="your own layers")
+    parser.add_argument("--json", type=Path, help="also write the results to this file")
+    parser.add_argument("--chart", type=Path, help="also draw them, to an .svg or .png file")
+
+
+def _torch_is_usable() -> bool:
+    if not importlib.util.find_spec("torch"):
+        return False
+    import torch
+
+    backend = jax.default_backend()
+    return backend == "cpu" or (backend == "gpu" and torch.cuda.is_available())
+
+
+def _peers(wanted: list[str] | None) -> list[str]:
+    if wanted is None:
+        return ["jax", "torch"] if _torch_is_usable() else ["jax"]
+    if "torch" in wanted and not _torch_is_usable():
+        raise ValueError("--peers torch needs a PyTorch that runs on the device that JAX uses")
+    return list(dict.fromkeys(wanted))
+
+
+def _selected(path: Path, names: list[str]) -> list[layers.Layer]:
+    listed = layers.read(path, gpu=jax.default_backend() == "gpu")
+    known = dict.fromkeys([each.family for each in listed] + [each.name for each in listed])
+    if not listed:
+        raise ValueError(f"{path} lists no layers")
+    problems = [name for name in names if name not in known and name[:1].isdigit()]
+    if unknown := [name for name in names if name not in (*known, *problems)]:
+        raise ValueError(
+            f"no layer or family is named {unknown[0]!r}; there are: {', '.join(known)}"
+        )
+    chosen = [each for each in listed if not names or each.name in names or each.family in names]
+    return chosen + list(map(layers.Layer.of_problem, problems))
+
+
+def _check_chart(path: Path, peers: list[str]) -> None:
+    if path.suffix not in (".svg", ".png"):
+        raise ValueError(f"--chart must end in .svg or .png, got {path}")
+    if not peers:
+        raise ValueError("--chart draws speed-ups, so it needs a peer")
+    if not importlib.util.find_spec("matplotlib"):
+        raise ValueError("--chart needs `pip install matplotlib`")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if sys.platform == "linux" and not _MALLOC.keys() <= os.environ.keys():
+        os.execve(sys.executable, sys.orig_argv, _MALLOC | dict(os.environ))
+    # The user's winners neither change the figures nor gain any.
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ[store.PATH_VARIABLE] = str(Path(folder, "autotune.json"))
+        _run(arguments)
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    if arguments.autotune and arguments.algorithm != "auto":
+        raise ValueError("--autotune chooses the algorithm, so it cannot go with --algorithm")
+    if arguments.rounds < 1:
+        raise ValueError(f"--rounds must be at least 1, got {arguments.rounds}")
+    for option, path in (("--json", arguments.json), ("--chart", arguments.chart)):
+        if path and (path.is_dir() or not path.parent.is_dir()):
+            raise ValueError(f"{option} must name a file in a folder that exists, got {path}")
+    if arguments.dtype == "float64":
+        jax.config.update("jax_enable_x64", True)
+    selected = _selected(arguments.csv, arguments.names)
+    peers = _peers(arguments.peers)
+    if arguments.chart:
+        _check_chart(arguments.chart, peers)
+
+    timer = Timer()
+    described = report.setup(arguments.dtype, peers, timer)
+    print(report.header(described, peers), flush=True)
+    results, failures = [], {}
+    for number, layer in enumerate(selected, 1):
+        end = "\r" if sys.stderr.isatty() else "\n"
+        print(f"[{number}/{len(selected)}] {layer.name}", end=end, file=sys.stderr, flush=True)
+        try:
+            if arguments.autotune:
+                tune(layer, arguments.dtype)
+            results.append(
+                measure(
+                    layer,
+                    arguments.dtype,
+                    peers,
+                    arguments.algorithm,
+                    arguments.rounds,
+                    timer,
+                    arguments.candidates,
+                )
+            )
+            print(report.row(results[-1], peers), flush=True)
+            if faults := results[-1].faults:
+                failures[layer.name] = "; ".join(faults)
+        except (RuntimeError, ValueError) as error:
+            failures[layer.name] = first_line(error)
+            print(f"{layer.name:<19}failed: {failures[layer.name]}", flush=True)
+        if arguments.json:  # after each layer, so that an interrupted run leaves its results
+            document = report.as_json(described, results, failures, peers)
+            arguments.json.write_text(json.dumps(document, indent=1) + "\n")
+    if peers and results:
+        print(f"\n{report.summary(report.means(results, peers))}")
+    if arguments.chart and results:
+        chart.draw(arguments.chart, described, results)
+    if failures:
+        sys.exit("\n".join(f"error: {name}: {cause}" for name, cause in failures.items()))

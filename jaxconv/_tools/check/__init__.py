@@ -1,0 +1,1 @@
+"""`python -m jaxconv check`: is this machine sound?"""

@@ -1,0 +1,77 @@
+"""Checks subjects on each kind of device, and prints a line of JSON as each row changes.
+
+It has a process of its own, so a kernel that crashes or hangs still leaves its last line.
+"""
+
+import argparse
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxconv._api.arguments import KERNELS
+from jaxconv._lowering import coverage
+from jaxconv._runtime import backends, devices
+from jaxconv._tools.check import calls
+
+SUBJECTS = (*KERNELS, "masks", "clock")
+
+
+def check(
+    subject: str, device: Any, types: Sequence[str] = calls.TYPES, problems: Sequence[str] = ()
+) -> None:
+    backend = backends.for_device(device)
+    checked = 0
+
+    def report(status: str, detail: str = "") -> None:
+        row = {
+            "device": backend.describe(device) if backend else device.device_kind,
+            "checked": checked,
+        }
+        print(json.dumps(row | {"status": status, "detail": detail}), flush=True)
+
+    if refusal := coverage.platform_refusal(devices.platform(device)):
+        return report("UNSERVED", refusal.reason)
+    report("running")
+    if subject == "clock":
+        waits = calls.clock_waits(device)
+        checked = int(bool(waits))
+        return report("absent" if waits is None else "ok" if waits else "WRONG")
+
+    for batch in (
+        calls.masks(device)
+        if subject == "masks"
+        else calls.convolutions(subject, device, types, problems)
+    ):
+        report("running", batch.place)
+        for call, result in zip(batch.calls, batch.results(), strict=True):
+            if wrong := call.wrong_elements(np.asarray(result)):
+                return report(
+                    "WRONG", f"{wrong} of {result.size} elements in {call.name}, {batch.place}"
+                )
+            checked += 1
+    return report("ok" if checked else "absent")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("subjects", nargs="+", choices=SUBJECTS)
+    parser.add_argument("--types", nargs="+", choices=calls.TYPES, default=calls.TYPES)
+    parser.add_argument("--problems", nargs="*", default=[])
+    arguments = parser.parse_args()
+
+    jax.config.update("jax_enable_x64", True)
+    cards = {each.device_kind: each for each in devices.gpus()}
+    try:
+        cpus = jax.local_devices(backend="cpu")[:1]
+    except RuntimeError:  # JAX_PLATFORMS may leave the CPU out
+        cpus = []
+    for subject in arguments.subjects:
+        for device in (*cpus, *cards.values()):
+            check(subject, device, arguments.types, arguments.problems)
+
+
+if __name__ == "__main__":
+    main()

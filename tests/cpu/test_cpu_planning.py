@@ -1,0 +1,91 @@
+"""Plans, for instruction sets, threads and sizes that are not here, and what they allocate."""
+
+import math
+
+import jax
+import numpy as np
+import pytest
+from cases import BLOCKED, FILTERS
+from checks import PASSES, best, candidates_for, one_pass, output_of
+
+import jaxconv
+from jaxconv._runtime import backends
+from jaxconv._tools.case import Case
+
+every_isa = pytest.mark.parametrize("isa_name", backends.CPU.module.built_isas())
+
+
+@every_isa
+@pytest.mark.parametrize("name", PASSES)
+@pytest.mark.parametrize("threads", [1, 64])
+@pytest.mark.parametrize("layer", FILTERS)
+def test_cpu_scratch_does_not_grow_with_the_input(layer, threads, name, isa_name):
+    text = f"1000x20000x20000x{layer}"
+    filter_bytes = 4 * math.prod(Case.parse(text).w)
+    assert (
+        best(backends.CPU, name, text, [threads, isa_name]).scratch_bytes
+        < 2 * filter_bytes + threads * 2**23
+    )
+
+
+@every_isa
+@pytest.mark.parametrize("name", PASSES)
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1x56x56x128 k3 p1",
+        "1x56x56x128 k5 p2",
+        "16x112x112x32 k3 g32 p1",
+        "1x1280x1280x1 k7",  # a smaller image is not worth waking them all with AVX-512
+        "1x448x448x3 k16 o512 s16",
+    ],
+)
+def test_cpu_plans_have_work_for_64_threads(text, name, isa_name):
+    facts = best(backends.CPU, name, text, [64, isa_name]).facts
+    assert facts["threads"] == 64 <= facts["items"]
+
+
+@every_isa
+@pytest.mark.parametrize("name", PASSES)
+@pytest.mark.parametrize("threads", [1, 64])
+@pytest.mark.parametrize("channels", [16, 128, 1024])
+@pytest.mark.parametrize(("size", "kib_per_channel"), [("9000x9000", 40), ("400x400x400", 160)])
+def test_winograds_scratch_has_its_documented_cap(
+    size, kib_per_channel, channels, threads, name, isa_name
+):
+    text = f"100x{size}x{channels} k3 p1"
+    *_, winograd = candidates_for(backends.CPU, name, text, [threads, isa_name])
+    shared = max(12 << 20, 2 * channels * kib_per_channel << 10) + 5 * math.prod(Case.parse(text).w)
+    assert 0 < winograd.scratch_bytes <= shared + threads * (24 << 20)
+
+
+@every_isa
+def test_tiny_problems_stay_on_one_thread(isa_name):
+    assert best(backends.CPU, "fprop", "1x8x8x4 k3", [64, isa_name]).facts["threads"] == 1
+
+
+@pytest.mark.parametrize("text", BLOCKED)
+def test_a_call_borrows_no_more_scratch_than_its_plan_says(text):
+    """So the caps above, which hold the plans, hold what is allocated too."""
+    case = Case.parse(text)
+    arrays = case.floats()
+    explanation = jaxconv.explain(*arrays[:2], **case.options)
+    hardware = backends.CPU.hardware(jax.devices("cpu")[0])
+    for name in PASSES:
+        for each in candidates_for(backends.CPU, name, text, hardware)[1:]:
+            if each.full_name in getattr(explanation, name).able:
+                backends.CPU.module.take_peak_scratch_bytes()
+                np.asarray(one_pass(name, case, *arrays, algorithm=each.full_name))
+                borrowed = backends.CPU.module.take_peak_scratch_bytes()
+                assert 0 < borrowed <= each.scratch_bytes, (name, each.full_name)
+
+
+def test_explain_plans_for_the_threads_of_xlas_pool():
+    """It has a thread per core or per device, whichever are more."""
+    code = """
+import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+import jax; jax.config.update("jax_num_cpu_devices", 3)
+import jaxconv
+print(jaxconv.explain(jax.numpy.ones((8, 64, 64, 64)), jax.numpy.ones((5, 5, 64, 64))).fprop.plan)
+"""
+    assert output_of("-c", code).endswith(", 3 threads\n")

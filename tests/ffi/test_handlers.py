@@ -1,0 +1,103 @@
+"""Anyone can reach the handlers through `jax.ffi.ffi_call`, so they check everything themselves."""
+
+import jax
+import numpy as np
+import pytest
+from checks import assert_exact
+
+import jaxconv
+from jaxconv._core.problem import Pass
+from jaxconv._runtime import backends
+
+X, W = np.ones((1, 5, 4), np.float32), np.ones((3, 4, 2), np.float32)
+Y = np.ones((1, 3, 2), np.float32)
+ATTRIBUTES = {
+    "stride": np.array([1]),
+    "dilation": np.array([1]),
+    "pad": np.array([0]),
+    "groups": np.int64(1),
+    "flip": False,
+    "highest_precision": False,
+    "algorithm": "auto",
+    "alpha": np.float64(1),
+    "beta": np.float64(0),
+    "activation": "none",
+}
+BY_VERSION = {
+    1: {"has_bias": False},
+    2: {"addends": "", "extension": np.array([], int), "insists": False},
+}
+
+
+def call(
+    backend,
+    operands=(X, W),
+    shape=(1, 3, 2),
+    dtype=np.float32,
+    pass_=Pass.fprop,
+    version=2,
+    **changes,
+):
+    native = backends.for_platform("cuda" if backend.backend == "gpu" else "cpu")
+    results = [jax.ShapeDtypeStruct(shape, dtype)]
+    results += [jax.ShapeDtypeStruct((1,), np.uint8)] * native.is_cuda
+    attributes = {
+        k: v for k, v in (ATTRIBUTES | BY_VERSION[version] | changes).items() if v is not None
+    }
+    outputs = jax.ffi.ffi_call(native.target(pass_.name, version), results)(*operands, **attributes)
+    return np.asarray(outputs[0])
+
+
+@pytest.mark.parametrize("version", BY_VERSION)
+def test_a_valid_call(backend, version):
+    assert_exact(call(backend, version=version), np.full((1, 3, 2), 12))
+
+
+def test_wgrad_fits_any_workspace(backend):
+    x = np.ones((1, 50000, 1), np.float32)
+    assert_exact(call(backend, (x, x), (1, 1, 1), pass_=Pass.wgrad), [[[50000]]])
+
+
+@pytest.mark.parametrize("algorithm", ["auto", "mma", "wgmma"])
+def test_fprop_fits_any_workspace(target, algorithm):
+    """Programs that an earlier release exported have almost none."""
+    x, w = np.ones((1, 50, 16), np.float32), np.ones((3, 16, 8), np.float32)
+    able = jaxconv.explain(x, w).fprop.able
+    algorithm = algorithm if any(name.startswith(algorithm) for name in able) else "auto"
+    assert_exact(call(target, (x, w), (1, 48, 8), algorithm=algorithm), np.full((1, 48, 8), 48))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"operands": (X,)}, "operand is missing"),
+        ({"operands": (X, W, X)}, "more operands"),
+        ({"operands": (X, W[0])}, "two channel axes"),
+        ({"shape": (3, 2)}, "same rank"),
+        ({"operands": (X, W[:, :3])}, "w must end in"),
+        ({"operands": (X, W[:0])}, "kernel extents"),
+        ({"operands": (X, W.astype(np.float16))}, "same type"),
+        ({"operands": (X > 0, W > 0)}, "must be float32"),
+        ({"operands": (X[None], np.stack([W, W])), "shape": (1, 1, 3, 2)}, "leading axes"),
+        ({"shape": (2, 3, 2)}, "same batch"),
+        ({"dtype": np.float16}, "result must have"),
+        ({"stride": np.array([0])}, "stride must be"),
+        ({"stride": None}, "attribute 'stride'"),
+        ({"groups": "many"}, "attribute 'groups'"),
+        ({"dilation": np.array([1, 1])}, "one entry per spatial axis"),
+        ({"pad": np.array([2**40])}, "pad must be"),
+        ({"groups": np.int64(3)}, "groups must"),
+        ({"algorithm": "fft"}, "'fft' cannot run this; these can: direct"),
+        ({"activation": "tanh"}, "unknown activation 'tanh'"),
+        ({"operands": (X, W, X), "version": 1, "has_bias": True}, "bias must have one element"),
+        ({"operands": (X, W, X), "version": 1, "beta": np.float64(1)}, "c must have"),
+        ({"operands": (X, W, X), "addends": "residual"}, "residual must have the result's shape"),
+        ({"operands": (X, W, X), "addends": "mask"}, "name is unknown"),
+        ({"operands": (X, W, Y, Y), "addends": "c residual"}, "residual must not come with"),
+        ({"addends": "bias"}, "operand is missing"),
+        ({"extension": np.array([1])}, "two widths per spatial axis"),
+    ],
+)
+def test_invalid_calls_are_errors(backend, changes, message):
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=f"jaxconv: .*{message}"):
+        call(backend, **changes)

@@ -1,0 +1,208 @@
+"""Seeded random problems over geometry, type, layout, algorithm and instruction set.
+
+JAXCONV_EXAMPLES sets the size of the long run, which is cut into parts for pytest's workers.
+"""
+
+import dataclasses
+import os
+
+import hypothesis
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from checks import PASSES, assert_exact, assert_right, eligible_by_pass, in_one_program, one_pass
+from hypothesis import strategies as st
+
+from jaxconv._core.problem import accumulator
+from jaxconv._runtime import backends
+from jaxconv._tools import reference
+from jaxconv._tools.case import Case
+
+pytestmark = pytest.mark.usefixtures("x64")
+
+LONG_PARTS = 40
+CHANNELS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 48, 65, 70, 140]
+MAX_ELEMENTS = 150_000
+
+
+@st.composite
+def axes(draw, longest, regular):
+    """An axis's size, kernel, stride, dilation and padding."""
+    size = draw(st.integers(0, longest) | st.integers(longest // 2, longest))
+    kernel = draw(st.sampled_from([3, 3, 1] if regular else [1, 2, 3, 3, 4, 5, 7, 9]))
+    stride = 1 if regular else draw(st.sampled_from([1, 1, 1, 2, 2, 2, 3, 5, 2**31 - 1]))
+    dilation = draw(st.sampled_from([1, 1, 1, 1, 2, 3, 7]))
+    around = st.integers(-(size // 2), (kernel - 1) * dilation + 2)
+    half = (kernel - 1) * dilation // 2
+    pads = draw(st.just((half, half)) | st.tuples(around, around))
+    return size, kernel, stride, dilation, "{}:{}".format(*pads)
+
+
+@st.composite
+def cases(draw, scale=1):
+    rank = draw(st.sampled_from([1, 2, 2, 2, 3, 3, 4]))
+    regular = draw(st.sampled_from([False, False, True]))  # as Winograd needs
+    longest = {1: [300], 2: [14, 40], 3: [5, 7, 20], 4: [3, 3, 3, 4]}[rank]
+    drawn = [draw(axes(max(each // scale, 3), regular)) for each in longest]
+    size, kernel, stride, dilation = ("x".join(str(each[i]) for each in drawn) for i in range(4))
+    groups = draw(st.sampled_from([1, 1, 1, 2, 3, 8, 17, 40]))
+    per_group = st.sampled_from([each for each in CHANNELS if each * groups * scale <= 160] or [1])
+    inputs = draw(per_group)
+    outputs = draw(st.just(inputs) | per_group)
+    padding = draw(
+        st.sampled_from([",".join(each[4] for each in drawn)] * 3 + ["SAME", "CAUSAL", "0"])
+    )
+    empty = any(each[0] == 0 for each in drawn)
+    mode = draw(st.sampled_from([""] * 12 + [*reference.NUMPY_MODES] * (not empty)))
+    case = Case.parse(
+        f"{draw(st.sampled_from([1, 2, 3, 1, 2, 3, 5, 0]))}x{size}x{groups * inputs} k{kernel} "
+        f"o{groups * outputs} s{stride} d{dilation} g{groups} p{padding} "
+        f"{draw(st.sampled_from(['', 'flip']))} {mode}"
+    )
+    hypothesis.assume(max(map(np.prod, (case.x, case.w, case.y))) <= MAX_ELEMENTS // scale)
+    return case
+
+
+def channels_first(name, array):
+    return np.moveaxis(array, (-1, -2), (0, 1)) if name == "w" else np.moveaxis(array, -1, 1)
+
+
+def check_problem(data, on_cpu):
+    case = data.draw(cases(1 if on_cpu else 3), label="case")
+    dtype = jnp.dtype(
+        data.draw(st.sampled_from(["float32", "bfloat16", "float64", "float16", "int8"]))
+    )
+    layout = data.draw(st.sampled_from(["channels_last"] * 3 + ["channels_first"]), label="layout")
+    if on_cpu:
+        backends.CPU.module.use_isa(
+            data.draw(st.sampled_from(backends.CPU.module.isas()), label="isa")
+        )
+    able = eligible_by_pass(case, dtype)
+    chosen = [data.draw(st.sampled_from(able[name][::-1]), label=name) for name in PASSES]
+
+    arrays = case.integers(dtype)
+    expected = case.expected(*arrays)
+    if layout == "channels_first":
+        arrays = list(map(channels_first, "xwy", arrays))
+        expected = list(map(channels_first, "yxw", expected))
+    out_dtype = data.draw(st.sampled_from([accumulator(dtype), dtype][: 1 + (dtype.itemsize == 2)]))
+
+    @jax.jit
+    def run(*arrays):
+        return [
+            one_pass(name, case, *arrays, algorithm=algorithm, layout=layout, out_dtype=out_dtype)
+            for name, algorithm in zip(PASSES, chosen, strict=True)
+        ]
+
+    results = run(*arrays)
+    for name, algorithm, result, wanted in zip(PASSES, chosen, results, expected, strict=True):
+        assert_right(algorithm, result, wanted, out_dtype, name)
+
+    # <dy, y> = <dx, x> = <dw, w> needs no oracle.
+    x, w, dy = (each.astype(np.float64) for each in arrays)
+    terms = [np.asarray(a, np.float64) * b for a, b in zip(results, (dy, x, w), strict=True)]
+    error = 1e-5 * ("winograd" in chosen) + 2**-8 * (out_dtype.itemsize == 2)
+    size = sum(np.abs(each).sum() + each.size for each in terms)
+    assert np.ptp([each.sum() for each in terms]) <= error * size
+
+
+@st.composite
+def regular_cases(draw, on_cpu):
+    """Of 3 taps at stride 1. On the CPU they are large enough for "auto" to pick Winograd."""
+    sizes = draw(st.sampled_from([[700], [23, 30], [7, 9, 13]] if on_cpu else [[50], [7, 9]]))
+    groups = draw(st.sampled_from([1, 1, 1, 2, 32]))
+    choices = [1] if groups == 32 else [48, 64, 70] if on_cpu else [8, 24]
+    inputs, outputs = (groups * draw(st.sampled_from(choices)) for _ in range(2))
+    dilation = draw(st.sampled_from([1, 1, 2]))
+    shape = "x".join(map(str, [2, *sizes, inputs]))
+    return f"{shape} k3 o{outputs} d{dilation} g{groups} {draw(st.sampled_from(['', 'flip']))}"
+
+
+def check_promises(data, on_cpu):
+    """Under "auto", and for one algorithm by name. Winograd by name keeps only the blank ground."""
+    text = data.draw(regular_cases(on_cpu), label="case")
+    promise = data.draw(st.sampled_from(["causal", "mask", "blank", "counting"]), label="promise")
+    case = Case.parse(f"{text} p{'CAUSAL' if promise == 'causal' else 'SAME'}")
+    dtype = jnp.dtype(data.draw(st.sampled_from(["float32", "float32", "bfloat16"])))
+    if on_cpu:
+        backends.CPU.module.use_isa(data.draw(st.sampled_from(backends.CPU.module.isas())))
+    name = data.draw(st.sampled_from(PASSES[: 2 + (promise == "counting")]), label="pass")
+    names = eligible_by_pass(case, dtype)[name][1:]
+    named = [each for each in names if each != "winograd" or promise == "blank"]
+    algorithms = ["auto", data.draw(st.sampled_from(named[::-1]), label="algorithm")]
+    rng = np.random.default_rng(data.draw(st.integers(0, 99)))
+
+    def results(*arrays):
+        def run(algorithm, *arrays):
+            return one_pass(name, case, *arrays, algorithm=algorithm, out_dtype=np.float32)
+
+        return in_one_program(run, algorithms, *arrays)
+
+    if promise == "counting":
+        arrays = case.integers(dtype)
+        for algorithm, result in results(*arrays):
+            assert_exact(result, case.expected(*arrays)[PASSES.index(name)], note=algorithm)
+        return
+
+    # Some source pixels change, and some results have no weight that joins them to those.
+    x, w, dy = case.floats(dtype)
+    if promise == "mask":
+        w[np.unravel_index(rng.integers(3**case.rank), w.shape[:-2])] = 0
+    changed = rng.random((*case.x[:-1], 1)) < 1 / 3**case.rank
+    if promise == "causal":
+        steps = np.arange(case.x[1]).reshape(-1, *[1] * case.rank)
+        changed = (steps >= case.x[1] // 2) ^ (name == "dgrad") | np.zeros_like(changed)
+    joins = (w != 0).any((-2, -1), keepdims=True)
+    single = dataclasses.replace(case.geometry, groups=1)
+    if name == "fprop":
+        apart = reference.fprop(changed, joins, single)[..., 0] == 0
+    else:
+        apart = reference.dgrad(changed, joins, changed.shape, single)[..., 0] == 0
+    assert apart.any()
+
+    if promise == "blank":
+        for algorithm, result in results(x * changed, w, dy * changed):
+            assert not result[apart].any(), algorithm
+        return
+    large = [np.where(changed, dtype.type(1e20), each) for each in (x, dy)]
+    for (algorithm, a), (_, b) in zip(
+        results(x, w, dy), results(large[0], w, large[1]), strict=True
+    ):
+        assert a[apart].tobytes() == b[apart].tobytes(), algorithm
+
+
+def explore(check, on_cpu, seed, examples):
+    @hypothesis.seed(seed)
+    @hypothesis.settings(
+        max_examples=examples,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(st.data())
+    def run(data):
+        check(data, on_cpu)
+
+    run()
+    jax.clear_caches()  # or the programs of a long run would fill the memory
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_passes_agree_with_the_oracle_and_each_other(backend, seed):
+    on_cpu = backend.backend == "cpu"
+    explore(check_problem, on_cpu, seed, 60 if on_cpu else 15)
+
+
+def test_the_promises_hold(backend):
+    on_cpu = backend.backend == "cpu"
+    explore(check_promises, on_cpu, 0, 60 if on_cpu else 25)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("part", range(LONG_PARTS))
+def test_many_problems(backend, part):
+    on_cpu = backend.backend == "cpu"
+    examples = int(os.environ.get("JAXCONV_EXAMPLES", 20_000 if on_cpu else 2000))
+    explore(check_problem, on_cpu, 100 + part, -(-examples // LONG_PARTS))
+    explore(check_promises, on_cpu, 100 + part, -(-examples // LONG_PARTS // 20))

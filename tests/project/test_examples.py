@@ -1,0 +1,85 @@
+"""The examples, shortened, and the code in the manual."""
+
+import re
+import sys
+
+import denoise
+import jax
+import numpy as np
+import pytest
+import resnet
+import skimage
+from checks import EMULATOR, ROOT, calls_in, relative_error
+from flax import nnx
+
+import jaxconv.nnx
+
+
+@pytest.mark.parametrize(
+    "platform", ["cpu", pytest.param("cuda", marks=pytest.mark.needs("cuda_build"))]
+)
+def test_the_training_step_holds_only_our_convolutions(platform):
+    graph, state = nnx.split(denoise.new_model(jaxconv.nnx, steps=100))
+
+    def step(state, noisy, clean):
+        objects = nnx.merge(graph, state, copy=True)
+        denoise.train_step(*objects, noisy, clean)
+        return nnx.state(objects)
+
+    traced = jax.jit(step).trace(state, *next(denoise.batches()))
+    calls = calls_in(traced.lower(lowering_platforms=(platform,)).as_text())
+    assert calls.keys() == {"fprop", "dgrad", "wgrad"}
+
+
+def test_the_demo_learns_as_stock_flax_does(monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(denoise, "BATCH", 4)
+    picture = tmp_path / "denoised.png"
+    monkeypatch.setattr(sys, "argv", ["denoise.py", "--steps", "100", "--picture", str(picture)])
+    denoise.main()
+    printed = capsys.readouterr().out
+    losses = np.array(re.findall(r"loss, step \d+ +(\S+) +(\S+)", printed), float)
+    assert losses.shape == (3, 2)
+    np.testing.assert_allclose(losses[:, 0], losses[:, 1], rtol=1e-3)
+    noisy, denoised = map(float, re.findall(r"(\S+) dB", printed))
+    assert denoised > noisy + 5
+    assert skimage.io.imread(picture).shape == (300, 3 * 450, 3)
+
+
+@pytest.mark.on_emulator
+def test_the_demo_trains_through_the_cuda_kernels(monkeypatch):
+    EMULATOR.emulate("sm_90")
+    monkeypatch.setattr(denoise, "BATCH", 2)
+    monkeypatch.setattr(denoise, "PATCH", 8)
+    EMULATOR.module.take_counts()
+    ours, stock = (denoise.train(layers, steps=20, stop=4)[1] for layers in (jaxconv.nnx, nnx))
+    assert EMULATOR.module.take_counts()["launches"] >= 4 * 3 * 11
+    np.testing.assert_allclose(ours, stock, rtol=1e-3)
+
+
+def test_the_resnet_matches_stock_flax():
+    image = resnet.prepared(skimage.data.camera())
+    ours, stock = (resnet.ResNet18(layers, nnx.Rngs(0)) for layers in (jaxconv.nnx, nnx))
+    forward = nnx.jit(lambda model: model(image))
+    assert relative_error(forward(ours), forward(stock)) < resnet.TOLERANCE
+
+
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
+    if "```python" in page.read_text()
+]
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        # autotune times lax too.
+        pytest.param(page, marks=[pytest.mark.uses_lax] * ("autotune(" in page.read_text()))
+        for page in sorted(PAGES)
+    ],
+    ids=lambda page: page.name,
+)
+def test_the_manuals_code_runs(page):
+    source = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    assert "assert " in source
+    exec(compile(source, page.name, "exec"), {"__name__": __name__})

@@ -1,0 +1,132 @@
+"""No deadlock, the same bits each time, and no growth in memory."""
+
+import concurrent.futures
+import subprocess
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from checks import ROOT, eligible_by_pass, one_pass, output_of
+
+from jaxconv._tools.case import Case
+
+
+def independent_calls(case):
+    """In one program they run on the pool's own threads, where waiting would deadlock."""
+    calls = [
+        (name, each)
+        for name, able in eligible_by_pass(case).items()
+        for each in able
+        if each != "direct"
+    ]
+    return jax.jit(
+        lambda *arrays: [one_pass(name, case, *arrays, algorithm=each) for name, each in calls]
+    )
+
+
+def digest(results):
+    return hash(b"".join(np.asarray(each).tobytes() for each in jax.tree.leaves(results)))
+
+
+@pytest.mark.parametrize("text", ["4x24x24x16 k3 p1", "8x24x24x32 k3 g32 p1"])
+def test_many_threads_get_the_same_bits(backend, text):
+    emulated = backend.backend == "emulator"
+    case = Case.parse("2x20x20x3 k3 p1" if emulated else text)
+    arrays, program = list(map(jnp.asarray, case.floats())), independent_calls(case)
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        digests = pool.map(lambda _: digest(program(*arrays)), range(8 if emulated else 64))
+        assert len(set(digests)) == 1
+
+
+PRELUDE = """
+import os, resource, sys
+sys.path += ["tests/support", "tests/runtime"]
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:{cores}])
+import jax, jax.numpy as jnp, numpy as np
+jax.config.update("jax_num_cpu_devices", {devices})
+import checks, jaxconv
+from jaxconv._tools.case import Case
+from test_concurrency import digest, independent_calls
+"""
+
+
+def run_with(cores, devices, code):
+    return output_of("-c", PRELUDE.format(cores=cores, devices=devices) + code)
+
+
+@pytest.mark.parametrize(("cores", "devices"), [(1, 1), (1, 8), (2, 16)])
+def test_few_cores_and_many_devices(cores, devices):
+    code = """
+case = Case.parse("16x24x24x16 k3 p1")
+program = independent_calls(case)
+copies = [jax.device_put(case.floats(), device) for device in jax.devices()]
+in_flight = [program(*arrays) for arrays in copies * 3]
+assert len(set(map(digest, in_flight))) == 1
+
+batch = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "batch"), jax.P("batch"))
+x, w, dy = case.integers()
+step = jax.jit(lambda *arrays: checks.three_passes(case, *arrays, precision="highest"))
+results = step(jax.device_put(x, batch), w, jax.device_put(dy, batch))
+for result, expected in zip(results, case.expected(x, w, dy)):
+    checks.assert_exact(result, expected)
+print("finished")
+"""
+    assert run_with(cores, devices, code) == "finished\n"
+
+
+def test_memory_does_not_grow_over_10000_calls():
+    code = """
+case = Case.parse("2x12x16x16 k3 p1")
+arrays, program = list(map(jnp.asarray, case.floats())), independent_calls(case)
+
+def resident_after(calls):
+    for _ in range(calls):
+        jax.block_until_ready(program(*arrays))
+    return int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
+
+before = resident_after(1000)
+print(resident_after(10000) - before)
+"""
+    # Each call of the program is over a dozen of ours, so 32 bytes lost in each would show.
+    assert int(run_with(2, 1, code)) < 4 << 20
+
+
+def test_scratch_memory_does_not_grow_with_the_image():
+    code = """
+def peak_beyond_arrays(side):
+    case = Case.parse(f"1x{side}x{side}x4 k3 p1")
+    arrays = [jnp.ones(shape).block_until_ready() for shape in (case.x, case.w, case.y)]
+    for name, able in checks.eligible_by_pass(case).items():
+        for algorithm in able[1:]:
+            checks.one_pass(name, case, *arrays, algorithm=algorithm).block_until_ready()
+    peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM"))
+    return 1024 * int(peak.split()[1]) - 3 * arrays[0].nbytes
+
+before = peak_beyond_arrays(100)
+print(peak_beyond_arrays(3000) - before)
+"""
+    # One more copy of the image would be 137 MiB, and an im2col matrix nine times that.
+    assert int(run_with(2, 1, code)) < 64 << 20
+
+
+def test_the_scheduler_is_clean_under_thread_sanitizer(tmp_path):
+    sources = [ROOT / "tests/native/scheduler_stress.cpp", ROOT / "cpp/cpu/runtime/parallel.cc"]
+    options = ["-std=c++20", "-O1", "-g", "-fsanitize=thread", f"-I{ROOT / 'cpp'}"]
+    program = tmp_path / "stress"
+    subprocess.run(["c++", *options, *sources, "-o", program], check=True)
+
+    def run(*arguments):
+        # GCC 12's runtime cannot start where addresses are randomised with many bits.
+        fixed = (
+            ["setarch", "-R"]
+            if subprocess.run(["setarch", "-R", "true"], check=False).returncode == 0
+            else []
+        )
+        return subprocess.run(
+            [*fixed, program, *arguments], capture_output=True, text=True, timeout=300, check=False
+        )
+
+    clean = run()
+    assert (clean.returncode, clean.stdout, clean.stderr) == (0, "4800 loops passed\n", "")
+    assert "ThreadSanitizer: data race" in run("race").stderr
