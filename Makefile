@@ -34,7 +34,7 @@ resnet: .venv/installed
 
 bench: .venv/installed
 	.venv/bin/python -m jaxconv bench --chart docs/speedups.svg
-	.venv/bin/python benchmarks/models.py
+	.venv/bin/python -m jaxconv bench models
 	.venv/bin/python benchmarks/scaling.py
 
 test: .venv/installed

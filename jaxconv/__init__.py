@@ -13,6 +13,7 @@ from jaxconv._api.export import export_checks
 from jaxconv._api.passes import dgrad, fprop, wgrad
 from jaxconv._reroute.accelerate import accelerate
 from jaxconv._reroute.drop_in import conv_general_dilated
+from jaxconv._runtime.memory import keep_memory
 from jaxconv._tools.autotune import Tuned, autotune, retune
 from jaxconv._tools.explain import Explanation, explain
 
@@ -31,6 +32,7 @@ __all__ = [
     "explain",
     "export_checks",
     "fprop",
+    "keep_memory",
     "retune",
     "wgrad",
 ]

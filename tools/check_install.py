@@ -45,7 +45,10 @@ def check(source: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         venv.create(Path(folder, "venv"), with_pip=True)
         python = Path(folder, "venv", "bin", "python")
-        for arguments in (["-m", "pip", "install", "--quiet", "--no-compile", source], ["-c", TRIAL]):
+        for arguments in (
+            ["-m", "pip", "install", "--quiet", "--no-compile", source],
+            ["-c", TRIAL],
+        ):
             if subprocess.call([python, *arguments], cwd=folder, env=environment):
                 sys.exit(f"{source} does not install and train")
 

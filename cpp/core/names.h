@@ -11,11 +11,13 @@ namespace jaxconv {
 
 using Names = std::span<const std::string_view>;
 
-// These three are in the order of their enumerators.
+// These are in the order of their enumerators.
 inline constexpr std::string_view kPassNames[] = {"fprop", "dgrad", "wgrad"};
 inline constexpr std::string_view kTypeNames[] = {"float32", "float64", "bfloat16", "float16",
                                                   "int8"};
-inline constexpr std::string_view kActivationNames[] = {"none", "relu", "silu", "gelu"};
+inline constexpr std::string_view kNonlinearityNames[] = {
+    "none", "relu", "silu", "gelu", "relu6", "leaky_relu", "hard_swish", "gelu_exact"};
+inline constexpr Names kActivationNames = Names(kNonlinearityNames).first(4);
 
 // Of all back ends, whichever of them are built. Each has a folder in cpu/algorithms or
 // cuda/algorithms.

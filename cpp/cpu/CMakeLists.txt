@@ -9,6 +9,8 @@ add_library(cpu_kernels STATIC
   algorithms/implicit_gemm/correlate.cc algorithms/implicit_gemm/filter_gradient.cc
   algorithms/implicit_gemm/plan.cc algorithms/implicit_gemm/tiling.cc
   algorithms/logical/logical.cc
+  algorithms/normalization/affine.cc algorithms/normalization/moments.cc
+  algorithms/pooling/max_pool.cc
   algorithms/winograd/correlate.cc algorithms/winograd/exactness.cc
   algorithms/winograd/filter_gradient.cc algorithms/winograd/plan.cc
   planning/plan.cc
@@ -17,7 +19,7 @@ target_link_libraries(cpu_kernels PUBLIC settings)
 
 # Only these objects get instruction-set flags.
 function(add_isa name vector_bytes registers)
-  add_library(${name} OBJECT "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/kernels/kernels.cc")
+  add_library(${name} OBJECT kernels/kernels.cc kernels/streaming.cc)
   target_link_libraries(${name} PRIVATE settings)
   target_compile_definitions(${name} PRIVATE
     JAXCONV_ISA=${name} JAXCONV_VECTOR_BYTES=${vector_bytes} JAXCONV_REGISTERS=${registers}

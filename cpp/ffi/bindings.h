@@ -91,7 +91,8 @@ inline void define_common(nb::module_& module, const std::vector<Target>& target
   module.attr("addends") = addends;
   module.attr("passes") = to_tuple(kPassNames);
   module.attr("types") = to_tuple(kTypeNames);
-  module.attr("activations") = to_tuple(Names(kActivationNames).subspan(1));
+  module.attr("activations") = to_tuple(Names(kNonlinearityNames).subspan(1));
+  module.attr("epilogue_activations") = to_tuple(kActivationNames.subspan(1));
   module.attr("algorithms") = to_tuple(kAlgorithmNames);
   module.attr("max_rank") = kMaxRank;
   module.attr("jaxlib_version") = JAXCONV_JAXLIB_VERSION;

@@ -9,20 +9,6 @@
 namespace jaxconv {
 namespace {
 
-DType type_of(ffi::AnyBuffer buffer) {
-  switch (buffer.element_type()) {
-    case ffi::F32: return DType::kFloat32;
-    case ffi::F64: return DType::kFloat64;
-    case ffi::BF16: return DType::kBFloat16;
-    case ffi::F16: return DType::kFloat16;
-    case ffi::S8: return DType::kInt8;
-    case ffi::S32: return DType::kInt32;
-    default:
-      throw std::invalid_argument(
-          "arrays must be float32, float64, bfloat16, float16, int8 or int32");
-  }
-}
-
 bool is_int32(double value) { return std::trunc(value) == value && std::abs(value) <= INT32_MAX; }
 
 // The names of what follows the two operands, with a space between them.

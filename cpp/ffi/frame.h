@@ -14,6 +14,20 @@ namespace jaxconv {
 
 namespace ffi = xla::ffi;
 
+inline DType type_of(ffi::AnyBuffer buffer) {
+  switch (buffer.element_type()) {
+    case ffi::F32: return DType::kFloat32;
+    case ffi::F64: return DType::kFloat64;
+    case ffi::BF16: return DType::kBFloat16;
+    case ffi::F16: return DType::kFloat16;
+    case ffi::S8: return DType::kInt8;
+    case ffi::S32: return DType::kInt32;
+    default:
+      throw std::invalid_argument(
+          "arrays must be float32, float64, bfloat16, float16, int8 or int32");
+  }
+}
+
 inline Extents shape_of(ffi::AnyBuffer buffer) {
   return {buffer.dimensions().begin(), buffer.dimensions().size()};
 }

@@ -13,7 +13,7 @@ from jaxconv._core.problem import Algorithms, Pads
 from jaxconv._runtime import backends
 
 # For editors. The kernels' own lists decide what is valid, and a test holds these to them.
-Activation = Literal["relu", "silu", "gelu"]
+Activation = Literal["relu", "silu", "gelu", "relu6", "leaky_relu", "hard_swish", "gelu_exact"]
 AlgorithmName = Literal[
     "auto", "native", "direct", "im2col", "implicit_gemm", "depthwise", "winograd", "mma", "wgmma",
     "xla",

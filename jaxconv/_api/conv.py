@@ -13,6 +13,7 @@ from jaxconv._api.arguments import Activation, Algorithm, LayoutName, Padding, P
 from jaxconv._api.arrays import Layout, as_array, as_optional
 from jaxconv._api.signature import by_signature
 from jaxconv._core import primitives
+from jaxconv._core.activation import cotangents
 from jaxconv._core.problem import Pass
 from jaxconv._core.task import Task
 
@@ -50,7 +51,8 @@ def conv(
         padding_mode: "zeros", "circular", "reflect" or "replicate".
         flip: Reverses the filter, which gives a true convolution.
         residual: An array of the result's shape, as in a ResNet's shortcut.
-        activation: None, "relu", "silu" or "gelu", as in `jax.nn`.
+        activation: None, "relu", "relu6", "leaky_relu", "silu", "hard_swish", "gelu" or
+            "gelu_exact", as in `jax.nn`.
         layout: "channels_last" as in Flax, or "channels_first" as in PyTorch.
         precision: As in `jax.lax`.
         out_dtype: By default the type that x and w promote to, and 32 bits for narrower integers.
@@ -148,9 +150,11 @@ def _with_vjp(task: Task, *operands: Array) -> Array:
 
 def _forward(task: Task, *operands: CustomVJPPrimal) -> tuple[Array, Any]:
     x, w, *addends = values = [operand.value for operand in operands]
+    saved: Array | None
     y, saved = primitives.bind_and_save(task, *values)
     # Each gradient keeps what it needs, so that an unwanted one costs no memory and no time.
     needs = zip(operands, (w, x, *[()] * len(addends)), strict=True)
+    saved = saved if task.epilogue.activation else None
     return y, (saved, [need if operand.perturbed else None for operand, need in needs])
 
 
@@ -158,11 +162,15 @@ def _backward(task: Task, kept: Any, dy: Array | SymbolicZero) -> tuple[Array | 
     saved, needs = kept
     if isinstance(dy, SymbolicZero):
         return (None,) * len(needs)
-    dz = primitives.through_activation(task.epilogue.activation, saved, dy)
-    return tuple(
-        None if need is None else primitives.operand_cotangent(task, index, dz, need)
-        for index, need in enumerate(needs)
-    )
+    wanted = [index for index, need in enumerate(needs) if need is not None]
+    of_bias = any(task.operands[index].name == "bias" for index in wanted)
+    dz, dbias = cotangents(task, saved, dy, of_bias)
+
+    def gradient(index: int) -> Array | None:
+        is_bias = task.operands[index].name == "bias"
+        return dbias if is_bias else primitives.operand_cotangent(task, index, dz, needs[index])
+
+    return tuple(gradient(index) if index in wanted else None for index in range(len(needs)))
 
 
 _with_vjp.defvjp(_forward, _backward, symbolic_zeros=True)

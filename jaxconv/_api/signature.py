@@ -1,11 +1,14 @@
 """Checks and describes a call once for each signature, which makes an eager call cheap."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 from jax import Array
+
+from jaxconv._compat import Tracer
 
 _PLAIN = frozenset({int, str, bool, float, type(None)})
 
@@ -46,9 +49,12 @@ def by_signature(function: Callable[..., Array]) -> Callable[..., Array]:
 
     @functools.wraps(function)
     def call(*arrays: Any, **options: Any) -> Array:
-        try:
-            static = _Options(options)
-        except TypeError:  # an option is an array
+        static = None
+        # A custom_vjp in a shared jaxpr remembers only the last set of gradients that was wanted.
+        if not any(isinstance(each, Tracer) for each in arrays):
+            with contextlib.suppress(TypeError):  # an option may be an array
+                static = _Options(options)
+        if static is None:
             return function(
                 *(None if a is None else jax.numpy.asarray(a) for a in arrays), **options
             )

@@ -1,7 +1,8 @@
 """What follows a pass's sums: its description, and the same in `jax.numpy`."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -23,7 +24,11 @@ class Addend(NamedTuple):
 
 
 ADDENDS = {row[0]: Addend(*row) for row in backends.CPU.module.addends}
-ACTIVATIONS = {name: getattr(jax.nn, name) for name in backends.CPU.module.activations}
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    name: getattr(jax.nn, name, functools.partial(jax.nn.gelu, approximate=False))
+    for name in backends.CPU.module.activations  # jax.nn has all of them but gelu_exact
+}
+EPILOGUE_ACTIVATIONS = backends.CPU.module.epilogue_activations  # the others follow the kernel
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,9 +4,8 @@ Each is bilinear before its epilogue, and is transposed by the other two. So a d
 order stays in our kernels.
 """
 
-import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,8 +13,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxconv._compat import Primitive, ad, batching
-from jaxconv._core import sharding
-from jaxconv._core.epilogue import ACTIVATIONS, Epilogue, scaled
+from jaxconv._core import activation, derived_rules, sharding
+from jaxconv._core.epilogue import Epilogue, scaled
 from jaxconv._core.problem import Pass, accumulator
 from jaxconv._core.task import Task
 
@@ -26,25 +25,23 @@ def bind(task: Task, *operands: Array) -> Array:
     return PRIMITIVES[task.pass_].bind(*operands, task=task)
 
 
-def bind_and_save(task: Task, *operands: Array) -> tuple[Array, Array | None]:
-    """The result, and what `through_activation` needs. ReLU stays fused: its result is enough."""
-    epilogue = task.epilogue
-    if epilogue.activation in (None, "relu"):
+def run_then_activate(
+    run: Callable[..., Array], task: Task, *operands: Array
+) -> tuple[Array, Array]:
+    """The result, and what it was before the activation."""
+    linear = task.before_activation()
+    z = run(
+        linear, *(a.astype(each.dtype) for a, each in zip(operands, linear.operands, strict=True))
+    )
+    return activation.apply(task, z), z
+
+
+def bind_and_save(task: Task, *operands: Array) -> tuple[Array, Array]:
+    """The result, and what the activation's derivative needs. For ReLU the result is enough."""
+    if task.epilogue.activation in (None, "relu"):
         result = bind(task, *operands)
-        return result, result if epilogue.activation else None
-    wide = accumulator(epilogue.dtype)
-    linear = task.with_epilogue(dataclasses.replace(epilogue, activation=None, dtype=wide))
-    z = bind(linear, *operands[:2], *(each.astype(wide) for each in operands[2:]))
-    return ACTIVATIONS[epilogue.activation](z).astype(epilogue.dtype), z
-
-
-def through_activation(activation: str | None, saved: Array | None, tangent: Array) -> Array:
-    """Multiplies a tangent or a cotangent by the activation's derivative."""
-    if activation is None or saved is None:
-        return tangent
-    if activation == "relu":
-        return jnp.where(saved > 0, tangent, 0)
-    return jax.jvp(ACTIVATIONS[activation], (saved,), (tangent.astype(saved.dtype),))[1]
+        return result, result
+    return run_then_activate(bind, task, *operands)
 
 
 def operand_cotangent(task: Task, index: int, cotangent: Array, other: Any) -> Array:
@@ -55,14 +52,17 @@ def operand_cotangent(task: Task, index: int, cotangent: Array, other: Any) -> A
         transposed = task.plain(Pass.giving(pass_.operands[index]))
         transposed = transposed.with_epilogue(Epilogue(task.dtype, epilogue.alpha))
         return bind(transposed, *(known[name] for name in transposed.pass_.operands))
-
-    addend, wide = epilogue.addends[index - 2], accumulator(cotangent.dtype)
+    addend = epilogue.addends[index - 2]
     if addend.per_channel:
-        axes = tuple(range(task.problem.replica_axes, cotangent.ndim - 1))
-        cotangent = cotangent.sum(axes, dtype=wide)
-    return scaled(cotangent.astype(wide), epilogue.factor(addend)).astype(
-        task.operands[index].dtype
-    )
+        return activation.bias_cotangent(task, cotangent)
+    wide = cotangent.astype(accumulator(cotangent.dtype))
+    return scaled(wide, epilogue.factor(addend)).astype(task.operands[index].dtype)
+
+
+def _abstract_eval(a: Any, *_: Any, task: Task) -> Any:
+    result = task.result
+    kept = len(task.replicas) + len(task.batch_axes) * result.has_batch
+    return sharding.like(a, kept, result.shape, result.dtype)
 
 
 _compiled = jax.jit(bind, static_argnums=0)
@@ -88,17 +88,18 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, task: Task) -> tu
     (a, b, *_), epilogue = primals, task.epilogue
     product = task.unrounded(epilogue.alpha)
 
-    def term(index: int, tangent: Array) -> Array:
-        if index < 2:
-            return bind(product, *((a, tangent) if index else (tangent, b)))
-        added = epilogue.term(epilogue.addends[index - 2], tangent, result.ndim)
-        return jax.lax.broadcast_like(added, result)
-
-    terms = [term(i, each) for i, each in enumerate(tangents) if type(each) is not ad.Zero]
-    if not terms or not jnp.issubdtype(result.dtype, jnp.inexact):
+    da, db, *rest = derived_rules.without_zeros(tangents)
+    terms = [bind(product, x, y) for x, y in ((da, b), (a, db)) if x is not None and y is not None]
+    bias = None
+    for addend, each in zip(epilogue.addends, rest, strict=True):
+        if addend.per_channel:
+            bias = each
+        elif each is not None:
+            terms.append(epilogue.term(addend, each, result.ndim))
+    if (not terms and bias is None) or not jnp.issubdtype(result.dtype, jnp.inexact):
         return result, ad.Zero(jax.typeof(result).to_tangent_aval())
-    tangent = through_activation(epilogue.activation, saved, functools.reduce(jnp.add, terms))
-    return result, tangent.astype(result.dtype)
+    total = functools.reduce(jnp.add, terms) if terms else None
+    return result, activation.tangent(task, saved, total, bias).astype(result.dtype)
 
 
 def _transpose(cotangent: Any, *operands: Any, task: Task) -> list[Array | None]:
@@ -141,7 +142,7 @@ def _batch(
 
 
 for _primitive in PRIMITIVES.values():
-    _primitive.def_abstract_eval(sharding.result_aval)
+    _primitive.def_abstract_eval(_abstract_eval)
     _primitive.def_impl(_impl)
     ad.primitive_jvps[_primitive] = _jvp
     ad.primitive_transposes[_primitive] = _transpose

@@ -7,16 +7,14 @@ import jax
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from jaxconv._core.task import Task
+from jaxconv._core.problem import Shape
 
 
-def result_aval(a: Any, *_: Any, task: Task) -> Any:
-    """The result is sharded like the first operand's leading axes, and varies as that does."""
-    _name, shape, dtype, has_batch = task.result
-    kept = len(task.replicas) + len(task.batch_axes) * has_batch
-    spec = PartitionSpec(*a.sharding.spec[:kept], *[None] * (len(shape) - kept))
-    return a.update(
-        shape=shape, dtype=dtype, weak_type=False, sharding=a.sharding.update(spec=spec)
+def like(aval: Any, kept: int, shape: Shape, dtype: Any) -> Any:
+    """An abstract result that is sharded like `aval`'s first axes, and varies as that does."""
+    spec = PartitionSpec(*aval.sharding.spec[:kept], *[None] * (len(shape) - kept))
+    return aval.update(
+        shape=shape, dtype=dtype, weak_type=False, sharding=aval.sharding.update(spec=spec)
     )
 
 

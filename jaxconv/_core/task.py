@@ -102,6 +102,11 @@ class Task:
         """The sums alone, in the accumulator's type."""
         return self.with_epilogue(Epilogue(accumulator(self.dtype), alpha))
 
+    def before_activation(self) -> "Task":
+        """Its addends must then have the accumulator's type."""
+        wide = accumulator(self.dtype)
+        return self.with_epilogue(dataclasses.replace(self.epilogue, activation=None, dtype=wide))
+
     def with_leading_axes(self, replicas: Shape, batch: Shape) -> "Task":
         rank = self.problem.rank
         return dataclasses.replace(

@@ -8,7 +8,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -16,6 +15,7 @@ from jax import Array
 from jaxconv._compat import Primitive, ShapedArray, mlir
 from jaxconv._core.problem import Pass
 from jaxconv._core.task import Operand, Task
+from jaxconv._lowering import ffi
 from jaxconv._lowering.decision import Basis, Route
 
 
@@ -56,7 +56,7 @@ def run(route: Route, devices: int, task: Task, *operands: Array) -> Array:
 def _attributes(task: Task, route: Route) -> dict[str, Any]:
     """Those of the newest version in cpp/ffi/table.h."""
     epilogue = task.epilogue
-    values = task.geometry | {
+    return task.geometry | {
         "algorithm": route.algorithm,
         "insists": route.basis is Basis.asked,
         "alpha": epilogue.alpha,
@@ -64,57 +64,14 @@ def _attributes(task: Task, route: Route) -> dict[str, Any]:
         "addends": " ".join(each.name for each in epilogue.addends),
         "activation": epilogue.activation or "none",
     }
-    encodings: dict[type, Any] = {int: np.int64, float: np.float64, bool: bool, str: str}
-    return {
-        name: np.array(value, np.int64) if type(value) is tuple else encodings[type(value)](value)
-        for name, value in values.items()
-    }
 
 
-def _sharding_rule(split_axes: int, operands: Sequence[Any], results: Sequence[Any]) -> Any:
-    """Shardy's rule: the leading axes are shared, and every other axis must stay whole."""
-    sizes = list(operands[0].shape[:split_axes])
-
-    def name(factor: int) -> str:
-        return chr(ord("i") + factor) if factor < 18 else f"z_{factor - 17}"
-
-    def factors(aval: Any) -> str:
-        own = range(len(sizes), len(sizes) + aval.ndim - split_axes)
-        sizes.extend(aval.shape[split_axes:])
-        return f"[{', '.join(map(name, [*range(split_axes), *own]))}]"
-
-    mapping = "->".join(f"({', '.join(map(factors, avals))})" for avals in (operands, results))
-    extents = ", ".join(f"{name(factor)}={size}" for factor, size in enumerate(sizes))
-    whole = ", ".join(map(name, range(split_axes, len(sizes))))
-    return mlir.ir.Attribute.parse(
-        f"#sdy.op_sharding_rule<{mapping} {{{extents}}} need_replication={{{whole}}}, custom>"
-    )
-
-
-def _lower(
-    ctx: mlir.LoweringRuleContext,
-    *operands: Any,
-    task: Task,
-    route: Route,
-    results: Sequence[Any],
-    split_axes: int,
-) -> Any:
-    partitioning = {}
-    if split_axes:
-        partitioning["mhlo.frontend_attributes"] = mlir.ir_attribute(
-            {"num_batch_dims": str(split_axes)}
-        )
-        if jax.config.values.get("jax_use_shardy_partitioner", True):
-            partitioning["sdy.sharding_rule"] = _sharding_rule(split_axes, ctx.avals_in, results)
+def _lower(ctx: Any, *operands: Any, task: Task, route: Route, split_axes: int, **_: Any) -> Any:
     assert route.backend is not None
-    rule = jax.ffi.ffi_lowering(
-        route.backend.target(task.pass_.name),
-        operand_output_aliases={
-            index: 0 for index, each in enumerate(task.epilogue.addends, 2) if each.in_place
-        },
-        extra_attributes=partitioning,
-    )
-    return rule(ctx, *operands, **_attributes(task, route))
+    target = route.backend.target(task.pass_.name)
+    aliases = {index: 0 for index, each in enumerate(task.epilogue.addends, 2) if each.in_place}
+    attributes = _attributes(task, route)
+    return ffi.call(ctx, target, operands, attributes, aliases=aliases, split_axes=split_axes)
 
 
 # It exists only inside lowerings, so it needs no other rules.

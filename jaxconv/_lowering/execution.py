@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 from jax import Array
 
+from jaxconv._core.epilogue import EPILOGUE_ACTIVATIONS
+from jaxconv._core.primitives import run_then_activate
 from jaxconv._core.task import Task
 from jaxconv._lowering import custom_call, padding_modes, xla
 from jaxconv._lowering.decision import Route
@@ -16,4 +18,6 @@ def function(task: Task, route: Route, devices: int = 1) -> Callable[..., Array]
         run = functools.partial(custom_call.run, route, devices)
     if task.problem.padding_mode != "zeros":
         run = functools.partial(padding_modes.run, run)
-    return functools.partial(run, task)
+    if task.epilogue.activation in (None, *EPILOGUE_ACTIVATIONS):
+        return functools.partial(run, task)
+    return lambda *operands: run_then_activate(run, task, *operands)[0]

@@ -1,17 +1,17 @@
-"""Lowers the primitives: to our custom calls on CPU and CUDA, and to lax elsewhere."""
+"""Lowers the primitives: to our custom calls where we have kernels, and to XLA's own elsewhere."""
 
 import contextlib
 import functools
-import math
 from typing import Any
 
 import jax
 from jax.sharding import AxisType
 
 from jaxconv._compat import ShapedArray, mlir
+from jaxconv._core.operation import OPERATION, Operation
 from jaxconv._core.primitives import PRIMITIVES
 from jaxconv._core.task import Task
-from jaxconv._lowering import execution
+from jaxconv._lowering import execution, ffi, xla
 from jaxconv._lowering.decision import Purpose
 from jaxconv._lowering.routing import route
 from jaxconv._runtime import backends
@@ -24,23 +24,27 @@ def own_platforms() -> list[str]:
 
 
 def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, task: Task) -> Any:
-    devices = _partitioned_devices(ctx)
+    devices = ffi.partitioned_devices(ctx)
     exports = ctx.module_context.lowering_parameters.for_export
     decided = route(task, platform, Purpose.export if exports else Purpose.compile, devices)
 
     # The types were checked while tracing. From here on, sharding is the partitioner's business.
-    with _auto_sharding():
+    with _auto_sharding(), xla.rerouting(False):
         plain = [ShapedArray(each.shape, each.dtype) for each in task.operands]
         rule = mlir.lower_fun(execution.function(task, decided, devices), False)
         return rule(ctx.replace(avals_in=plain), *operands)
 
 
-def _partitioned_devices(ctx: mlir.LoweringRuleContext) -> int:
-    axes = ctx.module_context.axis_context
-    if isinstance(axes, mlir.SPMDAxisContext):
-        sizes = axes.mesh.shape
-        return math.prod(size for name, size in sizes.items() if name not in axes.manual_axes)
-    return getattr(axes, "num_devices", 1)
+def _lower_operation(ctx: Any, *operands: Any, operation: Operation) -> Any:
+    leading = ctx.avals_in[0].ndim - operation.own_axes
+    return ffi.call(
+        ctx,
+        backends.CPU.target(operation.target),
+        operands,
+        operation.attributes(),
+        aliases=operation.aliases(len(operands), len(ctx.avals_out)),
+        split_axes=leading if ffi.partitioned_devices(ctx) > 1 else 0,
+    )
 
 
 def _auto_sharding() -> contextlib.AbstractContextManager[Any]:
@@ -55,3 +59,4 @@ for _primitive in PRIMITIVES.values():
     for _platform in (*_PLATFORMS, None):
         _rule = functools.partial(_lower, _platform or "this platform")
         mlir.register_lowering(_primitive, _rule, platform=_platform)
+mlir.register_lowering(OPERATION, _lower_operation, platform="cpu")

@@ -7,20 +7,21 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 from jax import Array
 
-from jaxconv._compat import Tracer, is_tracing, jaxpr_as_fun
-from jaxconv._reroute import switch
+from jaxconv._compat import Tracer, is_tracing
+from jaxconv._reroute import rewrite, switch
 from jaxconv._reroute.nnx_state import carrying_state
-from jaxconv._reroute.rewrite import rerouted
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
 
 def accelerate(fn: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
-    """Returns `fn` with its lax convolutions running on jaxconv's kernels.
+    """Returns `fn` with its convolutions, pooling and normalisation on jaxconv's kernels.
 
     Its arguments and results may be anything. It composes with `jit`, `grad` and `vmap` on either
     side. Inside one of those `fn` is traced, and so cannot branch on values that it computes.
+
+    Take gradients outside it, as in `grad(accelerate(f))`, so that whole blocks can be fused.
 
     Example:
         >>> accelerate(jnp.convolve)(jnp.ones(3), jnp.ones(2)).tolist()
@@ -29,10 +30,13 @@ def accelerate(fn: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Res
     if not callable(fn):
         raise TypeError(f"fn must be callable, got {fn!r:.80}")
 
+    is_jitted = hasattr(fn, "lower")
+
     # `updated=()`: copying a module's attributes onto the wrapper would only confuse.
     @functools.wraps(fn, updated=())
     def accelerated(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
-        if not is_tracing():  # whatever fn runs is lowered before it returns
+        # Fusion needs a trace. Without one, whatever fn runs is lowered before it returns.
+        if not is_jitted and not is_tracing():
             with switch.rerouting():
                 return fn(*args, **kwargs)
         return carrying_state(_run_rerouted, fn, args, kwargs)
@@ -49,6 +53,6 @@ def _run_rerouted(thunk: Callable[[], Any]) -> Any:
         skeletons.append((tree, [traced if isinstance(x, Tracer) else x for x in leaves]))
         return [leaf for leaf in leaves if isinstance(leaf, Tracer)]
 
-    values = iter(jaxpr_as_fun(rerouted(jax.make_jaxpr(traced_leaves)()))())
+    values = iter(rewrite.run(jax.make_jaxpr(traced_leaves)()))
     ((tree, leaves),) = skeletons
     return jax.tree.unflatten(tree, [next(values) if leaf is traced else leaf for leaf in leaves])

@@ -16,20 +16,47 @@ from jaxconv._core.problem import Pass, Shape, window
 from jaxconv._lowering import coverage
 
 
-def refusal(lhs: Any, result: Any) -> str | None:
+def refusal(operands: Sequence[Any], result: Any, _params: Any) -> str | None:
     """Why a convolution of these abstract values stays as lax has it."""
+    lhs = operands[0]
     if jnp.issubdtype(lhs.dtype, jnp.integer) != jnp.issubdtype(result.dtype, jnp.integer):
         return f"jaxconv does not sum {lhs.dtype} in {result.dtype}"
     refused = coverage.type_refusal(lhs.dtype, lhs.ndim - 2)
     return refused.reason if refused else None
 
 
-def convolve(x: Array, w: Array, **params: Any) -> Array:
-    """It takes the operands and the parameters of `lax.conv_general_dilated_p`."""
+def _is_wgrad(w_shape: Shape, shape: Shape, params: dict[str, Any]) -> bool:
+    """JAX writes a filter's gradient as a convolution with batch and features exchanged."""
+    lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
+    return bool(
+        lhs_spec[1] < lhs_spec[0]
+        and math.prod(permuted(w_shape, rhs_spec[2:])) >= math.prod(permuted(shape, out_spec[2:]))
+        and params["feature_group_count"] == math.prod(params["lhs_dilation"]) == 1
+    )
+
+
+def takes_epilogue(operands: Sequence[Any], result: Any, params: dict[str, Any]) -> bool:
+    return not (
+        refusal(operands, result, params)
+        or any(0 in each.shape for each in operands)
+        or _is_wgrad(operands[1].shape, result.shape, params)
+    )
+
+
+def convolve(
+    x: Array,
+    w: Array,
+    *,
+    bias: Any = None,
+    residual: Any = None,
+    activation: Any = None,
+    **params: Any,
+) -> Array:
+    """It takes the parameters of `lax.conv_general_dilated_p`, and more if it `takes_epilogue`."""
     primitive = lax.conv_general_dilated_p
     x, w = sharding.vary_alike([x, w])
     result, _ = primitive.abstract_eval(jax.typeof(x), jax.typeof(w), **params)
-    if refusal(x, result):
+    if refusal([x, w], result, params):
         return primitive.bind(x, w, **params)
 
     if any(0 in array.shape for array in (x, w, result)):
@@ -37,13 +64,15 @@ def convolve(x: Array, w: Array, **params: Any) -> Array:
         if varying := result.manual_axis_type.varying:
             y = lax.pcast(y, tuple(varying), to="varying")
     else:
-        y = _convolve(x, w, result.shape, result.dtype, params)
+        y = _convolve(x, w, result.shape, result.dtype, params, (bias, residual, activation))
     if jax.typeof(y).sharding.spec != result.sharding.spec:
         y = jax.sharding.reshard(y, result.sharding)
     return y
 
 
-def _convolve(lhs: Array, rhs: Array, shape: Shape, dtype: Any, params: dict[str, Any]) -> Array:
+def _convolve(
+    lhs: Array, rhs: Array, shape: Shape, dtype: Any, params: dict[str, Any], epilogue: Any
+) -> Array:
     lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
     options = {
         "precision": params["precision"] or "default",
@@ -52,18 +81,12 @@ def _convolve(lhs: Array, rhs: Array, shape: Shape, dtype: Any, params: dict[str
         "rerouted": True,
     }
     batch_groups = params["batch_group_count"]
-    outputs = permuted(shape, out_spec[2:])
+    bias, residual, activation = epilogue
 
     def channels_last(spec: Sequence[int]) -> tuple[int, ...]:
         return spec[0], *spec[2:], spec[1]
 
-    # JAX writes a filter's gradient as a convolution with dy, with batch and features exchanged.
-    kernel = permuted(rhs.shape, rhs_spec[2:])
-    if (
-        lhs_spec[1] < lhs_spec[0]
-        and math.prod(kernel) >= math.prod(outputs)
-        and params["feature_group_count"] == math.prod(params["lhs_dilation"]) == 1
-    ):
+    if _is_wgrad(rhs.shape, shape, params):
         x = lhs.transpose(lhs_spec[1], *lhs_spec[2:], lhs_spec[0])
         dy = rhs.transpose(rhs_spec[1], *rhs_spec[2:], rhs_spec[0])
         order = (*out_spec[2:], *out_spec[:2])
@@ -76,14 +99,14 @@ def _convolve(lhs: Array, rhs: Array, shape: Shape, dtype: Any, params: dict[str
     y = dilated_conv(
         x,
         rhs.transpose(*rhs_spec[2:], rhs_spec[1], rhs_spec[0]),
-        None,
-        None,
+        bias,
+        None if residual is None else residual.transpose(channels_last(out_spec)),
         input_dilation=params["lhs_dilation"],
         stride=params["window_strides"],
         padding=params["padding"],
         dilation=params["rhs_dilation"],
         groups=params["feature_group_count"] * batch_groups,
-        activation=None,
+        activation=activation,
         forward_mode=True,
         **options,
     )

@@ -16,6 +16,8 @@ import jaxlib
 from jaxconv._runtime import devices
 from jaxconv._runtime.backend import Backend, CpuBackend, CudaBackend
 
+_WHOLE = ("logical", "clock", "threads")  # the other handlers loop over their leading axes
+
 BUILT: dict[str, Backend] = {}
 _serving: dict[str, Backend] = {}
 
@@ -38,7 +40,7 @@ def register(backend: Backend) -> None:
     for (operation, version), handler in backend.module.handlers.items():
         target = backend.target(operation, version)
         jax.ffi.register_ffi_target(target, handler, platform=backend.platform)
-        if operation in backend.module.passes:
+        if operation not in _WHOLE:
             jax.ffi.register_ffi_target_as_batch_partitionable(target)
     BUILT[backend.name] = backend
 

@@ -60,3 +60,15 @@ def test_a_list_may_change_between_calls():
     stride[0] = 2
     assert jaxconv.conv(x, w, stride=stride).shape == (2, 4, 3)
     assert jaxconv.conv(x[:1], w, stride=[1]).shape == (1, 8, 3)
+
+
+def test_any_gradients_may_be_wanted_in_any_order():
+    arrays = integers(0, (2, 9, 3), (3, 3, 3), 3)
+
+    def gradients(argnums):
+        return jax.jit(jax.grad(lambda *a: jaxconv.conv(*a, activation="relu").sum(), argnums))
+
+    everything = gradients((0, 1, 2))(*arrays)
+    for argnums in ((0,), (1, 2), (0,), (0, 1, 2)):
+        for index, gradient in zip(argnums, gradients(argnums)(*arrays), strict=True):
+            assert_exact(gradient, everything[index])

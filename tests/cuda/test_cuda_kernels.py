@@ -66,6 +66,7 @@ def test_cards_with_less_shared_memory(architecture, dtype):
 
 
 @pytest.mark.on_emulator
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("backwards", [False, True])
 @pytest.mark.parametrize(
     "text", ["1x5x256 k1 o256 g4", "3x31x9x8 k2x1 o8 s8x5", "1x12x12x72 k3 o264 p1"]

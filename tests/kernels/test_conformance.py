@@ -20,7 +20,7 @@ HARD = [text for texts in FAULTS.values() for text in texts]
 TYPES = [*FLOAT_TYPES, np.int8]
 
 
-@pytest.mark.sampled(1, emulator=3)
+@pytest.mark.sampled(1, emulator=5)
 @pytest.mark.parametrize("text", GEOMETRY + CHANNELS)
 def test_small_integers_are_exact(target, text):
     if target.variant == "sm_90":  # the GEMMs' other tiles are those of sm_80
@@ -62,7 +62,7 @@ def test_the_lax_fallback_is_exact(text):
     check_exact(text, np.float32, ["xla"])
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(9)
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)
 @pytest.mark.parametrize("text", REPRESENTATIVE)

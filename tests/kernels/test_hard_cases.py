@@ -27,6 +27,7 @@ from jaxconv._tools import reference
 from jaxconv._tools.case import Case
 
 
+@pytest.mark.sampled(1, emulator=3)
 @pytest.mark.parametrize("fault", FAULTS)
 def test_geometries(target, fault):
     for text in FAULTS[fault]:

@@ -40,6 +40,7 @@ def test_the_last_blocks_of_a_huge_implicit_matrix():
         assert jaxconv.conv(x, w, padding="VALID", algorithm=algorithm)[0, -1, -1, 0] == 4096
 
 
+@pytest.mark.long
 def test_wgrad_reaches_beyond_32_bits(backend):
     x, dy = corner_of_ones(), jnp.ones((1, 1, 1, 2), np.float16)
     options = {"padding": [(3 - SIDE, 0)] * 2, "groups": 2}

@@ -80,7 +80,7 @@ def test_long_sums_stay_accurate(backend, text):
         assert relative_error(total, expected) < bound, algorithm
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(7)
 @pytest.mark.parametrize(
     "text",
     [

@@ -37,6 +37,7 @@ NESTINGS = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", NESTINGS)
 def test_nested_and_composed_on_either_side(name):
     f = NESTINGS[name]

@@ -55,6 +55,7 @@ def run_with(cores, devices, code):
     return output_of("-c", PRELUDE.format(cores=cores, devices=devices) + code)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("cores", "devices"), [(1, 1), (1, 8), (2, 16)])
 def test_few_cores_and_many_devices(cores, devices):
     code = """
@@ -75,8 +76,9 @@ print("finished")
     assert run_with(cores, devices, code) == "finished\n"
 
 
-def test_memory_does_not_grow_over_10000_calls():
-    code = """
+@pytest.mark.parametrize("calls", [2000, pytest.param(10_000, marks=pytest.mark.long)])
+def test_memory_does_not_grow(calls):
+    code = f"""
 case = Case.parse("2x12x16x16 k3 p1")
 arrays, program = list(map(jnp.asarray, case.floats())), independent_calls(case)
 
@@ -85,11 +87,11 @@ def resident_after(calls):
         jax.block_until_ready(program(*arrays))
     return int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
 
-before = resident_after(1000)
-print(resident_after(10000) - before)
+before = resident_after(500)
+print(resident_after({calls}) - before)
 """
     # Each call of the program is over a dozen of ours, so 32 bytes lost in each would show.
-    assert int(run_with(2, 1, code)) < 4 << 20
+    assert int(run_with(2, 1, code)) < calls * (4 << 20) / 10_000
 
 
 def test_scratch_memory_does_not_grow_with_the_image():

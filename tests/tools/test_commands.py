@@ -14,8 +14,13 @@ import jaxconv
 from jaxconv._tools.check import calls, command, worker
 
 
-def test_check_passes_every_algorithm_of_the_cpu():
-    run = python("-m", "jaxconv", "check")
+@pytest.mark.parametrize(
+    "options",
+    [["--problem", "2x9x8x4 k3 g2 p1"], pytest.param([], marks=pytest.mark.long)],
+    ids=["one_problem", "whole"],
+)
+def test_check_passes_every_algorithm_of_the_cpu(options):
+    run = python("-m", "jaxconv", "check", *options)
     assert run.returncode == 0, run.stdout + run.stderr
     rows = {words[0]: words[1] for words in map(str.split, run.stdout.splitlines()[1:10])}
     assert rows == dict.fromkeys(worker.SUBJECTS, "ok") | dict.fromkeys(

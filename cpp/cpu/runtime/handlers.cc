@@ -4,9 +4,11 @@
 #include <utility>
 
 #include "cpu/algorithms/algorithms.h"
+#include "cpu/algorithms/operations.h"
 #include "cpu/runtime/run.h"
 #include "ffi/decode.h"
 #include "ffi/decode_logical.h"
+#include "ffi/decode_operations.h"
 
 namespace jaxconv::cpu {
 namespace {
@@ -21,6 +23,23 @@ void convolve(const Pool& pool, const Frame& frame) {
 }
 
 void combine(const Pool& pool, const Frame& frame) { logical(decode_logical(frame), pool); }
+
+void find_moments(const Pool& pool, const Frame& frame) { moments(decode_moments(frame), pool); }
+
+void normalize(const Pool& pool, const Frame& frame) {
+  const auto [job, y] = decode_affine(frame);
+  affine(job, y, pool);
+}
+
+void normalize_back(const Pool& pool, const Frame& frame) {
+  const auto [job, gradient] = decode_affine_gradient(frame);
+  affine_gradient(job, gradient, pool);
+}
+
+template <bool kIsGradient>
+void pool_maxima(const Pool& pool, const Frame& frame) {
+  (kIsGradient ? max_pool_gradient : max_pool)(decode_max_pool(frame, kIsGradient), pool);
+}
 
 // So that `explain` plans for the threads that a handler will have.
 void count_threads(const Pool& pool, const Frame& frame) {
@@ -51,7 +70,13 @@ XLA_FFI_Error* handle(XLA_FFI_CallFrame* call_frame) {
 }  // namespace
 
 std::vector<Target> targets() {
-  std::vector<Target> all{{"logical", 1, handle<combine>}, {"threads", 1, handle<count_threads>}};
+  std::vector<Target> all{{"logical", 1, handle<combine>},
+                          {"moments", 1, handle<find_moments>},
+                          {"affine", 1, handle<normalize>},
+                          {"affine_gradient", 1, handle<normalize_back>},
+                          {"max_pool", 1, handle<pool_maxima<false>>},
+                          {"max_pool_gradient", 1, handle<pool_maxima<true>>},
+                          {"threads", 1, handle<count_threads>}};
   add_passes(all, []<Pass kPass, int kVersion>(std::string_view name) {
     return Target{name, kVersion, handle<convolve<kPass, kVersion>>};
   });

@@ -8,11 +8,11 @@
 namespace jaxconv::cpu {
 
 // clang-format off
-namespace avx512 { extern const KernelSet kKernels; }
-namespace avx2 { extern const KernelSet kKernels; }
-namespace neon { extern const KernelSet kKernels; }
-namespace baseline { extern const KernelSet kKernels; }
-namespace wide { extern const KernelSet kKernels; }
+namespace avx512 { extern const KernelSet kKernels; extern const StreamingSet kStreaming; }
+namespace avx2 { extern const KernelSet kKernels; extern const StreamingSet kStreaming; }
+namespace neon { extern const KernelSet kKernels; extern const StreamingSet kStreaming; }
+namespace baseline { extern const KernelSet kKernels; extern const StreamingSet kStreaming; }
+namespace wide { extern const KernelSet kKernels; extern const StreamingSet kStreaming; }
 // clang-format on
 
 namespace {
@@ -37,21 +37,28 @@ std::atomic<const Isa*>& selection() {
 std::span<const Isa> built_isas() {
   static const Isa isas[] = {
 #ifdef __x86_64__
-      {"avx512", &avx512::kKernels, has_avx512(), __builtin_cpu_supports("avx512bf16") != 0},
-      {"avx2", &avx2::kKernels, has_avx2()},
+      {"avx512", &avx512::kKernels, &avx512::kStreaming, has_avx512(),
+       __builtin_cpu_supports("avx512bf16") != 0},
+      {"avx2", &avx2::kKernels, &avx2::kStreaming, has_avx2()},
 #elif defined(__aarch64__)
-      {"neon", &neon::kKernels, true},
+      {"neon", &neon::kKernels, &neon::kStreaming, true},
 #endif
-      {"baseline", &baseline::kKernels, true},
+      {"baseline", &baseline::kKernels, &baseline::kStreaming, true},
 #ifdef JAXCONV_EMULATOR
       // AVX-512's vectors and tiles in baseline instructions, to test them on any CPU.
-      {"wide", &wide::kKernels, true, true},
+      {"wide", &wide::kKernels, &wide::kStreaming, true, true},
 #endif
   };
   return isas;
 }
 
 const Isa& current_isa() { return *selection().load(); }
+
+const StreamingKernels& streaming_kernels(DType type) {
+  const StreamingSet& set = *current_isa().streaming;
+  if (type == DType::kFloat32) return set.float32;
+  return type == DType::kBFloat16 ? set.bfloat16 : set.float16;
+}
 
 void use_isa(std::string_view name) {
   std::string usable;

@@ -5,12 +5,14 @@
 #include <string_view>
 
 #include "cpu/kernels/kernels.h"
+#include "cpu/kernels/streaming.h"
 
 namespace jaxconv::cpu {
 
 struct Isa {
   std::string_view name;
   const KernelSet* kernels;
+  const StreamingSet* streaming;
   bool runs_here;
   bool has_pairs = false;  // bfloat16 dot products
 };
@@ -19,6 +21,7 @@ struct Isa {
 std::span<const Isa> built_isas();
 
 const Isa& current_isa();
+const StreamingKernels& streaming_kernels(DType type);  // of the current one
 
 // Throws std::invalid_argument if this CPU cannot run it.
 void use_isa(std::string_view name);

@@ -15,6 +15,7 @@ struct Pool {
 
   // Waking a thread costs more than copying a few elements.
   Pool for_copying(int64_t elements) const { return elements < (1 << 15) ? Pool{} : *this; }
+  Pool for_streaming(int64_t elements) const { return for_copying(elements / 2); }
 };
 
 // Calls body(begin, end) on disjoint ranges that cover [0, count), and rethrows what it throws.

@@ -14,26 +14,35 @@ from jaxconv._api.arguments import ALGORITHMS, KERNELS
 from jaxconv._lowering.trials.trial import first_line
 from jaxconv._runtime import store
 from jaxconv._tools.bench import chart, layers, report
-from jaxconv._tools.bench.contenders import PEERS, tune
+from jaxconv._tools.bench.contenders import tune
 from jaxconv._tools.bench.measure import measure
+from jaxconv._tools.bench.models import command as models
 from jaxconv._tools.bench.timers import Timer
 
 # glibc must keep large blocks, or page faults swamp the memory-bound layers. It reads these when a
 # process starts.
 _MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(2**32), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
+_ONLY_FOR_LAYERS = {
+    "dtype": "float32",
+    "algorithm": "auto",
+    "autotune": False,
+    "candidates": [],
+    "chart": None,
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "names",
         nargs="*",
-        help="layers, families, or problems as `explain` writes them (default: all)",
+        help="layers, families, or problems as `explain` writes them (default: all); or `models`, "
+        "followed by any of their names, `training` or `inference`",
     )
     parser.add_argument(
         "--dtype", default="float32", choices=["float32", "bfloat16", "float16", "float64"]
     )
     parser.add_argument(
-        "--peers", nargs="*", choices=list(PEERS), help="default: jax, and torch if it is installed"
+        "--peers", nargs="*", choices=list(models.PEERS), help="default: those that are installed"
     )
     parser.add_argument("--algorithm", default="auto", choices=ALGORITHMS)
     parser.add_argument("--autotune", action="store_true", help="tune each layer first")
@@ -46,6 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="also time 'native', and every kernel of these algorithms",
     )
     parser.add_argument("--rounds", type=int, default=5, help="turns per contender (default: 5)")
+    parser.add_argument("--profile", action="store_true", help="for models: where the time goes")
     parser.add_argument("--csv", type=Path, default=layers.DEFAULT_FILE, help="your own layers")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     parser.add_argument("--chart", type=Path, help="also draw them, to an .svg or .png file")
@@ -63,6 +73,8 @@ def _torch_is_usable() -> bool:
 def _peers(wanted: list[str] | None) -> list[str]:
     if wanted is None:
         return ["jax", "torch"] if _torch_is_usable() else ["jax"]
+    if "onnxruntime" in wanted:
+        raise ValueError("--peers onnxruntime is only for `bench models`")
     if "torch" in wanted and not _torch_is_usable():
         raise ValueError("--peers torch needs a PyTorch that runs on the device that JAX uses")
     return list(dict.fromkeys(wanted))
@@ -92,22 +104,32 @@ def _check_chart(path: Path, peers: list[str]) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if sys.platform == "linux" and not _MALLOC.keys() <= os.environ.keys():
-        os.execve(sys.executable, sys.orig_argv, _MALLOC | dict(os.environ))
-    # The user's winners neither change the figures nor gain any.
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ[store.PATH_VARIABLE] = str(Path(folder, "autotune.json"))
-        _run(arguments)
-
-
-def _run(arguments: argparse.Namespace) -> None:
-    if arguments.autotune and arguments.algorithm != "auto":
-        raise ValueError("--autotune chooses the algorithm, so it cannot go with --algorithm")
     if arguments.rounds < 1:
         raise ValueError(f"--rounds must be at least 1, got {arguments.rounds}")
     for option, path in (("--json", arguments.json), ("--chart", arguments.chart)):
         if path and (path.is_dir() or not path.parent.is_dir()):
             raise ValueError(f"{option} must name a file in a folder that exists, got {path}")
+    of_models = arguments.names[:1] == ["models"] and arguments.csv == layers.DEFAULT_FILE
+    if not of_models and sys.platform == "linux" and not _MALLOC.keys() <= os.environ.keys():
+        os.execve(sys.executable, sys.orig_argv, _MALLOC | dict(os.environ))
+    # The user's winners neither change the figures nor gain any.
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ[store.PATH_VARIABLE] = str(Path(folder, "autotune.json"))
+        (_run_models if of_models else _run)(arguments)
+
+
+def _run_models(arguments: argparse.Namespace) -> None:
+    for option, default in _ONLY_FOR_LAYERS.items():
+        if getattr(arguments, option) != default:
+            raise ValueError(f"--{option} is not for `bench models`")
+    models.run(arguments)
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    if arguments.profile:
+        raise ValueError("--profile is only for `bench models`")
+    if arguments.autotune and arguments.algorithm != "auto":
+        raise ValueError("--autotune chooses the algorithm, so it cannot go with --algorithm")
     if arguments.dtype == "float64":
         jax.config.update("jax_enable_x64", True)
     selected = _selected(arguments.csv, arguments.names)

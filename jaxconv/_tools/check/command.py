@@ -36,7 +36,7 @@ def rows_for(algorithm: str, timeout: float, problems: Sequence[str] = ()) -> li
     ending: tuple[str, str] | None
     try:
         process = subprocess.run(
-            [*WORKER, algorithm, "--problems", *problems],
+            [*WORKER, *(f"--problem={each}" for each in problems), algorithm],
             capture_output=True,
             timeout=timeout,
             env=environment,

@@ -59,7 +59,7 @@ def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("subjects", nargs="+", choices=SUBJECTS)
     parser.add_argument("--types", nargs="+", choices=calls.TYPES, default=calls.TYPES)
-    parser.add_argument("--problems", nargs="*", default=[])
+    parser.add_argument("--problem", action="append", default=[])
     arguments = parser.parse_args()
 
     jax.config.update("jax_enable_x64", True)
@@ -70,7 +70,7 @@ def main() -> None:
         cpus = []
     for subject in arguments.subjects:
         for device in (*cpus, *cards.values()):
-            check(subject, device, arguments.types, arguments.problems)
+            check(subject, device, arguments.types, arguments.problem)
 
 
 if __name__ == "__main__":

@@ -86,8 +86,9 @@ double Col2im::cycles(const Problem& problem) const {
 }
 
 int64_t Col2im::scratch_elements(const Problem& problem, int threads) const {
-  const int64_t own =
-      volume(halo_extents()) * problem.inputs() + unfolded_rows * (padded_columns() + depth());
+  const int64_t bytes = bytes_of(accumulator_of(problem.type));
+  const int64_t own = volume(halo_extents()) * problem.inputs() +
+                      unfolded_rows * (unfolded_pitch(bytes) + dy_pitch(bytes));
   return padded_columns() * problem.outputs() + threads * own;
 }
 

@@ -28,6 +28,12 @@ struct Col2im {
   int64_t columns() const { return forward.taps * forward.sources; }
   int64_t padded_columns() const { return round_up(columns(), gemm.lanes); }
   int64_t depth() const { return even_piece(forward.targets, kMaxDepth); }
+  int64_t dy_pitch(int64_t element_bytes) const {
+    return spread(round_up(depth(), gemm.lanes), element_bytes);
+  }
+  int64_t unfolded_pitch(int64_t element_bytes) const {
+    return spread(padded_columns(), element_bytes);
+  }
   Coordinates pixels() const { return forward.dims.each(&Dim::source); }
   int64_t regions() const { return volume(grid_of(pixels(), region)); }
 

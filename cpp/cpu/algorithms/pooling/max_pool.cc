@@ -1,0 +1,109 @@
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "cpu/algorithms/operations.h"
+#include "cpu/planning/ranges.h"
+
+namespace jaxconv::cpu {
+namespace {
+
+// Describes rows of windows to the kernels. For one thread.
+class WindowRows {
+ public:
+  explicit WindowRows(const MaxPool& job)
+      : job_(job), sources_(job.axes[0].kernel * job.axes[1].kernel) {}
+
+  // `row` counts the rows of y over all samples.
+  PoolRow operator()(int64_t row, Range channels) {
+    const auto& [depth, height, width] = job_.axes;
+    const Coordinates at = unravel(row, {1, job_.samples, depth.output, height.output});
+    auto source = sources_.begin();
+    for (int64_t i = 0; i < depth.kernel; ++i) {
+      const int64_t plane = at[2] * depth.stride + i * depth.dilation - depth.pad;
+      for (int64_t j = 0; j < height.kernel; ++j) {
+        const int64_t line = at[3] * height.stride + j * height.dilation - height.pad;
+        const bool exists = plane >= 0 && plane < depth.input && line >= 0 && line < height.input;
+        *source++ = exists ? ((at[1] * depth.input + plane) * height.input + line) * row_size() +
+                                 channels.begin
+                           : -1;
+      }
+    }
+    return {.axis = width,
+            .sources = sources_.data(),
+            .source_count = std::ssize(sources_),
+            .target = row * width.output * job_.channels + channels.begin,
+            .pitch = job_.channels,
+            .channels = channels.size(),
+            .x = job_.x,
+            .dy = job_.dy,
+            .result = job_.result};
+  }
+
+  // The offset after the last row of x that the latest windows cover.
+  int64_t reach() const {
+    const int64_t last = std::ranges::max(sources_);
+    return last < 0 ? 0 : (last / row_size() + 1) * row_size();
+  }
+
+ private:
+  int64_t row_size() const { return job_.axes[2].input * job_.channels; }
+
+  const MaxPool& job_;
+  std::vector<int64_t> sources_;
+};
+
+int64_t rows_per_sample(const MaxPool& job) { return job.axes[0].output * job.axes[1].output; }
+
+int64_t sample_size(const MaxPool& job) {
+  return job.axes[0].input * job.axes[1].input * job.axes[2].input * job.channels;
+}
+
+// Zeroes some channels of the pixels of dx between two offsets.
+void clear(const MaxPool& job, Range offsets, Range channels) {
+  const int64_t bytes = bytes_of(job.type);
+  const bool whole = channels.size() == job.channels;
+  const int64_t step = whole ? offsets.size() : job.channels;
+  for (int64_t at = offsets.begin; at < offsets.end; at += step) {
+    std::memset(static_cast<char*>(job.result) + (at + channels.begin) * bytes, 0,
+                (whole ? step : channels.size()) * bytes);
+  }
+}
+
+}  // namespace
+
+void max_pool(const MaxPool& job, const Pool& pool) {
+  const auto kernel = streaming_kernels(job.type).max_pool;
+  const Pool used = pool.for_streaming(job.samples * sample_size(job));
+  parallel_for(used, job.samples * rows_per_sample(job), [&](int64_t begin, int64_t end) {
+    WindowRows rows(job);
+    for (int64_t row = begin; row < end; ++row) kernel(rows(row, {0, job.channels}));
+  });
+}
+
+// Windows overlap, so one thread owns a block of channels through a whole sample. It clears dx just
+// ahead of its windows, which then find it in the cache.
+void max_pool_gradient(const MaxPool& job, const Pool& pool) {
+  const auto kernel = streaming_kernels(job.type).max_pool_gradient;
+  const Pool used = pool.for_streaming(job.samples * sample_size(job));
+  const int64_t most = ceil_div(job.channels, ceil_div(used.threads, job.samples));
+  const int64_t block = even_piece(job.channels, most, kLineBytes / bytes_of(job.type));
+  const int64_t blocks = ceil_div(job.channels, block);
+  parallel_for(used, job.samples * blocks, [&](int64_t begin, int64_t end) {
+    WindowRows rows(job);
+    for (int64_t item = begin; item < end; ++item) {
+      const int64_t sample = item / blocks;
+      const Range channels = nth_piece(item % blocks, block, job.channels);
+      int64_t cleared = sample * sample_size(job);
+      for (int64_t row = 0; row < rows_per_sample(job); ++row) {
+        const PoolRow windows = rows(sample * rows_per_sample(job) + row, channels);
+        clear(job, {cleared, rows.reach()}, channels);
+        cleared = std::max(cleared, rows.reach());
+        kernel(windows);
+      }
+      clear(job, {cleared, (sample + 1) * sample_size(job)}, channels);
+    }
+  });
+}
+
+}  // namespace jaxconv::cpu

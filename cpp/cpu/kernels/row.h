@@ -1,0 +1,55 @@
+// Walks a row a vector at a time, without touching memory beyond its end.
+#pragma once
+
+#include "cpu/kernels/vector.h"
+
+namespace jaxconv::cpu::JAXCONV_ISA {
+
+struct WholeVector {
+  int64_t at;
+
+  template <class T>
+  JAXCONV_INLINE Floats get(const T* row) const {
+    return load(row + at);
+  }
+  template <class T>
+  JAXCONV_INLINE void put(T* row, Floats value) const {
+    store(row + at, value);
+  }
+  JAXCONV_INLINE static Floats inside(Floats value) { return value; }
+};
+
+// The lanes beyond the row read as zero.
+struct LastVector {
+  static constexpr int kWidth = kLanes<float>;
+  int64_t at;
+  int64_t count;
+
+  template <class T>
+  JAXCONV_INLINE Floats get(const T* row) const {
+    T lanes[kWidth] = {};
+    copy_few<kWidth>(row + at, lanes, count);
+    return load(lanes);
+  }
+  template <class T>
+  JAXCONV_INLINE void put(T* row, Floats value) const {
+    T lanes[kWidth];
+    store(lanes, value);
+    copy_few<kWidth>(lanes, row + at, count);
+  }
+  JAXCONV_INLINE Floats inside(Floats value) const {
+    constexpr float kLane[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return load(kLane) < static_cast<float>(count) ? value : Floats{};
+  }
+};
+
+template <class Visit>
+JAXCONV_INLINE void along_row(int64_t columns, const Visit& visit) {
+  int64_t at = 0;
+  for (; at + kLanes<float> <= columns; at += kLanes<float>) visit(WholeVector{at});
+  if (at < columns) visit(LastVector{at, columns - at});
+}
+
+JAXCONV_INLINE void accumulate(float* sums, Floats terms) { store(sums, load(sums) + terms); }
+
+}  // namespace jaxconv::cpu::JAXCONV_ISA

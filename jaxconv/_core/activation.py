@@ -1,0 +1,81 @@
+"""A convolution's bias and activation under differentiation, and where its kernel cannot activate.
+
+On the CPU each direction is one pass over memory. Elsewhere XLA fuses the same in `jax.numpy`.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxconv._core import affine, operation
+from jaxconv._core.affine import Affine
+from jaxconv._core.epilogue import ACTIVATIONS
+from jaxconv._core.problem import accumulator
+from jaxconv._core.task import Task
+
+
+def _has_kernel(array: Array) -> bool:
+    return not operation.refusal(jax.typeof(array))
+
+
+def _rows(task: Task, image: Array) -> Array:
+    return affine.with_one_pixel_axis(image, task.problem.rank)
+
+
+def _over_the_batch(task: Task, sums: Array) -> Array:
+    return sums.sum(tuple(range(len(task.replicas), sums.ndim - 1)), dtype=accumulator(sums.dtype))
+
+
+def apply(task: Task, z: Array) -> Array:
+    name = task.epilogue.activation
+    assert name
+    if _has_kernel(z):
+        y = Affine(name)(*affine.identity(_rows(task, z)))[0].reshape(z.shape)
+    else:
+        y = ACTIVATIONS[name](z)
+    return y.astype(task.epilogue.dtype)
+
+
+def _times_derivative(name: str | None, saved: Array, tangent: Array) -> Array:
+    if name is None:
+        return tangent
+    if name == "relu":
+        return jnp.where(saved > 0, tangent, 0)
+    return jax.jvp(ACTIVATIONS[name], (saved,), (tangent.astype(saved.dtype),))[1]
+
+
+def tangent(task: Task, saved: Array, terms: Array | None, bias: Array | None) -> Array:
+    """The result's, from that of the bias and that of all else. `saved` is z, or for ReLU y."""
+    name = task.epilogue.activation
+    if bias is not None:
+        bias = jnp.expand_dims(bias, range(bias.ndim - 1, bias.ndim - 1 + len(task.batch_axes)))
+    if _has_kernel(saved) and (bias is not None or name not in (None, "relu")):
+        rows = _rows(task, saved)
+        tangents = (
+            None if terms is None else _rows(task, terms.astype(saved.dtype)),
+            None if bias is None else affine.stacked(rows, False, 0, 0, bias),
+        )
+        return Affine(name).tangents(affine.identity(rows), [], tangents)[0].reshape(saved.shape)
+    if bias is not None:
+        spatial = range(bias.ndim - 1, saved.ndim - 1)
+        spread = jax.lax.broadcast_like(jnp.expand_dims(bias, spatial), saved)
+        terms = spread if terms is None else terms + spread
+    assert terms is not None
+    return _times_derivative(name, saved, terms)
+
+
+def cotangents(
+    task: Task, saved: Array | None, dy: Array, of_bias: bool
+) -> tuple[Array, Array | None]:
+    """Those of z and, if it is wanted, of the bias. Without an activation nothing is saved."""
+    name = task.epilogue.activation
+    if saved is not None and _has_kernel(saved) and (of_bias or name != "relu"):
+        rows = _rows(task, dy.astype(saved.dtype))
+        dz, small = Affine(name).gradient(affine.identity(_rows(task, saved)), [], [rows])
+        return dz.reshape(dy.shape), _over_the_batch(task, small[..., 2, :])
+    dz = dy if saved is None else _times_derivative(name, saved, dy)
+    return dz, bias_cotangent(task, dz) if of_bias else None
+
+
+def bias_cotangent(task: Task, dz: Array) -> Array:
+    return _over_the_batch(task, affine.pixel_sums(_rows(task, dz)) if _has_kernel(dz) else dz)

@@ -1,0 +1,72 @@
+"""Max pooling and its gradient, over [*samples, *spatial, channels]."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, lax
+
+from jaxconv._core.operation import Operation, Spec
+from jaxconv._core.problem import Pads, window
+
+
+@dataclasses.dataclass(frozen=True)
+class MaxPool(Operation):
+    window: tuple[int, ...]
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    pads: Pads
+
+    target = "max_pool"
+
+    @property
+    def own_axes(self) -> int:
+        return len(self.window) + 1
+
+    def reference(self, *operands: Array) -> list[Array]:
+        (x,) = operands
+
+        def every_axis(values: Any, other: Any = 1) -> tuple[Any, ...]:
+            return (*[other] * (x.ndim - self.own_axes), *values, other)
+
+        geometry = every_axis(self.window), every_axis(self.stride), every_axis(self.pads, (0, 0))
+        lowest = np.array(-np.inf, x.dtype)
+        return [lax.reduce_window(x, lowest, lax.max, *geometry, None, every_axis(self.dilation))]
+
+    def results(self, *operands: Any) -> list[Spec]:
+        (x,) = operands
+        extents = map(window, self.window, self.dilation)
+        axes = zip(x.shape[-self.own_axes : -1], extents, self.stride, self.pads, strict=True)
+        sizes = [(size + sum(pair) - extent) // step + 1 for size, extent, step, pair in axes]
+        return [((*x.shape[: -self.own_axes], *sizes, x.shape[-1]), x.dtype)]
+
+    def attributes(self) -> dict[str, Any]:
+        geometry = {"window": self.window, "stride": self.stride, "dilation": self.dilation}
+        return geometry | {"pad": tuple(low for low, _ in self.pads)}
+
+    def gradient(self, operands: Any, _results: Any, cotangents: Any) -> list[Array]:
+        return MaxPoolGradient(self)(*operands, *cotangents)
+
+
+@dataclasses.dataclass(frozen=True)
+class MaxPoolGradient(Operation):
+    """Takes x and dy."""
+
+    of: MaxPool
+
+    target = "max_pool_gradient"
+
+    @property
+    def own_axes(self) -> int:
+        return self.of.own_axes
+
+    def reference(self, *operands: Array) -> list[Array]:
+        x, dy = operands
+        return list(jax.vjp(self.of.reference, x)[1]([dy]))
+
+    def results(self, *operands: Any) -> list[Spec]:
+        return [(operands[0].shape, operands[0].dtype)]
+
+    def attributes(self) -> dict[str, Any]:
+        return self.of.attributes()

@@ -1,0 +1,160 @@
+"""Arithmetic on an array that has been put off, in the form that one kernel can run.
+
+    activation((source - centre - row_centre) * scale * row_scale + shift + residual)
+
+Coefficients are canonical, with an axis of 1 wherever they are constant. None stands for no term.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxconv._core.affine import Affine, stacked
+from jaxconv._core.epilogue import ACTIVATIONS, EPILOGUE_ACTIVATIONS
+from jaxconv._reroute.fusion.source import Source
+from jaxconv._reroute.fusion.view import Role, View
+
+# XLA fuses these with their neighbours at no cost, unless there are coefficients to sum for.
+_CHEAP = (None, "relu", "relu6", "leaky_relu")
+
+
+def _times(a: Any, b: Any) -> Any:
+    return b if a is None else a * b
+
+
+def _plus(a: Any, b: Any) -> Any:
+    return b if a is None else a + b
+
+
+def _is_by_row(coefficient: Array) -> bool:
+    return coefficient.shape[Role.pixel] > 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Expression:
+    source: Source
+    dtype: np.dtype  # the source's, or float32
+    centre: Any = None
+    scale: Any = None
+    shift: Any = None
+    row_centre: Any = None
+    row_scale: Any = None
+    residual: Any = None
+    activation: str | None = None
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.scale is not None or self.row_scale is not None
+
+    @property
+    def has_rows(self) -> bool:
+        return self.row_centre is not None or self.row_scale is not None
+
+    @property
+    def has_columns(self) -> bool:
+        return any(each is not None for each in (self.centre, self.scale, self.shift))
+
+    @property
+    def is_affine(self) -> bool:
+        return self.residual is None and self.activation is None
+
+    @property
+    def is_source(self) -> bool:
+        return self.is_affine and not self.has_rows and not self.has_columns
+
+    # Each of the next five gives None if the result does not have this form.
+
+    def plus(self, term: Array) -> "Expression | None":
+        if self.activation:
+            return None
+        if not _is_by_row(term):
+            return dataclasses.replace(self, shift=_plus(self.shift, term))
+        row_centre = _plus(self.row_centre, -term)
+        return None if self.is_scaled else dataclasses.replace(self, row_centre=row_centre)
+
+    def times(self, factor: Array) -> "Expression | None":
+        if not self.is_affine:
+            return None
+        if not self.is_scaled and self.shift is not None:  # subtracting first loses no digits
+            self = dataclasses.replace(self, centre=-self.shift, shift=None)
+        if not _is_by_row(factor):
+            shift = None if self.shift is None else self.shift * factor
+            return dataclasses.replace(self, scale=_times(self.scale, factor), shift=shift)
+        row_scale = _times(self.row_scale, factor)
+        return dataclasses.replace(self, row_scale=row_scale) if self.shift is None else None
+
+    def plus_array(self, residual: Array) -> "Expression | None":
+        return dataclasses.replace(self, residual=residual) if self.is_affine else None
+
+    def activated(self, name: str) -> "Expression | None":
+        return None if self.activation else dataclasses.replace(self, activation=name)
+
+    def converted(self, dtype: np.dtype) -> "Expression | None":
+        """To the source's type or float32. Like XLA, this may skip a rounding on the way."""
+        fits = self.residual is None or self.residual.dtype == dtype
+        return dataclasses.replace(self, dtype=dtype) if fits else None
+
+    def can_sum(self, by_row: bool) -> bool:
+        return self.is_affine and not (self.has_columns if by_row else self.has_rows)
+
+    def sums(self, by_row: bool, squared: bool) -> Array:
+        """Over the channels or else the pixels, from the source's moments."""
+        sums, squares = self.source.moments(by_row)
+        count = self.source.array().shape[Role.channel if by_row else Role.pixel]
+        columns = self.centre, self.scale, self.shift
+        centre, scale, shift = (self.row_centre, self.row_scale, None) if by_row else columns
+        if centre is not None:
+            sums = sums - count * centre
+        if scale is not None:
+            sums, squares = sums * scale, squares * jnp.square(scale)
+        if shift is not None:
+            sums = sums + count * shift
+        return squares + sums * (sums / count) if squared else sums
+
+    @property
+    def fits_the_epilogue(self) -> bool:
+        """Of a convolution that nothing else uses."""
+        convolution, columns = self.source.waiting, (self.centre, self.scale, self.shift)
+        return (
+            convolution is not None
+            and self.dtype == self.source.dtype
+            and not self.has_rows
+            and self.activation in (None, *EPILOGUE_ACTIVATIONS)
+            and all(each is None or each.shape[Role.sample] == 1 for each in columns)
+            and (self.scale is None or convolution.can_scale)
+        )
+
+    def evaluated(self, owns_source: bool) -> "Expression":
+        convolution = self.source.waiting
+        if self.is_source and self.dtype == self.source.dtype:
+            return self
+        if convolution and owns_source and self.fits_the_epilogue:
+            bias = (
+                self.shift if self.centre is None else _plus(self.shift, -self.centre * self.scale)
+            )
+            y = convolution.run(self.scale, bias, self.residual, self.activation)
+        else:
+            y = self._applied_to(self.source.array().astype(self.dtype))
+        return Expression(Source((View(y.shape, tuple(Role)), y), self.dtype), self.dtype)
+
+    def _applied_to(self, x: Array) -> Array:
+        if not self.has_rows and not self.has_columns and self.activation in _CHEAP:
+            z = _plus(self.residual, x)
+            return ACTIVATIONS[self.activation](z) if self.activation else z
+
+        def given(by_row: bool, *pairs: tuple[Any, int]) -> Array:
+            axis = Role.channel if by_row else Role.pixel
+            return stacked(x, by_row, *(d if c is None else c.squeeze(axis) for c, d in pairs))
+
+        operands = [x, given(False, (self.centre, 0), (self.scale, 1), (self.shift, 0))]
+        if self.has_rows:
+            operands.append(given(True, (self.row_centre, 0), (self.row_scale, 1)))
+        if self.residual is not None:
+            operands.append(self.residual)
+        operation = Affine(
+            self.activation, self.is_scaled, self.has_rows, self.residual is not None
+        )
+        return operation(*operands)[0]

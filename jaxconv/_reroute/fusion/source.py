@@ -1,0 +1,71 @@
+"""The array that an expression starts from."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxconv._core.affine import Moments
+from jaxconv._reroute.convolution import convolve
+from jaxconv._reroute.fusion.view import View
+
+
+@dataclasses.dataclass(frozen=True)
+class Convolution:
+    """One of lax's that has not run yet, so that it can still take an epilogue."""
+
+    x: Array
+    w: Array
+    params: dict[str, Any]
+    view: View
+
+    @property
+    def can_scale(self) -> bool:
+        """Scaling the filter must be cheaper than a pass over the result, and as exact."""
+        return bool(self.w.dtype == np.float32 and 2 * self.w.size < np.prod(self.view.shape))
+
+    def run(
+        self, scale: Any = None, bias: Any = None, residual: Any = None, activation: Any = None
+    ) -> Array:
+        """Its arrays are canonical, and so is its result."""
+        w, axis = self.w, self.params["dimension_numbers"].rhs_spec[0]
+        if scale is not None:
+            w = w * scale.reshape([-1 if each == axis else 1 for each in range(w.ndim)])
+        if bias is not None:
+            bias = jnp.broadcast_to(bias.ravel(), w.shape[axis])
+        if residual is not None:
+            residual = self.view.restored(residual)
+        y = convolve(self.x, w, bias=bias, residual=residual, activation=activation, **self.params)
+        return self.view.canonical(y)
+
+
+class Source:
+    """Canonical. It is made when it is first needed, and so are its moments."""
+
+    def __init__(self, origin: Convolution | tuple[View, Array], dtype: np.dtype) -> None:
+        self._origin = origin
+        self._array: Array | None = None
+        self._moments: dict[bool, Array] = {}
+        self.dtype = dtype
+
+    @property
+    def waiting(self) -> Convolution | None:
+        origin = self._origin
+        return origin if isinstance(origin, Convolution) and self._array is None else None
+
+    def array(self) -> Array:
+        if self._array is None:
+            origin = self._origin
+            is_convolution = isinstance(origin, Convolution)
+            self._array = origin.run() if is_convolution else origin[0].canonical(origin[1])
+        return self._array
+
+    def moments(self, by_row: bool) -> list[Array]:
+        """The sums and the centred squares, with an axis of 1 for what was summed."""
+        operation = Moments(by_row)
+        if by_row not in self._moments:
+            (self._moments[by_row],) = operation(self.array())
+        both = jnp.unstack(self._moments[by_row], axis=1)
+        return [jnp.expand_dims(each, operation.axis) for each in both]

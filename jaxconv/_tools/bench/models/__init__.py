@@ -1,0 +1,1 @@
+"""`python -m jaxconv bench models`: whole training steps, and inference at batch 1."""

@@ -1,0 +1,132 @@
+"""Has the contenders take turns at each network, and prints the tables."""
+
+import argparse
+import contextlib
+import importlib.util
+import json
+import math
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Any
+
+from jaxconv._runtime import backends
+from jaxconv._tools.bench.models.networks import NETWORKS
+
+WORKER = [sys.executable, "-m", f"{__package__}.worker"]
+PEERS = {"jax": ["flax"], "torch": ["torch"], "onnxruntime": ["torch", "onnx", "onnxruntime"]}
+MODES = ("training", "inference")
+
+_PAUSE_SECONDS = 0.1  # lets the last contender's threads stop spinning
+_ENOUGH_SECONDS = 5.0  # a slow contender stops taking turns once it has had this long
+
+
+def _missing(peer: str) -> list[str]:
+    return [package for package in PEERS[peer] if not importlib.util.find_spec(package)]
+
+
+def _ask(worker: Any, request: str | None = None) -> dict[str, Any]:
+    if request:
+        print(request, file=worker.stdin, flush=True)
+    if not (answer := worker.stdout.readline()):
+        raise ChildProcessError(f"the run of {' '.join(worker.args[-3:])} failed; see above")
+    return dict(json.loads(answer))
+
+
+def _check_alike(name: str, facts: dict[str, dict[str, Any]]) -> None:
+    """PyTorch has weights of its own, so only its size is compared."""
+    ours = facts["jaxconv"]
+    if len({each["parameters"] for each in facts.values()}) > 1:
+        raise ValueError(f"{name} has another number of parameters in each framework: {facts}")
+    if not math.isclose(ours["norm"], facts.get("jax", ours)["norm"], rel_tol=1e-3):
+        raise ValueError(f"{name} gives another result under accelerate: {facts}")
+
+
+def measure(
+    name: str, mode: str, peers: Sequence[str], rounds: int, profiles: bool
+) -> dict[str, Any]:
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    pipes["env"] = os.environ | {"JAX_PLATFORMS": "cpu"}
+    with contextlib.ExitStack() as stack:
+        workers = {
+            each: stack.enter_context(subprocess.Popen([*WORKER, name, each, mode], **pipes))
+            for each in ("jaxconv", "jax")
+            if each in ("jaxconv", *peers)
+        }
+        facts = {each: _ask(worker) for each, worker in workers.items()}
+        for peer in (each for each in peers if each not in workers):  # alone: it times its formats
+            workers[peer] = stack.enter_context(
+                subprocess.Popen([*WORKER, name, peer, mode], **pipes)
+            )
+            facts[peer] = _ask(workers[peer])
+        _check_alike(name, facts)
+
+        turns: dict[str, list[dict[str, Any]]] = {each: [] for each in workers}
+        for _ in range(rounds):
+            for each, own in turns.items():
+                if len(own) < 2 or sum(turn["seconds"] for turn in own) < _ENOUGH_SECONDS:
+                    time.sleep(_PAUSE_SECONDS)
+                    own.append(_ask(workers[each], "turn"))
+        return {
+            "seconds": {
+                each: statistics.median(t["seconds"] for t in own) for each, own in turns.items()
+            },
+            "peak_bytes": {each: own[-1]["bytes"] for each, own in turns.items()},
+            "profile": _ask(workers["jaxconv"], "profile")["kinds"] if profiles else {},
+        }
+
+
+def _speedup(result: dict[str, Any], peer: str) -> float:
+    return float(result["seconds"][peer] / result["seconds"]["jaxconv"])
+
+
+def _row(name: str, result: dict[str, Any], peers: Sequence[str]) -> str:
+    row = f"{name:<16}" + "".join(f"{1e3 * each:13.1f}" for each in result["seconds"].values())
+    row += "".join(f"{_speedup(result, peer):15.2f}x" for peer in peers)
+    row += "   " + ", ".join(f"{each / 2**20:.0f}" for each in result["peak_bytes"].values())
+    total = sum(result["profile"].values())
+    shown = ((kind, each) for kind, each in result["profile"].items() if each > total / 200)
+    return "\n".join([row, *(f"{1e3 * each:29.1f}  {kind}" for kind, each in shown)])
+
+
+def run(arguments: argparse.Namespace) -> None:
+    names = arguments.names[1:]
+    if unknown := [name for name in names if name not in (*NETWORKS, *MODES)]:
+        raise ValueError(
+            f"models takes any of {', '.join((*NETWORKS, *MODES))}; got {unknown[0]!r}"
+        )
+    wanted = (
+        [each for each in PEERS if not _missing(each)]
+        if arguments.peers is None
+        else arguments.peers
+    )
+    if missing := [package for peer in ("jax", *wanted) for package in _missing(peer)]:
+        raise ValueError(f"bench models needs `pip install {' '.join(dict.fromkeys(missing))}`")
+
+    versions = {each: version(each) for each in ("jaxconv", "jax", "flax", *wanted)}
+    document: dict[str, Any] = {"device": backends.CPU.describe(), "versions": versions}
+    print(f"{document['device']}; float32; {', '.join(map(' '.join, versions.items()))}")
+    print("Milliseconds per step. Every contender keeps its memory.")
+    for mode in [each for each in MODES if each in names] or MODES:
+        peers = [
+            each for each in PEERS if each in wanted and (each, mode) != ("onnxruntime", "training")
+        ]
+        columns = "".join(f"{each:>13}" for each in ("jaxconv", *peers))
+        ratios = "".join(f"{'vs ' + each:>16}" for each in peers)
+        print(f"\n{mode:<16}{columns}{ratios}   peak MiB")
+        results = document[mode] = {}
+        for name in [each for each in NETWORKS if each in names] or NETWORKS:
+            results[name] = measure(name, mode, peers, arguments.rounds, arguments.profile)
+            print(_row(name, results[name], peers), flush=True)
+            if arguments.json:
+                arguments.json.write_text(json.dumps(document, indent=1) + "\n")
+        means = (
+            statistics.geometric_mean(_speedup(r, peer) for r in results.values()) for peer in peers
+        )
+        print(
+            f"{'geometric mean':<{16 + len(columns)}}" + "".join(f"{each:15.2f}x" for each in means)
+        )

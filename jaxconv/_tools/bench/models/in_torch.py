@@ -1,0 +1,127 @@
+"""The networks in eager PyTorch, and exported from there to ONNX Runtime."""
+
+import functools
+import io
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from jaxconv._runtime import clock, devices
+from jaxconv._tools.bench.models.networks import Network
+from jaxconv._tools.bench.models.step import LEARNING_RATE, MOMENTUM, Step
+
+
+class Model(nn.Module):
+    """Its first call makes the layers, and later calls meet them in the same order."""
+
+    def __init__(self, network: Network, x: Any) -> None:
+        super().__init__()
+        self.network, self.layers, self.position = network, nn.ModuleList(), 0
+        with torch.no_grad():
+            self(x[:2])
+
+    def forward(self, x: Any) -> Any:
+        self.position = 0
+        return self.network.apply(self, x)
+
+    def _next(self, make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self.position == len(self.layers):
+            self.layers.append(make(*args, **kwargs))
+        self.position += 1
+        return self.layers[self.position - 1]
+
+    def channels(self, x: Any) -> int:
+        return int(x.shape[1])
+
+    def conv(
+        self, x: Any, width: int, size: int, stride: int = 1, groups: int = 1, bias: bool = False
+    ) -> Any:
+        geometry = size, stride, size // 2 * (size % 2)
+        return self._next(nn.Conv2d, x.shape[1], width, *geometry, groups=groups, bias=bias)(x)
+
+    def upsample(self, x: Any, width: int) -> Any:
+        return self._next(nn.ConvTranspose2d, x.shape[1], width, 2, 2)(x)
+
+    def dense(self, x: Any, width: int) -> Any:
+        return _along_channels(self._next(nn.Linear, x.shape[1], width), x)
+
+    def batch_norm(self, x: Any) -> Any:
+        return self._next(nn.BatchNorm2d, x.shape[1])(x)
+
+    def group_norm(self, x: Any, groups: int) -> Any:
+        return self._next(nn.GroupNorm, groups, x.shape[1])(x)
+
+    def layer_norm(self, x: Any) -> Any:
+        return _along_channels(self._next(nn.LayerNorm, x.shape[1]), x)
+
+    def layer_scale(self, x: Any) -> Any:
+        return x * self._next(lambda: nn.ParameterList([torch.ones(x.shape[1], 1, 1)]))[0]
+
+    def activate(self, name: str, x: Any) -> Any:
+        if name == "gelu":
+            return nn.functional.gelu(x, approximate="tanh")
+        return getattr(nn.functional, name)(x, inplace=name != "silu")
+
+    def max_pool(self, x: Any, size: int) -> Any:
+        return nn.functional.max_pool2d(x, size, 2, size // 2 * (size % 2))
+
+    def mean(self, x: Any) -> Any:
+        return x.mean((2, 3))
+
+    def concatenate(self, a: Any, b: Any) -> Any:
+        return torch.cat([a, b], 1)
+
+
+def _along_channels(layer: Any, x: Any) -> Any:
+    return layer(x) if x.dim() == 2 else layer(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+def _model(network: Network, images: np.ndarray, memory_format: Any) -> tuple[Model, Any, int]:
+    torch.manual_seed(0)
+    x = torch.from_numpy(images).permute(0, 3, 1, 2).contiguous(memory_format=memory_format)
+    model = Model(network, torch.cat([x[:1], -x[:1]])).to(memory_format=memory_format)
+    return model, x, sum(each.numel() for each in model.parameters())
+
+
+def _step(network: Network, images: np.ndarray, trains: bool, memory_format: Any) -> Step:
+    model, x, parameters = _model(network, images, memory_format)
+    optimizer = torch.optim.SGD(model.train(trains).parameters(), LEARNING_RATE, MOMENTUM)
+
+    def train() -> np.ndarray:
+        optimizer.zero_grad()
+        loss = (model(x) - 1).square().mean()
+        loss.backward()
+        optimizer.step()
+        return np.asarray(loss.detach())
+
+    return Step(
+        train if trains else torch.inference_mode()(lambda: np.asarray(model(x))), parameters
+    )
+
+
+def step(network: Network, images: np.ndarray, trains: bool) -> Step:
+    """In the faster of the two memory formats."""
+    torch.set_flush_denormal(True)  # as XLA does
+    make = functools.partial(_step, network, images, trains)
+
+    def seconds(memory_format: Any) -> float:
+        return clock.median_seconds(make(memory_format).run, rounds=2 if trains else 5)[0]
+
+    return make(min((torch.channels_last, torch.contiguous_format), key=seconds))
+
+
+def onnx_step(network: Network, images: np.ndarray) -> Step:
+    import onnxruntime
+
+    model, x, parameters = _model(network, images, torch.contiguous_format)
+    with io.BytesIO() as file, warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(model.eval(), (x,), file, input_names=["x"], dynamo=False)
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = devices.cpu_cores()
+        session = onnxruntime.InferenceSession(file.getvalue(), options)
+    inputs = {"x": x.numpy()}
+    return Step(lambda: session.run(None, inputs)[0], parameters)

@@ -1,0 +1,365 @@
+"""What `accelerate` fuses gives the values and the gradients of the program as it was written."""
+
+import collections
+import functools
+import re
+
+import equinox
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from checks import assert_trees_exact, integers, lowered
+from flax import linen, nnx
+from jax import lax
+
+import jaxconv
+import jaxconv.linen
+from jaxconv import accelerate
+from jaxconv._core.epilogue import ACTIVATIONS
+
+
+def normal(seed, *shapes):
+    rng = np.random.default_rng(seed)
+    return [jnp.asarray(rng.standard_normal(shape, np.float32)) for shape in shapes]
+
+
+def kernels_in(function, *args):
+    return collections.Counter(re.findall(r"@jaxconv_(\w+)_v", lowered(function, *args)))
+
+
+def assert_close(actual, expected, tolerance=2e-5):
+    """Against the largest value of all: a gradient that normalisation cancels is only noise."""
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    pairs = list(zip(*map(jax.tree.leaves, jax.device_get((actual, expected))), strict=True))
+    largest = max(np.abs(b.astype(float)).max() for _, b in pairs)
+    for a, b in pairs:
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        np.testing.assert_allclose(a.astype(float), b.astype(float), 0, tolerance * largest)
+
+
+def with_gradients(function):
+    def run(*args):
+        results, pullback = jax.vjp(function, *args)
+        cotangents = jax.tree.map(
+            lambda y: np.cos(np.arange(y.size)).reshape(y.shape).astype(y.dtype), results
+        )
+        return results, pullback(cotangents)
+
+    return run
+
+
+def check(function, *args, tolerance=2e-5):
+    """Returns the kernels of the forward pass."""
+    ours, theirs = (jax.jit(with_gradients(f))(*args) for f in (accelerate(function), function))
+    for actual, expected in zip(ours, theirs, strict=True):
+        assert_close(actual, expected, tolerance)
+    return kernels_in(accelerate(function), *args)
+
+
+def conv(x, w):
+    return lax.conv_general_dilated(
+        x, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
+
+
+def perturbed(tree):
+    leaves, structure = jax.tree.flatten(tree)
+    noise = normal(1, *(each.shape for each in leaves))
+    return structure.unflatten(
+        [1 + jnp.tanh(each) / 2 if each.ndim == 1 else each / 4 for each in noise]
+    )
+
+
+NORMS = {
+    "batch": lambda **o: linen.BatchNorm(use_running_average=False, **o),
+    "batch_two_pass": lambda **o: linen.BatchNorm(
+        False, use_fast_variance=False, use_bias=False, **o
+    ),
+    "running": lambda **o: linen.BatchNorm(use_running_average=True, **o),
+    "group": lambda **o: linen.GroupNorm(2, **o),
+    "instance": linen.InstanceNorm,
+    "layer": linen.LayerNorm,
+    "layer_two_pass": lambda **o: linen.LayerNorm(use_fast_variance=False, use_scale=False, **o),
+    "rms": linen.RMSNorm,
+}
+
+
+class Block(linen.Module):
+    steps: tuple
+    dtype: object = None
+    layers: object = linen
+
+    @linen.compact
+    def __call__(self, x):
+        y = x
+        for step in self.steps:
+            if step in ("conv", "biased"):
+                options = {"use_bias": step == "biased", "dtype": self.dtype}
+                y = self.layers.Conv(x.shape[-1], (3,) * (x.ndim - 2), **options)(y)
+            elif step in NORMS:
+                y = NORMS[step](dtype=self.dtype)(y)
+            else:
+                y = y + x if step == "residual" else ACTIVATIONS[step](y)
+        return y
+
+
+def block(*steps, shape=(3, 5, 6, 20), dtype=np.float32, **options):
+    """A function of the variables and x, and those two."""
+    model, (x,) = Block(steps, dtype, **options), normal(0, shape)
+    variables = perturbed(jax.eval_shape(model.init, jax.random.key(0), x))
+    return functools.partial(model.apply, mutable="batch_stats"), variables, x.astype(dtype)
+
+
+@pytest.mark.parametrize(
+    ("norm", "activation"), list(zip(NORMS, [*ACTIVATIONS, "relu"], strict=True))
+)
+def test_a_whole_block_is_three_kernels(norm, activation):
+    kernels = check(*block("biased", norm, "residual", activation))
+    assert kernels - collections.Counter(moments=norm != "running") == {"fprop": 1, "affine": 1}
+
+
+@pytest.mark.parametrize("norm", ["batch", "group", "layer"])
+def test_normalisation_before_a_convolution(norm):
+    kernels = check(*block(norm, "silu", "biased", "residual"))
+    assert kernels == {"moments": 1, "affine": 1, "fprop": 1}
+
+
+@pytest.mark.parametrize("activation", ["relu", "silu", "gelu"])
+def test_inference_is_one_kernel(activation):
+    arguments = block("biased", "running", "residual", activation, shape=(2, 12, 12, 8))
+    assert check(*arguments) == {"fprop": 1}
+
+
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize("seed", range(48))
+def test_generated_blocks(seed):
+    rng = np.random.default_rng(seed)
+    kinds = [["conv", "biased"], list(NORMS), ["residual"], list(ACTIVATIONS)]
+    steps = [str(rng.choice(kinds[each])) for each in rng.integers(0, 4, rng.integers(2, 6))]
+    steps.insert(rng.integers(len(steps)), "biased")
+    sizes = rng.integers(3, 9, rng.integers(1, 4))
+    shape = (int(rng.integers(1, 4)), *map(int, sizes), int(rng.choice([4, 6, 16, 34])))
+    check(*block(*steps, shape=shape), tolerance=2e-4)
+
+
+@pytest.mark.parametrize("norm", ["batch", "layer"])
+def test_bfloat16_stays_narrow(norm):
+    steps = "conv", norm, "residual", "silu"
+    function, variables, x = block(*steps, dtype=jnp.bfloat16)
+    assert check(function, variables, x, tolerance=3e-2) == {"fprop": 1, "moments": 1, "affine": 1}
+    assert not re.search(r"@jaxconv_\w+\(.*x30x20xf32", lowered(accelerate(function), variables, x))
+
+
+def test_our_own_layers_are_followed_too():
+    assert check(*block("biased", "batch", "relu", layers=jaxconv.linen))["affine"] == 1
+
+
+def test_nnx_keeps_its_running_statistics():
+    def trained(wrap):
+        rngs = nnx.Rngs(0)
+        layers = (
+            nnx.Conv(4, 8, (3,), rngs=rngs),
+            nnx.BatchNorm(8, momentum=0.5, rngs=rngs),
+            nnx.relu,
+        )
+        model = nnx.Sequential(*layers)
+        step = nnx.jit(nnx.grad(wrap(lambda model, x: model(x).sum())))
+        return step(model, *normal(0, (2, 9, 4))), nnx.state(model, nnx.BatchStat)
+
+    for actual, expected in zip(trained(accelerate), trained(lambda f: f), strict=True):
+        assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("mapped_inside", [True, False])
+def test_equinox_with_channels_first(mapped_inside):
+    layers = [
+        equinox.nn.Conv2d(4, 8, 3, key=jax.random.key(0)),
+        equinox.nn.GroupNorm(2, 8),
+        equinox.nn.Lambda(jax.nn.silu),
+        equinox.nn.MaxPool2d(2, 2),
+    ]
+    params, static = equinox.partition(equinox.nn.Sequential(layers), equinox.is_array)
+
+    def apply(params, x, wrap=lambda f: f):
+        return jax.vmap(wrap(lambda x: equinox.combine(params, static)(x)))(x)
+
+    arguments = perturbed(params), *normal(0, (3, 4, 8, 8))
+    ours = accelerate(apply) if mapped_inside else functools.partial(apply, wrap=accelerate)
+    assert_close(*(jax.jit(with_gradients(each))(*arguments) for each in (ours, apply)))
+    assert kernels_in(ours, *arguments) == dict.fromkeys(
+        ["fprop", "moments", "affine", "max_pool"], 1
+    )
+
+
+def as_keras(y, gamma, beta):
+    mean = y.mean((0, 1, 2), keepdims=True)
+    variance = jnp.square(y).mean((0, 1, 2), keepdims=True) - jnp.square(mean)
+    inverse = lax.rsqrt(variance + 1e-3) * gamma
+    return y * inverse + (-mean * inverse + beta)
+
+
+def as_haiku(y, gamma, beta):
+    mean, variance = jnp.mean(y, -1, keepdims=True), jnp.var(y, -1, keepdims=True)
+    inverse = jnp.broadcast_to(gamma, y.shape) * lax.rsqrt(variance + 1e-5)
+    return inverse * (y - jnp.broadcast_to(mean, y.shape)) + jnp.broadcast_to(beta, y.shape)
+
+
+def as_typed(y, gamma, beta):
+    centred = y - y.mean((1, 2), keepdims=True)
+    return beta + gamma * (centred / jnp.sqrt((centred**2).mean((1, 2), keepdims=True) + 1e-5))
+
+
+ARGUMENTS = (2, 5, 6, 4), (3, 3, 4, 6), (6,), (6,)
+
+
+@pytest.mark.parametrize("norm", [as_keras, as_haiku, as_typed])
+def test_other_spellings(norm):
+    def function(x, w, *params):
+        z = norm(conv(x, w), *params)
+        return jax.nn.sigmoid(z) * z
+
+    assert check(function, *normal(0, *ARGUMENTS)) == {"fprop": 1, "moments": 1, "affine": 1}
+
+
+straight_through = jax.custom_jvp(lambda x: jnp.maximum(x, 0))
+straight_through.defjvps(lambda tangent, _y, _x: tangent)
+
+NEAR_MISSES = {
+    "maximum": lambda y, a, b: jnp.maximum(y + b, 0),
+    "own_derivative": lambda y, a, b: straight_through(y + b),
+    "other_leak": lambda y, a, b: jax.nn.leaky_relu(y + b, 0.25),
+    "other_gate": lambda y, a, b: (y + b) * (jax.nn.sigmoid(y + a) > 0.4),
+    "used_elsewhere": lambda y, a, b: (y, z := y + b, r := jax.nn.relu(z), r * a, z * z),
+    "stopped": lambda y, a, b: jax.nn.relu(y * a - lax.stop_gradient(y.sum((0, 1, 2)))),
+    "subtracted": lambda y, a, b: jax.nn.relu(b - y) - (y + a) - y[::-1],
+    "added_to_itself": lambda y, a, b: (z := y + b) + z + y,
+    "scaled_after": lambda y, a, b: jax.nn.relu(jax.nn.relu(y + b) * a + y) * b + a,
+    "other_axes": lambda y, a, b: ((y + b).sum(1), (y * a).sum((0, 3)), jnp.square(y).sum(2)),
+    "along_the_width": lambda y, a, b: jax.nn.relu(y * a[:, None] + b[:, None] + a),
+    "mixed_axes": lambda y, a, b: jax.nn.relu((y + b).reshape(2, 5, 4, 9) + 1).sum(-1),
+    "swapped_pixels": lambda y, a, b: ((y * a).swapaxes(1, 2) + b).reshape(2, 30, 6) * a,
+    "views": lambda y, a, b: (jax.nn.relu((z := y + b).reshape(2, 30, 6)), z.transpose(0, 3, 1, 2)),
+    "rounded": lambda y, a, b: (y * 257 + b).astype(jnp.bfloat16).astype(np.float32),
+    "cubes": lambda y, a, b: ((y + b) ** 3).sum((1, 2)),
+}
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_what_is_near_but_different_keeps_its_meaning(name):
+    """On small integers, which are often exactly at a kink."""
+
+    def function(x, w, a, b):
+        return NEAR_MISSES[name](conv(x, w), a, b)
+
+    arrays = integers(0, *ARGUMENTS)
+    for transform in (lambda f: f, lambda f: jax.grad(functools.partial(total, f), (0, 1, 2, 3))):
+        ours, theirs = (jax.jit(transform(f))(*arrays) for f in (accelerate(function), function))
+        assert_trees_exact(ours, theirs)
+    assert kernels_in(accelerate(function), *arrays)["fprop"] == 1
+
+
+def total(function, *args):
+    return sum(each.sum() for each in jax.tree.leaves(function(*args)))
+
+
+def normalised(x, w, gamma, beta):
+    return linen.max_pool(jax.nn.silu(as_typed(conv(x, w), gamma, beta)), (2, 2))
+
+
+def loss(f):
+    return lambda *args: jnp.square(f(*args)).mean()
+
+
+TRANSFORMS = {
+    "second_derivative": lambda f: jax.grad(loss(jax.grad(loss(f), 1)), (0, 2)),
+    "hessian": lambda f: jax.hessian(loss(f), 2),
+    "jvp": lambda f: lambda *args: jax.jvp(f, args, args),
+    "transposed_vjp": lambda f: lambda *a: jax.linear_transpose(jax.vjp(f, *a)[1], f(*a))(a),
+    "vmap_of_grad": lambda f: (
+        lambda x, *a: jax.vmap(lambda x: jax.grad(loss(f), 1)(x[None], *a))(x)
+    ),
+    "grad_of_vmap": lambda f: jax.grad(
+        loss(lambda x, w, g, b: jax.vmap(lambda g: f(x, w, g, b))(w[0, 0])), 1
+    ),
+    "remat": lambda f: jax.grad(loss(jax.checkpoint(f)), (0, 1, 2, 3)),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_transformations(name):
+    arrays = normal(0, *ARGUMENTS)
+    ours, theirs = (jax.jit(TRANSFORMS[name](f)) for f in (accelerate(normalised), normalised))
+    assert_close(ours(*arrays), theirs(*arrays), 1e-4)
+
+
+NESTINGS = {
+    "jit": jax.jit,
+    "remat": jax.checkpoint,
+    "scan": lambda f: (
+        lambda x, *a: lax.scan(lambda _, x: (None, f(x, *a)), None, jnp.stack([x, -x]))[1]
+    ),
+    "cond": lambda f: lambda *a: lax.cond(a[2][0] > 9, lambda *a: normalised(*a) * 0, f, *a),
+}
+
+
+@pytest.mark.parametrize("name", NESTINGS)
+def test_blocks_are_found_inside(name):
+    assert check(NESTINGS[name](normalised), *normal(0, *ARGUMENTS))["affine"] >= 1
+
+
+def test_a_gradient_taken_inside_gets_the_convolutions_and_the_pooling():
+    arrays, gradient = normal(0, *ARGUMENTS), jax.grad(loss(normalised), 1)
+    assert_close(jax.jit(accelerate(gradient))(*arrays), jax.jit(gradient)(*arrays))
+    kernels = kernels_in(accelerate(gradient), *arrays)
+    assert kernels.keys() == {"fprop", "wgrad", "max_pool", "max_pool_gradient"}
+
+
+def test_without_jit_and_with_an_effect():
+    seen = []
+
+    def function(x, w, gamma, beta):
+        y = conv(x, w) + beta
+        jax.debug.callback(seen.append, y)
+        return jax.nn.relu(as_keras(y, gamma, beta)).sum()
+
+    arrays = normal(0, *ARGUMENTS)
+    assert_close(*(jax.grad(each, 1)(*arrays) for each in (accelerate(function), function)))
+    assert_close(*seen)
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit", "Manual"])
+def test_a_sharded_batch_is_not_gathered(kind):
+    def function(x, w, gamma, beta):
+        return linen.max_pool(jax.nn.relu(as_keras(conv(x, w), gamma, beta)), (2, 2))
+
+    x, *params = normal(0, (8, 5, 6, 4), *ARGUMENTS[1:])
+    axis_type = getattr(jax.sharding.AxisType, kind.replace("Manual", "Auto"))
+    mesh = jax.make_mesh((4,), ("data",), (axis_type,), devices=jax.devices("cpu"))
+    functions = [accelerate(function), function]
+    if kind == "Manual":
+        specs = {"in_specs": (jax.P("data"), *[jax.P()] * 3), "out_specs": jax.P("data")}
+        functions = [jax.shard_map(each, mesh=mesh, **specs) for each in functions]
+    with jax.set_mesh(mesh):
+        arrays = jax.device_put(x, jax.P("data")), *jax.device_put(params, jax.P())
+        ours, theirs = (jax.jit(jax.grad(loss(f), (0, 1, 2, 3))) for f in functions)
+        assert_close(ours(*arrays), theirs(*arrays))
+        text = ours.lower(*arrays).compile().as_text()
+    assert "all-gather" not in text
+    assert "jaxconv_max_pool_gradient" in text
+    assert ("jaxconv_affine_gradient" in text) == (kind == "Auto")
+
+
+@pytest.mark.uses_lax
+def test_other_platforms_get_plain_xla():
+    arrays = normal(0, *ARGUMENTS)
+    text = lowered(jax.grad(loss(accelerate(normalised)), 1), *arrays, platform="tpu")
+    assert "@jaxconv" not in text
+
+
+def test_a_constant_image_normalises_to_exactly_zero():
+    def function(x, w, gamma):
+        return as_typed(conv(x, w), gamma, 0)
+
+    arrays = jnp.full((2, 8, 8, 1), 1000.3), jnp.ones((1, 1, 1, 6)), jnp.full(6, 0.7)
+    assert not jax.jit(accelerate(function))(*arrays).any()
