@@ -27,7 +27,8 @@ function(add_extension name)
 endfunction()
 
 add_subdirectory(cpp/cpu)
-add_extension(cpu cpp/cpu/runtime/handlers.cc cpp/cpu/runtime/module.cc cpp/ffi/decode_operations.cc)
+add_extension(cpu cpp/cpu/runtime/handlers.cc cpp/cpu/runtime/large_blocks.cc
+                  cpp/cpu/runtime/module.cc cpp/ffi/decode_operations.cc)
 target_link_libraries(cpu PRIVATE cpu_kernels)
 
 include(cpp/cuda/sources.cmake)

@@ -1,11 +1,10 @@
-"""Trains a small U-Net to denoise photographs, with every convolution in jaxconv's kernels."""
+"""Trains a small U-Net to denoise photographs, as stock Flax code under `jaxconv.accelerate`."""
 
 import argparse
 import statistics
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,7 @@ from flax import nnx
 from jax import Array
 from tqdm import tqdm
 
-import jaxconv.nnx
+import jaxconv
 
 NOISE = 25 / 255
 BATCH, PATCH = 16, 32
@@ -24,44 +23,57 @@ COMPARED_STEPS = 12
 
 
 class Block(nnx.Module):
-    """A residual block: depthwise, then two pointwise layers."""
+    """A residual block: depthwise, normalisation, then two pointwise layers."""
 
-    def __init__(self, layers: ModuleType, width: int, rngs: nnx.Rngs) -> None:
-        self.spatial = layers.Conv(width, width, (5, 5), feature_group_count=width, rngs=rngs)
-        self.expand = layers.Conv(width, 2 * width, (1, 1), rngs=rngs)
-        self.project = layers.Conv(2 * width, width, (1, 1), rngs=rngs)
+    def __init__(self, width: int, rngs: nnx.Rngs) -> None:
+        self.spatial = nnx.Conv(width, width, (5, 5), feature_group_count=width, rngs=rngs)
+        self.norm = nnx.GroupNorm(width, num_groups=8, rngs=rngs)
+        self.expand = nnx.Conv(width, 2 * width, (1, 1), rngs=rngs)
+        self.project = nnx.Conv(
+            2 * width, width, (1, 1), kernel_init=nnx.initializers.zeros, rngs=rngs
+        )
 
     def __call__(self, x: Array) -> Array:
-        return x + self.project(nnx.relu(self.expand(self.spatial(x))))
+        return x + self.project(nnx.silu(self.expand(self.norm(self.spatial(x)))))
 
 
 class UNet(nnx.Module):
-    """`layers` is `jaxconv.nnx` or `flax.nnx`: nothing else differs between the two models."""
+    """Stock Flax: it knows nothing of jaxconv."""
 
-    def __init__(self, layers: ModuleType, rngs: nnx.Rngs, width: int = 32) -> None:
-        self.stem = layers.Conv(3, width, (3, 3), rngs=rngs)
-        self.encode = layers.Conv(width, width, (3, 3), rngs=rngs)
-        self.down = layers.Conv(width, 2 * width, (3, 3), strides=2, rngs=rngs)
-        self.middle = nnx.Sequential(*(Block(layers, 2 * width, rngs) for _ in range(2)))
-        self.up = layers.ConvTranspose(2 * width, width, (2, 2), strides=2, rngs=rngs)
-        self.decode = layers.Conv(width, width, (3, 3), rngs=rngs)
-        self.head = layers.Conv(width, 3, (3, 3), kernel_init=nnx.initializers.zeros, rngs=rngs)
+    def __init__(self, rngs: nnx.Rngs, width: int = 32) -> None:
+        self.stem = nnx.Conv(3, width, (3, 3), rngs=rngs)
+        self.encode = nnx.Conv(width, width, (3, 3), rngs=rngs)
+        self.down = nnx.Conv(width, 2 * width, (3, 3), rngs=rngs)
+        self.middle = nnx.Sequential(*(Block(2 * width, rngs) for _ in range(2)))
+        self.up = nnx.ConvTranspose(2 * width, width, (2, 2), strides=2, rngs=rngs)
+        self.decode = nnx.Conv(width, width, (3, 3), rngs=rngs)
+        self.head = nnx.Conv(width, 3, (3, 3), kernel_init=nnx.initializers.zeros, rngs=rngs)
 
     def __call__(self, noisy: Array) -> Array:
         skip = nnx.relu(self.encode(nnx.relu(self.stem(noisy - 0.5))))
-        x = self.up(self.middle(nnx.relu(self.down(skip))))
-        return noisy - self.head(nnx.relu(self.decode(nnx.relu(x) + skip)))
+        x = self.middle(nnx.relu(self.down(nnx.max_pool(skip, (2, 2), (2, 2)))))
+        return noisy - self.head(nnx.relu(self.decode(nnx.relu(self.up(x) + skip))))
 
 
-@nnx.jit
-def train_step(model: UNet, optimizer: nnx.Optimizer, noisy: Array, clean: Array) -> Array:
-    loss, gradients = nnx.value_and_grad(lambda m: jnp.square(m(noisy) - clean).mean())(model)
+def stock_loss(model: UNet, noisy: Array, clean: Array) -> Array:
+    return jnp.square(model(noisy) - clean).mean()
+
+
+# The gradient is taken outside `accelerate`, which then sees each block whole, and fuses it.
+LOSSES = {"stock Flax": stock_loss, "jaxconv": jaxconv.accelerate(stock_loss)}
+
+
+@nnx.jit(static_argnums=0)
+def train_step(
+    name: str, model: UNet, optimizer: nnx.Optimizer, noisy: Array, clean: Array
+) -> Array:
+    loss, gradients = nnx.value_and_grad(LOSSES[name])(model, noisy, clean)
     optimizer.update(model, gradients)
     return loss
 
 
-def new_model(layers: ModuleType, steps: int) -> tuple[UNet, nnx.Optimizer]:
-    model = UNet(layers, nnx.Rngs(0))
+def new_model(steps: int) -> tuple[UNet, nnx.Optimizer]:
+    model = UNet(nnx.Rngs(0))
     schedule = optax.warmup_cosine_decay_schedule(3e-4, 3e-3, steps // 20, steps)
     return model, nnx.Optimizer(model, optax.adam(schedule), wrt=nnx.Param)
 
@@ -85,16 +97,16 @@ def batches() -> Iterator[tuple[np.ndarray, np.ndarray]]:
         yield add_noise(clean, rng), clean
 
 
-def train(layers: ModuleType, steps: int, stop: int) -> tuple[UNet, list[float], float]:
+def train(name: str, steps: int, stop: int) -> tuple[UNet, list[float], float]:
     """Runs the first `stop` of `steps` steps. Returns the model, its losses and the step time."""
-    model, optimizer = new_model(layers, steps)
+    model, optimizer = new_model(steps)
     losses, seconds = [], []
     data = batches()
-    with tqdm(range(stop), desc=f"{layers.__name__:>11}", unit="step") as progress:
+    with tqdm(range(stop), desc=f"{name:>11}", unit="step") as progress:
         for _ in progress:
             noisy, clean = next(data)
             start = time.perf_counter()
-            losses.append(float(train_step(model, optimizer, noisy, clean)))
+            losses.append(float(train_step(name, model, optimizer, noisy, clean)))
             seconds.append(time.perf_counter() - start)
             progress.set_postfix(loss=f"{losses[-1]:.5f}", refresh=False)
     return model, losses, statistics.median(seconds[1:])
@@ -111,12 +123,13 @@ def main() -> None:
         parser.error(f"--picture must be a .png in a folder that exists, got {arguments.picture}")
 
     print(f"Training on {jax.devices()[0].device_kind}.")
-    _, stock_losses, stock_step = train(nnx, arguments.steps, COMPARED_STEPS)
-    model, losses, step = train(jaxconv.nnx, arguments.steps, arguments.steps)
+    _, stock_losses, stock_step = train("stock Flax", arguments.steps, COMPARED_STEPS)
+    model, losses, step = train("jaxconv", arguments.steps, arguments.steps)
 
     clean = skimage.img_as_float32(skimage.data.chelsea())[:, :450]  # the U-Net needs even sizes
     noisy = add_noise(clean, np.random.default_rng(1))
-    before, after = np.clip(noisy, 0, 1), np.clip(np.asarray(model(jnp.asarray(noisy))), 0, 1)
+    denoise = nnx.jit(jaxconv.accelerate(UNet.__call__))
+    before, after = np.clip(noisy, 0, 1), np.clip(np.asarray(denoise(model, noisy[None])[0]), 0, 1)
     skimage.io.imsave(arguments.picture, skimage.img_as_ubyte(np.hstack([before, after, clean])))
 
     print(f"\n{'':<16}{'jaxconv':>12}{'stock Flax':>12}")
@@ -132,4 +145,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    jaxconv.keep_memory()  # before JAX starts its threads
     main()

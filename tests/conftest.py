@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import importlib.util
 import os
+import platform
 from importlib.machinery import EXTENSION_SUFFIXES
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share one GPU
@@ -37,6 +38,7 @@ def equipment():
         "sanitized_emulator": (
             SANITIZED / "_jaxconv" / f"emulator{EXTENSION_SUFFIXES[0]}"
         ).exists(),
+        "glibc": platform.libc_ver()[0] == "glibc",
         "torch": importlib.util.find_spec("torch"),
         "gpu": CUDA and jax.default_backend() == "gpu",
     }

@@ -132,11 +132,11 @@ def sanitizer(setting: Setting, deadline: float) -> Result:
 
 
 def demo(setting: Setting, deadline: float) -> Result:
-    """With no trials, so that every pass runs in our kernels."""
+    """As a user would run it, with the trials at first compile."""
     if not all(map(importlib.util.find_spec, ("flax", "optax", "skimage", "tqdm"))):
         return {"status": "unavailable", "detail": "it needs flax, optax, scikit-image and tqdm"}
     command = [PYTHON, "examples/denoise.py", f"--picture={setting.work / 'denoised.png'}"]
-    status, output = setting.run(command, deadline, setting.card_only)
+    status, output = setting.run(command, deadline, setting.card_only | {"JAXCONV_AUTOTUNE": "on"})
     if status == 0 and (psnr := re.search(r"(\S+) dB noisy, (\S+) dB denoised", output)):
         return verdict(0 if float(psnr[2]) > float(psnr[1]) + 5 else 1, psnr[0])
     return verdict(1 if status == 0 else status, output)

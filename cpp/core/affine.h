@@ -51,7 +51,7 @@ struct Affine {
 // The cotangents of z and of the coefficients. That of x is dz times the scales.
 struct AffineGradient {
   const void* dy;
-  void* dz;  // null without an activation; it may be dy's memory
+  void* dz;  // or null
   float* coefficients;
   float* row_coefficients;
 };

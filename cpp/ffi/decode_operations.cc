@@ -95,7 +95,7 @@ std::pair<Affine, AffineGradient> decode_affine_gradient(const Frame& frame) {
   if (affine.row_coefficients) {
     gradient.row_coefficients = row_coefficients_in(frame.result(results++), affine.x);
   }
-  if (affine.activation != Nonlinearity::kNone) gradient.dz = like(x, frame.result(results++));
+  if (frame.get<bool>("gives_dz")) gradient.dz = like(x, frame.result(results++));
   require_counts(frame, operands, results);
   return {affine, gradient};
 }

@@ -17,6 +17,7 @@ Moments decode_moments(const Frame& frame);
 std::pair<Affine, void*> decode_affine(const Frame& frame);
 
 // The same, then dy -> the cotangents of the coefficients, [of the row coefficients], [dz].
+// One more attribute: gives_dz.
 std::pair<Affine, AffineGradient> decode_affine_gradient(const Frame& frame);
 
 // x -> y, or x, dy -> dx. Attributes: window, stride, dilation, pad.

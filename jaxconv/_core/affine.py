@@ -17,6 +17,8 @@ from jax import Array
 from jaxconv._core.epilogue import ACTIVATIONS
 from jaxconv._core.operation import Operation, Spec
 
+PIECEWISE_LINEAR = ("relu", "relu6", "leaky_relu")
+
 _FLOAT32 = np.dtype(np.float32)
 
 
@@ -87,47 +89,53 @@ class Affine(Operation):
         flags = {"has_rows": self.has_rows, "has_residual": self.has_residual}
         return flags | {"activation": self.activation or "none"}
 
+    def dz(self, operands: Sequence[Array], dy: Array) -> Array:
+        dy = dy.astype(np.float32)
+        if self.activation is None:
+            return dy
+        return jax.vjp(ACTIVATIONS[self.activation], self.preactivation(*operands))[1](dy)[0]
+
     def gradient(self, operands: Any, _results: Any, cotangents: Any) -> list[Array]:
         (dy,), (_, coefficients, *rest) = cotangents, operands
+        # XLA scales dz in a pass of its own, where it costs less to mask dy again than to read dz.
+        masks_again = (
+            self.is_scaled and not self.has_residual and self.activation in PIECEWISE_LINEAR
+        )
+        gives_dz = bool(self.activation) and not masks_again
         if self.activation or self.is_scaled or self.has_rows:
-            small = AffineGradient(self)(*operands, dy)
+            small = AffineGradient(self, gives_dz)(*operands, dy)
         else:  # which needs no x
             sums = pixel_sums(dy)
             small = [jnp.stack([-sums, jnp.zeros_like(sums), sums], -2)]
-        dx = dz = small.pop() if self.activation else dy
+        dx = dz = small.pop() if gives_dz else self.dz(operands, dy) if masks_again else dy
         if self.is_scaled:
             scale = _spread(coefficients, False)[1]
             scale = scale * _spread(rest[0], True)[1] if self.has_rows else scale
-            dx = (dz.astype(np.float32) * scale).astype(dz.dtype)
+            dx = (dz.astype(np.float32) * scale).astype(dy.dtype)
         return [dx, *small, *[dz] * self.has_residual]
 
 
 @dataclasses.dataclass(frozen=True)
 class AffineGradient(Operation):
-    """Takes dy too. Gives the cotangents of the coefficients, and with an activation that of z."""
+    """Takes dy too. Gives the cotangents of the coefficients, and perhaps that of z."""
 
     of: Affine
+    gives_dz: bool = True
 
     target, own_axes = "affine_gradient", 2
 
     def reference(self, *operands: Array) -> list[Array]:
         *primals, dy = operands
-        z, pull_back = jax.vjp(self.of.preactivation, *primals)
-        dz = dy.astype(np.float32)
-        if self.of.activation:
-            (dz,) = jax.vjp(ACTIVATIONS[self.of.activation], z)[1](dz)
-        small = pull_back(dz)[1 : 2 + self.of.has_rows]
-        return [*small, *[dz.astype(dy.dtype)] * bool(self.of.activation)]
+        dz = self.of.dz(primals, dy)
+        small = jax.vjp(self.of.preactivation, *primals)[1](dz)[1 : 2 + self.of.has_rows]
+        return [*small, *[dz.astype(dy.dtype)] * self.gives_dz]
 
     def results(self, *operands: Any) -> list[Spec]:
-        like = [*operands[1 : 2 + self.of.has_rows], *operands[:1] * bool(self.of.activation)]
+        like = [*operands[1 : 2 + self.of.has_rows], *operands[:1] * self.gives_dz]
         return [(each.shape, each.dtype) for each in like]
 
     def attributes(self) -> dict[str, Any]:
-        return self.of.attributes()
-
-    def aliases(self, operands: int, results: int) -> dict[int, int]:
-        return {operands - 1: results - 1} if self.of.activation else {}
+        return self.of.attributes() | {"gives_dz": self.gives_dz}
 
 
 def pixel_sums(x: Array) -> Array:

@@ -25,8 +25,8 @@ def _of_some(function: Callable[..., Any], operands: Sequence[Any], free: list[i
 def jvp(function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
     """As `jax.jvp`, but a tangent may be None."""
     free = [index for index, each in enumerate(tangents) if each is not None]
-    chosen = ([each[index] for index in free] for each in (primals, tangents))
-    return jax.jvp(_of_some(function, primals, free), *chosen)
+    at, along = ([each[index] for index in free] for each in (primals, tangents))
+    return jax.jvp(_of_some(function, primals, free), at, along)
 
 
 def define(primitive: Primitive, function: Callable[..., Any]) -> None:

@@ -58,10 +58,6 @@ class Operation(abc.ABC):
     @abc.abstractmethod
     def attributes(self) -> dict[str, Any]: ...
 
-    def aliases(self, operands: int, results: int) -> dict[int, int]:
-        """From operands to the results that may take their memory."""
-        return {}
-
     def __call__(self, *operands: Array) -> list[Array]:
         return list(OPERATION.bind(*sharding.vary_alike(operands), operation=self))
 
@@ -112,7 +108,7 @@ def _transpose(
     gradients = operation.gradient(operands, results, list(map(ad.instantiate_zeros, cotangents)))
     wanted = [each for each, is_given in zip(gradients, given, strict=True) if is_given]
     pairs = zip(wanted, arrays[known:], strict=True)
-    return [None] * known + [each if ad.is_undefined_primal(a) else None for each, a in pairs]
+    return [*[None] * known, *(each if ad.is_undefined_primal(a) else None for each, a in pairs)]
 
 
 def _batch(

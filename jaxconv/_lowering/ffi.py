@@ -52,8 +52,8 @@ def call(
     operands: Sequence[Any],
     attributes: Mapping[str, Any],
     *,
-    aliases: Mapping[int, int],
     split_axes: int,
+    aliases: Mapping[int, int] | None = None,
 ) -> Any:
     partitioning = {}
     if split_axes:

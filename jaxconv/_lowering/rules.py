@@ -42,7 +42,6 @@ def _lower_operation(ctx: Any, *operands: Any, operation: Operation) -> Any:
         backends.CPU.target(operation.target),
         operands,
         operation.attributes(),
-        aliases=operation.aliases(len(operands), len(ctx.avals_out)),
         split_axes=leading if ffi.partitioned_devices(ctx) > 1 else 0,
     )
 

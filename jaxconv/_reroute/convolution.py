@@ -43,6 +43,24 @@ def takes_epilogue(operands: Sequence[Any], result: Any, params: dict[str, Any])
     )
 
 
+def pointwise(ndim: int, precision: Any) -> dict[str, Any]:
+    """The parameters of a convolution with one tap, and with its channels last."""
+    ones, spatial = (1,) * (ndim - 2), range(1, ndim - 1)
+    image, kernel = (0, ndim - 1, *spatial), (ndim - 1, ndim - 2, *range(ndim - 2))
+    return {
+        "window_strides": ones,
+        "padding": ((0, 0),) * len(ones),
+        "lhs_dilation": ones,
+        "rhs_dilation": ones,
+        "dimension_numbers": lax.ConvDimensionNumbers(image, kernel, image),
+        "feature_group_count": 1,
+        "batch_group_count": 1,
+        "precision": precision,
+        "preferred_element_type": None,
+        "out_sharding": None,
+    }
+
+
 def convolve(
     x: Array,
     w: Array,

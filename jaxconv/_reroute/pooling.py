@@ -27,9 +27,11 @@ class _Windows:
         axes = range(len(window))
         pooled = tuple(i for i in axes if window[i] > 1 or stride[i] > 1 or any(pads[i]))
         others = [i for i in axes if i not in pooled]
-        geometry = (tuple(map(int, permuted(each, pooled))) for each in (window, stride, dilation))
+        window, stride, dilation = (
+            tuple(map(int, permuted(each, pooled))) for each in (window, stride, dilation)
+        )
         pairs = tuple((int(low), int(high)) for low, high in permuted(pads, pooled))
-        return cls((*others[:-1], *pooled, *others[-1:]), MaxPool(*geometry, pairs))  # type: ignore[call-arg]
+        return cls((*others[:-1], *pooled, *others[-1:]), MaxPool(window, stride, dilation, pairs))
 
     def run(self, function: Callable[..., Array], *arrays: Array) -> Array:
         result = function(*(each.transpose(self.order) for each in arrays))

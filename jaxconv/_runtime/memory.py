@@ -4,7 +4,10 @@ import ctypes
 import platform
 import warnings
 
+import jaxlib
+
 from jaxconv._compat import backends_have_started
+from jaxconv._runtime import backends
 
 # mallopt's parameters, from <malloc.h>.
 _SETTINGS = {
@@ -24,7 +27,7 @@ def keep_memory() -> bool:
     page faults can take half of a training step's time. Call this before JAX first computes
     anything. If it comes later, or the C library is not glibc, it warns and changes nothing.
 
-    The process's memory then never shrinks, so other programs cannot have what it has freed.
+    The process then holds on to its peak memory, so other programs cannot have what it has freed.
     """
     global _is_keeping
     if _is_keeping:
@@ -37,6 +40,8 @@ def keep_memory() -> bool:
         mallopt = ctypes.CDLL(None).mallopt
         _is_keeping = all(mallopt(*setting) == 1 for setting in _SETTINGS.items())
         cause = "the allocator refused a setting"
-    if not _is_keeping:
+    if _is_keeping:
+        backends.CPU.module.wrap_aligned_allocation(jaxlib.__path__[0])
+    else:
         warnings.warn(f"jaxconv.keep_memory() has no effect, because {cause}", stacklevel=2)
     return _is_keeping

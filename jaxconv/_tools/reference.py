@@ -127,6 +127,14 @@ def wgrad(x: Any, dy: Any, w_shape: Extents, geometry: Geometry) -> np.ndarray:
 def activate(name: str | None, z: np.ndarray) -> np.ndarray:
     if name == "relu":
         return np.maximum(z, 0)
+    if name == "relu6":
+        return np.clip(z, 0, 6)
+    if name == "leaky_relu":
+        return np.where(z >= 0, z, z / 100)
+    if name == "hard_swish":
+        return z * np.clip(z + 3, 0, 6) / 6
+    if name == "gelu_exact":
+        return z * np.vectorize(math.erfc)(-z / np.sqrt(2)) / 2
     if name == "silu":
         return z * (1 + np.tanh(z / 2)) / 2
     if name == "gelu":

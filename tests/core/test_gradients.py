@@ -7,7 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from cases import REPRESENTATIVE
-from checks import assert_exact, calls_in, integers, lowered, own_algorithms, relative_error
+from checks import (
+    assert_exact,
+    calls_in,
+    integers,
+    lowered,
+    own_algorithms,
+    relative_error,
+    with_gradients,
+)
 
 import jaxconv
 from jaxconv._tools import reference
@@ -48,8 +56,10 @@ def test_conv_transpose_whose_input_size_cannot_be_derived(backend, forward_mode
 
 
 @pytest.mark.parametrize("forward_mode", [False, True])
-@pytest.mark.parametrize("activation", ["silu", "gelu"])
-def test_smooth_activations(backend, activation, forward_mode):
+@pytest.mark.parametrize(
+    "activation", ["silu", "gelu", "relu6", "leaky_relu", "hard_swish", "gelu_exact"]
+)
+def test_other_activations(backend, activation, forward_mode):
     case = Case.parse("2x9x3 k3 o5 p1")
     x, w, dy = case.floats()
     z = reference.fprop(x, w, case.geometry)
@@ -91,6 +101,16 @@ def test_training_keeps_bias_and_relu_fused():
     text = lowered(loss, *integers(0, (1, 8, 4), (3, 4, 8), 8))
     assert calls_in(text) == {"fprop": 1, "dgrad": 1, "wgrad": 1}
     assert 'activation = "relu"' in text
+
+
+@pytest.mark.parametrize("forward_mode", [False, True])
+@pytest.mark.parametrize("activation", ["relu", "silu", "gelu"])
+def test_the_activation_and_the_bias_take_one_pass_backwards(activation, forward_mode):
+    conv = functools.partial(jaxconv.conv, activation=activation, forward_mode=forward_mode)
+    x, w, bias, dy = integers(0, (1, 8, 4), (3, 4, 8), 8, (1, 8, 8))
+    text = lowered(functools.partial(with_gradients, conv), dy, x, w, bias)
+    assert text.count("@jaxconv_affine_gradient") == 1
+    assert not any(f"stablehlo.{op}" in text for op in ("select", "tanh", "exponential"))
 
 
 @pytest.mark.parametrize("function", [jaxconv.conv, jaxconv.conv_transpose])

@@ -1,4 +1,4 @@
-"""The kernels of normalisation against their own `jax.numpy` forms, and what their handlers refuse."""
+"""The kernels of normalisation against their `jax.numpy` forms, and what the handlers refuse."""
 
 import itertools
 
@@ -96,7 +96,13 @@ POOL = {
         ("affine", [X, COLUMNS], [X], AFFINE | {"has_residual": True}, "operand is missing"),
         ("affine", [X, COLUMNS, X], [X], AFFINE, "more operands"),
         ("affine", [X, COLUMNS], [X], AFFINE | {"activation": "elu"}, "unknown activation"),
-        ("affine_gradient", [X, COLUMNS, X], [COLUMNS], AFFINE, "result is missing"),
+        (
+            "affine_gradient",
+            [X, COLUMNS, X],
+            [COLUMNS],
+            AFFINE | {"gives_dz": True},
+            "result is missing",
+        ),
         ("max_pool", [X], [POOLED[:1]], POOL, "same batch"),
         ("max_pool", [X], [POOLED[..., :2]], POOL, "groups must"),
         ("max_pool", [X], [POOLED], POOL | {"stride": np.array([0])}, "stride must be"),

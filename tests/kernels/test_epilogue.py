@@ -78,6 +78,18 @@ def test_smooth_activations(target, activation, dtype, bound):
         np.testing.assert_allclose(y, expected, rtol=bound, atol=bound)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.float64])
+@pytest.mark.parametrize("activation", ["relu6", "leaky_relu", "hard_swish", "gelu_exact"])
+def test_activations_that_follow_the_kernel(backend, activation, dtype):
+    case = Case.parse("2x9x3 k3 o5 p1 reflect")
+    x, w, residual = case.integers(dtype)
+    z = reference.fprop(x, w, case.geometry) + residual.astype(float) + 1
+    y = jaxconv.conv(x, w, np.ones(5), residual=residual, activation=activation, **case.options)
+    bound = 4 * float(jnp.finfo(dtype).eps)
+    assert y.dtype == dtype
+    np.testing.assert_allclose(y.astype(float), reference.activate(activation, z), bound, bound)
+
+
 @pytest.mark.parametrize("activation", ["relu", "silu", "gelu"])
 def test_the_epilogue_is_inside_the_custom_call(activation):
     x, w, bias = integers(0, (2, 8, 4), (3, 4, 5), 5)

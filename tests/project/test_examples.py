@@ -19,11 +19,11 @@ import jaxconv.nnx
     "platform", ["cpu", pytest.param("cuda", marks=pytest.mark.needs("cuda_build"))]
 )
 def test_the_training_step_holds_only_our_convolutions(platform):
-    graph, state = nnx.split(denoise.new_model(jaxconv.nnx, steps=100))
+    graph, state = nnx.split(denoise.new_model(steps=100))
 
     def step(state, noisy, clean):
         objects = nnx.merge(graph, state, copy=True)
-        denoise.train_step(*objects, noisy, clean)
+        denoise.train_step("jaxconv", *objects, noisy, clean)
         return nnx.state(objects)
 
     traced = jax.jit(step).trace(state, *next(denoise.batches()))
@@ -51,7 +51,7 @@ def test_the_demo_trains_through_the_cuda_kernels(monkeypatch):
     monkeypatch.setattr(denoise, "BATCH", 2)
     monkeypatch.setattr(denoise, "PATCH", 8)
     EMULATOR.module.take_counts()
-    ours, stock = (denoise.train(layers, steps=20, stop=4)[1] for layers in (jaxconv.nnx, nnx))
+    ours, stock = (denoise.train(name, steps=20, stop=4)[1] for name in ("jaxconv", "stock Flax"))
     assert EMULATOR.module.take_counts()["launches"] >= 4 * 3 * 11
     np.testing.assert_allclose(ours, stock, rtol=1e-3)
 

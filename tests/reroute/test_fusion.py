@@ -131,6 +131,15 @@ def test_inference_is_one_kernel(activation):
     assert check(*arguments) == {"fprop": 1}
 
 
+def test_dense_layers_on_an_image_are_pointwise_convolutions():
+    def function(x, w, up, down):
+        y = conv(x, w)
+        return y + jax.nn.gelu(y @ up + up[0]) @ down, y.mean((1, 2)) @ up
+
+    kernels = check(function, *normal(0, *ARGUMENTS[:2], (6, 9), (9, 6)))
+    assert kernels == {"fprop": 3, "moments": 1}
+
+
 @pytest.mark.sampled(4)
 @pytest.mark.parametrize("seed", range(48))
 def test_generated_blocks(seed):

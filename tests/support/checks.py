@@ -163,9 +163,11 @@ def lowered(function, *args, platform=None):
 
 
 def calls_in(text):
-    """Counts our custom calls by pass, and fails on any of XLA's convolutions."""
+    """Counts our passes and masks, and fails on any of XLA's convolutions."""
     assert "stablehlo.convolution" not in text
-    return collections.Counter(re.findall(r"custom_call @jaxconv_([a-z]+)_v", text))
+    return collections.Counter(
+        re.findall(r"custom_call @jaxconv_(fprop|dgrad|wgrad|logical)_v", text)
+    )
 
 
 def spoil(monkeypatch, *algorithms):

@@ -1,4 +1,5 @@
 #include "cpu/runtime/handlers.h"
+#include "cpu/runtime/large_blocks.h"
 #include "cpu/runtime/run.h"
 #include "cpu/runtime/scratch.h"
 #include "ffi/bindings.h"
@@ -22,6 +23,7 @@ NB_MODULE(cpu, module) {
   });
   module.def("current_isa", [] { return current_isa().name; });
   module.def("use_isa", use_isa);
+  module.def("wrap_aligned_allocation", wrap_aligned_allocation);
   module.def("take_peak_scratch_bytes", take_peak_scratch_bytes);
   // With a name, for any instruction set of the build, whether or not this CPU runs it.
   module.def(

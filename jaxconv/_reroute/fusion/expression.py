@@ -12,13 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxconv._core.affine import Affine, stacked
+from jaxconv._core.affine import PIECEWISE_LINEAR, Affine, stacked
 from jaxconv._core.epilogue import ACTIVATIONS, EPILOGUE_ACTIVATIONS
 from jaxconv._reroute.fusion.source import Source
 from jaxconv._reroute.fusion.view import Role, View
-
-# XLA fuses these with their neighbours at no cost, unless there are coefficients to sum for.
-_CHEAP = (None, "relu", "relu6", "leaky_relu")
 
 
 def _times(a: Any, b: Any) -> Any:
@@ -141,7 +138,8 @@ class Expression:
         return Expression(Source((View(y.shape, tuple(Role)), y), self.dtype), self.dtype)
 
     def _applied_to(self, x: Array) -> Array:
-        if not self.has_rows and not self.has_columns and self.activation in _CHEAP:
+        # XLA fuses these with their neighbours for free, and there are no coefficients to sum for.
+        if not (self.has_rows or self.has_columns) and self.activation in (None, *PIECEWISE_LINEAR):
             z = _plus(self.residual, x)
             return ACTIVATIONS[self.activation](z) if self.activation else z
 

@@ -169,12 +169,32 @@ class _Interpreter:
         params = node.eqn.params
         if not convolution.takes_epilogue([each.aval for each in node.inputs], result.aval, params):
             return False
+        x, w = map(self.read, node.inputs)
+        return self._wait_with(x, w, params, result)
+
+    def _wait_with(self, x: Any, w: Any, params: dict[str, Any], result: Value) -> bool:
         batch, channel, *_ = params["dimension_numbers"].out_spec
         view, dtype = View.of_image(result.aval.shape, [batch], channel), result.aval.dtype
-        x, w = (jnp.asarray(self.read(each)) for each in node.inputs)
-        source = Source(Convolution(x, w, params, view), dtype)
+        source = Source(Convolution(jnp.asarray(x), jnp.asarray(w), params, view), dtype)
         self._images[result] = _Image(_Cell(Expression(source, dtype), owns_source=True), view)
         return True
+
+    def project(self, node: Node, result: Value) -> bool:
+        """A dense layer on an image's channels is a pointwise convolution."""
+        (x, w), ((left, right), batch) = node.inputs, node.eqn.params["dimension_numbers"]
+        is_dense = (*left, *right, w.aval.ndim, *batch[0]) == (x.aval.ndim - 1, 0, 2)
+        image = (
+            self._image(x)
+            if is_dense and x.aval.dtype == w.aval.dtype == result.aval.dtype
+            else None
+        )
+        if not image or x.aval.ndim not in self._layouts:
+            return False
+        if image.view.axes(Role.channel) != list(left) or image.view.extent(Role.pixel) == 1:
+            return False
+        params = convolution.pointwise(x.aval.ndim, node.eqn.params["precision"])
+        filter_ = jnp.expand_dims(self.read(w), range(x.aval.ndim - 2))
+        return self._wait_with(self.read(x), filter_, params, result)
 
     def rearrange(self, node: Node, result: Value) -> bool:
         value, *dynamic = node.inputs
@@ -276,6 +296,7 @@ class _Interpreter:
 
 _RULES: dict[str, Callable[[_Interpreter, Node, Value], bool]] = {
     "conv_general_dilated": _Interpreter.convolve,
+    "dot_general": _Interpreter.project,
     **dict.fromkeys(
         ("reshape", "transpose", "squeeze", "broadcast_in_dim", "copy"), _Interpreter.rearrange
     ),

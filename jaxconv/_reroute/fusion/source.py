@@ -57,9 +57,11 @@ class Source:
 
     def array(self) -> Array:
         if self._array is None:
-            origin = self._origin
-            is_convolution = isinstance(origin, Convolution)
-            self._array = origin.run() if is_convolution else origin[0].canonical(origin[1])
+            if isinstance(self._origin, Convolution):
+                self._array = self._origin.run()
+            else:
+                view, array = self._origin
+                self._array = view.canonical(array)
         return self._array
 
     def moments(self, by_row: bool) -> list[Array]:

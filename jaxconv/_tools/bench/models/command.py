@@ -52,7 +52,7 @@ def measure(
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     pipes["env"] = os.environ | {"JAX_PLATFORMS": "cpu"}
     with contextlib.ExitStack() as stack:
-        workers = {
+        workers: dict[str, Any] = {
             each: stack.enter_context(subprocess.Popen([*WORKER, name, each, mode], **pipes))
             for each in ("jaxconv", "jax")
             if each in ("jaxconv", *peers)

@@ -1,0 +1,67 @@
+"""`bench models` works, and compares like with like. What it measures is not tested."""
+
+import json
+import sys
+
+import jax
+import numpy as np
+import pytest
+from checks import output_of, python
+
+from jaxconv._tools.bench.models import command, in_flax
+from jaxconv._tools.bench.models.networks import NETWORKS
+
+PUBLISHED_PARAMETERS = {"resnet18": 11_689_512, "resnet50": 25_557_032, "mobilenet_v2": 3_504_872}
+
+
+def flax_parameters(name):
+    model = in_flax.Model(NETWORKS[name], trains=False)
+    variables = jax.eval_shape(model.init, jax.random.key(0), np.ones((1, 32, 32, 3), np.float32))
+    return sum(each.size for each in jax.tree.leaves(variables["params"]))
+
+
+@pytest.mark.parametrize("name", PUBLISHED_PARAMETERS)
+def test_the_known_networks_have_their_sizes(name):
+    assert flax_parameters(name) == PUBLISHED_PARAMETERS[name]
+
+
+@pytest.mark.needs("torch")
+@pytest.mark.parametrize("name", ["mobilenet_v2", "convnext", "unet"])
+def test_pytorch_trains_the_same_network(name):
+    import torch
+
+    from jaxconv._tools.bench.models import in_torch
+
+    images = np.random.default_rng(0).standard_normal((2, 64, 64, 3), np.float32)
+    step = in_torch._step(NETWORKS[name], images, True, torch.channels_last)
+    assert step.parameters == flax_parameters(name)
+    assert step.run() > step.run()
+
+
+def test_the_command_reports_times_memory_and_a_profile(tmp_path):
+    options = ["--peers", "jax", "--rounds", 1, "--profile", "--json", tmp_path / "results.json"]
+    printed = output_of("-m", "jaxconv", "bench", "models", "vgg", "inference", *options)
+    result = json.loads((tmp_path / "results.json").read_text())["inference"]["vgg"]
+    assert list(result["seconds"]) == list(result["peak_bytes"]) == ["jaxconv", "jax"]
+    assert {"fprop", "max_pool"} <= result["profile"].keys()
+    assert "geometric mean" in printed
+
+
+@pytest.mark.parametrize(
+    ("code", "error", "message"),
+    [
+        ("exit(3)", ChildProcessError, "vgg jaxconv training failed"),
+        ("print(dumps({'parameters': 1, 'norm': len(argv[2])}))", ValueError, "another result"),
+        ("print(dumps({'parameters': len(argv[2]), 'norm': 1}))", ValueError, "number of param"),
+    ],
+)
+def test_a_contender_that_fails_or_differs_is_not_timed(monkeypatch, code, error, message):
+    prelude = "from json import dumps; from sys import argv"
+    monkeypatch.setattr(command, "WORKER", [sys.executable, "-c", f"{prelude}; {code}"])
+    with pytest.raises(error, match=message):
+        command.measure("vgg", "training", ["jax"], rounds=1, profiles=False)
+
+
+def test_an_unknown_model_lists_the_known_ones():
+    run = python("-m", "jaxconv", "bench", "models", "alexnet")
+    assert (run.returncode, "resnet18, resnet50" in run.stderr) == (1, True)
