@@ -8,19 +8,23 @@ import importlib.metadata
 from types import ModuleType
 
 from jaxconv import boolean
+from jaxconv._api.checkpoint import convs_saveable
 from jaxconv._api.conv import conv, conv_transpose
 from jaxconv._api.export import export_checks
 from jaxconv._api.passes import dgrad, fprop, wgrad
 from jaxconv._reroute.accelerate import accelerate
 from jaxconv._reroute.drop_in import conv_general_dilated
+from jaxconv._reroute.switch import disable, enable
 from jaxconv._runtime.memory import keep_memory
 from jaxconv._tools.autotune import Tuned, autotune, retune
 from jaxconv._tools.explain import Explanation, explain
+from jaxconv._tools.report import Report, report
 
 __version__ = importlib.metadata.version("jaxconv")
 
 __all__ = [
     "Explanation",
+    "Report",
     "Tuned",
     "accelerate",
     "autotune",
@@ -28,11 +32,15 @@ __all__ = [
     "conv",
     "conv_general_dilated",
     "conv_transpose",
+    "convs_saveable",
     "dgrad",
+    "disable",
+    "enable",
     "explain",
     "export_checks",
     "fprop",
     "keep_memory",
+    "report",
     "retune",
     "wgrad",
 ]

@@ -58,11 +58,22 @@ def bind(eqn: Any, operands: Sequence[Any]) -> list[Any]:
     return list(results) if eqn.primitive.multiple_results else [results]
 
 
-@contextlib.contextmanager
-def context_of(eqn: Any) -> Iterator[None]:
+Scope = Callable[[], contextlib.AbstractContextManager[None]]
+
+
+def scope_of(eqn: Any) -> Scope:
+    """Gives what is traced in it the equation's name and context, wherever it is entered later."""
     names = _source_info.current_name_stack() + eqn.source_info.name_stack
-    with _source_info.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
-        yield
+
+    @contextlib.contextmanager
+    def scope() -> Iterator[None]:
+        with (
+            _source_info.user_context(eqn.source_info.traceback, name_stack=names),
+            eqn.ctx.manager,
+        ):
+            yield
+
+    return scope
 
 
 def named_within(eqn: Any, outer: Any) -> Any:

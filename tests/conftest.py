@@ -39,6 +39,7 @@ def equipment():
             SANITIZED / "_jaxconv" / f"emulator{EXTENSION_SUFFIXES[0]}"
         ).exists(),
         "glibc": platform.libc_ver()[0] == "glibc",
+        "frameworks": all(map(importlib.util.find_spec, ("keras", "haiku"))),
         "torch": importlib.util.find_spec("torch"),
         "gpu": CUDA and jax.default_backend() == "gpu",
     }
@@ -58,7 +59,15 @@ def pytest_addoption(parser):
         "--require",
         action="append",
         default=[],
-        choices=["cuda_build", "cuda_tools", "emulator", "gpu", "sanitized_emulator", "torch"],
+        choices=[
+            "cuda_build",
+            "cuda_tools",
+            "emulator",
+            "frameworks",
+            "gpu",
+            "sanitized_emulator",
+            "torch",
+        ],
         help="fail if this is missing, instead of leaving out the tests that need it",
     )
 

@@ -21,6 +21,8 @@ AlgorithmName = Literal[
 PassName = Literal["fprop", "dgrad", "wgrad"]
 Algorithm = AlgorithmName | str | Mapping[PassName, AlgorithmName | str]  # str: with a variant
 
+RerouteAlgorithm = Literal["auto", "native"]
+
 LayoutName = Literal["channels_last", "channels_first"]
 PaddingName = Literal["SAME", "SAME_LOWER", "VALID", "CAUSAL"]
 PaddingMode = Literal["zeros", "circular", "reflect", "replicate"]
@@ -59,6 +61,10 @@ def _algorithm(value: Any) -> str:
     if value.startswith(("auto/", "native/", "xla/")):
         raise ValueError(f"algorithm 'auto', 'native' and 'xla' take no tile, got {value!r}")
     return str(value)
+
+
+def reroute_algorithm(value: Any) -> str:
+    return str(one_of("algorithm", value, get_args(RerouteAlgorithm)))
 
 
 def flag(name: str, value: Any) -> bool:

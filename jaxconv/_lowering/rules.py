@@ -29,7 +29,7 @@ def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, task: T
     decided = route(task, platform, Purpose.export if exports else Purpose.compile, devices)
 
     # The types were checked while tracing. From here on, sharding is the partitioner's business.
-    with _auto_sharding(), xla.rerouting(False):
+    with _auto_sharding(), xla.rerouting(None):
         plain = [ShapedArray(each.shape, each.dtype) for each in task.operands]
         rule = mlir.lower_fun(execution.function(task, decided, devices), False)
         return rule(ctx.replace(avals_in=plain), *operands)

@@ -16,9 +16,9 @@ from jaxconv._core.epilogue import Epilogue
 from jaxconv._core.problem import Pass, Problem, accumulator, window
 from jaxconv._core.task import Task
 
-# Whether lax's own primitives are lowered to ours. It is a part of the key of every cache of JAX's,
-# so no program is reused across a change. What we leave to lax is lowered with it off.
-rerouting = jax.make_user_context(False)
+# The algorithm to which lax's own primitives are lowered, or None. JAX's caches hold it in their
+# keys, so no program is reused across a change. What we leave to lax is lowered with it off.
+rerouting = jax.make_user_context(None)
 
 
 def run(task: Task, *operands: Array) -> Array:

@@ -10,17 +10,21 @@ from jax import Array, lax
 
 from jaxconv._api import passes
 from jaxconv._api.arrays import inverse, permuted
-from jaxconv._api.input_dilation import dilated_conv
+from jaxconv._api.input_dilation import adjoint_filter, dilated_conv
 from jaxconv._core import sharding
 from jaxconv._core.problem import Pass, Shape, window
 from jaxconv._lowering import coverage
 
 
-def refusal(operands: Sequence[Any], result: Any, _params: Any) -> str | None:
+def refusal(operands: Sequence[Any], result: Any, params: dict[str, Any]) -> str | None:
     """Why a convolution of these abstract values stays as lax has it."""
     lhs = operands[0]
     if jnp.issubdtype(lhs.dtype, jnp.integer) != jnp.issubdtype(result.dtype, jnp.integer):
         return f"jaxconv does not sum {lhs.dtype} in {result.dtype}"
+    lhs_spec, _, out_spec = params["dimension_numbers"]
+    fixed = *permuted(lhs.shape, lhs_spec[2:]), *permuted(result.shape, out_spec[1:])
+    if not all(isinstance(size, int) for size in fixed):
+        return "only its batch may be symbolic"
     refused = coverage.type_refusal(lhs.dtype, lhs.ndim - 2)
     return refused.reason if refused else None
 
@@ -28,11 +32,11 @@ def refusal(operands: Sequence[Any], result: Any, _params: Any) -> str | None:
 def _is_wgrad(w_shape: Shape, shape: Shape, params: dict[str, Any]) -> bool:
     """JAX writes a filter's gradient as a convolution with batch and features exchanged."""
     lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
-    return bool(
-        lhs_spec[1] < lhs_spec[0]
-        and math.prod(permuted(w_shape, rhs_spec[2:])) >= math.prod(permuted(shape, out_spec[2:]))
-        and params["feature_group_count"] == math.prod(params["lhs_dilation"]) == 1
+    is_large = math.prod(permuted(w_shape, rhs_spec[2:])) >= math.prod(
+        permuted(shape, out_spec[2:])
     )
+    is_exchanged = lhs_spec[1] < lhs_spec[0] and (rhs_spec == lhs_spec or is_large)
+    return bool(is_exchanged and params["feature_group_count"] == 1)
 
 
 def takes_epilogue(operands: Sequence[Any], result: Any, params: dict[str, Any]) -> bool:
@@ -68,6 +72,7 @@ def convolve(
     bias: Any = None,
     residual: Any = None,
     activation: Any = None,
+    algorithm: str = "auto",
     **params: Any,
 ) -> Array:
     """It takes the parameters of `lax.conv_general_dilated_p`, and more if it `takes_epilogue`."""
@@ -82,7 +87,14 @@ def convolve(
         if varying := result.manual_axis_type.varying:
             y = lax.pcast(y, tuple(varying), to="varying")
     else:
-        y = _convolve(x, w, result.shape, result.dtype, params, (bias, residual, activation))
+        y = _convolve(
+            x,
+            w,
+            result.shape,
+            result.dtype,
+            params | {"algorithm": algorithm},
+            (bias, residual, activation),
+        )
     if jax.typeof(y).sharding.spec != result.sharding.spec:
         y = jax.sharding.reshard(y, result.sharding)
     return y
@@ -95,7 +107,7 @@ def _convolve(
     options = {
         "precision": params["precision"] or "default",
         "out_dtype": dtype,
-        "algorithm": "auto",
+        "algorithm": params["algorithm"],
         "rerouted": True,
     }
     batch_groups = params["batch_group_count"]
@@ -135,13 +147,22 @@ def _as_wgrad(
     x: Array, dy: Array, w_shape: Shape, params: dict[str, Any], options: dict[str, Any]
 ) -> Array:
     stride, dilation = params["rhs_dilation"], params["window_strides"]
-    spans = zip(map(window, dy.shape[1:-1], stride), map(window, w_shape, dilation), strict=True)
-    pads = [
-        (low, sum(span) - 1 - size - low)
-        for span, size, (low, _) in zip(spans, x.shape[1:-1], params["padding"], strict=True)
-    ]
-    return passes.run(
+    groups, lows = params["batch_group_count"], [low for low, _ in params["padding"]]
+    *kernel, inputs, outputs = w_shape
+    windows = list(map(window, kernel, dilation))
+
+    # A transposed layer's is the gradient of the convolution whose adjoint the layer is.
+    if is_transposed := math.prod(params["lhs_dilation"]) > 1:
+        gaps = [(0, 0, step - 1) for step in (1, *stride, 1)]
+        x, dy, stride = lax.pad(dy, dy.dtype.type(0), gaps), x, params["lhs_dilation"]
+        lows = [extent - 1 - low for extent, low in zip(windows, lows, strict=True)]
+        w_shape = (*kernel, outputs // groups, inputs * groups)
+
+    axes = zip(x.shape[1:-1], map(window, dy.shape[1:-1], stride), windows, lows, strict=True)
+    pads = [(low, span + extent - 1 - size - low) for size, span, extent, low in axes]
+    dw = passes.run(
         x, dy, None, pass_=Pass.wgrad, x_shape=x.shape, w_shape=w_shape, alpha=1.0, beta=0.0,
-        stride=stride, padding=pads, dilation=dilation, groups=params["batch_group_count"],
-        padding_mode="zeros", flip=False, layout="channels_last", **options,
+        stride=stride, padding=pads, dilation=dilation, groups=groups, padding_mode="zeros",
+        flip=is_transposed, layout="channels_last", **options,
     )  # fmt: skip
+    return adjoint_filter(dw, groups) if is_transposed else dw

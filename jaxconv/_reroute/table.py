@@ -11,7 +11,7 @@ from jaxconv._reroute import convolution, pooling
 
 class Replacement(NamedTuple):
     name: str
-    function: Callable[..., Array]  # takes the primitive's operands and parameters
+    function: Callable[..., Array]  # takes the primitive's operands and parameters, and `algorithm`
     # From the abstract operands, the abstract result and the parameters: why it stays in lax.
     refusal: Callable[[Sequence[Any], Any, dict[str, Any]], str | None]
     platforms: tuple[str, ...] = ("cpu",)
@@ -27,3 +27,8 @@ REPLACEMENTS: dict[Primitive, Replacement] = {
         "max_pool_gradient", pooling.max_pool_gradient, pooling.refusal
     ),
 }
+
+
+def refusal(eqn: Any) -> str | None:
+    operands = [each.aval for each in eqn.invars]
+    return REPLACEMENTS[eqn.primitive].refusal(operands, eqn.outvars[0].aval, eqn.params)

@@ -1,7 +1,6 @@
 """`autotune`: finds a function's convolutions, and keeps the fastest sound way to run each pass."""
 
 import dataclasses
-import inspect
 import sys
 import warnings
 from collections.abc import Callable
@@ -10,13 +9,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxconv._compat import Tracer
 from jaxconv._core.problem import Pass
 from jaxconv._core.task import Task
 from jaxconv._lowering import coverage
 from jaxconv._lowering.trials import trial, winners
-from jaxconv._runtime import backends, devices, store
+from jaxconv._runtime import backends, store
 from jaxconv._runtime.backend import Backend
+from jaxconv._tools import tracing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,8 +53,6 @@ def retune(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Tuned]:
 
 
 def _autotune(fn: Any, args: Any, kwargs: Any, again: bool) -> list[Tuned]:
-    if not callable(fn):
-        raise TypeError(f"fn must be callable, got {fn!r:.80}")
     tasks, device = _find_tasks(fn, args, kwargs)
     backend = backends.for_device(device)
     if not tasks or backend is None:
@@ -87,21 +84,7 @@ def _autotune(fn: Any, args: Any, kwargs: Any, again: bool) -> list[Tuned]:
 
 def _find_tasks(fn: Any, args: Any, kwargs: Any) -> tuple[list[Task], Any]:
     """Lowers the call, since only then have all transformations had their say."""
-    if inspect.ismethod(fn):  # so that a module's state is traced as a copy
-        fn, args = fn.__func__, (fn.__self__, *args)
-    leaves, tree = jax.tree.flatten((fn, args, kwargs))
-    if any(isinstance(leaf, Tracer) for leaf in leaves):
-        raise TypeError("autotune runs and times kernels, so call it outside jit, grad and vmap")
-    array_types = jax.Array | np.ndarray | jax.ShapeDtypeStruct
-    arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, array_types)}
-
-    def call(arrays: dict[int, Any]) -> list[Any]:
-        filled = [arrays.get(i, leaf) for i, leaf in enumerate(leaves)]
-        function, positional, named = jax.tree.unflatten(tree, filled)
-        # A training step may return nothing, and change its arguments instead.
-        outputs = jax.tree.leaves((function(*positional, **named), function, positional, named))
-        return [each for each in outputs if isinstance(each, Tracer)]
-
+    call, arrays, device = tracing.of_its_arrays("autotune", fn, args, kwargs)
     with winners.noting_tasks() as found:
         jax.jit(call).lower(arrays)
     tasks = {
@@ -110,8 +93,7 @@ def _find_tasks(fn: Any, args: Any, kwargs: Any) -> tuple[list[Task], Any]:
         for each in (task if pass_ is task.pass_ else task.plain(pass_) for pass_ in Pass)
         if each.pass_ is task.pass_ or task.dtype != np.int8  # which has no gradients
     }
-    placed = (each for each in arrays.values() if getattr(each, "committed", False))
-    return list(tasks.values()), devices.device_of(next(placed, None))
+    return list(tasks.values()), device
 
 
 def _tune(task: Task, backend: Backend, device: Any) -> Tuned:

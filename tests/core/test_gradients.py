@@ -119,3 +119,14 @@ def test_the_custom_vjp_forbids_forward_mode(function):
     assert "custom_vjp" in str(jax.make_jaxpr(function)(x, w))
     with pytest.raises(TypeError, match="custom_vjp"):
         jax.jvp(function, (x, w), (x, w))
+
+
+@pytest.mark.parametrize(
+    "conv", [jaxconv.conv, jaxconv.accelerate(lambda x, w: jnp.convolve(x[:, 0], w[:, 0, 0]))]
+)
+def test_convs_saveable_saves_them(conv):
+    def passes(policy):
+        loss = jax.checkpoint(lambda x, w: jnp.sin(conv(x, w)).sum(), policy=policy)
+        return calls_in(lowered(jax.value_and_grad(loss, 1), *integers(0, (8, 1), (3, 1, 1))))
+
+    assert (passes(jaxconv.convs_saveable)["fprop"], passes(None)["fprop"]) == (1, 2)

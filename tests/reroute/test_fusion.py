@@ -366,6 +366,13 @@ def test_other_platforms_get_plain_xla():
     assert "@jaxconv" not in text
 
 
+def test_a_loss_keeps_the_zeros_of_its_gradient():
+    x, w = normal(0, *ARGUMENTS[:2])
+    gradient = jax.grad(accelerate(lambda x: jnp.square(conv(x, w)).sum()))(x.at[:, 1:].set(0))
+    assert gradient[:, 2].all()
+    assert not gradient[:, 3:].any()
+
+
 def test_a_constant_image_normalises_to_exactly_zero():
     def function(x, w, gamma):
         return as_typed(conv(x, w), gamma, 0)

@@ -143,3 +143,31 @@ def test_it_may_take_the_place_of_laxs(monkeypatch, dtype):
     np.testing.assert_array_equal(lax.conv_general_dilated(x, w, (1,), "SAME"), expected)
     y = jaxconv.conv(x, w, layout="channels_first", algorithm="xla")
     np.testing.assert_array_equal(y, expected)
+
+
+@pytest.mark.parametrize(
+    ("size", "options"),
+    [
+        (16, {"lhs_dilation": (2, 2), "padding": [(2, 2)] * 2}),
+        (5, {"lhs_dilation": (3, 2), "rhs_dilation": (1, 2), "feature_group_count": 2}),
+        (5, {"lhs_dilation": (2, 1), "window_strides": (3, 2), "padding": [(4, 0), (1, 3)]}),
+        (2, {}),
+        (2, {"feature_group_count": 4, "dimension_numbers": ("NCHW", "OIHW", "NCHW")}),
+    ],
+    ids=str,
+)
+def test_a_filters_gradient_is_a_wgrad_and_gathers_no_batch(size, options):
+    defaults = {"window_strides": (1, 1), "padding": [(2, 1)] * 2}
+    options = defaults | {"dimension_numbers": ("NHWC", "HWIO", "NHWC")} | options
+    extents = {"N": 8, "H": size, "W": size, "C": 8, "O": 4}
+    x_axes, w_axes, _ = options["dimension_numbers"]
+    filter_ = {"H": 4, "W": 3, "I": 8 // options.get("feature_group_count", 1), "O": 4}
+    x, w = integers(0, [extents[each] for each in x_axes], [filter_[each] for each in w_axes])
+    gradient = jax.grad(lambda w, x: jnp.abs(lax.conv_general_dilated(x, w, **options)).sum())
+    batch = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), "data"), jax.P("data"))
+    arguments = w, jax.device_put(x, batch)
+    program = jax.jit(jaxconv.accelerate(gradient)).lower(*arguments)
+    compiled = program.compile()
+    assert_trees_exact(compiled(*arguments), jax.jit(gradient)(w, x))
+    assert calls_in(program.as_text())["wgrad"] == 1
+    assert "all-gather" not in compiled.as_text()

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jaxconv._core.problem import accumulator
 from jaxconv._core.task import Operand, Task
-from jaxconv._lowering import execution
+from jaxconv._lowering import execution, xla
 from jaxconv._lowering.decision import Basis, Route
 from jaxconv._lowering.trials import samples
 from jaxconv._runtime.backend import Backend
@@ -68,7 +68,7 @@ class Rig:
 
     def _compiled(self, task: Task, algorithm: str) -> Program:
         function = jax.jit(execution.function(task, Route(self.backend, algorithm, Basis.asked)))
-        with self.context():
+        with self.context(), xla.rerouting(None):
             return function.lower(*map(self._abstract, task.operands)).compile()
 
     def _compile_comparison(self) -> None:

@@ -61,6 +61,11 @@ def _match(pattern: Value, value: Value, bound: dict[Value, Value]) -> dict[Valu
     return None
 
 
+def _size(value: Value) -> int:
+    size = getattr(value.aval, "size", 0)
+    return size if isinstance(size, int) else 0  # it may be symbolic
+
+
 def collapse(nodes: list[Node], outputs: list[Value]) -> list[Node]:
     """Makes one node of each activation, drops what is then unused, and counts the uses."""
     for value in outputs:
@@ -74,7 +79,8 @@ def collapse(nodes: list[Node], outputs: list[Value]) -> list[Node]:
             if found and found[x].aval == node.outputs[0].aval:
                 node.activation, node.inputs = name, [found[x]]
                 break
+        reach = max((max(each.reach, _size(each)) for each in node.outputs), default=0)
         for value in node.inputs:
-            value.uses += 1
+            value.uses, value.reach = value.uses + 1, max(value.reach, reach)
         kept.append(node)
     return kept[::-1]

@@ -20,6 +20,7 @@ class Value:
     array: Any = None  # once it is known
     is_literal: bool = False
     uses: int = 0
+    reach: int = 0  # the size of the largest array that depends on it
 
 
 @dataclasses.dataclass(eq=False)
@@ -27,7 +28,12 @@ class Node:
     eqn: Any
     inputs: list[Value]
     outputs: list[Value]
+    scope: _compat.Scope
     activation: str | None = None  # if it stands for the equations of one
+
+    @property
+    def result(self) -> Value:
+        return self.outputs[0]
 
     @property
     def name(self) -> str:
@@ -77,7 +83,7 @@ def flatten(
         if _is_helper(eqn):
             outputs = flatten(eqn.params["jaxpr"], operands, nodes, eqn)
         else:
-            nodes.append(node := Node(eqn, operands, []))
+            nodes.append(node := Node(eqn, operands, [], _compat.scope_of(eqn)))
             outputs = node.outputs = [Value(each.aval, node) for each in eqn.outvars]
         values.update(zip(eqn.outvars, outputs, strict=True))
     return list(map(read, jaxpr.outvars))

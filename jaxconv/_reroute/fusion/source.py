@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxconv._compat import Scope
 from jaxconv._core.affine import Moments
 from jaxconv._reroute.convolution import convolve
 from jaxconv._reroute.fusion.view import View
@@ -20,6 +21,7 @@ class Convolution:
     w: Array
     params: dict[str, Any]
     view: View
+    scope: Scope
 
     @property
     def can_scale(self) -> bool:
@@ -37,7 +39,10 @@ class Convolution:
             bias = jnp.broadcast_to(bias.ravel(), w.shape[axis])
         if residual is not None:
             residual = self.view.restored(residual)
-        y = convolve(self.x, w, bias=bias, residual=residual, activation=activation, **self.params)
+        with self.scope():
+            y = convolve(
+                self.x, w, bias=bias, residual=residual, activation=activation, **self.params
+            )
         return self.view.canonical(y)
 
 

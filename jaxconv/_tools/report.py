@@ -1,0 +1,144 @@
+"""`report`: one table of a whole model's convolutions, pooling and fused blocks."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax import lax
+
+from jaxconv import _compat
+from jaxconv._core.affine import Affine, AffineGradient, Moments
+from jaxconv._core.operation import OPERATION
+from jaxconv._core.primitives import PRIMITIVES
+from jaxconv._core.problem import Pass
+from jaxconv._core.task import Task
+from jaxconv._lowering import xla
+from jaxconv._reroute import table
+from jaxconv._reroute.rewrite import STAND_INS
+from jaxconv._runtime import devices
+from jaxconv._tools import tracing
+from jaxconv._tools.case import notation
+from jaxconv._tools.explain import choice
+
+_STOCK = {stand_in: stock for stock, stand_in in STAND_INS.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    name: str  # in the model
+    operation: str
+    shapes: str
+    runs: str  # "lax", or our algorithm, by pass for a convolution
+    reason: str
+    flops: int  # of a convolution, over all turns of any scan around it
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    rows: tuple[Row, ...]
+
+    @property
+    def flops(self) -> int:
+        return sum(row.flops for row in self.rows)
+
+    def __repr__(self) -> str:
+        lines = [("name", "operation", "shapes", "MFLOP", "runs", "because")]
+        for row in self.rows:
+            flops = f"{row.flops / 1e6:.1f}" if row.flops else ""
+            lines.append((row.name, row.operation, row.shapes, flops, row.runs, row.reason))
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        in_lax = sum(row.runs == "lax" for row in self.rows)
+        total = f"{self.flops / 1e9:.3f} GFLOP in all. {in_lax} of {len(self.rows)} stay in lax."
+        return "\n".join(
+            [*("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines), total]
+        )
+
+
+def report(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """Prints and returns what runs each operation of `fn(*args, **kwargs)`, and why.
+
+    `fn` is only traced, so arrays may be `jax.ShapeDtypeStruct`s. It is described as it stands:
+    pass `accelerate(fn)`, or call `enable` first, to see what they do to it.
+
+    Example:
+        >>> report(conv, jnp.ones((2, 16, 8)), jnp.ones((5, 8, 8))).flops  # doctest: +ELLIPSIS
+        name...
+        20480
+    """
+    call, arrays, device = tracing.of_its_arrays("report", fn, args, kwargs)
+    found = Report(tuple(_rows(jax.make_jaxpr(call)(arrays), device, "")))
+    print(found)
+    return found
+
+
+def _rows(jaxpr: Any, device: Any, outer: str) -> Iterator[Row]:
+    for eqn in jaxpr.eqns:
+        name = "/".join(filter(None, (outer, str(eqn.source_info.name_stack))))
+        if eqn.primitive in PRIMITIVES.values():
+            yield _convolution(name, eqn.params["task"], device)
+        elif eqn.primitive is OPERATION:
+            yield _operation(name, eqn, device)
+        elif eqn.primitive in _STOCK:
+            yield from _rows(_expanded(eqn, _STOCK[eqn.primitive]), device, name)
+        elif eqn.primitive in table.REPLACEMENTS:
+            if xla.rerouting.value and not table.refusal(eqn):
+                yield from _rows(_expanded(eqn, eqn.primitive), device, name)
+            else:
+                yield _in_lax(name, eqn)
+        for inner in _compat.jaxprs_in_params(eqn.params):
+            turns = eqn.params["length"] if eqn.primitive is lax.scan_p else 1
+            for row in _rows(inner, device, name):
+                yield dataclasses.replace(row, flops=turns * row.flops)
+
+
+def _expanded(eqn: Any, stock: Any) -> Any:
+    params = {"algorithm": xla.rerouting.value} | eqn.params
+    function = functools.partial(table.REPLACEMENTS[stock].function, **params)
+    operands = (jax.ShapeDtypeStruct(each.aval.shape, each.aval.dtype) for each in eqn.invars)
+    return jax.make_jaxpr(function)(*operands)
+
+
+def _shapes(eqn: Any) -> str:
+    aval = max((each.aval for each in eqn.invars), key=lambda each: each.size)
+    return f"{aval.dtype} {'x'.join(map(str, aval.shape))}"
+
+
+def _convolution(name: str, task: Task, device: Any) -> Row:
+    own = choice(task, device, 1)
+    choices = {
+        each: own if each is task.pass_ else choice(task.plain(each), device, 1) for each in Pass
+    }
+    names = {each.name: made.algorithm.replace("xla", "lax") for each, made in choices.items()}
+    runs = ", ".join(f"{each}: {algorithm}" for each, algorithm in names.items())
+    epilogue = task.epilogue
+    parts = [task.pass_.name, *(each.name for each in epilogue.addends), epilogue.activation]
+    flops = 2 * math.prod(task.y[:-1]) * math.prod(task.w[len(task.replicas) :])
+    shapes = f"{task.dtype} {notation(task)}"
+    runs = "lax" if set(names.values()) == {"lax"} else runs
+    return Row(name, " + ".join(filter(None, parts)), shapes, runs, own.reason, flops)
+
+
+def _operation(name: str, eqn: Any, device: Any) -> Row:
+    operation = eqn.params["operation"]
+    kind = operation.target
+    if isinstance(operation, Moments):
+        kind += " by pixel" if operation.by_row else " by channel"
+    elif isinstance(operation, Affine | AffineGradient):
+        affine = operation.of if isinstance(operation, AffineGradient) else operation
+        kind = " + ".join(filter(None, [kind, "residual" * affine.has_residual, affine.activation]))
+    if devices.platform(device) != "cpu":
+        return Row(name, kind, _shapes(eqn), "lax", "its kernel is for the CPU", 0)
+    return Row(name, kind, _shapes(eqn), operation.target, "it has one kernel", 0)
+
+
+def _in_lax(name: str, eqn: Any) -> Row:
+    flops = 0
+    if eqn.primitive is lax.conv_general_dilated_p:
+        w, y = eqn.invars[1].aval, eqn.outvars[0].aval
+        outputs = w.shape[eqn.params["dimension_numbers"].rhs_spec[0]]
+        flops = 2 * y.size * w.size // max(outputs * math.prod(eqn.params["lhs_dilation"]), 1)
+    reason = table.refusal(eqn) or "nothing reroutes it; use jaxconv.accelerate or jaxconv.enable"
+    return Row(name, table.REPLACEMENTS[eqn.primitive].name, _shapes(eqn), "lax", reason, flops)
