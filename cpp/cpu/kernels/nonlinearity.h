@@ -47,7 +47,7 @@ JAXCONV_INLINE Floats apply(Nonlinearity activation, Floats z) {
 // dy times the derivative at z. Where that is zero, so is the result, whatever dy holds.
 JAXCONV_INLINE Floats pull_back(Nonlinearity activation, Floats z, Floats dy) {
   const auto on_ramp = [](Floats at, Floats value) {
-    return (at > 0) & (at < 6) ? value : Floats{};
+    return ((at > 0) & (at < 6)) ? value : Floats{};
   };
   const auto gated = [&](Floats gate, Floats slope) {
     return dy * (gate + z * (gate * (1.0F - gate)) * slope);
