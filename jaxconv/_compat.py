@@ -1,21 +1,28 @@
-"""Every private or unstable name of JAX's that jaxconv uses, with its reason.
+"""Every private or unstable name of JAX's or Flax's that jaxconv uses, with its reason.
 
 A new JAX that breaks jaxconv should break this file, and no other.
 """
 
 import contextlib
+import functools
+import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+from jax._src import checkify as _checkify
 from jax._src import core as _core
 from jax._src import dispatch as _dispatch
 from jax._src import distributed as _distributed
 from jax._src import sharding_impls as _shardings
 from jax._src import xla_bridge as _bridge
+from jax._src.interpreters import mlir as _mlir
+from jax._src.interpreters import partial_eval as _partial
+from jax._src.lib import xla_client as _client
 
 # A primitive and its rules have no stable interface.
-from jax.core import ShapedArray, Tracer
+from jax.core import ShapedArray, Tracer, max_dim
 from jax.extend import source_info_util as _source_info
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive, jaxpr_as_fun, jaxprs_in_params
 from jax.interpreters import ad, batching, mlir
@@ -31,6 +38,7 @@ __all__ = [
     "batching",
     "jaxpr_as_fun",
     "jaxprs_in_params",
+    "max_dim",
     "mlir",
 ]
 
@@ -112,10 +120,99 @@ def with_equations(jaxpr: Any, eqns: list[Any]) -> Any:
 
 def lowering_rule(primitive: Primitive, platform: str) -> Callable[..., Any]:
     """JAX can replace a rule, but has no public way to get the one that is replaced."""
-    from jax._src.interpreters import mlir as tables
+    entry = _mlir._platform_specific_lowerings[platform].get(primitive)
+    return (entry or _mlir._lowerings[primitive]).rule
 
-    entry = tables._platform_specific_lowerings[platform].get(primitive)
-    return (entry or tables._lowerings[primitive]).rule
+
+def check_for_nans(primitive: Primitive) -> None:
+    """`checkify` passes over a primitive that it has no rule for."""
+    _checkify.error_checks[primitive] = functools.partial(_checkify.nan_error_check, primitive)
+
+
+def checkpoint_as(primitive: Primitive, equivalent: Callable[[Any], Any]) -> None:
+    """Shows a checkpoint's policy the equation `equivalent(eqn)` too, and saves if it wants either."""
+
+    def rule(policy: Any, unknown: Sequence[bool], at_hand: Sequence[bool], eqn: Any) -> Any:
+        def saves(each: Any) -> bool:
+            verdict = policy(each.primitive, *(v.aval for v in each.invars), **each.params)
+            return not isinstance(_partial.ensure_enum(verdict), _partial.RecomputeType)
+
+        pairs = zip(eqn.invars, at_hand, strict=True)
+        needed = [each for each, has in pairs if not has and not isinstance(each, Literal)]
+        if any(unknown):
+            return None, eqn, [True], [True], needed
+        if saves(eqn) or saves(equivalent(eqn)):
+            return eqn, None, [False], [False], []
+        return eqn, eqn, [False], [True], needed
+
+    _partial.partial_eval_jaxpr_custom_rules[primitive] = rule
+
+
+# `custom_partitioning` is made of the next four, none of which is public.
+
+
+def register_partitioner(target: str, partition: Any, infer: Any) -> None:
+    register = functools.partial(
+        _client.register_custom_call_partitioner,
+        name=target,
+        prop_user_sharding=lambda sharding, *_: sharding,
+        partition=partition,
+        infer_sharding_from_operands=infer,
+    )
+    register()
+    _bridge.register_plugin_callbacks(register)
+
+
+def placeholder_call(
+    ctx: Any, target: str, operands: Sequence[Any], key: str, attributes: dict[str, Any]
+) -> Any:
+    types = [_mlir.aval_to_ir_type(ctx.module_context, each) for each in ctx.avals_out]
+    return _mlir.custom_call(
+        target,
+        result_types=types,
+        operands=operands,
+        backend_config=key,
+        extra_attributes=attributes,
+    ).results
+
+
+def tiled_sharding(counts: Sequence[int], devices: Sequence[int]) -> Any:
+    """Devices that hold the same tile follow each other."""
+    copies = len(devices) // math.prod(counts)
+    if copies == len(devices):
+        return _client.HloSharding.replicate()
+    proto = _client.OpSharding()
+    proto.type = _client.OpSharding.Type.OTHER
+    proto.tile_assignment_dimensions = [*counts, copies] if copies > 1 else counts
+    proto.tile_assignment_devices = devices
+    proto.replicate_on_last_tile_dim = copies > 1
+    return _client.HloSharding.from_proto(proto)
+
+
+def device_program(
+    function: Any, operands: Sequence[Any], axes: dict[str, int], platforms: Sequence[str]
+) -> bytes:
+    mesh: Any = jax.sharding.AbstractMesh(tuple(axes.values()), tuple(axes))
+    no_mesh = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+    with _core.eval_context(), no_mesh, _core.extend_axis_env_nd(axes.items()):
+        module = _mlir.build_mlir_module_helper(
+            jax.make_jaxpr(function)(*operands),
+            name="jaxconv_device_program",
+            platforms=platforms,
+            backend=None,
+            axis_context=_shardings.SPMDAxisContext(mesh, frozenset(axes)),
+        )
+    return _mlir.module_to_bytecode(module)
+
+
+def running_linen_modules() -> list[Any]:
+    """Linen lets a trace write to their variables unchecked, and has no public list of them."""
+    return list(sys.modules["flax.linen.module"]._context.module_stack)
+
+
+def linen_collections(scope: Any) -> dict[str, Any]:
+    """The public accessors may return a frozen copy."""
+    return dict(scope._variables)
 
 
 def coordination_client() -> Any:

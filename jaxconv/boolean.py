@@ -72,4 +72,4 @@ def _combine(function: str, *arrays: Array) -> Array:
 
 def _whole(*arrays: Array) -> list[Array]:
     """Replicated, and inside `shard_map` all varying over the same axes."""
-    return sharding.conform(arrays, [False] * len(arrays), batch_axes=0)
+    return sharding.conform(arrays, [((),) * array.ndim for array in arrays])

@@ -91,6 +91,10 @@ def integer(name: str, value: Any, least: int) -> int:
     return index
 
 
+def size(name: str, value: Any, least: int = 0) -> Any:
+    return value if jax.export.is_symbolic_dim(value) else integer(name, value, least)
+
+
 def is_sequence(value: Any) -> bool:
     if isinstance(value, np.ndarray | jax.Array):
         return value.ndim > 0
@@ -129,7 +133,7 @@ def padding(value: Any, rank: int, names: Sequence[str] = PADDING_NAMES) -> str 
 def _pair(entry: Any) -> tuple[int, int]:
     if is_sequence(entry) and len(entry) != 2:
         raise ValueError(f"an entry of padding must be an int or a (low, high) pair, got {entry!r}")
-    low, high = per_axis("padding", entry, 2, least=-MAX_EXTENT)
+    low, high = (size("padding", each, -MAX_EXTENT) for each in _entries("padding", entry, 2))
     return low, high
 
 

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from jaxconv._api import arguments
 from jaxconv._core.epilogue import ACTIVATIONS, Epilogue
-from jaxconv._core.problem import Shape, accumulator
+from jaxconv._core.problem import Shape, accumulator, is_known, known
 
 
 def as_array(name: str, value: Any) -> Any:
@@ -36,14 +36,11 @@ def as_optional(name: str, value: Any) -> Any:
 def as_shape(name: str, value: Any) -> Shape:
     if not arguments.is_sequence(value):
         raise TypeError(f"{name} must be a sequence of integers, got {value!r}")
-    return tuple(
-        each if jax.export.is_symbolic_dim(each) else arguments.integer(name, each, 0)
-        for each in value
-    )
+    return tuple(arguments.size(name, each) for each in value)
 
 
 def check_addressable(shape: Shape) -> None:
-    if math.prod(each for each in shape if isinstance(each, int) and each) >= 2**60:
+    if math.prod(filter(None, known(shape))) >= 2**60:
         raise ValueError(f"an array must have fewer than 2**60 elements, got one of shape {shape}")
 
 
@@ -85,8 +82,8 @@ class Layout:
         """Checks x, or y if `outputs`, against w. Both shapes are as the user gave them."""
         *_, group_inputs, w_outputs = permuted(w, self.filter_order)
         channels = shape[self.image_order(name, shape)[-1]]
-        if not all(isinstance(each, int) for each in (group_inputs, w_outputs, channels)):
-            raise ValueError(f"only batch axes may be symbolic, got {name} {shape} and w {w}")
+        if not is_known((group_inputs, w_outputs, channels)):
+            raise ValueError(f"channels cannot be symbolic, got {name} {shape} and w {w}")
         if channels == (expected := w_outputs if outputs else group_inputs * groups):
             if w_outputs % groups == 0:
                 return

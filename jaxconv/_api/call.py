@@ -64,8 +64,7 @@ def run(
         array.astype(operand.dtype)
         for array, operand in zip((a, b, *given.values()), task.operands, strict=True)
     ]
-    batched = [operand.has_batch for operand in task.operands]
-    arrays = sharding.conform(arrays, batched, len(task.batch_axes))
+    arrays = sharding.conform(arrays, task.layouts)
     return bind(task, *arrays).astype(types.result).transpose(inverse(order))
 
 

@@ -5,7 +5,8 @@ from typing import Any
 from jaxconv._api import arguments
 from jaxconv._api.arguments import MAX_EXTENT, Padding, PerAxis
 from jaxconv._api.arrays import Layout, permuted
-from jaxconv._core.problem import Pads, Problem, Shape, window
+from jaxconv._compat import max_dim
+from jaxconv._core.problem import Pads, Problem, Shape, is_known, known, window
 
 
 def describe(
@@ -28,7 +29,7 @@ def describe(
 def _named_pads(name: str, size: int, extent: int, stride: int) -> tuple[int, int]:
     if name == "CAUSAL":
         return extent - 1, 0
-    total = max((-(-size // stride) - 1) * stride + extent - size, 0)
+    total = max_dim((-(-size // stride) - 1) * stride + extent - size, 0)
     less, more = total // 2, total - total // 2
     return (less, more) if name == "SAME" else (more, less)
 
@@ -50,10 +51,8 @@ def _from_extents(
     output_padding: PerAxis = 0,
 ) -> Problem:
     rank = len(kernel)
-    if not all(isinstance(extent, int) for extent in (*sizes, *kernel)):
-        raise ValueError(
-            f"only batch axes may be symbolic, got spatial axes {sizes} and a kernel of {kernel}"
-        )
+    if not is_known(kernel):
+        raise ValueError(f"w's kernel extents cannot be symbolic, got {kernel}")
     if 0 in kernel:
         raise ValueError(f"w's kernel extents must be at least 1, got {kernel}")
     strides = arguments.per_axis("stride", stride, rank)
@@ -61,6 +60,10 @@ def _from_extents(
     windows = tuple(map(window, kernel, dilations))
     pads = arguments.padding(padding, rank)
     mode = arguments.one_of("padding_mode", padding_mode, arguments.PADDING_MODES)
+    if mode != "zeros" and not is_known(sizes):
+        raise ValueError(
+            f"padding_mode={mode!r} cannot extend the symbolic axes {sizes}; pad x with jnp.pad"
+        )
 
     if pads == "VALID":
         pads = ((0, 0),) * rank
@@ -73,9 +76,10 @@ def _from_extents(
     outputs = sizes if transposed else _output_sizes(inputs, windows, strides, pads)
 
     padded = [
-        size + max(low, 0) + max(high, 0) for size, (low, high) in zip(inputs, pads, strict=True)
+        size + max_dim(low, 0) + max_dim(high, 0)
+        for size, (low, high) in zip(inputs, pads, strict=True)
     ]
-    if max((*padded, *outputs, *windows), default=0) > MAX_EXTENT:
+    if max(known((*padded, *outputs, *windows)), default=0) > MAX_EXTENT:
         raise ValueError(
             f"extents must be at most {MAX_EXTENT}; padding, stride and dilation give a padded "
             f"input of {tuple(padded)}, an output of {outputs} and a dilated kernel of {windows}"
@@ -103,10 +107,10 @@ def _from_extents(
 
 def _output_sizes(sizes: Shape, windows: Shape, strides: Shape, pads: Pads) -> tuple[int, ...]:
     padded = [size + low + high for size, (low, high) in zip(sizes, pads, strict=True)]
-    if min(padded, default=0) < 0:
+    if min(known(padded), default=0) < 0:
         raise ValueError(f"padding may crop at most the input's extents {sizes}, got {pads}")
     return tuple(
-        max((size - extent) // stride + 1, 0)
+        max_dim((size - extent) // stride + 1, 0)
         for size, extent, stride in zip(padded, windows, strides, strict=True)
     )
 
@@ -134,7 +138,7 @@ def _transposed_sizes(
             sizes, windows, strides, pads, extra, strict=True
         )
     )
-    if min(results, default=0) < 0:
+    if min(known(results), default=0) < 0:
         raise ValueError(
             f"padding must not exceed the transposed output, got {pads}, which leaves {results}"
         )

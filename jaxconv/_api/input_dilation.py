@@ -7,6 +7,7 @@ from jax import Array, lax
 
 from jaxconv._api.arrays import as_array
 from jaxconv._api.conv import convolve
+from jaxconv._compat import max_dim
 from jaxconv._core.problem import Pads, Pass, Shape, window
 
 
@@ -21,12 +22,20 @@ def dilated_conv(
     padding: Pads,
     dilation: tuple[int, ...],
     groups: int,
+    is_gradient: bool = False,
     **options: Any,
 ) -> Array:
-    """`conv` with channels last, after `input_dilation - 1` zeros go between x's pixels."""
+    """`conv` with channels last, after `input_dilation - 1` zeros go between x's pixels.
+
+    If it `is_gradient`, w is a transposed filter, and it runs as that filter's own gradient would.
+    """
     options |= {"dilation": dilation, "groups": groups}
     options |= {"padding_mode": "zeros", "layout": "channels_last"}
-    if all(step == 1 for step in input_dilation):
+    is_strided = any(step > 1 for step in stride)
+    if is_gradient and is_strided:  # as the transpose of the slice below
+        gaps = [(0, 0, step - 1) for step in (1, *input_dilation, 1)]
+        x, input_dilation = lax.pad(x, x.dtype.type(0), gaps), (1,) * len(stride)
+    if all(step == 1 for step in input_dilation) and (is_strided or not is_gradient):
         options |= {"stride": stride, "padding": padding, "flip": False}
         return convolve(Pass.fprop, x, w, bias, residual, **options)
 
@@ -36,12 +45,12 @@ def dilated_conv(
     for size, step, extent, (low, high) in zip(
         sizes, input_dilation, windows, padding, strict=True
     ):
-        output = max(max(window(size, step), 0) + low + high - extent + 1, 0)
+        output = max_dim(max_dim(window(size, step), 0) + low + high - extent + 1, 0)
         outputs.append(output)
         pads.append((extent - 1 - low, window(size, step) + low - output))
     adjoint = adjoint_filter(w, groups)
     options |= {"stride": input_dilation, "padding": pads, "flip": True}
-    if all(step == 1 for step in stride):
+    if not is_strided:
         return convolve(Pass.dgrad, x, adjoint, bias, residual, **options)
 
     # The kernel computes every position, and the stride then keeps some.
@@ -60,7 +69,7 @@ def _spread(residual: Array, steps: tuple[int, ...], shape: Shape) -> Array:
     if residual.shape != kept:
         raise ValueError(f"residual must have shape {kept}, like the result; got {residual.shape}")
     config = [
-        (0, size - max(window(count, step), 0), step - 1)
+        (0, size - max_dim(window(count, step), 0), step - 1)
         for size, count, step in zip(shape, kept, steps, strict=True)
     ]
     return lax.pad(residual, np.zeros((), residual.dtype), config)
@@ -68,6 +77,8 @@ def _spread(residual: Array, steps: tuple[int, ...], shape: Shape) -> Array:
 
 def adjoint_filter(w: Array, groups: int) -> Array:
     """From [*kernel, C / groups, K] to [*kernel, K / groups, C]."""
+    if groups == 1:
+        return w.swapaxes(-1, -2)
     *kernel, inputs, outputs = w.shape
     w = w.reshape(*kernel, inputs, groups, outputs // groups).swapaxes(-1, -3)
     return w.reshape(*kernel, outputs // groups, groups * inputs)

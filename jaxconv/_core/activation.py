@@ -3,6 +3,8 @@
 On the CPU each direction is one pass over memory. Elsewhere XLA fuses the same in `jax.numpy`.
 """
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -18,8 +20,10 @@ def _has_kernel(array: Array) -> bool:
     return not operation.refusal(jax.typeof(array))
 
 
-def _rows(task: Task, image: Array) -> Array:
-    return affine.with_one_pixel_axis(image, task.problem.rank)
+def _activating(task: Task, z: Array) -> tuple[Affine, Sequence[Array]]:
+    """The operation that only activates z, and its operands."""
+    rank = task.problem.rank
+    return Affine(task.epilogue.activation, rank=rank), affine.identity(z, rank)
 
 
 def _over_the_batch(task: Task, sums: Array) -> Array:
@@ -30,7 +34,8 @@ def apply(task: Task, z: Array) -> Array:
     name = task.epilogue.activation
     assert name
     if _has_kernel(z):
-        y = Affine(name)(*affine.identity(_rows(task, z)))[0].reshape(z.shape)
+        activate, operands = _activating(task, z)
+        (y,) = activate(*operands)
     else:
         y = ACTIVATIONS[name](z)
     return y.astype(task.epilogue.dtype)
@@ -50,12 +55,12 @@ def tangent(task: Task, saved: Array, terms: Array | None, bias: Array | None) -
     if bias is not None:
         bias = jnp.expand_dims(bias, range(bias.ndim - 1, bias.ndim - 1 + len(task.batch_axes)))
     if _has_kernel(saved) and (bias is not None or name not in (None, "relu")):
-        rows = _rows(task, saved)
+        activate, operands = _activating(task, saved)
         tangents = (
-            None if terms is None else _rows(task, terms.astype(saved.dtype)),
-            None if bias is None else affine.stacked(rows, False, 0, 0, bias),
+            None if terms is None else terms.astype(saved.dtype),
+            None if bias is None else affine.stacked(saved, False, activate.rank, 0, 0, bias),
         )
-        return Affine(name).tangents(affine.identity(rows), [], tangents)[0].reshape(saved.shape)
+        return activate.tangents(operands, [], tangents)[0]
     if bias is not None:
         spatial = range(bias.ndim - 1, saved.ndim - 1)
         spread = jax.lax.broadcast_like(jnp.expand_dims(bias, spatial), saved)
@@ -70,12 +75,14 @@ def cotangents(
     """Those of z and, if it is wanted, of the bias. Without an activation nothing is saved."""
     name = task.epilogue.activation
     if saved is not None and _has_kernel(saved) and (of_bias or name != "relu"):
-        rows = _rows(task, dy.astype(saved.dtype))
-        dz, small = Affine(name).gradient(affine.identity(_rows(task, saved)), [], [rows])
-        return dz.reshape(dy.shape), _over_the_batch(task, small[..., 2, :])
+        activate, operands = _activating(task, saved)
+        dz, small = activate.gradient(operands, [], [dy.astype(saved.dtype)])
+        return dz, _over_the_batch(task, small[..., 2, :])
     dz = dy if saved is None else _times_derivative(name, saved, dy)
     return dz, bias_cotangent(task, dz) if of_bias else None
 
 
 def bias_cotangent(task: Task, dz: Array) -> Array:
-    return _over_the_batch(task, affine.pixel_sums(_rows(task, dz)) if _has_kernel(dz) else dz)
+    return _over_the_batch(
+        task, affine.pixel_sums(dz, task.problem.rank) if _has_kernel(dz) else dz
+    )

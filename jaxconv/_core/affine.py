@@ -1,6 +1,6 @@
 """Normalisation in two operations: an array's moments, and one pass that scales and activates it.
 
-Arrays are [*samples, pixels, channels]. cpp/core/affine.h has the formula. What turns the moments
+Arrays are [*samples, *pixels, channels]. cpp/core/affine.h has the formula. What turns the moments
 into coefficients is small, and stays in `jax.numpy`.
 """
 
@@ -16,6 +16,7 @@ from jax import Array
 
 from jaxconv._core.epilogue import ACTIVATIONS
 from jaxconv._core.operation import Operation, Spec
+from jaxconv._core.problem import Shape
 
 PIECEWISE_LINEAR = ("relu", "relu6", "leaky_relu")
 
@@ -24,24 +25,39 @@ _FLOAT32 = np.dtype(np.float32)
 
 @dataclasses.dataclass(frozen=True)
 class Moments(Operation):
-    """[*samples, 2, channels or pixels]: the sum, and the squared distances from the mean."""
+    """[*samples, 2, channels or *pixels]: the sum, and the squared distances from the mean."""
 
     by_row: bool = False
+    rank: int = 1
 
-    target, own_axes, keeps_results = "moments", 2, True
+    target, keeps_results = "moments", True
 
     @property
-    def axis(self) -> int:
-        return -1 if self.by_row else -2
+    def labels(self) -> tuple[str, ...]:
+        return "pc", "_p" if self.by_row else "_c"
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        return summed_axes(self.by_row, self.rank)
+
+    def count(self, shape: Shape) -> int:
+        return int(math.prod(shape[axis] for axis in self.axes))
+
+    def stack(self, sums: Array, squares: Array) -> Array:
+        return jnp.stack([sums, squares], _stack_axis(self.by_row, self.rank))
+
+    def spread(self, moments: Array) -> list[Array]:
+        return _spread(moments, self.by_row, self.rank)
 
     def reference(self, *operands: Array) -> list[Array]:
         x = operands[0].astype(np.float32)
-        squares = jnp.square(x - x.mean(self.axis, keepdims=True))
-        return [jnp.stack([x.sum(self.axis), squares.sum(self.axis)], -2)]
+        squares = jnp.square(x - x.mean(self.axes, keepdims=True))
+        return [self.stack(x.sum(self.axes), squares.sum(self.axes))]
 
     def results(self, *operands: Any) -> list[Spec]:
-        *samples, pixels, channels = operands[0].shape
-        return [((*samples, 2, pixels if self.by_row else channels), _FLOAT32)]
+        shape, first = operands[0].shape, -self.rank - 1
+        kept = shape[first:-1] if self.by_row else shape[-1:]
+        return [((*shape[:first], 2, *kept), _FLOAT32)]
 
     def attributes(self) -> dict[str, Any]:
         return {"by_row": self.by_row}
@@ -49,15 +65,25 @@ class Moments(Operation):
     def gradient(self, operands: Any, results: Any, cotangents: Any) -> list[Array]:
         """XLA adds this to x's other cotangent in one pass."""
         (x,) = operands
-        sums, _ = _spread(results[0], self.by_row)
-        of_sums, of_squares = _spread(cotangents[0], self.by_row)
-        distances = x.astype(np.float32) - sums / x.shape[self.axis]
+        sums, _ = self.spread(results[0])
+        of_sums, of_squares = self.spread(cotangents[0])
+        distances = x.astype(np.float32) - sums / self.count(x.shape)
         return [(of_sums + 2 * of_squares * distances).astype(x.dtype)]
 
 
-def _spread(coefficients: Array, by_row: bool) -> list[Array]:
+def summed_axes(by_row: bool, rank: int) -> tuple[int, ...]:
+    """Those of x along which moments and coefficients are constant."""
+    return (-1,) if by_row else tuple(range(-rank - 1, -1))
+
+
+def _stack_axis(by_row: bool, rank: int) -> int:
+    return -rank - 1 if by_row else -2
+
+
+def _spread(coefficients: Array, by_row: bool, rank: int) -> list[Array]:
     """Each of them, lined up with x."""
-    return [jnp.expand_dims(c, -1 if by_row else -2) for c in jnp.unstack(coefficients, axis=-2)]
+    apart = jnp.unstack(coefficients, axis=_stack_axis(by_row, rank))
+    return [jnp.expand_dims(each, summed_axes(by_row, rank)) for each in apart]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,12 +94,17 @@ class Affine(Operation):
     is_scaled: bool = False  # or else every scale is the constant 1
     has_rows: bool = False
     has_residual: bool = False
+    rank: int = 1
 
-    target, own_axes = "affine", 2
+    target = "affine"
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return "pc", "_c", *["_p"] * self.has_rows, *["pc"] * self.has_residual, "pc"
 
     def preactivation(self, x: Array, coefficients: Array, *rest: Array) -> Array:
-        centre, scale, shift = _spread(coefficients, False)
-        row_centre, row_scale = _spread(rest[0], True) if self.has_rows else (0, 1)
+        centre, scale, shift = _spread(coefficients, False, self.rank)
+        row_centre, row_scale = _spread(rest[0], True, self.rank) if self.has_rows else (0, 1)
         z = (x.astype(np.float32) - centre - row_centre) * (scale * row_scale) + shift
         return z + rest[-1].astype(np.float32) if self.has_residual else z
 
@@ -105,12 +136,12 @@ class Affine(Operation):
         if self.activation or self.is_scaled or self.has_rows:
             small = AffineGradient(self, gives_dz)(*operands, dy)
         else:  # which needs no x
-            sums = pixel_sums(dy)
+            sums = pixel_sums(dy, self.rank)
             small = [jnp.stack([-sums, jnp.zeros_like(sums), sums], -2)]
         dx = dz = small.pop() if gives_dz else self.dz(operands, dy) if masks_again else dy
         if self.is_scaled:
-            scale = _spread(coefficients, False)[1]
-            scale = scale * _spread(rest[0], True)[1] if self.has_rows else scale
+            scale = _spread(coefficients, False, self.rank)[1]
+            scale = scale * _spread(rest[0], True, self.rank)[1] if self.has_rows else scale
             dx = (dz.astype(np.float32) * scale).astype(dy.dtype)
         return [dx, *small, *[dz] * self.has_residual]
 
@@ -122,7 +153,15 @@ class AffineGradient(Operation):
     of: Affine
     gives_dz: bool = True
 
-    target, own_axes = "affine_gradient", 2
+    target = "affine_gradient"
+
+    @property
+    def rank(self) -> int:
+        return self.of.rank
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return *self.of.labels, "_c", *["_p"] * self.of.has_rows, *["pc"] * self.gives_dz
 
     def reference(self, *operands: Array) -> list[Array]:
         *primals, dy = operands
@@ -138,17 +177,16 @@ class AffineGradient(Operation):
         return self.of.attributes() | {"gives_dz": self.gives_dz}
 
 
-def pixel_sums(x: Array) -> Array:
-    return Moments()(x)[0][..., 0, :]
+def pixel_sums(x: Array, rank: int) -> Array:
+    return Moments(False, rank)(x)[0][..., 0, :]
 
 
-def stacked(like: Array, by_row: bool, *coefficients: Any) -> Array:
-    """For `Affine`. Each broadcasts to [*samples, channels or pixels]."""
-    model = like[..., 0] if by_row else like[..., 0, :]
+def stacked(like: Array, by_row: bool, rank: int, *coefficients: Any) -> Array:
+    """For `Affine`. Each broadcasts to [*samples, channels or *pixels]."""
+    model = like[..., 0] if by_row else like[..., *[0] * rank, :]
     zeros = jnp.zeros_like(model, np.float32)  # which has x's sharding
-    return jnp.stack(
-        [jax.lax.broadcast_like(_lifted(c, zeros.ndim), zeros) for c in coefficients], -2
-    )
+    spread = [jax.lax.broadcast_like(_lifted(each, zeros.ndim), zeros) for each in coefficients]
+    return jnp.stack(spread, _stack_axis(by_row, rank))
 
 
 def _lifted(value: Any, ndim: int) -> Array:
@@ -156,12 +194,6 @@ def _lifted(value: Any, ndim: int) -> Array:
     return jnp.expand_dims(value, range(ndim - value.ndim))
 
 
-def with_one_pixel_axis(image: Array, rank: int) -> Array:
-    """From [*samples, *spatial, channels], where `rank` axes are spatial."""
-    first = image.ndim - 1 - rank
-    return image.reshape(*image.shape[:first], math.prod(image.shape[first:-1]), image.shape[-1])
-
-
-def identity(x: Array) -> Sequence[Array]:
+def identity(x: Array, rank: int) -> Sequence[Array]:
     """The operands with which `Affine` only activates."""
-    return x, stacked(x, False, 0, 1, 0)
+    return x, stacked(x, False, rank, 0, 1, 0)

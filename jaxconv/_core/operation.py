@@ -3,7 +3,8 @@
 The function gives the meaning. It serves other platforms, forward mode and higher derivatives, so a
 kernel is needed only for what must be fast: the operation itself and its gradient.
 
-All arrays of an operation have the same leading axes, which hold independent samples.
+All arrays of an operation have the same leading axes, which hold independent samples. Its labels
+name their other axes: "p" for those of the pixels, "c" for the channels, and "_" for a stack.
 """
 
 import abc
@@ -39,6 +40,7 @@ class Operation(abc.ABC):
     """Subclasses are frozen dataclasses."""
 
     target: ClassVar[str]
+    merges_pixels: ClassVar[bool] = True  # its kernel takes them as one axis
     # If it has a gradient of its own: the cotangents of the operands, from (operands, results,
     # cotangents). It gets the results only if it `keeps_results`.
     gradient: Any = None
@@ -46,8 +48,13 @@ class Operation(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def own_axes(self) -> int:
-        """Of the first operand, after the leading ones."""
+    def rank(self) -> int:
+        """The number of axes that hold pixels."""
+
+    @property
+    @abc.abstractmethod
+    def labels(self) -> tuple[str, ...]:
+        """Of the operands, and then of the results. The first is an image's, "pc"."""
 
     @abc.abstractmethod
     def reference(self, *operands: Array) -> list[Array]: ...
@@ -57,6 +64,21 @@ class Operation(abc.ABC):
 
     @abc.abstractmethod
     def attributes(self) -> dict[str, Any]: ...
+
+    def layouts(self, *operands: Any) -> list[sharding.Axes]:
+        """Of the operands, and then of the results."""
+        first = operands[0].ndim - self.rank - 1
+        shapes = [each.shape for each in operands] + [each for each, _ in self.results(*operands)]
+
+        def layout(label: str, shape: Shape) -> sharding.Axes:
+            axes = sharding.numbered("sample", shape[:first])
+            for letter in label:
+                sizes = shape[len(axes) :][: self.rank if letter == "p" else 1]
+                name = "pixel" if letter == "p" else "channel"
+                axes += ((),) if letter == "_" else sharding.numbered(name, sizes)
+            return axes
+
+        return list(map(layout, self.labels, shapes))
 
     def __call__(self, *operands: Array) -> list[Array]:
         return list(OPERATION.bind(*sharding.vary_alike(operands), operation=self))
@@ -88,9 +110,10 @@ REFERENCES: dict[Primitive, Callable[..., Any]] = {OPERATION: _value, TANGENT: _
 
 
 def _abstract_eval(*avals: Any, operation: Operation, given: Sequence[bool] = ()) -> list[Any]:
-    first = avals[0]
-    specs = operation.results(*(avals[: len(given)] if given else avals))
-    return [sharding.like(first, first.ndim - operation.own_axes, *spec) for spec in specs]
+    operands = avals[: len(given)] if given else avals
+    layouts = operation.layouts(*operands)
+    results = zip(layouts[len(operands) :], operation.results(*operands), strict=True)
+    return [sharding.result(avals[:1], [layouts[0], axes], *spec) for axes, spec in results]
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, operation: Operation) -> Any:

@@ -18,17 +18,17 @@ class MaxPool(Operation):
     dilation: tuple[int, ...]
     pads: Pads
 
-    target = "max_pool"
+    target, labels, merges_pixels = "max_pool", ("pc", "pc"), False
 
     @property
-    def own_axes(self) -> int:
-        return len(self.window) + 1
+    def rank(self) -> int:
+        return len(self.window)
 
     def reference(self, *operands: Array) -> list[Array]:
         (x,) = operands
 
         def every_axis(values: Any, other: Any = 1) -> tuple[Any, ...]:
-            return (*[other] * (x.ndim - self.own_axes), *values, other)
+            return (*[other] * (x.ndim - self.rank - 1), *values, other)
 
         geometry = every_axis(self.window), every_axis(self.stride), every_axis(self.pads, (0, 0))
         lowest = np.array(-np.inf, x.dtype)
@@ -37,9 +37,9 @@ class MaxPool(Operation):
     def results(self, *operands: Any) -> list[Spec]:
         (x,) = operands
         extents = map(window, self.window, self.dilation)
-        axes = zip(x.shape[-self.own_axes : -1], extents, self.stride, self.pads, strict=True)
+        axes = zip(x.shape[-self.rank - 1 : -1], extents, self.stride, self.pads, strict=True)
         sizes = [(size + sum(pair) - extent) // step + 1 for size, extent, step, pair in axes]
-        return [((*x.shape[: -self.own_axes], *sizes, x.shape[-1]), x.dtype)]
+        return [((*x.shape[: -self.rank - 1], *sizes, x.shape[-1]), x.dtype)]
 
     def attributes(self) -> dict[str, Any]:
         geometry = {"window": self.window, "stride": self.stride, "dilation": self.dilation}
@@ -55,11 +55,11 @@ class MaxPoolGradient(Operation):
 
     of: MaxPool
 
-    target = "max_pool_gradient"
+    target, labels, merges_pixels = "max_pool_gradient", ("pc", "pc", "pc"), False
 
     @property
-    def own_axes(self) -> int:
-        return self.of.own_axes
+    def rank(self) -> int:
+        return self.of.rank
 
     def reference(self, *operands: Array) -> list[Array]:
         x, dy = operands

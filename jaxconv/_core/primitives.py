@@ -59,10 +59,8 @@ def operand_cotangent(task: Task, index: int, cotangent: Array, other: Any) -> A
     return scaled(wide, epilogue.factor(addend)).astype(task.operands[index].dtype)
 
 
-def _abstract_eval(a: Any, *_: Any, task: Task) -> Any:
-    result = task.result
-    kept = len(task.replicas) + len(task.batch_axes) * result.has_batch
-    return sharding.like(a, kept, result.shape, result.dtype)
+def _abstract_eval(*avals: Any, task: Task) -> Any:
+    return sharding.result(avals, task.layouts, task.result.shape, task.result.dtype)
 
 
 _compiled = jax.jit(bind, static_argnums=0)

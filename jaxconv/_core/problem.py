@@ -11,14 +11,15 @@ Replicas are independent problems of one shape. They come from `vmap` over filte
 
 import dataclasses
 import enum
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-Shape = tuple[Any, ...]  # batch axes may be symbolic
-Pads = tuple[tuple[int, int], ...]
+Shape = tuple[Any, ...]  # in an export, batch and spatial axes may be symbolic
+Pads = tuple[tuple[Any, Any], ...]  # and so may the padding
 
 
 class Pass(enum.Enum):
@@ -60,24 +61,43 @@ class Problem:
     algorithms: Algorithms
     rerouted: bool = False  # whether the user wrote a call of lax
     replica_axes: int = 0
-    extension: Pads = ()  # what a padding mode has added to `input` already
+    extension: Pads = ()  # the padding that `input` holds already, from a mode or a halo
 
     @property
     def rank(self) -> int:
         return len(self.kernel)
 
+    @property
+    def widths(self) -> Pads:
+        """The padding, without what crops."""
+        return tuple((max(low, 0), max(high, 0)) for low, high in self.pads)
+
+    @property
+    def reach(self) -> Pads:
+        """The padding of x that ends exactly where the last window does."""
+        windows = map(window, self.kernel, self.dilation)
+        axes = zip(self.input, self.output, windows, self.stride, self.pads, strict=True)
+        return tuple(
+            (low, (count - 1) * step + extent - size - low)
+            for size, count, extent, step, (low, _) in axes
+        )
+
     def with_zero_padding(self) -> "Problem":
         """What is left for the kernels once x has been extended in its padding mode."""
         if self.padding_mode == "zeros":
             return self
-        widths = tuple((max(low, 0), max(high, 0)) for low, high in self.pads)
+        widths = self.widths
         return dataclasses.replace(
             self,
             input=tuple(size + sum(pair) for size, pair in zip(self.input, widths, strict=True)),
             pads=tuple((min(low, 0), min(high, 0)) for low, high in self.pads),
             padding_mode="zeros",
-            extension=widths,
+            extension=tuple(map(_added, widths, self.extension or ((0, 0),) * self.rank)),
         )
+
+
+def _added(a: tuple[int, int], b: tuple[int, int]) -> tuple[int, int]:
+    return a[0] + b[0], a[1] + b[1]
 
 
 def accumulator(dtype: np.dtype) -> np.dtype:
@@ -87,6 +107,15 @@ def accumulator(dtype: np.dtype) -> np.dtype:
     if jnp.issubdtype(dtype, jnp.integer):  # one product of uint16 can overflow int32
         return np.dtype(np.uint32 if dtype == np.uint16 else np.int32)
     return np.dtype(np.float32) if jnp.issubdtype(dtype, jnp.floating) else dtype
+
+
+def known(sizes: Iterable[Any]) -> list[int]:
+    """Those that are not symbolic."""
+    return [size for size in sizes if isinstance(size, int)]
+
+
+def is_known(sizes: Iterable[Any]) -> bool:
+    return all(isinstance(size, int) for size in sizes)
 
 
 def window(kernel: int, dilation: int) -> int:

@@ -1,7 +1,8 @@
-"""Meshes. Only leading axes stay sharded: the kernels see whole samples and whole filters."""
+"""Which axes of an operation's arrays are sharded together, and the types that this gives."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import Array, lax
@@ -10,32 +11,60 @@ from jax.sharding import PartitionSpec
 from jaxconv._core.problem import Shape
 
 
-def like(aval: Any, kept: int, shape: Shape, dtype: Any) -> Any:
-    """An abstract result that is sharded like `aval`'s first axes, and varies as that does."""
-    spec = PartitionSpec(*aval.sharding.spec[:kept], *[None] * (len(shape) - kept))
-    return aval.update(
-        shape=shape, dtype=dtype, weak_type=False, sharding=aval.sharding.update(spec=spec)
-    )
+class Factor(NamedTuple):
+    """Axes that have a factor of one name are cut together, even if its sizes differ."""
+
+    name: str
+    size: Any
 
 
-def conform(operands: Sequence[Array], batched: Sequence[bool], batch_axes: int) -> list[Array]:
-    """Gives the operands the types that the primitives need, in explicit mode and in shard_map.
+# For each axis its factors, the major one first. An axis that has none is never cut.
+Axes = tuple[tuple[Factor, ...], ...]
 
-    Those marked in `batched` share the batch's sharding, and the others are replicated.
-    """
+
+def numbered(name: str, shape: Shape) -> Axes:
+    return tuple((Factor(f"{name}{index}", size),) for index, size in enumerate(shape))
+
+
+def _spec(axes: Axes, chosen: dict[str, Any]) -> PartitionSpec:
+    return PartitionSpec(*(chosen.get(axis[0].name) if axis else None for axis in axes))
+
+
+def _choose(avals: Sequence[Any], layouts: Sequence[Axes]) -> dict[str, Any]:
+    """The mesh axes of each factor. The first operand that shards it wins."""
+    majors = [axis[0] for axes in layouts for axis in axes if axis]
+    minors = {each.name for axes in layouts for axis in axes for each in axis[1:]}
+    chosen: dict[str, Any] = {}
+    taken: set[Any] = set()
+    for aval, axes in zip(avals, layouts, strict=False):
+        for entry, axis in zip(aval.sharding.spec, axes, strict=False):
+            names = set(entry if isinstance(entry, tuple) else [entry]) - {None}
+            if not names or not axis or axis[0].name in {*chosen, *minors} or names & taken:
+                continue
+            count = math.prod(aval.sharding.mesh.shape[name] for name in names)
+            if all(each.size % count == 0 for each in majors if each.name == axis[0].name):
+                chosen[axis[0].name] = entry
+                taken |= names
+    return chosen
+
+
+def result(avals: Sequence[Any], layouts: Sequence[Axes], shape: Shape, dtype: Any) -> Any:
+    """The abstract result of conformed operands. Its layout is the last."""
+    sharded = next((aval for aval in avals if any(aval.sharding.spec)), avals[0])
+    sharding = sharded.sharding.update(spec=_spec(layouts[-1], _choose(avals, layouts)))
+    return avals[0].update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding)
+
+
+def conform(operands: Sequence[Array], layouts: Sequence[Axes]) -> list[Array]:
+    """Makes the operands agree in their types, in explicit mode and in shard_map."""
     avals = [jax.typeof(operand) for operand in operands]
-    specs = [aval.sharding.spec[:batch_axes] for aval, b in zip(avals, batched, strict=True) if b]
-    batch_spec = next((spec for spec in specs if any(spec)), ())
-    sharding = next((aval.sharding for aval in avals if any(aval.sharding.spec)), None)
-
-    conformed = []
-    for operand, aval, has_batch in zip(operands, avals, batched, strict=True):
-        if sharding is not None:
-            leading = batch_spec if has_batch else ()
-            spec = PartitionSpec(*leading, *[None] * (aval.ndim - len(leading)))
+    conformed = list(operands)
+    if sharding := next((aval.sharding for aval in avals if any(aval.sharding.spec)), None):
+        chosen = _choose(avals, layouts)
+        for index, aval in enumerate(avals):
+            spec = _spec(layouts[index], chosen)
             if aval.sharding.spec != spec:
-                operand = jax.sharding.reshard(operand, sharding.update(spec=spec))
-        conformed.append(operand)
+                conformed[index] = jax.sharding.reshard(operands[index], sharding.update(spec=spec))
     return vary_alike(conformed)
 
 

@@ -13,7 +13,10 @@ import numpy as np
 from jax import lax
 
 from jaxconv._core.epilogue import Epilogue
-from jaxconv._core.problem import Pass, Problem, Shape, accumulator
+from jaxconv._core.problem import Pass, Problem, Shape, accumulator, is_known, known, window
+from jaxconv._core.sharding import Axes, Factor, numbered
+
+_TYPICAL_SIZE = 64  # of a symbolic spatial axis
 
 
 class Operand(NamedTuple):
@@ -65,6 +68,25 @@ class Task:
             ),
         )
 
+    @functools.cached_property
+    def layouts(self) -> tuple[Axes, ...]:
+        """Of the operands, and then of the result."""
+        problem, replicas = self.problem, numbered("replica", self.replicas)
+        inputs = (Factor("input", self.w[-2]),)
+        outputs = (Factor("output", self.w[-1] // problem.groups),)
+        groups = (Factor("group", problem.groups),) * (problem.groups > 1)
+        leading = (*replicas, *numbered("batch", self.batch_axes))
+        arrays = {
+            "x": (*leading, *numbered("pixel", problem.input), groups + inputs),
+            "w": (*replicas, *[()] * problem.rank, inputs, groups + outputs),
+            "y": (*leading, *numbered("pixel", problem.output), groups + outputs),
+        }
+        result = arrays[self.pass_.result]
+        addends = (
+            (*replicas, result[-1]) if a.per_channel else result for a in self.epilogue.addends
+        )
+        return (*(arrays[name] for name in self.pass_.operands), *addends, result)
+
     @property
     def algorithm(self) -> str:
         return str(getattr(self.problem.algorithms, self.pass_.name))
@@ -79,11 +101,11 @@ class Task:
 
     @property
     def is_symbolic(self) -> bool:
-        return not all(isinstance(size, int) for size in self.x)
+        return not is_known((*self.x, *self.y))
 
     @property
     def is_empty(self) -> bool:
-        return any(isinstance(size, int) and size == 0 for size in (*self.x, *self.w, *self.y))
+        return 0 in known((*self.x, *self.w, *self.y))
 
     def shards(self, devices: int) -> int:
         """The parts into which the batch is cut for a program's devices."""
@@ -138,10 +160,22 @@ class Task:
 
     @functools.cached_property
     def request(self) -> dict[str, Any]:
-        """For a planner: one replica, with one batch axis. A symbolic axis counts as 1."""
-        batch = math.prod(size for size in self.batch_axes if isinstance(size, int))
-        shapes = self.with_leading_axes((), (batch,)).with_zero_padding().shapes
-        return {"pass": self.pass_.name, "dtype": self.dtype.name} | shapes | self.geometry
+        """For a planner: one replica, with one batch axis. A symbolic batch counts as 1."""
+        task = self.with_leading_axes((), (math.prod(known(self.batch_axes)),))
+        task = task._of_typical_size() if task.is_symbolic else task.with_zero_padding()
+        return {"pass": self.pass_.name, "dtype": self.dtype.name} | task.shapes | task.geometry
+
+    def _of_typical_size(self) -> "Task":
+        """It only sets the workspace and says what can run. The handler plans for the real size."""
+        problem = self.problem
+        outputs = [size if isinstance(size, int) else _TYPICAL_SIZE for size in problem.output]
+        windows = map(window, problem.kernel, problem.dilation)
+        inputs = tuple(map(sum, zip(map(window, outputs, problem.stride), windows, strict=True)))
+        problem = dataclasses.replace(
+            problem, input=inputs, output=tuple(outputs), pads=((0, 0),) * problem.rank
+        )
+        x, y = (self.x[0], *inputs, self.x[-1]), (self.y[0], *outputs, self.y[-1])
+        return dataclasses.replace(self, problem=problem, x=x, y=y)
 
     def __str__(self) -> str:
         """Stored files hold this text, so it must not change."""

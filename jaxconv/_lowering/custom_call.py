@@ -1,7 +1,8 @@
-"""A pass as one XLA custom call, in a form that the partitioner can split along the batch.
+"""A pass or an operation as one custom call.
 
-With R shards, every operand gets a leading axis of R: the batch is cut into R parts and w is
-repeated. The handlers loop over leading axes, so any part of that axis is a valid call.
+Where our own partitioner cannot serve, XLA can still split the call along its batch. With R shards,
+every operand gets a leading axis of R: the batch is cut into R parts and w is repeated. The
+handlers loop over leading axes, so any part of that axis is a valid call.
 """
 
 import math
@@ -12,11 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxconv._compat import Primitive, ShapedArray, mlir
-from jaxconv._core.problem import Pass
+from jaxconv._core.operation import Operation
+from jaxconv._core.problem import Pass, Shape, known
 from jaxconv._core.task import Operand, Task
 from jaxconv._lowering import ffi
 from jaxconv._lowering.decision import Basis, Route
+from jaxconv._runtime import backends
 
 
 def run(route: Route, devices: int, task: Task, *operands: Array) -> Array:
@@ -24,16 +26,19 @@ def run(route: Route, devices: int, task: Task, *operands: Array) -> Array:
     assert backend is not None
     workspace = None
     if backend.is_cuda:  # the replicas share one budget, while each shard has a device to itself
-        known = math.prod(size for size in replicas if isinstance(size, int))
-        workspace = backend.module.workspace_bytes(task.request, known)
+        workspace = backend.module.workspace_bytes(task.request, math.prod(known(replicas)))
 
     def call(task: Task, arrays: Sequence[Array]) -> Array:
-        results = [ShapedArray(task.result.shape, task.result.dtype)]
+        results = [(task.result.shape, task.result.dtype)]
         if workspace is not None:
-            results.append(ShapedArray((*task.replicas, workspace), np.dtype(np.uint8)))
-        split_axes = len(task.replicas) if devices > 1 and not task.is_symbolic else 0
-        return _custom_call_p.bind(
-            *arrays, task=task, route=route, results=tuple(results), split_axes=split_axes
+            results.append(((*task.replicas, workspace), np.dtype(np.uint8)))
+        return ffi.call(
+            backend.target(task.pass_.name),
+            arrays,
+            results,
+            _attributes(task, route),
+            split_axes=len(task.replicas) if devices > 1 and not task.is_symbolic else 0,
+            aliases={i: 0 for i, each in enumerate(task.epilogue.addends, 2) if each.in_place},
         )[0]
 
     shards = task.shards(devices)
@@ -66,16 +71,22 @@ def _attributes(task: Task, route: Route) -> dict[str, Any]:
     }
 
 
-def _lower(ctx: Any, *operands: Any, task: Task, route: Route, split_axes: int, **_: Any) -> Any:
-    assert route.backend is not None
-    target = route.backend.target(task.pass_.name)
-    aliases = {index: 0 for index, each in enumerate(task.epilogue.addends, 2) if each.in_place}
-    attributes = _attributes(task, route)
-    return ffi.call(ctx, target, operands, attributes, aliases=aliases, split_axes=split_axes)
+def operation(operation: Operation, devices: int, *operands: Array) -> list[Array]:
+    first, results = operands[0].ndim - operation.rank - 1, operation.results(*operands)
 
+    def for_the_kernel(label: str, shape: Shape) -> Shape:
+        if "p" not in label or not operation.merges_pixels:
+            return shape
+        start = first + label.index("p")
+        end = start + operation.rank
+        return (*shape[:start], math.prod(shape[start:end]), *shape[end:])
 
-# It exists only inside lowerings, so it needs no other rules.
-_custom_call_p = Primitive("jaxconv_custom_call")
-_custom_call_p.multiple_results = True
-_custom_call_p.def_abstract_eval(lambda *_, results, **__: results)
-mlir.register_lowering(_custom_call_p, _lower)
+    labels = iter(operation.labels)
+    arrays = ffi.call(
+        backends.CPU.target(operation.target),
+        [each.reshape(for_the_kernel(next(labels), each.shape)) for each in operands],
+        [(for_the_kernel(next(labels), shape), dtype) for shape, dtype in results],
+        operation.attributes(),
+        split_axes=first if devices > 1 else 0,
+    )
+    return [array.reshape(shape) for array, (shape, _) in zip(arrays, results, strict=True)]

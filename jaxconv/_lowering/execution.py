@@ -7,8 +7,9 @@ from jax import Array
 
 from jaxconv._core.epilogue import EPILOGUE_ACTIVATIONS
 from jaxconv._core.primitives import run_then_activate
+from jaxconv._core.problem import is_known
 from jaxconv._core.task import Task
-from jaxconv._lowering import custom_call, padding_modes, xla
+from jaxconv._lowering import custom_call, padding_modes, symbolic, xla
 from jaxconv._lowering.decision import Route
 
 
@@ -16,6 +17,9 @@ def function(task: Task, route: Route, devices: int = 1) -> Callable[..., Array]
     run: Callable[..., Array] = xla.run
     if route.algorithm != "xla":
         run = functools.partial(custom_call.run, route, devices)
+    lows = [low for low, _ in task.problem.pads]
+    if not is_known(task.problem.input if route.algorithm == "xla" else lows):
+        run = functools.partial(symbolic.padded_first, run)
     if task.problem.padding_mode != "zeros":
         run = functools.partial(padding_modes.run, run)
     if task.epilogue.activation in (None, *EPILOGUE_ACTIVATIONS):

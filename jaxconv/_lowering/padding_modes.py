@@ -1,6 +1,7 @@
 """The kernels pad with zeros only. For another mode, x is extended first and dx is folded back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -8,13 +9,13 @@ from jax import Array, lax
 from jaxconv._core.problem import Pads, Pass
 from jaxconv._core.task import Task
 
-_NUMPY_MODES = {"circular": "wrap", "reflect": "reflect", "replicate": "edge"}
+NUMPY_MODES: dict[str, Any] = {"circular": "wrap", "reflect": "reflect", "replicate": "edge"}
 
 
 def run(run_with_zeros: Callable[..., Array], task: Task, *operands: Array) -> Array:
     a, b, *addends = operands
     problem, extended = task.problem, task.with_zero_padding()
-    widths = extended.problem.extension
+    widths = problem.widths
     if task.pass_ is not Pass.dgrad:
         return run_with_zeros(extended, _extend(a, widths, problem.padding_mode), b, *addends)
 
@@ -26,9 +27,15 @@ def run(run_with_zeros: Callable[..., Array], task: Task, *operands: Array) -> A
     return task.epilogue.apply(sums, addends)
 
 
+def resized(image: Array, changes: Sequence[tuple[int, int]]) -> Array:
+    """Pads its spatial axes with zeros, or crops them."""
+    config = [*[(0, 0)] * (image.ndim - len(changes) - 1), *changes, (0, 0)]
+    return lax.pad(image, image.dtype.type(0), [(*pair, 0) for pair in config])
+
+
 def _extend(x: Array, widths: Pads, mode: str) -> Array:
     batch = [(0, 0)] * (x.ndim - len(widths) - 1)
-    return jnp.pad(x, [*batch, *widths, (0, 0)], _NUMPY_MODES[mode])
+    return jnp.pad(x, [*batch, *widths, (0, 0)], NUMPY_MODES[mode])
 
 
 # Each fold is the transpose of `_extend` along one axis. None scatters, which is not deterministic.

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,8 +13,11 @@ from jaxconv._compat import ShapedArray, mlir
 from jaxconv._core.operation import OPERATION, Operation
 from jaxconv._core.primitives import PRIMITIVES
 from jaxconv._core.task import Task
-from jaxconv._lowering import execution, ffi, xla
+from jaxconv._lowering import custom_call, execution, xla
 from jaxconv._lowering.decision import Purpose
+from jaxconv._lowering.partitioning import partitioner
+from jaxconv._lowering.partitioning.operations import SharedOperation
+from jaxconv._lowering.partitioning.passes import SharedPass
 from jaxconv._lowering.routing import route
 from jaxconv._runtime import backends
 
@@ -24,26 +29,36 @@ def own_platforms() -> list[str]:
 
 
 def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, task: Task) -> Any:
-    devices = ffi.partitioned_devices(ctx)
+    devices = _partitioned_devices(ctx)
     exports = ctx.module_context.lowering_parameters.for_export
     decided = route(task, platform, Purpose.export if exports else Purpose.compile, devices)
-
-    # The types were checked while tracing. From here on, sharding is the partitioner's business.
-    with _auto_sharding(), xla.rerouting(None):
-        plain = [ShapedArray(each.shape, each.dtype) for each in task.operands]
-        rule = mlir.lower_fun(execution.function(task, decided, devices), False)
-        return rule(ctx.replace(avals_in=plain), *operands)
+    if decided.algorithm != "xla" and not task.is_empty and partitioner.serves(ctx):
+        return partitioner.lower(ctx, operands, SharedPass(task, decided))
+    function = execution.function(task, decided, devices)
+    return _inline(lambda *arrays: [function(*arrays)], ctx, operands)
 
 
 def _lower_operation(ctx: Any, *operands: Any, operation: Operation) -> Any:
-    leading = ctx.avals_in[0].ndim - operation.own_axes
-    return ffi.call(
-        ctx,
-        backends.CPU.target(operation.target),
-        operands,
-        operation.attributes(),
-        split_axes=leading if ffi.partitioned_devices(ctx) > 1 else 0,
-    )
+    if partitioner.serves(ctx):
+        specs = tuple(ShapedArray(each.shape, each.dtype) for each in ctx.avals_in)
+        return partitioner.lower(ctx, operands, SharedOperation(operation, specs))
+    function = functools.partial(custom_call.operation, operation, _partitioned_devices(ctx))
+    return _inline(function, ctx, operands)
+
+
+def _inline(function: Callable[..., Any], ctx: Any, operands: Any) -> Any:
+    # The types were checked while tracing. From here on, sharding is the partitioner's business.
+    with _auto_sharding(), xla.rerouting(None):
+        plain = [ShapedArray(each.shape, each.dtype) for each in ctx.avals_in]
+        return mlir.lower_fun(function, True)(ctx.replace(avals_in=plain), *operands)
+
+
+def _partitioned_devices(ctx: mlir.LoweringRuleContext) -> int:
+    axes = ctx.module_context.axis_context
+    if isinstance(axes, mlir.SPMDAxisContext):
+        sizes = axes.mesh.shape
+        return math.prod(size for name, size in sizes.items() if name not in axes.manual_axes)
+    return getattr(axes, "num_devices", 1)
 
 
 def _auto_sharding() -> contextlib.AbstractContextManager[Any]:

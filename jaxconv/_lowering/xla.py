@@ -15,6 +15,7 @@ from jax.lax import conv_general_dilated  # a user may put ours in its place
 from jaxconv._core.epilogue import Epilogue
 from jaxconv._core.problem import Pass, Problem, accumulator, window
 from jaxconv._core.task import Task
+from jaxconv._lowering.padding_modes import resized
 
 # The algorithm to which lax's own primitives are lowered, or None. JAX's caches hold it in their
 # keys, so no program is reused across a change. What we leave to lax is lowered with it off.
@@ -62,23 +63,11 @@ def _reversed(w: Array, flip: bool) -> Array:
     return jnp.flip(w, tuple(range(w.ndim - 2))) if flip else w
 
 
-def _reach(problem: Problem) -> list[tuple[int, int]]:
-    """The padding of x that ends exactly where the last window does."""
-    windows = map(window, problem.kernel, problem.dilation)
-    axes = zip(problem.input, problem.output, windows, problem.stride, problem.pads, strict=True)
-    return [(low, (n - 1) * step + extent - size - low) for size, n, extent, step, (low, _) in axes]
-
-
-def _resized(image: Array, changes: list[tuple[int, int]]) -> Array:
-    config = [(0, 0, 0), *((low, high, 0) for low, high in changes), (0, 0, 0)]
-    return lax.pad(image, image.dtype.type(0), config)
-
-
 def _fprop(convolve: Callable[..., Array], problem: Problem, x: Array, w: Array) -> Array:
-    pads = _reach(problem)
+    pads = problem.reach
     # A tail shorter than the stride starts no window, so it needs no crop.
     if any(lo < 0 or hi <= -step for (lo, hi), step in zip(pads, problem.stride, strict=True)):
-        x, pads = _resized(x, pads), [(0, 0)] * problem.rank
+        x, pads = resized(x, pads), ((0, 0),) * problem.rank
     image, kernel = _specs(problem.rank)
     return convolve(
         x,
@@ -93,7 +82,7 @@ def _fprop(convolve: Callable[..., Array], problem: Problem, x: Array, w: Array)
 
 def _dgrad(convolve: Callable[..., Array], problem: Problem, dy: Array, w: Array) -> Array:
     windows = map(window, problem.kernel, problem.dilation)
-    pads = [(n - 1 - lo, n - 1 - hi) for n, (lo, hi) in zip(windows, _reach(problem), strict=True)]
+    pads = [(n - 1 - lo, n - 1 - hi) for n, (lo, hi) in zip(windows, problem.reach, strict=True)]
     image, kernel = _specs(problem.rank)
     # This is the form that JAX derives, which XLA hands to cuDNN with no copy of its own.
     *taps, inputs, outputs = w.shape
@@ -108,13 +97,13 @@ def _dgrad(convolve: Callable[..., Array], problem: Problem, dy: Array, w: Array
         dimension_numbers=lax.ConvDimensionNumbers(image, _exchanged(kernel), image),
         feature_group_count=problem.groups,
     )
-    return _resized(dx, [(min(low, 0), min(high, 0)) for low, high in pads])
+    return resized(dx, [(min(low, 0), min(high, 0)) for low, high in pads])
 
 
 def _wgrad(convolve: Callable[..., Array], problem: Problem, x: Array, dy: Array) -> Array:
-    pads = _reach(problem)
+    pads = problem.reach
     if any(min(pair) < 0 for pair in pads):
-        x, pads = _resized(x, pads), [(0, 0)] * problem.rank
+        x, pads = resized(x, pads), ((0, 0),) * problem.rank
     image, kernel = map(_exchanged, _specs(problem.rank))
     dw = convolve(
         x,

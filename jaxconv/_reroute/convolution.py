@@ -12,7 +12,7 @@ from jaxconv._api import passes
 from jaxconv._api.arrays import inverse, permuted
 from jaxconv._api.input_dilation import adjoint_filter, dilated_conv
 from jaxconv._core import sharding
-from jaxconv._core.problem import Pass, Shape, window
+from jaxconv._core.problem import Pass, Shape, is_known, known, window
 from jaxconv._lowering import coverage
 
 
@@ -21,10 +21,9 @@ def refusal(operands: Sequence[Any], result: Any, params: dict[str, Any]) -> str
     lhs = operands[0]
     if jnp.issubdtype(lhs.dtype, jnp.integer) != jnp.issubdtype(result.dtype, jnp.integer):
         return f"jaxconv does not sum {lhs.dtype} in {result.dtype}"
-    lhs_spec, _, out_spec = params["dimension_numbers"]
-    fixed = *permuted(lhs.shape, lhs_spec[2:]), *permuted(result.shape, out_spec[1:])
-    if not all(isinstance(size, int) for size in fixed):
-        return "only its batch may be symbolic"
+    w_shape = operands[1].shape
+    if not is_known(result.shape if _is_wgrad(w_shape, result.shape, params) else w_shape):
+        return "its filter's shape is symbolic"
     refused = coverage.type_refusal(lhs.dtype, lhs.ndim - 2)
     return refused.reason if refused else None
 
@@ -32,11 +31,17 @@ def refusal(operands: Sequence[Any], result: Any, params: dict[str, Any]) -> str
 def _is_wgrad(w_shape: Shape, shape: Shape, params: dict[str, Any]) -> bool:
     """JAX writes a filter's gradient as a convolution with batch and features exchanged."""
     lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
-    is_large = math.prod(permuted(w_shape, rhs_spec[2:])) >= math.prod(
-        permuted(shape, out_spec[2:])
-    )
-    is_exchanged = lhs_spec[1] < lhs_spec[0] and (rhs_spec == lhs_spec or is_large)
-    return bool(is_exchanged and params["feature_group_count"] == 1)
+    taps, pixels = permuted(w_shape, rhs_spec[2:]), permuted(shape, out_spec[2:])
+    if lhs_spec[1] > lhs_spec[0] or not is_known(pixels):
+        return False
+    sums_a_batch = rhs_spec == lhs_spec or lhs_spec[1] == rhs_spec[1] == 0
+    return sums_a_batch or not is_known(taps) or math.prod(taps) >= math.prod(pixels)
+
+
+def _is_dgrad(params: dict[str, Any]) -> bool:
+    """For an input's gradient it exchanges the filter's channels: HWIO and OIHW are the usual."""
+    outputs, inputs, *_ = params["dimension_numbers"].rhs_spec
+    return bool(outputs > inputs) == (min(outputs, inputs) == 0)
 
 
 def takes_epilogue(operands: Sequence[Any], result: Any, params: dict[str, Any]) -> bool:
@@ -82,7 +87,7 @@ def convolve(
     if refusal([x, w], result, params):
         return primitive.bind(x, w, **params)
 
-    if any(0 in array.shape for array in (x, w, result)):
+    if any(0 in known(array.shape) for array in (x, w, result)):
         y = jnp.zeros(result.shape, result.dtype)
         if varying := result.manual_axis_type.varying:
             y = lax.pcast(y, tuple(varying), to="varying")
@@ -120,7 +125,8 @@ def _convolve(
         x = lhs.transpose(lhs_spec[1], *lhs_spec[2:], lhs_spec[0])
         dy = rhs.transpose(rhs_spec[1], *rhs_spec[2:], rhs_spec[0])
         order = (*out_spec[2:], *out_spec[:2])
-        return _as_wgrad(x, dy, permuted(shape, order), params, options).transpose(inverse(order))
+        dw = _as_wgrads(x, dy, permuted(shape, order), params, options)
+        return dw.transpose(inverse(order))
 
     x = lhs.transpose(channels_last(lhs_spec))
     if batch_groups > 1:  # they become groups of channels
@@ -136,11 +142,26 @@ def _convolve(
         padding=params["padding"],
         dilation=params["rhs_dilation"],
         groups=params["feature_group_count"] * batch_groups,
+        is_gradient=_is_dgrad(params),
         activation=activation,
         forward_mode=True,
         **options,
     )
     return y.transpose(inverse(channels_last(out_spec)))
+
+
+def _as_wgrads(
+    x: Array, dy: Array, w_shape: Shape, params: dict[str, Any], options: dict[str, Any]
+) -> Array:
+    """Under vmap, each group of features is the batch of one replica."""
+    replicas = params["feature_group_count"]
+    if replicas == 1:
+        return _as_wgrad(x, dy, w_shape, params, options)
+    one = (*w_shape[:-1], w_shape[-1] // replicas)
+    dw = jax.vmap(lambda x, dy: _as_wgrad(x, dy, one, params, options), (0, -2), -2)(
+        x.reshape(replicas, -1, *x.shape[1:]), dy.reshape(*dy.shape[:-1], replicas, -1)
+    )
+    return dw.reshape(w_shape)
 
 
 def _as_wgrad(

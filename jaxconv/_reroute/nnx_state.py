@@ -6,6 +6,8 @@ from typing import Any
 
 import jax
 
+from jaxconv._reroute.side_effects import REMEDY
+
 
 def carrying_state(
     trace: Callable[[Callable[[], Any]], Any],
@@ -45,7 +47,8 @@ def carrying_state(
         if after.keys() != before.keys():
             raise ValueError(
                 "an accelerated function may update the variables of its NNX arguments, but not "
-                f"add or remove any; got {sorted(map(str, after.keys() ^ before.keys()))}"
+                f"add or remove any; got {sorted(map(str, after.keys() ^ before.keys()))}. "
+                f"{REMEDY}"
             )
         return result, {i: after[p] for i, p in enumerate(before) if after[p] is not before[p]}
 

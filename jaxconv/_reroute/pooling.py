@@ -46,7 +46,7 @@ def refusal(operands: Any, result: Any, params: dict[str, Any]) -> str | None:
         return "jaxconv pools over 1 to 3 axes"
     if len(windows.pool.window) == x.ndim or x.shape[windows.order[-1]] < _MIN_CHANNELS:
         return f"it has fewer than {_MIN_CHANNELS} channels"
-    if any(x.sharding.spec) and (windows.order[0] != 0 or x.ndim == windows.pool.own_axes):
+    if any(x.sharding.spec) and (windows.order[0] != 0 or x.ndim == windows.pool.rank + 1):
         return "its channels or pixels are sharded"
     if set(params.get("base_dilation", ())) - {1}:
         return "its input is dilated"

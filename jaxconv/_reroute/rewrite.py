@@ -15,6 +15,7 @@ from jax import Array
 from jaxconv import _compat
 from jaxconv._compat import ClosedJaxpr, Jaxpr, Primitive, batching
 from jaxconv._core import derived_rules
+from jaxconv._reroute import disguise
 from jaxconv._reroute.fusion import graph, interpreter
 from jaxconv._reroute.table import REPLACEMENTS, refusal
 
@@ -86,6 +87,7 @@ def _stand_in(stock: Primitive) -> Primitive:
     )
     derived_rules.define(primitive, function)
     batching.primitive_batchers[primitive] = batch
+    disguise.as_stock(primitive, stock)
     return primitive
 
 

@@ -45,6 +45,9 @@ class Backend(abc.ABC):
     def __init__(self, module: ModuleType) -> None:
         self.module = module
 
+    def __repr__(self) -> str:
+        return self.name
+
     def target(self, operation: str, version: int | None = None) -> str:
         """By default, the newest version's."""
         versions = (each for name, each in self.module.handlers if name == operation)

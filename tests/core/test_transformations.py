@@ -245,5 +245,5 @@ def test_the_passes_take_a_symbolic_batch():
     symbolic = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 5, 4"), x.dtype)
     export = jax.export.export(jax.jit(round_trip), disabled_checks=jaxconv.export_checks())
     assert_exact(export(symbolic, w).call(x, w), round_trip(x, w))
-    with pytest.raises(ValueError, match="only batch axes may be symbolic"):
+    with pytest.raises(ValueError, match="cannot extend the symbolic axes"):
         export(jax.ShapeDtypeStruct(jax.export.symbolic_shape("3, n, 4"), x.dtype), w)

@@ -21,5 +21,13 @@ x = jax.make_array_from_callback(X, NamedSharding(mesh, P("data")), x.__getitem_
 assert mesh.size == 4
 assert_only_reduces_parameters(step.lower(params, x).compile())
 assert_trees_exact([each.addressable_data(0) for each in step(params, x)[0]], expected)
+
+(image,) = integers(2, (1, 16, 6, 4))
+expected, _ = step(PARAMS, image)
+image = jax.make_array_from_callback(
+    image.shape, NamedSharding(mesh, P(None, "data")), image.__getitem__
+)
+assert "all-gather" not in step.lower(params, image).compile().as_text()
+assert_trees_exact([each.addressable_data(0) for each in step(params, image)[0]], expected)
 jax.distributed.shutdown()
 print("same gradients")

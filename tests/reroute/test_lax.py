@@ -53,6 +53,24 @@ def test_jaxs_harnesses(backend, harness):
     assert expected.size == 0 or relative_error(result, expected) <= tolerance
 
 
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("harness", HARNESSES, ids=lambda harness: harness.name[:60])
+def test_jaxs_harnesses_under_enable(harness):
+    arrays = harness.dyn_args_maker(np.random.RandomState(0))
+    expected = np.asarray(jax.jit(harness.dyn_fun)(*arrays))
+    jaxconv.enable(keep_memory=False)
+    try:
+        program = jax.jit(harness.dyn_fun).lower(*arrays)
+    finally:
+        jaxconv.disable()
+    if jnp.issubdtype(arrays[0].dtype, jnp.floating):
+        assert calls_in(program.as_text()).total() == min(expected.size, 1)
+    result = program.compile()(*arrays)
+    assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
+    tolerance = TOLERANCES.get(result.dtype.name, 1e-5)
+    assert expected.size == 0 or relative_error(result, expected) <= tolerance
+
+
 def random_call(seed):
     rng = np.random.default_rng(seed)
     rank = int(rng.integers(0, 4))
@@ -171,3 +189,39 @@ def test_a_filters_gradient_is_a_wgrad_and_gathers_no_batch(size, options):
     assert_trees_exact(compiled(*arguments), jax.jit(gradient)(w, x))
     assert calls_in(program.as_text())["wgrad"] == 1
     assert "all-gather" not in compiled.as_text()
+
+
+@pytest.mark.sampled(5)
+@pytest.mark.parametrize("seed", range(120))
+def test_a_gradient_has_the_same_passes_inside_accelerate_as_outside(seed):
+    rng = np.random.default_rng(seed)
+    rank, groups = int(rng.integers(1, 4)), int(rng.choice([1, 1, 2, 4]))
+
+    def draw(*choices):
+        return tuple(map(int, rng.choice(choices, rank)))
+
+    axes, sizes, kernel = "HWD"[:rank], draw(1, 2, 5, 8), draw(1, 3, 4)
+    if rng.random() < 0.5:
+        numbers = f"N{axes}C", f"{axes}IO", f"N{axes}C"
+        shapes = (2, *sizes, 4), (*kernel, 4 // groups, 8)
+    else:
+        numbers = f"NC{axes}", f"OI{axes}", f"NC{axes}"
+        shapes = (2, 4, *sizes), (8, 4 // groups, *kernel)
+    geometry = draw(1, 1, 2, 3), list(zip(draw(3, 4), draw(3, 5), strict=True)), draw(1, 1, 1, 2)
+    dilation = draw(1, 1, 2)
+
+    def loss(x, w):
+        y = lax.conv_general_dilated(x, w, *geometry, dilation, numbers, groups)
+        return jnp.abs(y).sum()
+
+    mapped = [None, (0, None), (0, 0), (None, 0)][seed % 4]
+
+    def gradient(f):
+        return jax.vmap(jax.grad(f, (0, 1)), mapped) if mapped else jax.grad(f, (0, 1))
+
+    pairs = zip(shapes, mapped or (None, None), strict=True)
+    arrays = integers(seed, *(shape if axis is None else (3, *shape) for shape, axis in pairs))
+    inside = jax.jit(jaxconv.accelerate(gradient(loss))).lower(*arrays)
+    outside = lowered(gradient(jaxconv.accelerate(loss)), *arrays)
+    assert calls_in(inside.as_text()) == calls_in(outside)
+    assert_trees_exact(inside.compile()(*arrays), jax.jit(gradient(loss))(*arrays))

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxconv._core.affine import PIECEWISE_LINEAR, Affine, stacked
+from jaxconv._core.affine import PIECEWISE_LINEAR, Affine, stacked, summed_axes
 from jaxconv._core.epilogue import ACTIVATIONS, EPILOGUE_ACTIVATIONS
 from jaxconv._reroute.fusion.source import Source
-from jaxconv._reroute.fusion.view import Role, View
+from jaxconv._reroute.fusion.view import View
 
 
 def _times(a: Any, b: Any) -> Any:
@@ -27,7 +27,7 @@ def _plus(a: Any, b: Any) -> Any:
 
 
 def _is_by_row(coefficient: Array) -> bool:
-    return coefficient.shape[Role.pixel] > 1
+    return any(size > 1 for size in coefficient.shape[1:-1])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,8 +99,7 @@ class Expression:
 
     def sums(self, by_row: bool, squared: bool) -> Array:
         """Over the channels or else the pixels, from the source's moments."""
-        sums, squares = self.source.moments(by_row)
-        count = self.source.array().shape[Role.channel if by_row else Role.pixel]
+        count, sums, squares = self.source.moments(by_row)
         columns = self.centre, self.scale, self.shift
         centre, scale, shift = (self.row_centre, self.row_scale, None) if by_row else columns
         if centre is not None:
@@ -120,7 +119,7 @@ class Expression:
             and self.dtype == self.source.dtype
             and not self.has_rows
             and self.activation in (None, *EPILOGUE_ACTIVATIONS)
-            and all(each is None or each.shape[Role.sample] == 1 for each in columns)
+            and all(each is None or len(each) == 1 for each in columns)
             and (self.scale is None or convolution.can_scale)
         )
 
@@ -135,7 +134,9 @@ class Expression:
             y = convolution.run(self.scale, bias, self.residual, self.activation)
         else:
             y = self._applied_to(self.source.array().astype(self.dtype))
-        return Expression(Source((View(y.shape, tuple(Role)), y), self.dtype), self.dtype)
+        return Expression(
+            Source((View.of_image(y.shape, [0], y.ndim - 1), y), self.dtype), self.dtype
+        )
 
     def _applied_to(self, x: Array) -> Array:
         # XLA fuses these with their neighbours for free, and there are no coefficients to sum for.
@@ -143,9 +144,13 @@ class Expression:
             z = _plus(self.residual, x)
             return ACTIVATIONS[self.activation](z) if self.activation else z
 
+        rank = x.ndim - 2
+
         def given(by_row: bool, *pairs: tuple[Any, int]) -> Array:
-            axis = Role.channel if by_row else Role.pixel
-            return stacked(x, by_row, *(d if c is None else c.squeeze(axis) for c, d in pairs))
+            axes = summed_axes(by_row, rank)
+            return stacked(
+                x, by_row, rank, *(d if c is None else c.squeeze(axes) for c, d in pairs)
+            )
 
         operands = [x, given(False, (self.centre, 0), (self.scale, 1), (self.shift, 0))]
         if self.has_rows:
@@ -153,6 +158,6 @@ class Expression:
         if self.residual is not None:
             operands.append(self.residual)
         operation = Affine(
-            self.activation, self.is_scaled, self.has_rows, self.residual is not None
+            self.activation, self.is_scaled, self.has_rows, self.residual is not None, rank
         )
         return operation(*operands)[0]

@@ -69,10 +69,11 @@ class Source:
                 self._array = view.canonical(array)
         return self._array
 
-    def moments(self, by_row: bool) -> list[Array]:
-        """The sums and the centred squares, with an axis of 1 for what was summed."""
-        operation = Moments(by_row)
+    def moments(self, by_row: bool) -> tuple[int, Array, Array]:
+        """The count, the sums and the centred squares, with axes of 1 for what was summed."""
+        array = self.array()
+        operation = Moments(by_row, array.ndim - 2)
         if by_row not in self._moments:
-            (self._moments[by_row],) = operation(self.array())
-        both = jnp.unstack(self._moments[by_row], axis=1)
-        return [jnp.expand_dims(each, operation.axis) for each in both]
+            (self._moments[by_row],) = operation(array)
+        sums, squares = operation.spread(self._moments[by_row])
+        return operation.count(array.shape), sums, squares

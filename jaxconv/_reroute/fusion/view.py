@@ -1,4 +1,4 @@
-"""How an array of any shape holds [samples, pixels, channels]."""
+"""How an array of any shape holds [samples, *pixels, channels], which is its canonical shape."""
 
 import dataclasses
 import enum
@@ -26,11 +26,13 @@ class View:
 
     shape: Shape
     roles: tuple[Role, ...]
+    pixels: Shape  # they are not merged, which would gather an image that is sharded on its width
 
     @classmethod
     def of_image(cls, shape: Shape, batch_axes: Collection[int], channel_axis: int) -> "View":
         roles = dict.fromkeys(batch_axes, Role.sample) | {channel_axis: Role.channel}
-        return cls(shape, tuple(roles.get(axis, Role.pixel) for axis in range(len(shape))))
+        pixels = tuple(size for axis, size in enumerate(shape) if axis not in roles)
+        return cls(shape, tuple(roles.get(axis, Role.pixel) for axis in range(len(shape))), pixels)
 
     def axes(self, role: Role) -> list[int]:
         return [i for i, size in enumerate(self.shape) if self.roles[i] is role and size > 1]
@@ -47,7 +49,8 @@ class View:
         return tuple(sorted(range(len(self.shape)), key=self.roles.__getitem__))
 
     def canonical(self, array: Array) -> Array:
-        return array.transpose(self._order).reshape([self.extent(role) for role in Role])
+        shape = self.extent(Role.sample), *self.pixels, self.extent(Role.channel)
+        return array.transpose(self._order).reshape(shape)
 
     def restored(self, canonical: Array) -> Array:
         return canonical.reshape(permuted(self.shape, self._order)).transpose(inverse(self._order))
@@ -55,7 +58,8 @@ class View:
     def only(self, roles: Collection[Role]) -> "View":
         """With axes of 1 for the other roles."""
         pairs = zip(self.shape, self.roles, strict=True)
-        return View(tuple(size if role in roles else 1 for size, role in pairs), self.roles)
+        pixels = self.pixels if Role.pixel in roles else (1,) * len(self.pixels)
+        return View(tuple(size if role in roles else 1 for size, role in pairs), self.roles, pixels)
 
     def coefficient(self, operand: Array) -> Array:
         """In float32 and canonical, with an axis of 1 for each role along which it is constant."""
@@ -77,10 +81,11 @@ class View:
                 return None
             left //= size
             roles.append(role)
-        return View(shape, tuple(roles))
+        return View(shape, tuple(roles), self.pixels)
 
     def transposed(self, order: Sequence[int]) -> "View | None":
         """None if the axes of a role would change places."""
-        moved = View(permuted(self.shape, tuple(order)), permuted(self.roles, tuple(order)))
+        shape, roles = (permuted(each, tuple(order)) for each in (self.shape, self.roles))
+        moved = View(shape, roles, self.pixels)
         keeps_order = all([order[i] for i in moved.axes(role)] == self.axes(role) for role in Role)
         return moved if keeps_order else None

@@ -1,0 +1,1 @@
+"""Shares a kernel's work among devices, along whichever axes the program has sharded."""

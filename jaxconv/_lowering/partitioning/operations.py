@@ -1,0 +1,80 @@
+"""One device's share of pooling or normalisation."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxconv._core.affine import Moments
+from jaxconv._core.operation import Operation
+from jaxconv._core.pooling import MaxPool, MaxPoolGradient
+from jaxconv._core.problem import window
+from jaxconv._core.sharding import Axes
+from jaxconv._lowering import custom_call
+from jaxconv._lowering.partitioning.grid import Grid
+from jaxconv._lowering.partitioning.halo import Halo
+
+
+@dataclasses.dataclass(frozen=True)
+class SharedOperation:
+    operation: Operation
+    operands: tuple[Any, ...]  # abstract, and whole
+
+    @property
+    def name(self) -> str:
+        return self.operation.target
+
+    @property
+    def layouts(self) -> Sequence[Axes]:
+        return self.operation.layouts(*self.operands)
+
+    def accepts(self, _: Grid) -> bool:
+        return True
+
+    def run(self, grid: Grid, *operands: Array) -> list[Array]:
+        operation = self.operation
+        if isinstance(operation, MaxPool | MaxPoolGradient):
+            return [self._pool(grid, operation, *operands)]
+        summed = list(map(grid.lacking, self.layouts[len(operands) :]))
+        names = set().union(*summed)
+        arrays = [self._real(grid, index, each, names) for index, each in enumerate(operands)]
+        if isinstance(operation, Moments) and names:
+            return [self._moments(grid, operation, arrays[0], names)]
+        return list(map(grid.sum, custom_call.operation(operation, 1, *arrays), summed))
+
+    def _real(self, grid: Grid, index: int, array: Array, names: set[str]) -> Array:
+        return grid.without_rubbish(array, self.layouts[index], self.operands[index].shape, names)
+
+    def _moments(self, grid: Grid, operation: Moments, x: Array, names: set[str]) -> Array:
+        """The squares are centred on the mean of all parts."""
+        x, axes = x.astype(np.float32), operation.axes
+        sums = grid.sum(x.sum(axes), names)
+        mean = jnp.expand_dims(sums, axes) / operation.count(self.operands[0].shape)
+        squares = jnp.square(self._real(grid, 0, x - mean, names)).sum(axes)
+        return operation.stack(sums, grid.sum(squares, names))
+
+    def _pool(
+        self, grid: Grid, operation: MaxPool | MaxPoolGradient, x: Array, *dy: Array
+    ) -> Array:
+        pool = operation if isinstance(operation, MaxPool) else operation.of
+        first, whole = x.ndim - pool.rank - 1, self.operands[0]
+        ((outputs, _),) = pool.results(whole)
+        windows = map(window, pool.window, pool.dilation)
+        sizes = whole.shape[first:-1], outputs[first:-1]
+        axes = zip(*sizes, windows, pool.stride, pool.pads, strict=True)
+        every = [Halo(grid, index, *axis) for index, axis in enumerate(axes)]
+        halos = [each for each in every if each.factor in grid.cuts]
+        pads = tuple((0, 0) if each.factor in grid.cuts else each.pads for each in every)
+        local = dataclasses.replace(pool, pads=pads)
+        for halo in halos:
+            x = halo.extend(x, first + halo.index, -np.inf)
+        if not dy:
+            return custom_call.operation(local, 1, x)[0]
+        cotangent = self._real(grid, 1, dy[0], {each.factor for each in halos})
+        (dx,) = custom_call.operation(MaxPoolGradient(local), 1, x, cotangent)
+        for halo in halos:
+            dx = halo.fold(dx, first + halo.index)
+        return dx

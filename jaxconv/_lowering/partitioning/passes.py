@@ -1,0 +1,92 @@
+"""One device's share of a pass."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from jax import Array
+
+from jaxconv._core.problem import Pass, window
+from jaxconv._core.sharding import Axes
+from jaxconv._core.task import Task
+from jaxconv._lowering import coverage, execution
+from jaxconv._lowering.decision import Basis, Route
+from jaxconv._lowering.partitioning.grid import Grid
+from jaxconv._lowering.partitioning.halo import Halo
+
+
+@dataclasses.dataclass(frozen=True)
+class SharedPass:
+    task: Task
+    route: Route
+
+    @property
+    def name(self) -> str:
+        return self.task.pass_.name
+
+    @property
+    def layouts(self) -> Sequence[Axes]:
+        return self.task.layouts
+
+    def accepts(self, grid: Grid) -> bool:
+        groups, cuts = self.task.problem.groups, grid.cuts
+        if {"input", "output"} & set(cuts) and grid.cut(["group"]).parts != groups:
+            return False  # a part of each group is no slice of the channels
+        if self.route.basis is not Basis.asked:
+            return True
+        assert self.route.backend
+        listed = coverage.candidates(self._local(grid, self._halos(grid)), self.route.backend)
+        return any(each.is_named(self.route.algorithm) and not each.refusal for each in listed)
+
+    def run(self, grid: Grid, *operands: Array) -> list[Array]:
+        task, halos = self.task, self._halos(grid)
+        local, first = self._local(grid, halos), len(task.x) - task.problem.rank - 1
+        summed = grid.lacking(task.layouts[-1])
+        folded = halos if task.pass_ is Pass.dgrad else []
+        masked = summed | {each.factor for each in folded}  # rubbish in dy would reach real inputs
+        a, b = (
+            grid.without_rubbish(array, axes, operand.shape, masked)
+            for array, axes, operand in zip(operands[:2], task.layouts, task.operands, strict=False)
+        )
+        for halo in [] if folded else halos:
+            a = halo.extend(a, first + halo.index)
+        if not summed and not folded:
+            return [execution.function(local, self.route)(a, b, *operands[2:])]
+        sums = execution.function(local.unrounded(), self.route)(a, b)
+        for halo in folded:
+            sums = halo.fold(sums, first + halo.index)
+        return [task.epilogue.apply(grid.sum(sums, summed), operands[2:])]
+
+    def _halos(self, grid: Grid) -> list[Halo]:
+        problem = self.task.problem
+        windows = map(window, problem.kernel, problem.dilation)
+        axes = zip(
+            problem.input, problem.output, windows, problem.stride, problem.pads, strict=True
+        )
+        halos = (Halo(grid, i, *axis, problem.padding_mode) for i, axis in enumerate(axes))
+        return [each for each in halos if each.factor in grid.cuts]
+
+    def _local(self, grid: Grid, halos: Sequence[Halo]) -> Task:
+        task, problem = self.task, self.task.problem
+        x_axes, w_axes, y_axes = task.plain(Pass.fprop).layouts
+        x, w, y = map(grid.local, (x_axes, w_axes, y_axes), (task.x, task.w, task.y))
+        first = len(x) - problem.rank - 1
+        inputs, pads = list(x[first:-1]), list(problem.pads)
+        extension = [(0, 0)] * problem.rank
+        for halo in halos:
+            # The planner must still see how far off centre the padding is.
+            low = halo.pads[0]
+            high = (halo.outputs - 1) * halo.stride + halo.extent - halo.size - low
+            cropped = min(0, low, high)
+            inputs[halo.index], pads[halo.index] = halo.length, (0, 0)
+            extension[halo.index] = low - cropped, high - cropped
+        groups = grid.cut(["group"]).tile(problem.groups)
+        problem = dataclasses.replace(
+            problem,
+            input=tuple(inputs),
+            output=y[first:-1],
+            pads=tuple(pads),
+            extension=tuple(extension),
+            groups=groups,
+        )
+        x = (*x[:first], *inputs, x[-1])
+        return dataclasses.replace(task, problem=problem, x=x, w=w, y=y)
