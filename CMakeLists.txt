@@ -16,7 +16,8 @@ include(cmake/python_packages.cmake)
 target_include_directories(settings SYSTEM INTERFACE "${JAXLIB_INCLUDE_DIR}")
 target_compile_definitions(settings INTERFACE JAXCONV_JAXLIB_VERSION="${JAXLIB_VERSION}")
 
-add_library(common OBJECT cpp/core/request.cc cpp/ffi/decode.cc cpp/ffi/decode_logical.cc)
+add_library(common OBJECT cpp/core/request.cc cpp/ffi/decode.cc cpp/ffi/decode_causal.cc
+                          cpp/ffi/decode_logical.cc)
 target_link_libraries(common PUBLIC settings)
 
 # Extensions go in a package of their own, so the source folder jaxconv/ cannot shadow them.

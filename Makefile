@@ -35,7 +35,7 @@ resnet: .venv/installed
 bench: .venv/installed
 	.venv/bin/python -m jaxconv bench --chart docs/speedups.svg
 	.venv/bin/python -m jaxconv bench models
-	.venv/bin/python benchmarks/scaling.py
+	for each in benchmarks/*.py; do .venv/bin/python $$each || exit; done
 
 test: .venv/installed
 	XLA_FLAGS="$(QUICK_XLA)" .venv/bin/python $(PYTEST) $(REQUIRE)

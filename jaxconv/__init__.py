@@ -8,6 +8,7 @@ import importlib.metadata
 from types import ModuleType
 
 from jaxconv import boolean
+from jaxconv._api.causal import causal_conv
 from jaxconv._api.checkpoint import convs_saveable
 from jaxconv._api.conv import conv, conv_transpose
 from jaxconv._api.export import export_checks
@@ -29,6 +30,7 @@ __all__ = [
     "accelerate",
     "autotune",
     "boolean",
+    "causal_conv",
     "conv",
     "conv_general_dilated",
     "conv_transpose",

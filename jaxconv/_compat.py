@@ -130,7 +130,7 @@ def check_for_nans(primitive: Primitive) -> None:
 
 
 def checkpoint_as(primitive: Primitive, equivalent: Callable[[Any], Any]) -> None:
-    """Shows a checkpoint's policy the equation `equivalent(eqn)` too, and saves if it wants either."""
+    """Shows a checkpoint's policy `equivalent(eqn)` too, and saves if it wants either."""
 
     def rule(policy: Any, unknown: Sequence[bool], at_hand: Sequence[bool], eqn: Any) -> Any:
         def saves(each: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Stand-ins for `flax.linen.Conv` and `flax.linen.ConvTranspose`.
+"""Stand-ins for `flax.linen.Conv` and `flax.linen.ConvTranspose`, and a layer for streams.
 
 They take Flax's arguments, and have its parameters, initial values and outputs. They add
 `activation`, `algorithm` and `forward_mode`, and a call takes `residual`, as in `jaxconv.conv`.
@@ -7,6 +7,7 @@ They take Flax's arguments, and have its parameters, initial values and outputs.
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array
 
 from jaxconv._api import layers
@@ -17,7 +18,14 @@ try:
 except ModuleNotFoundError as error:
     raise ImportError("jaxconv.linen needs Flax: run `pip install flax`") from error
 
-__all__ = ["Conv", "ConvTranspose"]
+__all__ = ["CausalConv", "Conv", "ConvTranspose"]
+
+
+def _parameters(layer: Any, shape: tuple[int, ...]) -> tuple[Array, Array | None]:
+    kernel = layer.param("kernel", layer.kernel_init, shape, layer.param_dtype)
+    if not layer.use_bias:
+        return kernel, None
+    return kernel, layer.param("bias", layer.bias_init, (layer.features,), layer.param_dtype)
 
 
 def _operands(
@@ -30,10 +38,7 @@ def _operands(
         layer.feature_group_count,
         transpose_kernel,
     )
-    kernel = layer.param("kernel", layer.kernel_init, shape, layer.param_dtype)
-    bias = None
-    if layer.use_bias:
-        bias = layer.param("bias", layer.bias_init, (layer.features,), layer.param_dtype)
+    kernel, bias = _parameters(layer, shape)
     return layer.promote_dtype(inputs, layers.masked(kernel, layer.mask), bias, dtype=layer.dtype)
 
 
@@ -76,3 +81,45 @@ class ConvTranspose(linen.ConvTranspose):
         return layers.apply_conv_transpose(
             self, *_operands(self, inputs, self.transpose_kernel), residual
         )
+
+
+class CausalConv(linen.Module):
+    """`jaxconv.causal_conv` as a layer, with the parameters of `Conv(padding="CAUSAL")`.
+
+    It decodes as `linen.MultiHeadAttention` does. With `decode=True`, `init` makes an empty "cache"
+    collection, and each `apply(..., mutable=["cache"])` continues the stream.
+
+    Example:
+        >>> layer = CausalConv(8, 4, feature_group_count=8, decode=True)
+        >>> layer.init(jax.random.key(0), jnp.ones((2, 1, 8)))["cache"]["cached_inputs"].shape
+        (2, 3, 8)
+    """
+
+    features: int
+    kernel_size: int
+    kernel_dilation: int = 1
+    feature_group_count: int = 1
+    use_bias: bool = True
+    activation: Activation | None = None
+    decode: bool = False
+    dtype: Any = None
+    param_dtype: Any = jnp.float32
+    precision: Any = None
+    kernel_init: Any = linen.linear.default_kernel_init
+    bias_init: Any = linen.initializers.zeros
+    algorithm: Algorithm = "auto"
+    forward_mode: bool = False
+
+    @linen.compact
+    def __call__(self, inputs: Array, segment_ids: Array | None = None) -> Array:
+        shape = layers.causal_kernel_shape(
+            self.kernel_size, inputs.shape[-1], self.features, self.feature_group_count
+        )
+        w, bias = _parameters(self, shape)
+        x, w, bias = linen.dtypes.promote_dtype(inputs, w, bias, dtype=self.dtype)
+        before = self.get_variable("cache", "cached_inputs") if self.decode else None
+        y, state = layers.apply_causal_conv(self, x, w, bias, before, segment_ids)
+        if self.decode:
+            kept = jnp.zeros_like(state) if self.is_initializing() else state
+            self.put_variable("cache", "cached_inputs", kept)
+        return y

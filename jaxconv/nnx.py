@@ -1,4 +1,4 @@
-"""Stand-ins for `flax.nnx.Conv` and `flax.nnx.ConvTranspose`.
+"""Stand-ins for `flax.nnx.Conv` and `flax.nnx.ConvTranspose`, and a layer for streams.
 
 They take Flax's arguments, and have its parameters, initial values and outputs. They add
 `activation`, `algorithm` and `forward_mode`, and a call takes `residual`, as in `jaxconv.conv`.
@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxconv._api import layers
+from jaxconv._api import arguments, layers
 from jaxconv._api.arguments import Activation, Algorithm
 
 try:
@@ -18,7 +19,7 @@ try:
 except ModuleNotFoundError as error:
     raise ImportError("jaxconv.nnx needs Flax: run `pip install flax`") from error
 
-__all__ = ["Conv", "ConvTranspose"]
+__all__ = ["CausalConv", "Conv", "ConvTranspose"]
 
 
 def _operands(layer: Any, inputs: Array) -> tuple[Array, Array, Array | None]:
@@ -107,3 +108,73 @@ class ConvTranspose(nnx.ConvTranspose):
 
     def __call__(self, inputs: Array, *, residual: Array | None = None) -> Array:
         return layers.apply_conv_transpose(self, *_operands(self, inputs), residual)
+
+
+class CausalConv(nnx.Module):
+    """`jaxconv.causal_conv` as a layer, with the parameters of `Conv(padding="CAUSAL")`.
+
+    It decodes as `nnx.MultiHeadAttention` does: call `init_cache`, and then pass `decode=True` or
+    set that attribute. Each call then continues the stream, by any number of steps.
+
+    Example:
+        >>> layer = CausalConv(8, 8, 4, feature_group_count=8, rngs=nnx.Rngs(0))
+        >>> layer.init_cache((2, 1, 8))
+        >>> layer(jnp.ones((2, 1, 8)), decode=True).shape, layer.cached_inputs.shape
+        ((2, 1, 8), (2, 3, 8))
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        kernel_size: int,
+        *,
+        kernel_dilation: int = 1,
+        feature_group_count: int = 1,
+        use_bias: bool = True,
+        activation: Activation | None = None,
+        decode: bool = False,
+        dtype: Any = None,
+        param_dtype: Any = jnp.float32,
+        precision: Any = None,
+        kernel_init: Any = nnx.nn.linear.default_kernel_init,
+        bias_init: Any = nnx.nn.linear.default_bias_init,
+        algorithm: Algorithm = "auto",
+        forward_mode: bool = False,
+        rngs: nnx.Rngs,
+    ) -> None:
+        groups = feature_group_count
+        shape = layers.causal_kernel_shape(kernel_size, in_features, out_features, groups)
+        self.kernel = nnx.Param(kernel_init(rngs.params(), shape, param_dtype))
+        bias = nnx.Param(bias_init(rngs.params(), shape[-1:], param_dtype)) if use_bias else None
+        self.bias: Any = nnx.data(bias)
+        self.cached_inputs: Any = nnx.data(None)
+        (self.kernel_dilation,) = arguments.per_axis("kernel_dilation", kernel_dilation, 1)
+        self.feature_group_count = groups
+        self.activation = activation
+        self.decode = decode
+        self.dtype = dtype
+        self.precision = precision
+        self.algorithm = algorithm
+        self.forward_mode = forward_mode
+
+    def init_cache(self, input_shape: Sequence[int], dtype: Any = None) -> None:
+        """Starts a stream of inputs `[*batch, steps, features]`. Their length does not matter."""
+        *batch, _, features = input_shape
+        history = (self.kernel.shape[0] - 1) * self.kernel_dilation
+        dtype = dtype or self.dtype or self.kernel.dtype
+        self.cached_inputs = nnx.Cache(jnp.zeros((*batch, history, features), dtype))
+
+    def __call__(
+        self, inputs: Array, segment_ids: Array | None = None, *, decode: bool | None = None
+    ) -> Array:
+        decodes = self.decode if decode is None else decode
+        if decodes and self.cached_inputs is None:
+            raise ValueError("decoding needs a cache: call init_cache(inputs.shape) first")
+        arrays = inputs, self.kernel[...], None if self.bias is None else self.bias[...]
+        x, w, bias = nnx.nn.dtypes.promote_dtype(arrays, dtype=self.dtype)
+        before = self.cached_inputs[...] if decodes else None
+        y, state = layers.apply_causal_conv(self, x, w, bias, before, segment_ids)
+        if decodes:
+            self.cached_inputs[...] = state.astype(self.cached_inputs.dtype)
+        return y

@@ -12,7 +12,7 @@ from gpu_results import Result
 from gpu_setting import PYTHON, Setting, verdict
 from source_digest import ROOT
 
-CHECKED = ["direct", "implicit_gemm", "depthwise", "mma", "masks", "clock"]
+CHECKED = ["direct", "implicit_gemm", "depthwise", "mma", "causal", "masks", "clock"]
 REFUSALS = ("Device not supported", "Failed to initialize", "Unable to initialize")
 
 

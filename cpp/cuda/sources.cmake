@@ -3,6 +3,7 @@ set(CUDA_KERNEL_SOURCES
   algorithms/mma/mma.cu algorithms/implicit_gemm/implicit_gemm.cu
   algorithms/depthwise/strips.cu algorithms/depthwise/strips_wgrad.cu algorithms/depthwise/halo.cu
   algorithms/mma/halo.cu algorithms/mma/halo_wgrad.cu
+  algorithms/causal/causal.cu
   algorithms/direct/direct.cu algorithms/add_splits.cu algorithms/logical/logical.cu
   runtime/clock.cu)
 set(CUDA_HOST_SOURCES

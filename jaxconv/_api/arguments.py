@@ -15,27 +15,28 @@ from jaxconv._runtime import backends
 # For editors. The kernels' own lists decide what is valid, and a test holds these to them.
 Activation = Literal["relu", "silu", "gelu", "relu6", "leaky_relu", "hard_swish", "gelu_exact"]
 AlgorithmName = Literal[
-    "auto", "native", "direct", "im2col", "implicit_gemm", "depthwise", "winograd", "mma", "wgmma",
-    "xla",
+    "auto", "native", "fastest", "direct", "im2col", "implicit_gemm", "depthwise", "winograd",
+    "mma", "wgmma", "fft", "xla",
 ]  # fmt: skip
 PassName = Literal["fprop", "dgrad", "wgrad"]
 Algorithm = AlgorithmName | str | Mapping[PassName, AlgorithmName | str]  # str: with a variant
 
-RerouteAlgorithm = Literal["auto", "native"]
+RerouteAlgorithm = Literal["auto", "native", "fastest"]
 
 LayoutName = Literal["channels_last", "channels_first"]
 PaddingName = Literal["SAME", "SAME_LOWER", "VALID", "CAUSAL"]
-PaddingMode = Literal["zeros", "circular", "reflect", "replicate"]
+ModeName = Literal["zeros", "circular", "reflect", "replicate", "symmetric"]
+PaddingMode = ModeName | Sequence[ModeName]
 PerAxis = int | Sequence[int]
 Padding = PaddingName | str | int | Sequence[int | Sequence[int]]  # str: in lower case
 
 MAX_EXTENT = 2**31 - 1
 
 KERNELS = backends.CPU.module.algorithms
-ALGORITHMS = ("auto", "native", *KERNELS, "xla")
+ALGORITHMS = ("auto", "native", "fastest", *KERNELS, "fft", "xla")
 LAYOUTS = get_args(LayoutName)
 PADDING_NAMES = get_args(PaddingName)
-PADDING_MODES = get_args(PaddingMode)
+PADDING_MODES = get_args(ModeName)
 
 
 def one_of(name: str, value: Any, accepted: Sequence[str | None]) -> Any:
@@ -57,9 +58,9 @@ def algorithms(value: Any) -> Algorithms:
 
 def _algorithm(value: Any) -> str:
     """A name, which may be followed by one of its variants, as in "mma/128x64"."""
-    one_of("algorithm", value.partition("/")[0] if isinstance(value, str) else value, ALGORITHMS)
-    if value.startswith(("auto/", "native/", "xla/")):
-        raise ValueError(f"algorithm 'auto', 'native' and 'xla' take no tile, got {value!r}")
+    name = value.partition("/")[0] if isinstance(value, str) else value
+    if one_of("algorithm", name, ALGORITHMS) not in (value, *KERNELS):
+        raise ValueError(f"algorithm {name!r} takes no tile, got {value!r}")
     return str(value)
 
 
@@ -135,6 +136,19 @@ def _pair(entry: Any) -> tuple[int, int]:
         raise ValueError(f"an entry of padding must be an int or a (low, high) pair, got {entry!r}")
     low, high = (size("padding", each, -MAX_EXTENT) for each in _entries("padding", entry, 2))
     return low, high
+
+
+def padding_mode(value: Any, rank: int) -> str:
+    """One name, or those of the axes joined by commas if they differ."""
+    if not is_sequence(value):
+        return str(one_of("padding_mode", value, PADDING_MODES))
+    if len(value) != rank:
+        raise ValueError(
+            f"padding_mode must be a name or have one for each of the {rank} spatial axes, "
+            f"got {value!r}"
+        )
+    modes = [one_of("padding_mode", each, PADDING_MODES) for each in value] or ["zeros"]
+    return ",".join(modes[:1] if len(set(modes)) == 1 else modes)
 
 
 def output_padding(value: Any, strides: Sequence[int], dilations: Sequence[int]) -> tuple[int, ...]:

@@ -39,6 +39,11 @@ def as_shape(name: str, value: Any) -> Shape:
     return tuple(arguments.size(name, each) for each in value)
 
 
+def check_shape(name: str, array: Array, shape: Shape, meaning: str) -> None:
+    if array.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, {meaning}; got {array.shape}")
+
+
 def check_addressable(shape: Shape) -> None:
     if math.prod(filter(None, known(shape))) >= 2**60:
         raise ValueError(f"an array must have fewer than 2**60 elements, got one of shape {shape}")
@@ -126,11 +131,11 @@ class Types:
             result = np.dtype(jax.dtypes.canonicalize_dtype(jnp.dtype(out_dtype)))
         except TypeError:
             raise TypeError(f"out_dtype must be None or a dtype, got {out_dtype!r}") from None
-        if _kind(result) < _kind(operand):
+        if kind(result) < kind(operand):
             raise TypeError(f"out_dtype must be able to hold sums of {operand}, got {result}")
         # A result that the accumulator cannot hold needs wider operands. int32 converts to floats.
-        wider = result.itemsize > accumulator(operand).itemsize or _kind(result) > _kind(operand)
-        if wider and not (operand == np.int8 and _kind(result) == _kind(np.dtype(float))):
+        wider = result.itemsize > accumulator(operand).itemsize or kind(result) > kind(operand)
+        if wider and not (operand == np.int8 and kind(result) == kind(np.dtype(float))):
             operand = accumulator(result) if operand.itemsize > 1 else result
         return cls(operand, result)
 
@@ -145,7 +150,7 @@ class Types:
         return self.result if is_float and self.result == self.operand else self.accumulator
 
     def check_addend(self, name: str, value: Array) -> None:
-        if _kind(value.dtype) > _kind(self.accumulator):
+        if kind(value.dtype) > kind(self.accumulator):
             raise TypeError(
                 f"{name} must convert to {self.accumulator}, in which {self.operand} operands are "
                 f"summed; got {value.dtype}"
@@ -163,16 +168,16 @@ class Types:
 
     def activation(self, value: Any) -> str | None:
         name = arguments.one_of("activation", value, (None, *ACTIVATIONS))
-        needed = jnp.floating if name != "relu" or _kind(self.operand) > 1 else jnp.integer
+        needed = jnp.floating if name != "relu" or kind(self.operand) > 1 else jnp.integer
         if name and not jnp.issubdtype(self.operand, needed):
             raise TypeError(f"activation={name!r} needs real float operands, got {self.operand}")
         return name
 
 
-def _kind(dtype: np.dtype) -> int:
+def kind(dtype: np.dtype) -> int:
     """0 for bool, then integer, float and complex."""
     kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
-    for index, kind in enumerate(kinds):
-        if jnp.issubdtype(dtype, kind):
+    for index, each in enumerate(kinds):
+        if jnp.issubdtype(dtype, each):
             return index
     raise TypeError(f"expected a numeric type, got {dtype}")

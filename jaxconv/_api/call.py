@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxconv._api.arrays import Layout, Types, check_addressable, inverse, permuted
+from jaxconv._api.arrays import Layout, Types, check_addressable, check_shape, inverse, permuted
 from jaxconv._core import primitives, sharding
 from jaxconv._core.epilogue import ADDENDS, Epilogue
 from jaxconv._core.problem import Pass, Problem, Shape
@@ -69,8 +69,7 @@ def run(
 
 
 def _check_addend(name: str, array: Array, result: Shape, channels: int) -> None:
-    shape, meaning = result, "like the result"
     if ADDENDS[name].per_channel:
-        shape, meaning = (channels,), "one value per output channel"
-    if array.shape != shape:
-        raise ValueError(f"{name} must have shape {shape}, {meaning}; got {array.shape}")
+        check_shape(name, array, (channels,), "one value per output channel")
+    else:
+        check_shape(name, array, result, "like the result")

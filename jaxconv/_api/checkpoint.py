@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 
+from jaxconv._core.causal import Causal
 from jaxconv._core.primitives import PRIMITIVES
 
 
@@ -15,4 +16,5 @@ def convs_saveable(primitive: Any, *avals: Any, **params: Any) -> bool:
         (4, 1)
     """
     dots_saveable = jax.checkpoint_policies.dots_saveable
-    return primitive in PRIMITIVES.values() or bool(dots_saveable(primitive, *avals, **params))
+    is_ours = primitive in PRIMITIVES.values() or isinstance(params.get("operation"), Causal)
+    return is_ours or bool(dots_saveable(primitive, *avals, **params))

@@ -48,7 +48,8 @@ def conv(
             int or a `(low, high)` pair. Negative padding crops.
         dilation: The spacing of the filter's taps: an int, or one per spatial axis.
         groups: The number of independent groups of channels. `groups=C` is depthwise.
-        padding_mode: "zeros", "circular", "reflect" or "replicate".
+        padding_mode: "zeros", "circular", "reflect", "replicate" or "symmetric", or one of them
+            per spatial axis.
         flip: Reverses the filter, which gives a true convolution.
         residual: An array of the result's shape, as in a ResNet's shortcut.
         activation: None, "relu", "relu6", "leaky_relu", "silu", "hard_swish", "gelu" or
@@ -56,8 +57,8 @@ def conv(
         layout: "channels_last" as in Flax, or "channels_first" as in PyTorch.
         precision: As in `jax.lax`.
         out_dtype: By default the type that x and w promote to, and 32 bits for narrower integers.
-        algorithm: "auto", the name of one to insist on, or a name for each of some passes, as in
-            `{"wgrad": "xla"}`. `explain` lists them.
+        algorithm: "auto"; "fastest", which may take an FFT; the name of one to insist on; or a
+            name for each of some passes, as in `{"wgrad": "xla"}`. `explain` lists our kernels.
         forward_mode: Leaves out the `custom_vjp`, which forbids `jvp`, `jacfwd`, `linearize`
             and `linear_transpose`.
 

@@ -42,7 +42,7 @@ def _from_extents(
     padding: Padding,
     dilation: PerAxis,
     groups: int,
-    padding_mode: str,
+    padding_mode: Any,
     flip: bool,
     precision: Any,
     algorithm: Any,
@@ -59,7 +59,7 @@ def _from_extents(
     dilations = arguments.per_axis("dilation", dilation, rank)
     windows = tuple(map(window, kernel, dilations))
     pads = arguments.padding(padding, rank)
-    mode = arguments.one_of("padding_mode", padding_mode, arguments.PADDING_MODES)
+    mode = arguments.padding_mode(padding_mode, rank)
     if mode != "zeros" and not is_known(sizes):
         raise ValueError(
             f"padding_mode={mode!r} cannot extend the symbolic axes {sizes}; pad x with jnp.pad"
@@ -84,12 +84,7 @@ def _from_extents(
             f"extents must be at most {MAX_EXTENT}; padding, stride and dilation give a padded "
             f"input of {tuple(padded)}, an output of {outputs} and a dilated kernel of {windows}"
         )
-    if mode != "zeros" and any(
-        size == 0 < total for size, total in zip(inputs, padded, strict=True)
-    ):
-        raise ValueError(f"padding_mode={mode!r} cannot extend an empty axis, got extents {inputs}")
-
-    return Problem(
+    problem = Problem(
         input=inputs,
         output=outputs,
         kernel=kernel,
@@ -103,6 +98,9 @@ def _from_extents(
         algorithms=arguments.algorithms(algorithm),
         rerouted=rerouted,
     )
+    if any(any(pair) and size == 0 for pair, size in zip(problem.widths, inputs, strict=True)):
+        raise ValueError(f"padding_mode={mode!r} cannot extend an empty axis, got extents {inputs}")
+    return problem
 
 
 def _output_sizes(sizes: Shape, windows: Shape, strides: Shape, pads: Pads) -> tuple[int, ...]:

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jaxconv._api import arguments
 from jaxconv._api.arguments import PaddingMode
 from jaxconv._api.arrays import as_array
+from jaxconv._api.causal import causal_conv
 from jaxconv._api.conv import conv, conv_transpose
 from jaxconv._api.input_dilation import adjoint_filter, dilated_conv
 from jaxconv._core.epilogue import ACTIVATIONS
@@ -152,3 +153,15 @@ def _circular_pads(size: int, extent: int, stride: int, transpose_kernel: bool) 
     overhang = max(extent - stride, 0)
     low = (overhang + bool(transpose_kernel)) // 2 % max(size * stride, 1)
     return low, extent - stride - low
+
+
+def apply_causal_conv(
+    layer: Any, x: Array, w: Array, bias: Array | None, state: Array | None, ids: Array | None
+) -> tuple[Array, Array]:
+    return causal_conv(x, w, bias, state=state, segment_ids=ids, **_options(layer, x, w, bias))
+
+
+def causal_kernel_shape(
+    kernel_size: Any, inputs: int, outputs: int, groups: int
+) -> tuple[int, ...]:
+    return kernel_shape(arguments.per_axis("kernel_size", kernel_size, 1), inputs, outputs, groups)

@@ -3,13 +3,13 @@
 import contextlib
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
-from jax import Array
 
 from jaxconv._compat import Tracer
 
+_Result = TypeVar("_Result")
 _PLAIN = frozenset({int, str, bool, float, type(None)})
 
 
@@ -38,17 +38,17 @@ def _frozen(value: Any) -> tuple[Any, ...]:
     return kind, value
 
 
-def by_signature(function: Callable[..., Array]) -> Callable[..., Array]:
+def by_signature(function: Callable[..., _Result]) -> Callable[..., _Result]:
     """For a function of positional arrays or Nones, and of options by keyword."""
 
-    def traced(options: _Options, *arrays: Any) -> Array:
+    def traced(options: _Options, *arrays: Any) -> _Result:
         return function(*arrays, **options.values)
 
     traced.__name__ = function.__name__.lstrip("_")  # names the program in a profile
     jitted = jax.jit(traced, static_argnums=0, inline=True)
 
     @functools.wraps(function)
-    def call(*arrays: Any, **options: Any) -> Array:
+    def call(*arrays: Any, **options: Any) -> _Result:
         static = None
         # A custom_vjp in a shared jaxpr remembers only the last set of gradients that was wanted.
         if not any(isinstance(each, Tracer) for each in arrays):

@@ -1,10 +1,11 @@
-"""A primitive for the work around a convolution: a `jax.numpy` function that has a CPU kernel.
+"""A primitive for the work around a convolution: a `jax.numpy` function that has a kernel.
 
 The function gives the meaning. It serves other platforms, forward mode and higher derivatives, so a
 kernel is needed only for what must be fast: the operation itself and its gradient.
 
 All arrays of an operation have the same leading axes, which hold independent samples. Its labels
-name their other axes: "p" for those of the pixels, "c" for the channels, and "_" for a stack.
+name their other axes: "p" for those of the pixels, "c" for the channels, and "_" for one that is
+never sharded.
 """
 
 import abc
@@ -22,14 +23,14 @@ from jaxconv._core.problem import Shape
 
 Spec = tuple[Shape, np.dtype]
 
-_TYPES = ("float32", "bfloat16", "float16")
+TYPES = ("float32", "bfloat16", "float16")
 
 
 def refusal(aval: Any) -> str | None:
     """Why an array is better left to XLA. A trace does not know its platform, so this guesses."""
     if jax.default_backend() != "cpu":
         return "XLA does this well on a GPU"
-    if aval.dtype.name not in _TYPES:
+    if aval.dtype.name not in TYPES:
         return f"jaxconv has no kernel for it in {aval.dtype}"
     if not all(isinstance(size, int) and size > 0 for size in aval.shape):
         return "its shape is symbolic or empty"
@@ -54,7 +55,7 @@ class Operation(abc.ABC):
     @property
     @abc.abstractmethod
     def labels(self) -> tuple[str, ...]:
-        """Of the operands, and then of the results. The first is an image's, "pc"."""
+        """Of the operands, and then of the results. The first is an image's."""
 
     @abc.abstractmethod
     def reference(self, *operands: Array) -> list[Array]: ...

@@ -54,7 +54,7 @@ class Problem:
     stride: tuple[int, ...]
     dilation: tuple[int, ...]
     pads: Pads
-    padding_mode: str
+    padding_mode: str  # or those of the axes, joined by commas
     groups: int
     flip: bool
     precision: lax.Precision
@@ -68,9 +68,17 @@ class Problem:
         return len(self.kernel)
 
     @property
+    def modes(self) -> list[str]:
+        modes = self.padding_mode.split(",")
+        return modes * self.rank if len(modes) == 1 else modes
+
+    @property
     def widths(self) -> Pads:
-        """The padding, without what crops."""
-        return tuple((max(low, 0), max(high, 0)) for low, high in self.pads)
+        """The padding that is not zeros."""
+        return tuple(
+            (0, 0) if mode == "zeros" else (max(low, 0), max(high, 0))
+            for mode, (low, high) in zip(self.modes, self.pads, strict=True)
+        )
 
     @property
     def reach(self) -> Pads:
@@ -90,7 +98,7 @@ class Problem:
         return dataclasses.replace(
             self,
             input=tuple(size + sum(pair) for size, pair in zip(self.input, widths, strict=True)),
-            pads=tuple((min(low, 0), min(high, 0)) for low, high in self.pads),
+            pads=tuple(map(_added, self.pads, ((-low, -high) for low, high in widths))),
             padding_mode="zeros",
             extension=tuple(map(_added, widths, self.extension or ((0, 0),) * self.rank)),
         )

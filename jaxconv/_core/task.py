@@ -139,6 +139,21 @@ class Task:
             y=(*replicas, *batch, *self.y[-rank - 1 :]),
         )
 
+    def in_reals(self) -> "Task":
+        """What the kernels run for complex numbers: the sums, with twice the channels."""
+        if self.dtype.kind != "c":
+            return self
+        dtype = np.finfo(self.dtype).dtype
+        x, y = ((*shape[:-1], 2 * shape[-1]) for shape in (self.x, self.y))
+        w = (*self.w[:-2], 2 * self.w[-2], 2 * self.w[-1])
+        return Task(self.pass_, self.problem, dtype, Epilogue(dtype), x, w, y)
+
+    def with_algorithm(self, name: str) -> "Task":
+        algorithms = self.problem.algorithms._replace(**{self.pass_.name: name})
+        return dataclasses.replace(
+            self, problem=dataclasses.replace(self.problem, algorithms=algorithms)
+        )
+
     def with_zero_padding(self) -> "Task":
         problem = self.problem.with_zero_padding()
         x = (*self.replicas, *self.batch_axes, *problem.input, self.x[-1])
@@ -161,9 +176,9 @@ class Task:
     @functools.cached_property
     def request(self) -> dict[str, Any]:
         """For a planner: one replica, with one batch axis. A symbolic batch counts as 1."""
-        task = self.with_leading_axes((), (math.prod(known(self.batch_axes)),))
+        task = self.in_reals().with_leading_axes((), (math.prod(known(self.batch_axes)),))
         task = task._of_typical_size() if task.is_symbolic else task.with_zero_padding()
-        return {"pass": self.pass_.name, "dtype": self.dtype.name} | task.shapes | task.geometry
+        return {"pass": self.pass_.name, "dtype": task.dtype.name} | task.shapes | task.geometry
 
     def _of_typical_size(self) -> "Task":
         """It only sets the workspace and says what can run. The handler plans for the real size."""

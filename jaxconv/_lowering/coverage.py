@@ -9,10 +9,11 @@ import numpy as np
 
 from jaxconv._core.problem import Pass
 from jaxconv._core.task import Task
+from jaxconv._lowering.fft import plan as fft_plan
 from jaxconv._runtime import backends, devices
 from jaxconv._runtime.backend import Backend, Candidate
 
-_TYPES = backends.CPU.module.types
+_TYPES = (*backends.CPU.module.types, "complex64", "complex128")
 _MAX_RANK = backends.CPU.module.max_rank
 
 
@@ -77,6 +78,14 @@ def serving(platform: str) -> Backend | None:
     return None if refused else backends.for_platform(platform)
 
 
+def with_kernel(platform: str, target: str) -> Backend | None:
+    """The back end that runs an operation there. None stands for `jax.numpy`."""
+    backend = backends.for_platform(platform)
+    if backend and any(name == target for name, _ in backend.module.handlers):
+        return serving(platform)
+    return backends.CPU if platform == "cpu" else None
+
+
 def wanted(platform: str, task: Task) -> str:
     """The user's algorithm. One name for all passes keeps its variant in those that have it."""
     name, backend = task.algorithm, backends.for_platform(platform)
@@ -94,7 +103,9 @@ def wanted(platform: str, task: Task) -> str:
 
 def check_algorithm(platforms: Sequence[str], task: Task, name: str) -> None:
     """Raises unless the algorithm that the user insists on runs on one of the platforms."""
-    if name in ("auto", "xla"):
+    if name == "fft" and (why := fft_plan.refusal(task)):
+        raise ValueError(f"algorithm='fft' cannot run this {task.pass_.name}: {why}")
+    if name in ("auto", "fastest", "fft", "xla"):
         return
     reports = []
     for platform in platforms:

@@ -18,7 +18,7 @@ from jaxconv._core.problem import Pass, Shape, known
 from jaxconv._core.task import Operand, Task
 from jaxconv._lowering import ffi
 from jaxconv._lowering.decision import Basis, Route
-from jaxconv._runtime import backends
+from jaxconv._runtime.backend import Backend
 
 
 def run(route: Route, devices: int, task: Task, *operands: Array) -> Array:
@@ -71,7 +71,9 @@ def _attributes(task: Task, route: Route) -> dict[str, Any]:
     }
 
 
-def operation(operation: Operation, devices: int, *operands: Array) -> list[Array]:
+def operation(
+    backend: Backend, operation: Operation, devices: int, *operands: Array
+) -> list[Array]:
     first, results = operands[0].ndim - operation.rank - 1, operation.results(*operands)
 
     def for_the_kernel(label: str, shape: Shape) -> Shape:
@@ -83,7 +85,7 @@ def operation(operation: Operation, devices: int, *operands: Array) -> list[Arra
 
     labels = iter(operation.labels)
     arrays = ffi.call(
-        backends.CPU.target(operation.target),
+        backend.target(operation.target),
         [each.reshape(for_the_kernel(next(labels), each.shape)) for each in operands],
         [(for_the_kernel(next(labels), shape), dtype) for shape, dtype in results],
         operation.attributes(),

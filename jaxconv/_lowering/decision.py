@@ -22,7 +22,7 @@ class Basis(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Route:
-    backend: Backend | None  # None if it is uncovered
-    algorithm: str  # "xla", the name of a kernel, or "auto" for the planner's choice
+    backend: Backend | None  # None if it is uncovered, or for an FFT
+    algorithm: str  # "xla", "fft", the name of a kernel, or "auto" for the planner's choice
     basis: Basis
     reason: str = ""  # for a planned route, why nothing was measured; empty on the CPU

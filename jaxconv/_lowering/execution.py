@@ -9,14 +9,17 @@ from jaxconv._core.epilogue import EPILOGUE_ACTIVATIONS
 from jaxconv._core.primitives import run_then_activate
 from jaxconv._core.problem import is_known
 from jaxconv._core.task import Task
-from jaxconv._lowering import custom_call, padding_modes, symbolic, xla
+from jaxconv._lowering import complex_parts, custom_call, padding_modes, symbolic, xla
 from jaxconv._lowering.decision import Route
+from jaxconv._lowering.fft import passes as fft
 
 
 def function(task: Task, route: Route, devices: int = 1) -> Callable[..., Array]:
-    run: Callable[..., Array] = xla.run
-    if route.algorithm != "xla":
-        run = functools.partial(custom_call.run, route, devices)
+    run: Callable[..., Array] = functools.partial(custom_call.run, route, devices)
+    if route.algorithm in ("xla", "fft"):
+        run = xla.run if route.algorithm == "xla" else fft.run
+    elif task.dtype.kind == "c":
+        run = functools.partial(complex_parts.run, run)
     lows = [low for low, _ in task.problem.pads]
     if not is_known(task.problem.input if route.algorithm == "xla" else lows):
         run = functools.partial(symbolic.padded_first, run)

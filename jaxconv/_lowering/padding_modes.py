@@ -9,7 +9,12 @@ from jax import Array, lax
 from jaxconv._core.problem import Pads, Pass
 from jaxconv._core.task import Task
 
-NUMPY_MODES: dict[str, Any] = {"circular": "wrap", "reflect": "reflect", "replicate": "edge"}
+NUMPY_MODES: dict[str, Any] = {
+    "circular": "wrap",
+    "reflect": "reflect",
+    "replicate": "edge",
+    "symmetric": "symmetric",
+}
 
 
 def run(run_with_zeros: Callable[..., Array], task: Task, *operands: Array) -> Array:
@@ -17,13 +22,13 @@ def run(run_with_zeros: Callable[..., Array], task: Task, *operands: Array) -> A
     problem, extended = task.problem, task.with_zero_padding()
     widths = problem.widths
     if task.pass_ is not Pass.dgrad:
-        return run_with_zeros(extended, _extend(a, widths, problem.padding_mode), b, *addends)
+        return run_with_zeros(extended, _extend(a, widths, problem.modes), b, *addends)
 
     sums = run_with_zeros(extended.unrounded(), a, b)
     for index, (size, pair) in enumerate(zip(problem.input, widths, strict=True)):
         if any(pair):
             axis = sums.ndim - 1 - problem.rank + index
-            sums = _FOLDS[problem.padding_mode](sums, axis, pair[0], size)
+            sums = _FOLDS[problem.modes[index]](sums, axis, pair[0], size)
     return task.epilogue.apply(sums, addends)
 
 
@@ -33,9 +38,12 @@ def resized(image: Array, changes: Sequence[tuple[int, int]]) -> Array:
     return lax.pad(image, image.dtype.type(0), [(*pair, 0) for pair in config])
 
 
-def _extend(x: Array, widths: Pads, mode: str) -> Array:
+def _extend(x: Array, widths: Pads, modes: Sequence[str]) -> Array:
     batch = [(0, 0)] * (x.ndim - len(widths) - 1)
-    return jnp.pad(x, [*batch, *widths, (0, 0)], NUMPY_MODES[mode])
+    for name in sorted(set(modes) - {"zeros"}):
+        own = (pair if mode == name else (0, 0) for pair, mode in zip(widths, modes, strict=True))
+        x = jnp.pad(x, [*batch, *own, (0, 0)], NUMPY_MODES[name])
+    return x
 
 
 # Each fold is the transpose of `_extend` along one axis. None scatters, which is not deterministic.
@@ -60,10 +68,20 @@ def _fold_reflect(x: Array, axis: int, low: int, size: int) -> Array:
     return forwards + _padded(jnp.flip(backwards, axis), axis, 1, 1)
 
 
+def _fold_symmetric(x: Array, axis: int, low: int, size: int) -> Array:
+    forwards, backwards = jnp.split(_fold_circular(x, axis, low, 2 * size), 2, axis)
+    return forwards + jnp.flip(backwards, axis)
+
+
 def _fold_replicate(x: Array, axis: int, low: int, size: int) -> Array:
     before, inside, after = jnp.split(x, [low, low + size], axis)
     first, last = (edge.sum(axis, dtype=x.dtype, keepdims=True) for edge in (before, after))
     return inside + _padded(first, axis, 0, size - 1) + _padded(last, axis, size - 1, 0)
 
 
-_FOLDS = {"circular": _fold_circular, "reflect": _fold_reflect, "replicate": _fold_replicate}
+_FOLDS = {
+    "circular": _fold_circular,
+    "reflect": _fold_reflect,
+    "replicate": _fold_replicate,
+    "symmetric": _fold_symmetric,
+}

@@ -9,6 +9,7 @@ import numpy as np
 from jaxconv._core.task import Task
 from jaxconv._lowering import coverage
 from jaxconv._lowering.decision import Basis, Purpose, Route
+from jaxconv._lowering.fft import gain
 from jaxconv._lowering.trials import agreement, first_compile, winners
 from jaxconv._runtime import backends
 from jaxconv._runtime.backend import Backend
@@ -28,16 +29,26 @@ def route(
     """
     backend, wanted = backends.for_platform(platform), coverage.wanted(platform, task)
     coverage.check_algorithm([platform], task, wanted)
+    if wanted == "fft":
+        return Route(None, "fft", Basis.asked, "it was asked for")
     if refusal := coverage.refusal(platform, task):
         if wanted != "xla" and purpose is not Purpose.inspect:
             refusal.warn()
         return Route(None, "xla", Basis.uncovered, f"{refusal.reason}, so it goes to lax")
     assert backend is not None
+    if wanted == "fastest":
+        plain = task.with_algorithm("auto")
+        return _less_exact(task, backend, device) or route(
+            plain, platform, purpose, devices, device
+        )
     if wanted not in ("auto", "native"):
         remark = "" if wanted == task.algorithm else ", and this pass has no such variant"
         return Route(backend, wanted, Basis.asked, f"it was asked for{remark}")
     if task.is_empty:
         return Route(backend, "auto", Basis.planned)
+    if purpose is Purpose.compile:
+        gain.warn_if_large(task, backend)
+    task = task.in_reals()
     if purpose is Purpose.export or task.is_symbolic:
         return _unmeasured(task, backend, device, "an exported program is not measured")
 
@@ -57,6 +68,19 @@ def route(
         if answer == own.algorithm:
             return own
     return Route(backend, answer, Basis.agreed, "the processes of this job agreed on it")
+
+
+def _less_exact(task: Task, backend: Backend, device: Any) -> Route | None:
+    """What "fastest" may pick beyond "auto", if that is estimated to be faster."""
+    if task.is_empty:
+        return None
+    if (times := gain.estimate(task, backend, device)) > 1:
+        return Route(None, "fft", Basis.planned, f"it is estimated to be {times:.1f}x as fast")
+    listed = coverage.eligible(task, backend, device)
+    cheapest = min(listed, key=lambda each: each.cycles)
+    if cheapest.algorithm == "winograd" and task.in_reals().dtype != np.float64:
+        return Route(backend, "winograd", Basis.asked, "it is estimated to be the fastest")
+    return None
 
 
 def _own_route(task: Task, backend: Backend, device: Any, purpose: Purpose) -> Route:

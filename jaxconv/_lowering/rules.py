@@ -13,7 +13,7 @@ from jaxconv._compat import ShapedArray, mlir
 from jaxconv._core.operation import OPERATION, Operation
 from jaxconv._core.primitives import PRIMITIVES
 from jaxconv._core.task import Task
-from jaxconv._lowering import custom_call, execution, xla
+from jaxconv._lowering import coverage, custom_call, execution, xla
 from jaxconv._lowering.decision import Purpose
 from jaxconv._lowering.partitioning import partitioner
 from jaxconv._lowering.partitioning.operations import SharedOperation
@@ -38,12 +38,17 @@ def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, task: T
     return _inline(lambda *arrays: [function(*arrays)], ctx, operands)
 
 
-def _lower_operation(ctx: Any, *operands: Any, operation: Operation) -> Any:
+def _lower_operation(platform: str, ctx: Any, *operands: Any, operation: Operation) -> Any:
+    backend = coverage.with_kernel(platform, operation.target)
+    if backend is None:
+        return _inline(operation.reference, ctx, operands)
     if partitioner.serves(ctx):
         specs = tuple(ShapedArray(each.shape, each.dtype) for each in ctx.avals_in)
-        return partitioner.lower(ctx, operands, SharedOperation(operation, specs))
-    function = functools.partial(custom_call.operation, operation, _partitioned_devices(ctx))
-    return _inline(function, ctx, operands)
+        return partitioner.lower(ctx, operands, SharedOperation(backend, operation, specs))
+    devices = _partitioned_devices(ctx)
+    return _inline(
+        functools.partial(custom_call.operation, backend, operation, devices), ctx, operands
+    )
 
 
 def _inline(function: Callable[..., Any], ctx: Any, operands: Any) -> Any:
@@ -73,4 +78,6 @@ for _primitive in PRIMITIVES.values():
     for _platform in (*_PLATFORMS, None):
         _rule = functools.partial(_lower, _platform or "this platform")
         mlir.register_lowering(_primitive, _rule, platform=_platform)
-mlir.register_lowering(OPERATION, _lower_operation, platform="cpu")
+for _platform in _PLATFORMS:
+    _rule = functools.partial(_lower_operation, _platform)
+    mlir.register_lowering(OPERATION, _rule, platform=_platform)

@@ -8,7 +8,6 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.lax import conv_general_dilated  # a user may put ours in its place
 
@@ -23,17 +22,21 @@ rerouting = jax.make_user_context(None)
 
 
 def run(task: Task, *operands: Array) -> Array:
+    return by_replica(_sums, task, *operands)
+
+
+def by_replica(sums: Callable[..., Array], task: Task, *operands: Array) -> Array:
+    """A whole task, from `sums(task, a, b)` of one replica."""
     a, b, *addends = operands
-    dtype = a.dtype if task.epilogue == Epilogue(a.dtype) else accumulator(a.dtype)
-    single = task.with_leading_axes((), task.batch_axes)
-    sums: Callable[..., Array] = functools.partial(_sums, single, dtype)
+    sums = functools.partial(sums, task.with_leading_axes((), task.batch_axes))
     for _ in task.replicas:
         sums = jax.vmap(sums)
     return task.epilogue.apply(sums(a, b), addends)
 
 
-def _sums(task: Task, dtype: np.dtype, a: Array, b: Array) -> Array:
+def _sums(task: Task, a: Array, b: Array) -> Array:
     pass_, problem = task.pass_, task.problem
+    dtype = a.dtype if task.epilogue == Epilogue(a.dtype) else accumulator(a.dtype)
     if task.is_empty:
         return jnp.zeros(task.result.shape, dtype)
     if not jnp.issubdtype(dtype, jnp.inexact):  # cuDNN's int8 has rules of its own

@@ -26,6 +26,7 @@ def accelerate(fn: _Callable, *, algorithm: RerouteAlgorithm = "auto") -> _Calla
 
     Take gradients outside it, as in `grad(accelerate(f))`, so that whole blocks can be fused.
     With `algorithm="native"`, no convolution stays in XLA for being faster there.
+    `"fastest"` also allows an FFT for long filters, which rounds differently.
 
     Example:
         >>> accelerate(jnp.convolve)(jnp.ones(3), jnp.ones(2)).tolist()

@@ -52,7 +52,7 @@ def _linen_subclass(base: Any, wrap: Wrap) -> type:
     def apply(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         return wrap(_viewed_as(base, module).apply)(*args, **kwargs)
 
-    def __call__(module: Any, /, *args: Any, **kwargs: Any) -> Any:  # noqa: N807
+    def __call__(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         return wrap(base.__call__)(module, *args, **kwargs)
 
     return _derived(base, apply=sys.modules["flax.linen"].nowrap(apply), __call__=__call__)

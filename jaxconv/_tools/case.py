@@ -4,6 +4,7 @@
 
 x's shape comes first. k is the kernel, o the output channels (by default as many as x has), s the
 stride, d the dilation and g the groups. p is a name, or per axis an int or low:high (by default 0).
+The padding mode is a name, or one per axis with commas between them.
 """
 
 import dataclasses
@@ -70,8 +71,9 @@ def _parts(text: str) -> tuple[Shape, Shape, Shape, str | Pads, reference.Geomet
     shape, *words = text.split()
     x = tuple(map(int, shape.split("x")))
     rank = len(x) - 2
-    mode = next((word for word in words if word in reference.NUMPY_MODES), "zeros")
-    fields = {word[0]: word[1:] for word in words if word not in (mode, "flip")}
+    known_modes = {"zeros", *reference.NUMPY_MODES}
+    modes = next((word for word in words if set(word.split(",")) <= known_modes), "zeros")
+    fields = {word[0]: word[1:] for word in words if word not in (modes, "flip")}
     if rank < 0 or min(x) < 0:
         raise ValueError("x needs a batch and channels, and no negative extent")
     if unknown := fields.keys() - set("kosdgp"):
@@ -98,6 +100,7 @@ def _parts(text: str) -> tuple[Shape, Shape, Shape, str | Pads, reference.Geomet
     else:
         ends = [entry.split(":", 1) for entry in per_axis(name, ",")]
         pads = tuple((int(pair[0]), int(pair[-1])) for pair in ends)
+    mode = tuple(per_axis(modes, ",")) if "," in modes else modes
     geometry = reference.Geometry(stride, dilation, pads, groups, mode, "flip" in words)
     y = (x[0], *reference.output_sizes(x[1:-1], kernel, geometry), outputs)
     return x, (*kernel, x[-1] // groups, outputs), y, name if is_named else pads, geometry

@@ -14,6 +14,7 @@ from jaxconv._core.problem import Pass
 from jaxconv._core.task import Task
 from jaxconv._lowering import coverage
 from jaxconv._lowering.decision import Basis, Purpose
+from jaxconv._lowering.fft import gain
 from jaxconv._lowering.routing import route
 from jaxconv._runtime import backends, devices
 from jaxconv._tools.case import notation
@@ -87,7 +88,9 @@ def explain(
 def choice(task: Task, device: Any, device_count: int) -> Choice:
     decided = route(task, devices.platform(device), Purpose.inspect, device_count, device)
     if (backend := decided.backend) is None:
-        return Choice("xla", decided.reason, ("xla",))
+        return Choice(
+            decided.algorithm, decided.reason, (*dict.fromkeys([decided.algorithm, "xla"]),)
+        )
 
     eligible = coverage.eligible(task, backend, device)
     names = (*(each.full_name for each in eligible), "xla")
@@ -107,6 +110,8 @@ def choice(task: Task, device: Any, device_count: int) -> Choice:
     if second and chosen.algorithm == "winograd" and decided.basis is not Basis.asked:
         exact = "operands of integers" if task.pass_ is Pass.wgrad else "a masked or integer filter"
         reasons.append(f"{second.algorithm} takes over for {exact}")
+    if decided.basis is not Basis.asked:
+        reasons.append(gain.remark(task, backend, device))
     reason = "; ".join(filter(None, reasons))
     return Choice(
         chosen.algorithm, reason, names, chosen.plan, chosen.scratch_bytes, chosen.variant

@@ -13,7 +13,12 @@ import numpy as np
 
 Extents = tuple[int, ...]
 
-NUMPY_MODES: dict[str, Any] = {"circular": "wrap", "reflect": "reflect", "replicate": "edge"}
+NUMPY_MODES: dict[str, Any] = {
+    "circular": "wrap",
+    "reflect": "reflect",
+    "replicate": "edge",
+    "symmetric": "symmetric",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +27,7 @@ class Geometry:
     dilation: Extents
     pads: tuple[tuple[int, int], ...]
     groups: int = 1
-    padding_mode: str = "zeros"
+    padding_mode: str | tuple[str, ...] = "zeros"
     flip: bool = False
 
 
@@ -57,10 +62,9 @@ def _pairs(
     sizes: Extents, outputs: Extents, kernel: Extents, geometry: Geometry
 ) -> Iterator[tuple[Any, Any, Any]]:
     """Yields each tap of w, with the indices of the pixels of x and of y that it connects."""
-    sources = [
-        _sources(size, *pair, geometry.padding_mode)
-        for size, pair in zip(sizes, geometry.pads, strict=True)
-    ]
+    modes = np.broadcast_to(geometry.padding_mode, len(sizes))
+    axes = zip(sizes, geometry.pads, modes, strict=True)
+    sources = [_sources(size, *pair, mode) for size, pair, mode in axes]
     for tap in np.ndindex(*kernel):
         in_x, in_y = [], []
         for axis, source in enumerate(sources):
@@ -122,6 +126,40 @@ def wgrad(x: Any, dy: Any, w_shape: Extents, geometry: Geometry) -> np.ndarray:
     for tap, in_x, in_y in pairs:
         dw[tap] = (_rows(x[in_x]).swapaxes(1, 2) @ _rows(dy[in_y])).swapaxes(0, 1)
     return _merged(dw)
+
+
+def causal(
+    x: Any, w: Any, bias: Any, state: Any, ids: Any, dy: Any, dilation: int, activation: str | None
+) -> dict[str, np.ndarray]:
+    """`causal_conv`'s two results, and given dy the gradients of its four arrays, by name."""
+    stream = np.concatenate([state, x], 1).astype(np.float64)
+    history, steps, groups = state.shape[1], x.shape[1], x.shape[-1] // w.shape[1]
+    every_id = np.concatenate([ids[:, :1].repeat(history, 1), ids], 1)
+    places = np.arange(steps)[:, None] + dilation * np.arange(len(w))
+    counts = (every_id[:, places] == ids[..., None])[..., None]
+
+    # Each step is an image of its own, which holds what its taps meet.
+    met = np.where(counts, stream[:, places], 0).reshape(-1, len(w), x.shape[-1])
+    geometry = Geometry((1,), (1,), ((0, 0),), groups)
+    z = fprop(met, w, geometry).reshape(dy.shape) + np.asarray(bias, np.float64)
+    dz = (np.asarray(dy, np.float64) * _slope(activation, z)).reshape(len(met), 1, -1)
+    dmet = dgrad(dz, w, met.shape, geometry).reshape(*counts.shape[:-1], -1)
+    dstream = np.zeros_like(stream)
+    np.add.at(dstream, (slice(None), places), np.where(counts, dmet, 0))
+    return {
+        "y": activate(activation, z),
+        "state": np.where((every_id == ids[:, -1:])[..., None], stream, 0)[:, steps:],
+        "dx": dstream[:, history:],
+        "dw": wgrad(met, dz, w.shape, geometry),
+        "dbias": dz.sum((0, 1)),
+        "dstate": dstream[:, :history],
+    }
+
+
+def _slope(name: str | None, z: np.ndarray) -> np.ndarray:
+    """By differences, so it is wrong at a kink. The step is exact, and so is a slope of 0 or 1."""
+    step = 2.0**-16
+    return (activate(name, z + step) - activate(name, z - step)) / (2 * step)
 
 
 def activate(name: str | None, z: np.ndarray) -> np.ndarray:

@@ -11,11 +11,12 @@ from jax import lax
 
 from jaxconv import _compat
 from jaxconv._core.affine import Affine, AffineGradient, Moments
+from jaxconv._core.causal import Causal, CausalGradient
 from jaxconv._core.operation import OPERATION
 from jaxconv._core.primitives import PRIMITIVES
 from jaxconv._core.problem import Pass
 from jaxconv._core.task import Task
-from jaxconv._lowering import xla
+from jaxconv._lowering import coverage, xla
 from jaxconv._reroute import table
 from jaxconv._reroute.rewrite import STAND_INS
 from jaxconv._runtime import devices
@@ -129,9 +130,13 @@ def _operation(name: str, eqn: Any, device: Any) -> Row:
     elif isinstance(operation, Affine | AffineGradient):
         affine = operation.of if isinstance(operation, AffineGradient) else operation
         kind = " + ".join(filter(None, [kind, "residual" * affine.has_residual, affine.activation]))
-    if devices.platform(device) != "cpu":
-        return Row(name, kind, _shapes(eqn), "lax", "its kernel is for the CPU", 0)
-    return Row(name, kind, _shapes(eqn), operation.target, "it has one kernel", 0)
+    flops = 0
+    if isinstance(operation, Causal | CausalGradient):
+        x, weights, *_ = (each.aval for each in eqn.invars)
+        flops = 2 * x.size * (weights.shape[-2] - 1) * (1 if isinstance(operation, Causal) else 2)
+    if coverage.with_kernel(devices.platform(device), operation.target) is None:
+        return Row(name, kind, _shapes(eqn), "lax", "it has no kernel for this device", flops)
+    return Row(name, kind, _shapes(eqn), operation.target, "it has one kernel", flops)
 
 
 def _in_lax(name: str, eqn: Any) -> Row:

@@ -91,7 +91,11 @@ def test_a_gpus_algorithm_is_refused_when_it_is_compiled_for_the_cpu():
         (lambda: conv(X8, W8, np.ones(6) / 2), TypeError, ["bias", "int32", "float32"]),
         (lambda: conv(X8, W8, activation="gelu"), TypeError, ["'gelu'", "int8"]),
         (lambda: conv(X * 1j, W, activation="relu"), TypeError, ["'relu'", "complex64"]),
-        (lambda: conv(X * 1j, W, algorithm="direct"), ValueError, ["complex64", "can: xla"]),
+        (
+            lambda: conv(X.astype(np.int32), W.astype(np.int32), algorithm="direct"),
+            ValueError,
+            ["int32", "can: xla"],
+        ),
         (
             lambda: conv(Y, np.ones((1, 1, 6, 6)), algorithm="depthwise"),
             ValueError,

@@ -158,7 +158,7 @@ def test_int8_sums_wrap_as_in_lax(backend):
 
 
 @pytest.mark.uses_lax
-@pytest.mark.parametrize("dtype", [np.complex64, np.int32, np.uint8, jnp.float8_e4m3fn])
+@pytest.mark.parametrize("dtype", [np.int32, np.uint8, jnp.float8_e4m3fn])
 def test_other_types_go_to_lax(dtype):
     result_type = np.int32 if dtype == np.uint8 else dtype
     case = Case.parse("1x7x2 k2 o4 g2 s2 p1:-1")

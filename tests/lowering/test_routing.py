@@ -120,7 +120,7 @@ def test_bfloat16_goes_in_pairs_where_the_cpu_has_dot_products():
 def test_explain_gives_reasons(backend):
     assert explained(CASE.text, algorithm="direct").dgrad.reason == "it was asked for"
     assert explained(CASE.text, algorithm="xla").dgrad.algorithm == "xla"
-    assert "no kernels for complex64" in explained(CASE.text, np.complex64).fprop.reason
+    assert "no kernels for int32" in explained(CASE.text, np.int32).fprop.reason
     _, w, y = CASE.integers()
     assert jaxconv.explain(y, w, transposed=True, **CASE.options).dgrad.plan
 

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pytest
 import resnet
+import sequences
 import skimage
 from checks import EMULATOR, ROOT, calls_in, relative_error
 from flax import nnx
@@ -61,6 +62,14 @@ def test_the_resnet_matches_stock_flax():
     ours, stock = (resnet.ResNet18(layers, nnx.Rngs(0)) for layers in (jaxconv.nnx, nnx))
     forward = nnx.jit(lambda model: model(image))
     assert relative_error(forward(ours), forward(stock)) < resnet.TOLERANCE
+
+
+def test_a_model_of_packed_sequences_learns_to_count(capsys):
+    sequences.main()
+    assert capsys.readouterr().out.splitlines()[-2:] == [
+        "[1, 3] goes on with [5, 7, 9, 11, 13, 15]",
+        "[15, 14, 13] goes on with [12, 11, 10, 9, 8, 7]",
+    ]
 
 
 PAGES = [

@@ -90,7 +90,7 @@ def test_native_never_leaves_a_convolution_to_xla(algorithm):
 
 
 def test_bad_arguments_change_nothing():
-    with pytest.raises(ValueError, match="'auto', 'native'; got 'winograd'"):
+    with pytest.raises(ValueError, match="'native', 'fastest'; got 'winograd'"):
         jaxconv.enable(algorithm="winograd")
     assert "@jaxconv" not in lowered(same, X, W)
 

@@ -153,7 +153,7 @@ def test_what_lax_refuses_is_refused(changes, error):
 
 
 @pytest.mark.uses_lax
-@pytest.mark.parametrize("dtype", [np.float32, np.complex64])
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
 def test_it_may_take_the_place_of_laxs(monkeypatch, dtype):
     x, w = integers(0, (1, 3, 13), (4, 3, 3), dtype=dtype)
     expected = lax.conv_general_dilated(x, w, (1,), "SAME")

@@ -145,9 +145,9 @@ def test_native_takes_the_fastest_of_our_own(favour):
     jaxconv.autotune(conv, X, W)
     assert algorithms_in(native, X, W) == ["im2col"]
     with pytest.raises(
-        ValueError, match=r"'native' cannot run this fprop\. On cpu, .* no kernels for complex64"
+        ValueError, match=r"'native' cannot run this fprop\. On cpu, .* no kernels for int32"
     ):
-        native(X.astype(np.complex64), W)
+        native(X.astype(np.int32), W.astype(np.int32))
 
 
 @pytest.mark.usefixtures("x64", "no_trials")

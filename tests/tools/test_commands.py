@@ -22,7 +22,7 @@ from jaxconv._tools.check import calls, command, worker
 def test_check_passes_every_algorithm_of_the_cpu(options):
     run = python("-m", "jaxconv", "check", *options)
     assert run.returncode == 0, run.stdout + run.stderr
-    rows = {words[0]: words[1] for words in map(str.split, run.stdout.splitlines()[1:10])}
+    rows = {words[0]: words[1] for words in map(str.split, run.stdout.splitlines()[1:11])}
     assert rows == dict.fromkeys(worker.SUBJECTS, "ok") | dict.fromkeys(
         ["mma", "wgmma", "clock"], "absent"
     )
@@ -72,11 +72,11 @@ def test_check_launches_every_compiled_kernel():
     emulator, device = EMULATOR.module, jax.devices("cpu")[0]
     emulator.set_options(last_blocks=-1)
     emulator.take_counts()
-    for subject in worker.SUBJECTS[:-2]:
+    for subject in worker.KERNELS:
         for batch in calls.convolutions(subject, device):
             jax.block_until_ready(batch.results())
     emulator.set_options()
-    for subject in worker.SUBJECTS[-2:]:
+    for subject in worker.SUBJECTS[len(worker.KERNELS) :]:
         worker.check(subject, device)
 
     offsets = emulator.take_counts()["launched"]

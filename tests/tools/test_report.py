@@ -63,7 +63,9 @@ def test_gradients_scans_and_our_own_layers():
 
 
 def test_other_types_are_in_lax():
-    (row,) = jaxconv.report(jaxconv.conv, np.ones((9, 1), np.complex64), np.ones((3, 1, 1))).rows
-    assert (row.runs, "no kernels for complex64" in row.reason) == ("lax", True)
+    (row,) = jaxconv.report(
+        jaxconv.conv, np.ones((9, 1), np.int32), np.ones((3, 1, 1), np.int32)
+    ).rows
+    assert (row.runs, "no kernels for int32" in row.reason) == ("lax", True)
     with pytest.raises(TypeError, match="fn must be callable"):
         jaxconv.report(X)

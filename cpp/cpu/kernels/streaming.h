@@ -1,10 +1,12 @@
-// The leaves that stream through memory: normalisation, activations and pooling. Each instruction
-// set fills one table of them. As in kernels.h, only plain data crosses this header.
+// The leaves that stream through memory: normalisation, activations, pooling and causal filters.
+// Each instruction set fills one table of them. As in kernels.h, only plain data crosses this
+// header.
 #pragma once
 
 #include <cstdint>
 
 #include "core/affine.h"
+#include "core/causal.h"
 
 namespace jaxconv::cpu {
 
@@ -54,6 +56,18 @@ struct PoolRow {
   void* result;  // y, or dx, to which the gradient is added
 };
 
+// Some channels of one sample. With channels last it is one band, and else any number of them.
+struct CausalPart {
+  int64_t sample;
+  int64_t begin;
+  int64_t end;
+  int64_t first_channel;
+  int64_t channels;
+  const int32_t* ids;  // or null; readable from step -history to a vector past steps + history
+  float* ring;         // for the gradient with channels last: history + 1 rows of dz
+  int64_t ring_pitch;
+};
+
 struct StreamingKernels {
   void (*column_moments)(const RowMoments&);
   void (*row_moments)(const RowMoments&);
@@ -61,6 +75,7 @@ struct StreamingKernels {
   void (*affine_gradient)(const AffineRows&);
   void (*max_pool)(const PoolRow&);
   void (*max_pool_gradient)(const PoolRow&);
+  void (*causal[2])(const Causal&, const CausalPart&);  // by `channels_first`
 };
 
 struct StreamingSet {

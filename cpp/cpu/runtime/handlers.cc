@@ -7,6 +7,7 @@
 #include "cpu/algorithms/operations.h"
 #include "cpu/runtime/run.h"
 #include "ffi/decode.h"
+#include "ffi/decode_causal.h"
 #include "ffi/decode_logical.h"
 #include "ffi/decode_operations.h"
 
@@ -39,6 +40,11 @@ void normalize_back(const Pool& pool, const Frame& frame) {
 template <bool kIsGradient>
 void pool_maxima(const Pool& pool, const Frame& frame) {
   (kIsGradient ? max_pool_gradient : max_pool)(decode_max_pool(frame, kIsGradient), pool);
+}
+
+template <bool kIsGradient>
+void filter_stream(const Pool& pool, const Frame& frame) {
+  causal(decode_causal(frame, kIsGradient), pool);
 }
 
 // So that `explain` plans for the threads that a handler will have.
@@ -76,6 +82,8 @@ std::vector<Target> targets() {
                           {"affine_gradient", 1, handle<normalize_back>},
                           {"max_pool", 1, handle<pool_maxima<false>>},
                           {"max_pool_gradient", 1, handle<pool_maxima<true>>},
+                          {"causal", 1, handle<filter_stream<false>>},
+                          {"causal_gradient", 1, handle<filter_stream<true>>},
                           {"threads", 1, handle<count_threads>}};
   add_passes(all, []<Pass kPass, int kVersion>(std::string_view name) {
     return Target{name, kVersion, handle<convolve<kPass, kVersion>>};

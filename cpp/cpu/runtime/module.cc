@@ -1,3 +1,4 @@
+#include "core/causal.h"
 #include "cpu/runtime/handlers.h"
 #include "cpu/runtime/large_blocks.h"
 #include "cpu/runtime/run.h"
@@ -9,6 +10,9 @@ NB_MODULE(cpu, module) {
   using namespace jaxconv::cpu;
   define_common(module, targets());
 
+  module.attr("max_causal_taps") = kMaxCausalTaps;
+  module.attr("max_causal_history") = kMaxCausalHistory;
+  module.attr("causal_band") = kCausalBand;
   module.def("isas", [] {
     std::vector<std::string_view> names;
     for (const Isa& isa : built_isas()) {

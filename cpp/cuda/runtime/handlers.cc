@@ -1,8 +1,10 @@
 #include "cuda/runtime/handlers.h"
 
 #include "cuda/algorithms/algorithms.h"
+#include "cuda/algorithms/causal/causal.h"
 #include "cuda/runtime/run.h"
 #include "ffi/decode.h"
+#include "ffi/decode_causal.h"
 #include "ffi/decode_logical.h"
 
 #ifdef JAXCONV_EMULATED
@@ -25,6 +27,11 @@ void convolve(Stream stream, const Frame& frame) {
 }
 
 void combine(Stream stream, const Frame& frame) { logical(decode_logical(frame), stream); }
+
+template <bool kIsGradient>
+void filter_stream(Stream stream, const Frame& frame) {
+  causal(decode_causal(frame, kIsGradient), stream);
+}
 
 // The operands only place it in the program.
 void stamp(Stream stream, const Frame& frame) {
@@ -62,7 +69,9 @@ Target target(std::string_view operation, int version) {
 }  // namespace
 
 std::vector<Target> targets() {
-  std::vector<Target> all{target<combine>("logical", 1), target<stamp>("clock", 1)};
+  std::vector<Target> all{target<combine>("logical", 1), target<stamp>("clock", 1),
+                          target<filter_stream<false>>("causal", 1),
+                          target<filter_stream<true>>("causal_gradient", 1)};
   add_passes(all, []<Pass kPass, int kVersion>(std::string_view name) {
     return target<convolve<kPass, kVersion>>(name, kVersion);
   });

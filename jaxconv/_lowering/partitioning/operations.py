@@ -1,4 +1,4 @@
-"""One device's share of pooling or normalisation."""
+"""One device's share of an operation."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -16,10 +16,12 @@ from jaxconv._core.sharding import Axes
 from jaxconv._lowering import custom_call
 from jaxconv._lowering.partitioning.grid import Grid
 from jaxconv._lowering.partitioning.halo import Halo
+from jaxconv._runtime.backend import Backend
 
 
 @dataclasses.dataclass(frozen=True)
 class SharedOperation:
+    backend: Backend
     operation: Operation
     operands: tuple[Any, ...]  # abstract, and whole
 
@@ -43,7 +45,10 @@ class SharedOperation:
         arrays = [self._real(grid, index, each, names) for index, each in enumerate(operands)]
         if isinstance(operation, Moments) and names:
             return [self._moments(grid, operation, arrays[0], names)]
-        return list(map(grid.sum, custom_call.operation(operation, 1, *arrays), summed))
+        return list(map(grid.sum, self._call(operation, *arrays), summed))
+
+    def _call(self, operation: Operation, *operands: Array) -> list[Array]:
+        return custom_call.operation(self.backend, operation, 1, *operands)
 
     def _real(self, grid: Grid, index: int, array: Array, names: set[str]) -> Array:
         return grid.without_rubbish(array, self.layouts[index], self.operands[index].shape, names)
@@ -72,9 +77,9 @@ class SharedOperation:
         for halo in halos:
             x = halo.extend(x, first + halo.index, -np.inf)
         if not dy:
-            return custom_call.operation(local, 1, x)[0]
+            return self._call(local, x)[0]
         cotangent = self._real(grid, 1, dy[0], {each.factor for each in halos})
-        (dx,) = custom_call.operation(MaxPoolGradient(local), 1, x, cotangent)
+        (dx,) = self._call(MaxPoolGradient(local), x, cotangent)
         for halo in halos:
             dx = halo.fold(dx, first + halo.index)
         return dx

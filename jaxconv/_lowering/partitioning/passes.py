@@ -31,9 +31,8 @@ class SharedPass:
         groups, cuts = self.task.problem.groups, grid.cuts
         if {"input", "output"} & set(cuts) and grid.cut(["group"]).parts != groups:
             return False  # a part of each group is no slice of the channels
-        if self.route.basis is not Basis.asked:
+        if self.route.basis is not Basis.asked or self.route.backend is None:
             return True
-        assert self.route.backend
         listed = coverage.candidates(self._local(grid, self._halos(grid)), self.route.backend)
         return any(each.is_named(self.route.algorithm) and not each.refusal for each in listed)
 
@@ -60,9 +59,15 @@ class SharedPass:
         problem = self.task.problem
         windows = map(window, problem.kernel, problem.dilation)
         axes = zip(
-            problem.input, problem.output, windows, problem.stride, problem.pads, strict=True
+            problem.input,
+            problem.output,
+            windows,
+            problem.stride,
+            problem.pads,
+            problem.modes,
+            strict=True,
         )
-        halos = (Halo(grid, i, *axis, problem.padding_mode) for i, axis in enumerate(axes))
+        halos = (Halo(grid, i, *axis) for i, axis in enumerate(axes))
         return [each for each in halos if each.factor in grid.cuts]
 
     def _local(self, grid: Grid, halos: Sequence[Halo]) -> Task:

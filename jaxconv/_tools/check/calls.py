@@ -14,7 +14,9 @@ from jax import Array
 import jaxconv
 from jaxconv._api import call as api
 from jaxconv._api import geometry
+from jaxconv._api.arguments import LAYOUTS
 from jaxconv._api.arrays import Layout
+from jaxconv._core import operation
 from jaxconv._core.problem import Pass, accumulator
 from jaxconv._runtime import backends, clock
 from jaxconv._tools import reference
@@ -118,6 +120,36 @@ def _plain_and_fused(
             abs(_ALPHA) * slack * (is_winograd or is_smooth),
         ),
     ]
+
+
+def streams(device: Any, types: Sequence[str] = TYPES) -> Iterator[Batch]:
+    """`causal_conv` over two bands of steps, with a state and with segments."""
+    rng = np.random.default_rng(0)
+    shapes = {"x": (2, 261, 35), "w": (4, 1, 35), "state": (2, 6, 35), "dy": (2, 261, 35)}
+    values = {name: rng.choice([-2.0, -1, 1, 2], shape) for name, shape in shapes.items()}
+    values["bias"] = np.arange(35) % 7 - 3.5  # keeps z off ReLU's kink
+    ids = np.cumsum(rng.random((2, 261)) < 0.1, 1, np.int32)
+    expected = reference.causal(**values, ids=ids, dilation=2, activation="relu")
+
+    def results(layout: Any, arrays: dict[str, Array]) -> Array:
+        def function(x: Array, w: Array, bias: Array, state: Array) -> Array:
+            if is_first := layout == "channels_first":
+                x, w, state = x.mT, w.T, state.mT
+            y, _ = jaxconv.causal_conv(
+                x, w, bias, state=state, segment_ids=ids,
+                dilation=2, groups=35, activation="relu", layout=layout,
+            )  # fmt: skip
+            return y.mT if is_first else y
+
+        y, pullback = jax.vjp(function, *(arrays[name] for name in ("x", "w", "bias", "state")))
+        return jnp.concatenate([each.ravel() for each in (y, *pullback(arrays["dy"]))])
+
+    names = "y", "dx", "dw", "dbias", "dstate"
+    flat = np.concatenate([expected[name].ravel() for name in names])
+    calls = [Call(f"causal {each}", functools.partial(results, each), flat) for each in LAYOUTS]
+    for dtype in (jnp.dtype(name) for name in types if name in operation.TYPES):
+        arrays = {name: each.astype(dtype) for name, each in values.items()}
+        yield Batch(f"{dtype} {shapes['x']}", jax.device_put(arrays, device), calls)
 
 
 def masks(device: Any) -> Iterator[Batch]:

@@ -16,7 +16,7 @@ from jaxconv._lowering import coverage
 from jaxconv._runtime import backends, devices
 from jaxconv._tools.check import calls
 
-SUBJECTS = (*KERNELS, "masks", "clock")
+SUBJECTS = (*KERNELS, "causal", "masks", "clock")
 
 
 def check(
@@ -40,11 +40,8 @@ def check(
         checked = int(bool(waits))
         return report("absent" if waits is None else "ok" if waits else "WRONG")
 
-    for batch in (
-        calls.masks(device)
-        if subject == "masks"
-        else calls.convolutions(subject, device, types, problems)
-    ):
+    others = {"masks": calls.masks(device), "causal": calls.streams(device, types)}
+    for batch in others.get(subject) or calls.convolutions(subject, device, types, problems):
         report("running", batch.place)
         for call, result in zip(batch.calls, batch.results(), strict=True):
             if wrong := call.wrong_elements(np.asarray(result)):

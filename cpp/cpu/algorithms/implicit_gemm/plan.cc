@@ -51,9 +51,12 @@ class Blocker {
                        !tiling_.unfolds && can_read_in_place();
     tiling_.blocks_outermost = tiling_.lanes != Lanes::kGroups && problem_.w_size() > l2_ / 2;
 
+    // A long filter's window outgrows the cache by itself, and must then serve many positions.
+    const int64_t max_halo = std::max(l2_ / 4, halo_size({1, 1, 1, 1}) * 3 / 2);
     shrink_region_while([&] {
       const int64_t positions = volume(tiling_.region);
-      return positions > kMaxPositions || (!tiling_.in_place && halo_size() > l2_ / 4) ||
+      return positions > kMaxPositions ||
+             (!tiling_.in_place && halo_size(tiling_.region) > max_halo) ||
              (tiling_.slices() > 1 && tiling_.block_sums(positions) > l2_ / 4);
     });
 
@@ -78,7 +81,8 @@ class Blocker {
     shrink_region_while([&] {
       const int64_t positions = volume(tiling_.region);
       return positions > most ||
-             (positions > 48 && halo_size() + positions * tiling_.panels_pitch > l2_ / 2);
+             (positions > 48 &&
+              halo_size(tiling_.region) + positions * tiling_.panels_pitch > l2_ / 2);
     });
 
     // Few pieces cannot keep every thread busy, so their regions are shared out too.
@@ -158,12 +162,12 @@ class Blocker {
   }
 
   // Saturates, since the first regions tried are as large as the whole tensor times its taps.
-  int64_t halo_size() const {
+  int64_t halo_size(const Coordinates& region) const {
     auto size = static_cast<double>(tiling_.pixel_pitch);
     for (int i = 0; i < kAxes; ++i) {
-      size *= static_cast<double>(slots_for(correlation_.dims[i], tiling_.region[i]));
+      size *= static_cast<double>(slots_for(correlation_.dims[i], region[i]));
     }
-    if (tiling_.unfolds) size += real(volume(tiling_.region)) * real(tiling_.unfolded_pitch());
+    if (tiling_.unfolds) size += real(volume(region)) * real(tiling_.unfolded_pitch());
     return static_cast<int64_t>(std::min(size, 0x1p60));
   }
 

@@ -1,0 +1,197 @@
+"""`causal_conv`: a convolution along time, with a state and with segments."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxconv._api import arguments
+from jaxconv._api.arguments import Activation, Algorithm, LayoutName
+from jaxconv._api.arrays import Layout, Types, as_array, as_optional, check_shape, kind
+from jaxconv._api.conv import conv
+from jaxconv._api.signature import by_signature
+from jaxconv._compat import max_dim
+from jaxconv._core import causal, sharding
+from jaxconv._core.causal import Causal
+from jaxconv._core.problem import Algorithms, known
+
+_OWN_CHOICE = [Algorithms(*[name] * 3) for name in ("auto", "native", "fastest", "depthwise")]
+
+
+def causal_conv(
+    x: ArrayLike,
+    w: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    state: ArrayLike | None = None,
+    segment_ids: ArrayLike | None = None,
+    dilation: int = 1,
+    groups: int = 1,
+    activation: Activation | None = None,
+    layout: LayoutName = "channels_last",
+    precision: Any = None,
+    out_dtype: DTypeLike | None = None,
+    algorithm: Algorithm = "auto",
+    forward_mode: bool = False,
+) -> tuple[Array, Array]:
+    """Filters a stream, so that no output sees a later step or another segment.
+
+    Args:
+        x: `[*batch, T, C]`, or `[*batch, C, T]` with channels first.
+        w: `[taps, C / groups, K]`, or `[K, C / groups, taps]` with channels first. The last tap
+            meets the present step.
+        bias: `[K]`.
+        state: The `(taps - 1) * dilation` steps before x, laid out as x is. By default, zeros.
+            They belong to the segment of x's first step.
+        segment_ids: Integers `[*batch, T]`. A tap counts only if its input has the output's id.
+        dilation: The spacing of the taps.
+        groups: As in `conv`, like the remaining arguments.
+
+    Returns:
+        The result, and the state that continues the stream. That has x's type, and is zero outside
+        the last step's segment.
+
+    Example:
+        >>> y, state = causal_conv(jnp.ones((4, 1)), jnp.ones((3, 1, 1)), segment_ids=[0, 0, 0, 1])
+        >>> y.ravel().tolist(), state.ravel().tolist()
+        ([1.0, 2.0, 3.0, 1.0], [0.0, 1.0])
+    """
+    arrays = (
+        as_array("x", x),
+        as_array("w", w),
+        as_optional("bias", bias),
+        as_optional("state", state),
+        as_optional("segment_ids", segment_ids),
+    )
+    return _causal_conv(
+        *arrays, dilation=dilation, groups=groups, activation=activation, layout=layout,
+        precision=precision, out_dtype=out_dtype, algorithm=algorithm, forward_mode=forward_mode,
+    )  # fmt: skip
+
+
+@by_signature
+def _causal_conv(
+    x: Array,
+    w: Array,
+    bias: Array | None,
+    state: Array | None,
+    ids: Array | None,
+    *,
+    layout: str,
+    **options: Any,
+) -> tuple[Array, Array]:
+    if w.ndim != 3:
+        raise ValueError(f"w must have an axis of taps and two of channels, got shape {w.shape}")
+    # conv's checks of the arrays and the options, on the axes as the user has them.
+    checked: dict[str, Any] = options | {"padding": "CAUSAL", "layout": layout, "algorithm": "auto"}
+    result = jax.eval_shape(functools.partial(conv, **checked), x, w, bias)
+    axes = Layout.named(layout, w.shape)
+    w = w.transpose(axes.filter_order)
+    (dilation,) = arguments.per_axis("dilation", options.pop("dilation"), 1)
+
+    def turned(image: Array) -> Array:
+        return image.mT if axes.channels_first else image
+
+    *batch, steps, channels = turned(x).shape
+    history = (w.shape[0] - 1) * dilation
+    before = turned(jnp.zeros((*batch, history, channels), x.dtype))
+    if state is not None:
+        check_shape("state", state, before.shape, f"the {history} steps before x")
+        if kind(state.dtype) > kind(x.dtype):
+            raise TypeError(f"state must convert to x's type {x.dtype}, got {state.dtype}")
+        before = state.astype(x.dtype)
+    if ids is not None:
+        check_shape("segment_ids", ids, (*batch, steps), "one id for each step of x")
+        if not jnp.issubdtype(ids.dtype, jnp.integer):
+            raise TypeError(f"segment_ids must be integers, got {ids.dtype}")
+    if known([steps]) == [0]:
+        return jnp.zeros(result.shape, result.dtype), before
+
+    promoted = x.astype(Types.of(x, w, None).operand)
+    if (
+        options["groups"] == channels == w.shape[-1]
+        and arguments.algorithms(options["algorithm"]) in _OWN_CHOICE
+        and result.dtype == promoted.dtype
+        and causal.has_kernel(promoted, w.shape[0], dilation)
+    ):
+        operation = Causal(dilation, axes.channels_first, options["activation"], ids is not None)
+        y = _depthwise(operation, promoted, w, bias, before, ids, options["forward_mode"])
+    else:
+        given = None if state is None and ids is None else turned(before)
+        y = turned(_by_passes(turned(x), w, bias, given, ids, dilation, options))
+    return y, turned(_next_state(turned(x), turned(before), ids))
+
+
+def _depthwise(
+    operation: Causal,
+    x: Array,
+    w: Array,
+    bias: Array | None,
+    state: Array,
+    ids: Array | None,
+    forward_mode: bool,
+) -> Array:
+    last = jnp.zeros_like(w[0]) if bias is None else bias[None]
+    weights = jnp.concatenate([each.astype(np.float32) for each in (w[:, 0], last)])
+    operands = [x, jnp.broadcast_to(weights, x.shape[:-2] + weights.shape), state.astype(x.dtype)]
+    if ids is not None:
+        operands.append(_in_32_bits(ids))
+    operands = sharding.conform(operands, operation.layouts(*operands))
+    return operation(*operands)[0] if forward_mode else _with_vjp(operation, *operands)
+
+
+def _in_32_bits(ids: Array) -> Array:
+    """Wider ids might agree in their low bits, so their runs are numbered instead."""
+    if ids.dtype.itemsize <= 4:
+        return ids.astype(np.int32)
+    return jnp.cumsum(jnp.diff(ids, prepend=ids[..., :1]) != 0, -1, np.int32)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _with_vjp(operation: Causal, *operands: Array) -> Array:
+    return operation(*operands)[0]
+
+
+def _forward(operation: Causal, *operands: Array) -> tuple[Array, Sequence[Array]]:
+    return operation(*operands)[0], operands
+
+
+def _backward(operation: Causal, operands: Sequence[Array], dy: Array) -> tuple[Any, ...]:
+    return tuple(operation.gradient(operands, (), [dy]))
+
+
+_with_vjp.defvjp(_forward, _backward)
+
+
+def _by_passes(
+    x: Array,
+    w: Array,
+    bias: Array | None,
+    state: Array | None,
+    ids: Array | None,
+    dilation: int,
+    options: dict[str, Any],
+) -> Array:
+    if state is None:
+        return conv(x, w, bias, padding="CAUSAL", dilation=dilation, **options)
+    if ids is None:
+        stream = jnp.concatenate([state, x], -2)
+        return conv(stream, w, bias, padding="VALID", dilation=dilation, **options)
+    # Each step is an image of its own, which holds what its taps meet.
+    met = jnp.stack(causal.windows(x, state, ids, dilation), -2)
+    return conv(met, w, bias, padding="VALID", **options)[..., 0, :]
+
+
+def _next_state(x: Array, state: Array, ids: Array | None) -> Array:
+    steps, history = x.shape[-2], state.shape[-2]
+    recent = lax.slice_in_dim(x, max_dim(steps - history, 0), steps, axis=-2)
+    tail = lax.slice_in_dim(jnp.concatenate([state, recent], -2), recent.shape[-2], None, axis=-2)
+    if ids is None:
+        return tail
+    tail_ids = lax.slice_in_dim(causal.extended_ids(ids, history), steps, None, axis=-1)
+    return jnp.where((tail_ids == ids[..., -1:])[..., None], tail, 0)

@@ -1,0 +1,1 @@
+"""The three passes by FFT, for `algorithm="fft"` and `"fastest"`."""
