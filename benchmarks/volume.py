@@ -31,7 +31,9 @@ def measure(name: str, function: Callable[..., Array], devices: int) -> None:
     size = memory.argument_size_in_bytes + memory.temp_size_in_bytes + memory.output_size_in_bytes
     (seconds,) = median_seconds(functools.partial(step, filters, x), rounds=5)
     gathers = str(step.as_text()).count(" all-gather(")
-    print(f"{name}, {devices}: {1e3 * seconds:.0f} ms, {size / 2**20:.0f} MiB each, {gathers} gathers")
+    print(
+        f"{name}, {devices}: {1e3 * seconds:.0f} ms, {size / 2**20:.0f} MiB each, {gathers} gathers"
+    )
 
 
 if __name__ == "__main__":

@@ -13,11 +13,13 @@ from jaxconv._api.checkpoint import convs_saveable
 from jaxconv._api.conv import conv, conv_transpose
 from jaxconv._api.export import export_checks
 from jaxconv._api.passes import dgrad, fprop, wgrad
+from jaxconv._api.quantized import quantized_conv
 from jaxconv._reroute.accelerate import accelerate
 from jaxconv._reroute.drop_in import conv_general_dilated
 from jaxconv._reroute.switch import disable, enable
 from jaxconv._runtime.memory import keep_memory
 from jaxconv._tools.autotune import Tuned, autotune, retune
+from jaxconv._tools.bench.own_layers import benchmark
 from jaxconv._tools.explain import Explanation, explain
 from jaxconv._tools.report import Report, report
 
@@ -29,6 +31,7 @@ __all__ = [
     "Tuned",
     "accelerate",
     "autotune",
+    "benchmark",
     "boolean",
     "causal_conv",
     "conv",
@@ -42,6 +45,7 @@ __all__ = [
     "export_checks",
     "fprop",
     "keep_memory",
+    "quantized_conv",
     "report",
     "retune",
     "wgrad",

@@ -80,6 +80,25 @@ Problem checked_problem(const Request& request) {
   return problem;
 }
 
+Borders checked_borders(const Request& request, const Problem& problem) {
+  Borders borders{};
+  const size_t rank = request.borders.size();
+  require(rank == 0 || (rank == request.stride.size() && rank <= kTunedRank && !problem.empty()),
+          "borders must have one entry for each of at most 3 axes, of arrays that are not empty");
+  for (size_t i = kTunedRank - rank; i < kTunedRank; ++i) {
+    const int64_t number = request.borders[i + rank - kTunedRank];
+    require(number >= 0 && number <= static_cast<int64_t>(Border::kSymmetric),
+            "a border is unknown");
+    borders[i] = static_cast<Border>(number);
+    const Axis& axis = problem.axes[i];
+    const bool dy_wraps =
+        borders[i] == Border::kCircular && axis.input == axis.output * axis.stride;
+    require(problem.pass != Pass::kDgrad || borders[i] == Border::kZeros || dy_wraps,
+            "a border of dgrad must be circular, around whole strides");
+  }
+  return borders;
+}
+
 // Flax pads first and convolves with no padding, and PyTorch's users pad fully and cut the end off.
 // So where an axis is likely to be time, only SAME's padding shows that it is not causal.
 bool is_causal(const Request& request) {

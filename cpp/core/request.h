@@ -4,6 +4,7 @@
 #include <span>
 #include <stdexcept>
 
+#include "core/borders.h"
 #include "core/problem.h"
 
 namespace jaxconv {
@@ -20,6 +21,7 @@ struct Request {
   Extents dilation = {};
   Extents pad = {};
   Extents extension = {};  // low and high for each axis: what a padding mode has added to x already
+  Extents borders = {};    // a Border for each axis, or none for zeros
   int64_t groups = 1;
   bool flip = false;
   bool highest_precision = false;
@@ -27,6 +29,9 @@ struct Request {
 
 // Throws std::invalid_argument, naming the cause.
 Problem checked_problem(const Request& request);
+
+// Those of a checked request. Throws unless its pass is a plain gather across them.
+Borders checked_borders(const Request& request, const Problem& problem);
 
 // Whether the padding of a checked request suggests that one of its axes is time.
 bool is_causal(const Request& request);

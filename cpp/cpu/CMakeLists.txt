@@ -32,8 +32,9 @@ endfunction()
 add_isa(baseline 16 15) # without FMA, one register holds the product
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_isa(avx2 32 16 -mavx2 -mfma -mf16c)
-  # The bfloat16 instructions appear only in kernels that isa.cc offers where the CPU has them.
-  add_isa(avx512 64 32 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16 -mfma -mf16c)
+  # The dot products appear only in kernels that isa.cc offers where the CPU has them.
+  add_isa(avx512 64 32 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16 -mavx512vnni
+          -mfma -mf16c)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_isa(neon 16 32)
 endif()

@@ -32,6 +32,7 @@ class PythonRequest {
   }
 
   const Problem& problem() const { return problem_; }
+  Borders borders() const { return checked_borders(request_, problem_); }
   bool is_causal() const { return jaxconv::is_causal(request_); }
 
   template <class T>
@@ -90,6 +91,7 @@ inline void define_common(nb::module_& module, const std::vector<Target>& target
   }
   module.attr("addends") = addends;
   module.attr("passes") = to_tuple(kPassNames);
+  module.attr("borders") = to_tuple(kBorderNames);
   module.attr("types") = to_tuple(kTypeNames);
   module.attr("activations") = to_tuple(Names(kNonlinearityNames).subspan(1));
   module.attr("epilogue_activations") = to_tuple(kActivationNames.subspan(1));

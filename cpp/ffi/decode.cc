@@ -91,7 +91,7 @@ DecodedCall decode(Pass pass, int version, const Frame& frame) {
   const auto algorithm = frame.get<std::string_view>("algorithm");
   const bool insists = version >= 2 ? frame.get<bool>("insists") : algorithm != "auto";
   return {{problem, a.untyped_data(), b.untyped_data(), decode_epilogue(problem, version, frame)},
-          {algorithm, insists, is_causal(request)}};
+          {algorithm, insists, is_causal(request), checked_borders(request, problem)}};
 }
 
 }  // namespace jaxconv

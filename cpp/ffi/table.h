@@ -4,7 +4,7 @@
 // instead, and each older one decodes into the same Call.
 //
 //   v1  the bias follows the two operands if `has_bias`, and c if `beta` is not zero
-//   v2  `addends` names what follows; adds `extension` and `insists`
+//   v2  `addends` names what follows; adds `extension`, `borders` and `insists`
 #pragma once
 
 #include <string_view>
@@ -37,7 +37,10 @@ Request with_geometry(Request request, Attributes& attributes, int version) {
   request.stride = attributes.per_axis("stride");
   request.dilation = attributes.per_axis("dilation");
   request.pad = attributes.per_axis("pad");
-  if (version >= 2) request.extension = attributes.per_axis("extension");
+  if (version >= 2) {
+    request.extension = attributes.per_axis("extension");
+    request.borders = attributes.per_axis("borders");
+  }
   request.groups = attributes.template get<int64_t>("groups");
   request.flip = attributes.template get<bool>("flip");
   request.highest_precision = attributes.template get<bool>("highest_precision");

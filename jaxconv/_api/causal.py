@@ -109,6 +109,8 @@ def _causal_conv(
         check_shape("segment_ids", ids, (*batch, steps), "one id for each step of x")
         if not jnp.issubdtype(ids.dtype, jnp.integer):
             raise TypeError(f"segment_ids must be integers, got {ids.dtype}")
+    but_time = (*sharding.numbered("batch", tuple(batch)), (), *sharding.numbered("c", (channels,)))
+    x, before = map(turned, sharding.conform([turned(x), turned(before)], [but_time] * 2))
     if known([steps]) == [0]:
         return jnp.zeros(result.shape, result.dtype), before
 
@@ -138,7 +140,12 @@ def _depthwise(
 ) -> Array:
     last = jnp.zeros_like(w[0]) if bias is None else bias[None]
     weights = jnp.concatenate([each.astype(np.float32) for each in (w[:, 0], last)])
-    operands = [x, jnp.broadcast_to(weights, x.shape[:-2] + weights.shape), state.astype(x.dtype)]
+    # With a sharded batch, the cotangent of these copies is summed where it lies.
+    like = jax.typeof(x).sharding
+    spec = (*like.spec[:-2], None, like.spec[-2 if operation.channels_first else -1])
+    placed = like.update(spec=spec) if any(spec) else None
+    weights = jnp.broadcast_to(weights, x.shape[:-2] + weights.shape, out_sharding=placed)
+    operands = [x, weights, state.astype(x.dtype)]
     if ids is not None:
         operands.append(_in_32_bits(ids))
     operands = sharding.conform(operands, operation.layouts(*operands))

@@ -73,6 +73,11 @@ class Problem:
         return modes * self.rank if len(modes) == 1 else modes
 
     @property
+    def has_zeros(self) -> bool:
+        """Whether all of its padding is zeros."""
+        return self.padding_mode == "zeros"
+
+    @property
     def widths(self) -> Pads:
         """The padding that is not zeros."""
         return tuple(
@@ -92,7 +97,7 @@ class Problem:
 
     def with_zero_padding(self) -> "Problem":
         """What is left for the kernels once x has been extended in its padding mode."""
-        if self.padding_mode == "zeros":
+        if self.has_zeros:
             return self
         widths = self.widths
         return dataclasses.replace(

@@ -15,6 +15,7 @@ from jax import lax
 from jaxconv._core.epilogue import Epilogue
 from jaxconv._core.problem import Pass, Problem, Shape, accumulator, is_known, known, window
 from jaxconv._core.sharding import Axes, Factor, numbered
+from jaxconv._runtime import backends
 
 _TYPICAL_SIZE = 64  # of a symbolic spatial axis
 
@@ -162,12 +163,13 @@ class Task:
     @functools.cached_property
     def geometry(self) -> dict[str, Any]:
         """The attributes that `with_geometry` reads, in cpp/ffi/table.h."""
-        problem = self.problem.with_zero_padding()
+        problem, borders = self.problem, backends.CPU.module.borders
         return {
             "stride": problem.stride,
             "dilation": problem.dilation,
             "pad": tuple(low for low, _ in problem.pads),
             "extension": sum(problem.extension, ()),
+            "borders": () if problem.has_zeros else tuple(map(borders.index, problem.modes)),
             "groups": problem.groups,
             "flip": problem.flip,
             "highest_precision": problem.precision == lax.Precision.HIGHEST,
@@ -176,8 +178,12 @@ class Task:
     @functools.cached_property
     def request(self) -> dict[str, Any]:
         """For a planner: one replica, with one batch axis. A symbolic batch counts as 1."""
+        return self.with_zero_padding().request_with_borders
+
+    @functools.cached_property
+    def request_with_borders(self) -> dict[str, Any]:
         task = self.in_reals().with_leading_axes((), (math.prod(known(self.batch_axes)),))
-        task = task._of_typical_size() if task.is_symbolic else task.with_zero_padding()
+        task = task._of_typical_size() if task.is_symbolic else task
         return {"pass": self.pass_.name, "dtype": task.dtype.name} | task.shapes | task.geometry
 
     def _of_typical_size(self) -> "Task":

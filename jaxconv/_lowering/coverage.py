@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxconv._core.problem import Pass
 from jaxconv._core.task import Task
+from jaxconv._lowering import padding_modes
 from jaxconv._lowering.fft import plan as fft_plan
 from jaxconv._runtime import backends, devices
 from jaxconv._runtime.backend import Backend, Candidate
@@ -32,7 +33,13 @@ def _warn_once(reason: str) -> None:
 
 
 def candidates(task: Task, backend: Backend, device: Any = None) -> list[Candidate]:
-    return backend.candidates(task.request, backend.hardware(device))
+    """Those that cannot read a padding mode's borders are planned for an extended copy of x."""
+    hardware = backend.hardware(device)
+    listed = backend.candidates(task.request, hardware)
+    if backend.is_cuda or not padding_modes.is_gather(task):
+        return listed
+    reading = backend.candidates(task.request_with_borders, hardware)
+    return [plain if own.refusal else own for own, plain in zip(reading, listed, strict=True)]
 
 
 def eligible(task: Task, backend: Backend, device: Any = None) -> list[Candidate]:

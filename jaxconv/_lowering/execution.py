@@ -9,7 +9,7 @@ from jaxconv._core.epilogue import EPILOGUE_ACTIVATIONS
 from jaxconv._core.primitives import run_then_activate
 from jaxconv._core.problem import is_known
 from jaxconv._core.task import Task
-from jaxconv._lowering import complex_parts, custom_call, padding_modes, symbolic, xla
+from jaxconv._lowering import complex_parts, coverage, custom_call, padding_modes, symbolic, xla
 from jaxconv._lowering.decision import Route
 from jaxconv._lowering.fft import passes as fft
 
@@ -23,8 +23,15 @@ def function(task: Task, route: Route, devices: int = 1) -> Callable[..., Array]
     lows = [low for low, _ in task.problem.pads]
     if not is_known(task.problem.input if route.algorithm == "xla" else lows):
         run = functools.partial(symbolic.padded_first, run)
-    if task.problem.padding_mode != "zeros":
+    if not task.problem.has_zeros and not _reads_borders(task, route):
         run = functools.partial(padding_modes.run, run)
     if task.epilogue.activation in (None, *EPILOGUE_ACTIVATIONS):
         return functools.partial(run, task)
     return lambda *operands: run_then_activate(run, task, *operands)[0]
+
+
+def _reads_borders(task: Task, route: Route) -> bool:
+    if route.backend is None or route.algorithm == "xla":
+        return False
+    planned = coverage.planned(task, route.backend, name=route.algorithm)
+    return bool(planned.facts.get("reads_borders"))

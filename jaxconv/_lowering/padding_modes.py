@@ -1,4 +1,4 @@
-"""The kernels pad with zeros only. For another mode, x is extended first and dx is folded back."""
+"""Where a kernel cannot read the borders itself, x is extended first and dx is folded back."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,6 +15,18 @@ NUMPY_MODES: dict[str, Any] = {
     "replicate": "edge",
     "symmetric": "symmetric",
 }
+
+
+def is_gather(task: Task) -> bool:
+    """Whether it has borders, and each result is a sum over one window of an operand with them."""
+    problem = task.problem
+    if problem.has_zeros or task.is_empty or not 1 <= problem.rank <= 3:
+        return False
+    axes = zip(problem.modes, problem.input, problem.output, problem.stride, strict=True)
+    return task.pass_ is not Pass.dgrad or all(
+        mode == "zeros" or (mode == "circular" and size == count * step)
+        for mode, size, count, step in axes
+    )
 
 
 def run(run_with_zeros: Callable[..., Array], task: Task, *operands: Array) -> Array:

@@ -155,7 +155,7 @@ def test_each_direction_is_one_call(backend):
 
 
 def test_transformations():
-    x, w = integers(0, (2, 7, 3), (2, 3, 1, 3))
+    x, w = map(jax.numpy.asarray, integers(0, (2, 7, 3), (2, 3, 1, 3)))
 
     def ours(x, w, **options):
         return causal_conv(x, w, groups=3, **options)[0]

@@ -47,7 +47,7 @@ def assert_refused(call, error, words):
         ({"precision": "best"}, ValueError, ["precision", "'highest'", "'best'"]),
         ({"out_dtype": "real"}, TypeError, ["out_dtype", "'real'"]),
         ({"out_dtype": np.int32}, TypeError, ["out_dtype", "float32", "int32"]),
-        ({"algorithm": "fft"}, ValueError, ["algorithm", "'implicit_gemm'", "'fft'"]),
+        ({"algorithm": "dft"}, ValueError, ["algorithm", "'implicit_gemm'", "'dft'"]),
         ({"algorithm": "mma/1x1"}, ValueError, ["'mma/1x1'", "no such kernel"]),
         (
             {"algorithm": "wgmma", "precision": "highest"},

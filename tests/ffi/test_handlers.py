@@ -25,7 +25,12 @@ ATTRIBUTES = {
 }
 BY_VERSION = {
     1: {"has_bias": False},
-    2: {"addends": "", "extension": np.array([], int), "insists": False},
+    2: {
+        "addends": "",
+        "extension": np.array([], int),
+        "borders": np.array([], int),
+        "insists": False,
+    },
 }
 
 
@@ -96,6 +101,8 @@ def test_fprop_fits_any_workspace(target, algorithm):
         ({"operands": (X, W, Y, Y), "addends": "c residual"}, "residual must not come with"),
         ({"addends": "bias"}, "operand is missing"),
         ({"extension": np.array([1])}, "two widths per spatial axis"),
+        ({"borders": np.array([1, 1])}, "borders must have one entry"),
+        ({"borders": np.array([9])}, "border is unknown"),
     ],
 )
 def test_invalid_calls_are_errors(backend, changes, message):

@@ -1,4 +1,4 @@
-"""What is lowered around the real, zero-padding kernels: complex numbers and padding modes."""
+"""Complex numbers and padding modes."""
 
 import jax
 import numpy as np
@@ -73,3 +73,10 @@ def test_modes_are_checked():
         jaxconv.conv(x, w, padding_mode=["reflect"])
     with pytest.raises(ValueError, match=r"padding_mode must be one of .* got 'wrap'"):
         jaxconv.conv(x, w, padding_mode=["reflect", "wrap"])
+
+
+def test_the_cpu_kernels_read_borders_with_no_copy():
+    for text, copies in (("k3 p1 circular", 0), ("k3 g32 p1 circular", 0), ("k3 p1 reflect", 1)):
+        case = Case.parse(f"4x32x32x32 {text}")
+        program = lowered(lambda *arrays, c=case: three_passes(c, *arrays), *case.floats())
+        assert program.count("-> tensor<4x34x34x32xf32>") == copies  # dx, before it is folded

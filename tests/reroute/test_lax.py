@@ -187,7 +187,7 @@ def test_a_filters_gradient_is_a_wgrad_and_gathers_no_batch(size, options):
     program = jax.jit(jaxconv.accelerate(gradient)).lower(*arguments)
     compiled = program.compile()
     assert_trees_exact(compiled(*arguments), jax.jit(gradient)(w, x))
-    assert calls_in(program.as_text())["wgrad"] == 1
+    assert program.as_text().count("@jaxconv_wgrad") == 1
     assert "all-gather" not in compiled.as_text()
 
 

@@ -16,6 +16,10 @@ GEOMETRY = [
     "1x3x3x4 k2 p6",
     "2x1x2x3 k3 p2 reflect",
     "2x6x7x4 k3 g4 s2 p3:-1,-2:4 replicate",
+    "2x8x12x16 k3 g16 s2 p1 circular",
+    "1x5x19x2 k3 d1x12 p1,12 circular",
+    "1x3x7x6x16 k3 o18 p1,4,2 symmetric,zeros,reflect",
+    "1x2x3x32 k3x9 g16 d1x2 p1,30 reflect,circular",
     # Strides and dilation
     "2x13x14x9 k2 o10 s3 p1",
     "2x17x9x16 k3 o8 s3x2 d2x3 p2",
@@ -78,6 +82,10 @@ BLOCKED = [
     "3x70x150x1 k5 p2",
     "2x41x101x3 k4 o2 s2x3 p1",
     "2x70x66x3 k7 o300 s2 p3",
+    "2x31x30x32 k3 p1 circular",
+    "1x6x5x300 k4x3 o330 s2 p1",
+    "2x3x4x140 k5 o280 g2 d2 p4",
+    "1x7x7x70 k7 o100",
 ]
 
 # Large enough for several of CUDA's tiles, steps and splits, with every width of access and every

@@ -3,10 +3,14 @@
 import dataclasses
 import json
 
+import numpy as np
 import pytest
 from checks import python
+from flax import nnx
 
-from jaxconv._tools.bench import contenders, layers, measure, timers
+import jaxconv
+from jaxconv._tools.bench import contenders, layers, measure, random_layers, timers
+from jaxconv._tools.case import Case
 
 HEADER = layers.DEFAULT_FILE.read_text().splitlines()[0]
 ROWS = [
@@ -57,11 +61,76 @@ def test_the_shipped_layers_have_the_right_sizes():
         ([HEADER, ROWS[0], ROWS[1].replace("11", "many")], "line 3: .*'many'"),
         ([HEADER, "a,b,1,1,9,4,6,3,1,1,1,4,0"], "line 2: groups must divide"),
         ([HEADER, "a,b,1,1,2,4,6,3,1,0,1,1,0"], "line 2: .*empty"),
+        ([HEADER, "", 'a,b,1,1,9,"1,000",6,3,1,0,1,1,0'], "line 3: in_channels .*'1,000'"),
+        ([HEADER, "a,b,1,1,9,1.000,6,3,1,0,1,1,0"], "line 2: in_channels .*'1.000'"),
+        ([HEADER, "a,b,1,1,9,1,024,6,3,1,0,1,1,0"], "line 2: it has more numbers"),
+        ([HEADER, "a,b,1,1,9,4,6,3,1,0,1,1"], "line 2: it has 12 cells"),
+        ([HEADER, "a,b,1,1,9,4,6,,1,0,1,1,0"], "line 2: kernel is empty"),
+        ([HEADER, "a,b,1,1,9x9,4,6,3,1,0,1,1,0"], "line 2: size and kernel must have the same"),
+        ([HEADER.replace("stride", "strides"), ROWS[0]], "line 1: .*'strides'.* if it is 'stride'"),
+        ([HEADER + ",Size", ROWS[0] + ",3"], "two columns named 'size'"),
+        (ROWS, "has no header"),
+        ([], "has no header"),
     ],
 )
 def test_a_bad_file_is_refused(tmp_path, lines, message):
     with pytest.raises(ValueError, match=message):
         layers.read(write(tmp_path / "layers.csv", *lines), gpu=False)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+        lambda text: "sep=;\n" + text.replace(",", ";").replace(";2;", ";2,0;"),
+        lambda text: text.replace(",", "\t"),
+        lambda text: text.replace(",", " , ").replace("x", " X "),
+        lambda text: text.replace(HEADER, HEADER.title().replace("_", " ")),
+        lambda text: "Layers, by size\n,,\n" + text.replace("\n", "\n\n") + "# the end\n",
+        lambda text: text.replace(",4,", ",4.0,").replace(",0\n", ",FALSE\n"),
+        lambda text: text.replace("\n", ",,\n"),
+        lambda text: text.replace(",1,1,", ",1,,").replace("\nline", f"\n{HEADER}\nline"),
+    ],
+)
+def test_a_file_as_people_save_it_reads_as_the_clean_one(tmp_path, change):
+    clean, changed = write(tmp_path / "clean.csv", HEADER, *ROWS), tmp_path / "changed.csv"
+    changed.write_bytes(change(clean.read_text()).encode())
+    assert layers.read(changed, gpu=False) == layers.read(clean, gpu=False)
+
+
+def test_most_columns_are_optional(tmp_path):
+    path = write(tmp_path / "short.csv", "kernel,size,in_channels,out_channels,notes", "3,9,4,6,hi")
+    (layer,) = layers.read(path, gpu=True)
+    assert (layer.name, layer.transposed) == ("1x9x4 k3 o6 s1 d1 p0 g1", False)
+
+
+def test_a_model_needs_no_file(capsys):
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(
+        *(nnx.Conv(c, 4, (3,), s, rngs=rngs) for c, s in ((2, 2), (4, 1), (4, 1)))
+    )
+    results = jaxconv.benchmark(model, np.ones((2, 16, 2), np.float32))
+    problems = [each["problem"] for each in results["layers"]]
+    assert problems == ["2x16x2 k3 o4 s2 p0:1", "2x8x4 k3 p1"]
+    assert problems[1] in capsys.readouterr().out
+    with pytest.raises(ValueError, match="no convolution"):
+        jaxconv.benchmark(abs, np.ones(3))
+
+
+def test_random_layers_are_of_every_kind_and_the_worst_are_listed():
+    drawn = list(random_layers.drawn(200, seed=1))
+    kinds = {(each.case.rank, each.channels_first) for each, _ in drawn}
+    assert (len(kinds), len({dtype for _, dtype in drawn})) == (6, 5)
+    run = python("-m", "jaxconv", "bench", "--random", 1, "--rounds", 1)
+    assert run.returncode == 0, run.stderr
+    assert next(random_layers.drawn(1, seed=0))[0].name in run.stdout
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_lax_agrees_with_channels_first(dtype):
+    layer = layers.Layer("", "", Case.parse("2x9x8x4 k3x2 o6 s2 g2"), channels_first=True)
+    result = measure.measure(layer, dtype, ["jax"], "auto", rounds=1, timer=timers.Timer())
+    assert len(result.seconds["jax"]) == (1 if dtype == "int8" else 3)
 
 
 def test_a_problem_may_stand_for_a_layer():

@@ -1,4 +1,4 @@
-// The source pixels that a region reads, copied with their zero padding in the accumulator's type.
+// The source pixels that a region reads, copied with their padding in the accumulator's type.
 //
 // Every position then finds its taps at the same offsets, so the register tile knows no borders.
 #pragma once
@@ -115,8 +115,20 @@ class Halo {
       const int64_t begin = slots_before(0);
       const int64_t end = slots_before(dim.source());
       const int64_t slots = offset + run * region_[kAxis] * pitch;
-      padding(slots, begin * pitch);
-      padding(slots + end * pitch, (count - end) * pitch);
+      for (const Range outside : {Range{0, begin}, Range{end, count}}) {
+        if (dim.border == Border::kZeros) {
+          padding(slots + outside.begin * pitch, outside.size() * pitch);
+          continue;
+        }
+        for (int64_t i = outside.begin; i < outside.end; ++i) {
+          const int64_t pixel = outer * dim.source() + dim.pixel_at(start + i * step);
+          if constexpr (kAxis + 1 < kAxes) {
+            walk<kAxis + 1>(region, pixel, slots + i * pitch, pixels, padding);
+          } else {
+            pixels(slots + i * pitch, pixel, 1, 1);
+          }
+        }
+      }
       if (begin == end) continue;
 
       const int64_t pixel = outer * dim.source() + (start + begin * step);

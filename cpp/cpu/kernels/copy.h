@@ -132,12 +132,18 @@ void copy(const Copy<Acc>& job) {
     if (job.type == DType::kBFloat16) return copy_from<BFloat16>(job);
     if (job.type == DType::kFloat16) return copy_from<Float16>(job);
   }
-  copy_from<std::conditional_t<std::is_integral_v<Acc>, int8_t, Acc>>(job);
+  if constexpr (std::is_integral_v<Acc>) {
+    if (job.type == DType::kInt8) return copy_from<int8_t>(job);
+  }
+  copy_from<Acc>(job);
 }
 
-inline void pair(const float* second, float* first, int64_t count) {
-  for (int64_t i = 0; i < count; i += kLanes<float>) {
-    write(first + i, read<Words>(first + i) >> 16U | read<Words>(second + i));
+template <class Acc>
+void push_terms(const Acc* terms, Acc* packed, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes<Acc>) {
+    const auto top = read<Words>(terms + i);
+    const auto others = read<Words>(packed + i);
+    write(packed + i, std::is_integral_v<Acc> ? others >> 8U | top << 24U : others >> 16U | top);
   }
 }
 

@@ -13,7 +13,8 @@ namespace jaxconv::cpu::JAXCONV_ISA {
 namespace {
 
 template <class Acc>
-constexpr bool kHasPairs = std::is_same_v<Acc, float> && kVectorBytes == 64;
+constexpr bool kPacksTerms =
+    std::is_integral_v<Acc> ? kVectorBytes >= 32 : std::is_same_v<Acc, float> && kVectorBytes == 64;
 
 // Enters every tile that fits the registers, so that a ragged edge wastes no work.
 template <class Acc, int kRows = 1, int kVectors = 1>
@@ -25,7 +26,7 @@ constexpr void enter_tiles(Kernels<Acc>& kernels) {
   };
   enter
       .template operator()<Lanes::kOutputs, Lanes::kGroups, Lanes::kReduction, Lanes::kPositions>();
-  if constexpr (kHasPairs<Acc>) enter.template operator()<Lanes::kPairs>();
+  if constexpr (kPacksTerms<Acc>) enter.template operator()<Lanes::kPacked>();
   kernels.product[kVectors][kRows] = product<Acc, kRows, kVectors>;
   if constexpr (kRows < max_rows(JAXCONV_REGISTERS, kVectors)) {
     enter_tiles<Acc, kRows + 1, kVectors>(kernels);
@@ -72,7 +73,7 @@ consteval Kernels<Acc> kernels_for() noexcept {
     enter_sliding<BFloat16, 1>(kernels);
     enter_sliding<Float16, 2>(kernels);
   }
-  if constexpr (kHasPairs<Acc>) kernels.pair = pair;
+  if constexpr (kPacksTerms<Acc>) kernels.push_terms = push_terms<Acc>;
   return kernels;
 }
 

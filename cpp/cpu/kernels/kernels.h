@@ -16,7 +16,7 @@ enum class Lanes : uint8_t {
   kGroups,     // result channels of many groups, each fed by its own value
   kReduction,  // terms of one sum, added across lanes at the end
   kPositions,  // neighbours along a row, all fed by one broadcast weight
-  kPairs,      // like kOutputs, but each element of a and b is two bfloat16 terms
+  kPacked,     // like kOutputs, but each element of a and b is two bfloat16 terms, or four int8
 };
 
 inline constexpr int kLaneKinds = 5;
@@ -34,8 +34,9 @@ static constexpr int max_rows(int registers, int vectors) {
 // sums[m][n] = sum over s < depth of A(a + rows[m] + steps[s], n) * b[s][n]
 //
 // b[s][n] is vector n at b + s * b_pitch, or for kPositions element n there, broadcast. A(p, n) is
-// *p broadcast for kOutputs and kPairs, vector n at p for kGroups, and else the vector at p.
-// sums[m][n] is a vector too, or for kReduction the sum of its lanes.
+// *p broadcast for kOutputs and kPacked, vector n at p for kGroups, and else the vector at p.
+// sums[m][n] is a vector too, or for kReduction the sum of its lanes. Packed int8 terms of a
+// count 128 more than they are, since the dot product takes one operand unsigned.
 template <class Acc>
 struct Tile {
   const Acc* a;
@@ -215,8 +216,9 @@ struct Kernels {
   void (*apply_epilogue)(const Store<Acc>&);
   void (*add)(const Acc* terms, Acc* sums, int64_t count);  // whole vectors
 
-  // Makes elements for Lanes::kPairs out of two arrays of widened bfloat16, in whole vectors.
-  void (*pair)(const Acc* second, Acc* first, int64_t count);
+  // Makes elements for Lanes::kPacked, in whole vectors: moves the terms of `packed` down by one,
+  // and puts the widened `terms` on top. A bfloat16 that was widened is on top already.
+  void (*push_terms)(const Acc* terms, Acc* packed, int64_t count);
 };
 
 struct KernelSet {

@@ -9,7 +9,10 @@ namespace jaxconv::cpu::JAXCONV_ISA {
 template <Lanes kKind, class Acc>
 JAXCONV_INLINE Vector<Acc> operand(const Acc* at, int n) {
   if constexpr (kKind == Lanes::kOutputs) return broadcast(*at);
-  if constexpr (kKind == Lanes::kPairs) return reinterpret<Floats>(broadcast(read<uint32_t>(at)));
+  if constexpr (kKind == Lanes::kPacked) {
+    constexpr uint32_t kSigns = std::is_integral_v<Acc> ? 0x80808080 : 0;
+    return reinterpret<Vector<Acc>>(broadcast(read<uint32_t>(at)) ^ kSigns);
+  }
   return load(kKind == Lanes::kGroups ? at + n * kLanes<Acc> : at);
 }
 
@@ -65,8 +68,8 @@ template <class Acc, Lanes kKind, int kRows, int kVectors>
       JAXCONV_UNROLL
       for (int n = 0; n < kVectors; ++n) {
         const Vector<Acc> value = operand<kKind>(rows[m] + *step, n);
-        if constexpr (kKind == Lanes::kPairs) {
-          sums[m][n] = add_pair_products(sums[m][n], value, weights[n]);
+        if constexpr (kKind == Lanes::kPacked) {
+          sums[m][n] = add_dot_products(sums[m][n], value, weights[n]);
         } else {
           sums[m][n] += value * weights[n];
         }

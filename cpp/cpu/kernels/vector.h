@@ -138,13 +138,33 @@ JAXCONV_INLINE void store(Float16* to, Floats value) {
 }
 
 // Each lane of a and b holds two bfloat16 values. Without the instruction, only tests come here.
-JAXCONV_INLINE Floats add_pair_products(Floats sums, Floats a, Floats b) {
+JAXCONV_INLINE Floats add_dot_products(Floats sums, Floats a, Floats b) {
 #if defined(__AVX512BF16__) && JAXCONV_VECTOR_BYTES == 64
   return _mm512_dpbf16_ps(sums, reinterpret<__m512bh>(a), reinterpret<__m512bh>(b));
 #else
   const auto high = [](Floats v) { return reinterpret<Floats>(reinterpret<Words>(v) & ~0xffffU); };
   const auto low = [](Floats v) { return decode_bfloat16<Floats>(reinterpret<Words>(v)); };
   return sums + high(a) * high(b) + low(a) * low(b);
+#endif
+}
+
+// Each lane holds four bytes: unsigned ones in a, and signed ones in b. Nothing saturates.
+JAXCONV_INLINE Vector<int32_t> add_dot_products(Vector<int32_t> sums, Vector<int32_t> a,
+                                                Vector<int32_t> b) {
+#if defined(__AVX512VNNI__) && JAXCONV_VECTOR_BYTES == 64
+  const auto raw = [](Vector<int32_t> v) { return reinterpret<__m512i>(v); };
+  return reinterpret<Vector<int32_t>>(_mm512_dpbusd_epi32(raw(sums), raw(a), raw(b)));
+#elif defined(__AVX2__) && JAXCONV_VECTOR_BYTES == 32
+  const auto dot = [](auto u, auto v) {
+    return reinterpret<Vector<int32_t>>(
+        _mm256_madd_epi16(reinterpret<__m256i>(u), reinterpret<__m256i>(v)));
+  };
+  const auto u = reinterpret<Vector<uint16_t>>(a);
+  const auto v = reinterpret<Vector<int16_t>>(b);
+  return sums + dot(u & 0xff, v << 8 >> 8) + dot(u >> 8, v >> 8);
+#else
+  for (int bit = 0; bit < 32; bit += 8) sums += (a >> bit & 0xff) * (b << (24 - bit) >> 24);
+  return sums;
 #endif
 }
 

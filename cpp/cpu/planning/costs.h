@@ -14,6 +14,7 @@ struct Hardware {
   int threads;
   int64_t l2_bytes;  // per core
   bool has_pairs;    // bfloat16 dot products
+  bool has_quads;    // int8 dot products
 
   int64_t lanes(DType type) const { return vector_bytes / bytes_of(accumulator_of(type)); }
   int64_t l2_elements(DType type) const { return l2_bytes / bytes_of(accumulator_of(type)); }

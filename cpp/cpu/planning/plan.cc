@@ -36,11 +36,17 @@ std::string_view im2col_refusal(const Problem& problem) {
 
 class Listing {
  public:
-  Listing(const Problem& problem, const Hardware& hardware)
-      : problem_(problem), hardware_(hardware) {
+  Listing(const Problem& problem, const Hardware& hardware, const Borders& borders)
+      : problem_(problem), hardware_(hardware), borders_(borders) {
     const double cycles = 3 * problem.multiplies() + 40 * real(problem.result_size());
     const int threads = hardware.worth_using(cycles).threads;
-    candidates_.push_back({"direct", "", cycles, {Direct{}, threads, 0, problem.result_size()}});
+    candidates_.push_back(
+        {"direct", only_zeros(), cycles, {Direct{}, threads, 0, problem.result_size()}});
+  }
+
+  // The refusal of an algorithm that cannot read other borders.
+  std::string_view only_zeros() const {
+    return borders_ == Borders{} ? "" : "it needs the borders to be copied first";
   }
 
   // Plans once to learn how many threads the work is worth, and again if that is not all of them.
@@ -56,10 +62,11 @@ class Listing {
       Method method = Method::cheapest(problem_, hardware_, options...);
       const Hardware used = hardware_.worth_using(method.cycles(problem_));
       if (used.threads < hardware_.threads) method = Method::cheapest(problem_, used, options...);
+      if constexpr (requires { method.correlation; }) method.correlation.set_borders(borders_);
       const int64_t scratch = method.scratch_elements(problem_, used.threads);
       candidate.cycles = method.cycles(problem_);
       candidate.plan = {method, used.threads, scratch * bytes_of(accumulator_of(problem_.type)),
-                        method.items(problem_.pass)};
+                        method.items(problem_.pass), borders_ != Borders{}};
     }
     candidates_.push_back(std::move(candidate));
   }
@@ -69,31 +76,38 @@ class Listing {
  private:
   const Problem& problem_;
   const Hardware& hardware_;
+  Borders borders_;
   std::vector<Candidate<Plan>> candidates_;
 };
 
 }  // namespace
 
 std::vector<Candidate<Plan>> candidates(const Problem& problem, const Hardware& hardware,
-                                        bool plain_sums) {
+                                        bool plain_sums, const Borders& borders) {
   using Form = Tiling::Form;
   const bool dgrad = problem.pass == Pass::kDgrad;
   const bool wgrad = problem.pass == Pass::kWgrad;
-  Listing listing(problem, hardware);
+  Listing listing(problem, hardware, borders);
 
   listing.offer<Tiling>("implicit_gemm", "channels", "", Form{Lanes::kOutputs, dgrad});
   if (hardware.has_pairs && problem.type == DType::kBFloat16) {
     const bool even = wgrad || (dgrad ? problem.group_outputs : problem.group_inputs) % 2 == 0;
     listing.offer<Tiling>("implicit_gemm", "pairs",
                           even ? "" : "it needs an even number of channels",
-                          Form{Lanes::kPairs, dgrad});
+                          Form{Lanes::kPacked, dgrad});
+  }
+  if (hardware.has_quads && problem.type == DType::kInt8 && !wgrad) {
+    const bool whole = (dgrad ? problem.group_outputs : problem.group_inputs) % 4 == 0;
+    listing.offer<Tiling>("implicit_gemm", "quads", whole ? "" : "it needs channels in fours",
+                          Form{Lanes::kPacked, dgrad});
   }
   if (!wgrad) {
     listing.offer<Tiling>("implicit_gemm", "reduction", "", Form{Lanes::kReduction, dgrad});
   } else if (problem.group_outputs < problem.group_inputs &&
              problem.group_outputs < 2 * hardware.lanes(problem.type) &&
              can_exchange_operands(problem)) {
-    listing.offer<Tiling>("implicit_gemm", "exchanged", "", Form{Lanes::kOutputs, true});
+    listing.offer<Tiling>("implicit_gemm", "exchanged", listing.only_zeros(),
+                          Form{Lanes::kOutputs, true});
   }
   listing.offer<Tiling>("depthwise", "groups", narrow_refusal(problem),
                         Form{Lanes::kGroups, dgrad});
@@ -101,7 +115,8 @@ std::vector<Candidate<Plan>> candidates(const Problem& problem, const Hardware& 
   listing.offer<AlongRows>(problem.group_inputs == 1 ? "depthwise" : "implicit_gemm", "rows",
                            AlongRows::refusal(problem, hardware));
   if (dgrad) {
-    listing.offer<Col2im>("im2col", "", im2col_refusal(problem));
+    const std::string_view refusal = im2col_refusal(problem);
+    listing.offer<Col2im>("im2col", "", refusal.empty() ? listing.only_zeros() : refusal);
   } else {
     listing.offer<Tiling>("im2col", "", im2col_refusal(problem),
                           Form{Lanes::kOutputs, false, true});
@@ -120,7 +135,8 @@ std::string describe(const Plan& plan) {
 }
 
 Facts facts(const Plan& plan) {
-  Facts all{{"threads", plan.threads}, {"items", plan.items}};
+  Facts all{
+      {"threads", plan.threads}, {"items", plan.items}, {"reads_borders", plan.reads_borders}};
   if (const auto* winograd = std::get_if<Winograd>(&plan.method)) {
     all.insert(all.end(), {{"shares_tiles", winograd->shares_tiles},
                            {"tile_height", winograd->tile[kAxes - 2]},

@@ -25,13 +25,14 @@ struct Direct {
 struct Plan {
   std::variant<Direct, Tiling, Winograd, Sliding, AlongRows, Col2im> method;
   int threads = 1;
-  int64_t scratch_bytes = 0;  // over all threads
-  int64_t items = 1;          // that the threads share out
+  int64_t scratch_bytes = 0;   // over all threads
+  int64_t items = 1;           // that the threads share out
+  bool reads_borders = false;  // other than zeros
 };
 
 // For one replica. With `plain_sums`, "auto" leaves out what transforms the operands.
 std::vector<Candidate<Plan>> candidates(const Problem& problem, const Hardware& hardware,
-                                        bool plain_sums);
+                                        bool plain_sums, const Borders& borders = {});
 
 std::string describe(const Plan& plan);
 Facts facts(const Plan& plan);

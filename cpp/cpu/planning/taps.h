@@ -36,6 +36,16 @@ inline std::vector<Tap> taps_by_phase(const Dims& dims) {
   return taps;
 }
 
+inline std::vector<Tap> live_taps_by_phase(const Dims& dims) {
+  std::vector<Tap> taps = taps_by_phase(dims);
+  for (int i = 0; i < kAxes; ++i) {
+    const Range live = dims[i].live_taps();
+    std::erase_if(taps,
+                  [&](const Tap& tap) { return tap.at[i] < live.begin || tap.at[i] >= live.end; });
+  }
+  return taps;
+}
+
 inline Range taps_of(const std::vector<Tap>& taps, int64_t phase) {
   const auto found = std::ranges::equal_range(taps, phase, {}, &Tap::phase);
   return {found.begin() - taps.begin(), found.end() - taps.begin()};

@@ -38,15 +38,15 @@ std::span<const Isa> built_isas() {
   static const Isa isas[] = {
 #ifdef __x86_64__
       {"avx512", &avx512::kKernels, &avx512::kStreaming, has_avx512(),
-       __builtin_cpu_supports("avx512bf16") != 0},
-      {"avx2", &avx2::kKernels, &avx2::kStreaming, has_avx2()},
+       __builtin_cpu_supports("avx512bf16") != 0, __builtin_cpu_supports("avx512vnni") != 0},
+      {"avx2", &avx2::kKernels, &avx2::kStreaming, has_avx2(), false, true},
 #elif defined(__aarch64__)
       {"neon", &neon::kKernels, &neon::kStreaming, true},
 #endif
       {"baseline", &baseline::kKernels, &baseline::kStreaming, true},
 #ifdef JAXCONV_EMULATOR
       // AVX-512's vectors and tiles in baseline instructions, to test them on any CPU.
-      {"wide", &wide::kKernels, &wide::kStreaming, true, true},
+      {"wide", &wide::kKernels, &wide::kStreaming, true, true, true},
 #endif
   };
   return isas;

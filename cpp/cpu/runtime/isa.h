@@ -15,6 +15,7 @@ struct Isa {
   const StreamingSet* streaming;
   bool runs_here;
   bool has_pairs = false;  // bfloat16 dot products
+  bool has_quads = false;  // int8 dot products
 };
 
 // The fastest first.

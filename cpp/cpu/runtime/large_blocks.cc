@@ -10,9 +10,11 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cerrno>
 #include <chrono>
+#include <fstream>
 #include <span>
 #include <thread>
 
@@ -39,6 +41,28 @@ uintptr_t best_fit(size_t alignment, size_t bytes) {
   return reinterpret_cast<uintptr_t>(block);
 }
 
+bool is_resident(uintptr_t address) {
+  unsigned char state = 0;
+  return mincore(at<void>(page_of(address)), 1, &state) == 0 && (state & 1) != 0;
+}
+
+size_t resident_bytes() {
+  size_t total = 0;
+  size_t pages = 0;
+  std::ifstream("/proc/self/statm") >> total >> pages;
+  return pages * getpagesize();
+}
+
+// Gives the pages of free blocks back before a block takes new ones. Growing steps leave holes in
+// the heap, which smaller ones fill again: one such block may stay, so that two programs can take
+// turns.
+void make_room(size_t bytes, bool heap_grows) {
+  static std::atomic<size_t> limit = 0;
+  if (!heap_grows && resident_bytes() + bytes <= limit) return;
+  malloc_trim(0);
+  limit = std::max(limit.load(), resident_bytes() + 2 * bytes);
+}
+
 int allocate_aligned(void** result, size_t alignment, size_t bytes) {
   if (bytes < kLargeBytes || alignment == 0) return posix_memalign(result, alignment, bytes);
   static std::atomic<uintptr_t> highest_end = 0;
@@ -52,14 +76,15 @@ int allocate_aligned(void** result, size_t alignment, size_t bytes) {
     std::this_thread::sleep_for(std::chrono::milliseconds(4));
     block = best_fit(alignment, bytes);
   }
+  if (block == 0) return ENOMEM;
+  if (bytes >= kWorthWaitingBytes && !is_resident(block + bytes / 2)) make_room(bytes, is_new());
   if (is_new()) {
     highest_end = block + bytes;
     madvise(at<void>(page_of(block)), bytes, MADV_HUGEPAGE);
-    // No free block would do, so their pages need not add to the peak.
-    if (bytes >= kWorthWaitingBytes) malloc_trim(0);
   }
+  *at<char>(block + bytes / 2) = 0;  // the page that is looked at, even if XLA never uses it
   *result = at<void>(block);
-  return block == 0 ? ENOMEM : 0;
+  return 0;
 }
 
 // The entries of a library's dynamic section that say where it keeps the addresses of its imports.

@@ -38,7 +38,8 @@ NB_MODULE(cpu, module) {
         require(name.empty() || isa != built_isas().end(), "the build has no such instruction set");
         const PythonRequest request(entries);
         const Hardware hardware = this_hardware(name.empty() ? current_isa() : *isa, threads);
-        return to_python(candidates(request.problem(), hardware, request.is_causal()));
+        return to_python(
+            candidates(request.problem(), hardware, request.is_causal(), request.borders()));
       },
       nb::arg("request"), nb::arg("threads"), nb::arg("isa") = "");
 }

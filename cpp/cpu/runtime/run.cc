@@ -75,10 +75,11 @@ void run_replica(const Call& call, const Plan& plan, const Isa& isa, const Pool&
 
 // Planning takes longer than a tiny call, so each thread remembers the plans that it used last.
 Plan plan_for(const Problem& problem, const Isa& isa, int threads, std::string_view algorithm,
-              bool plain_sums) {
-  thread_local Recent<std::tuple<Problem, const Isa*, int, std::string, bool>, Plan> plans;
-  return plans.get({problem, &isa, threads, std::string(algorithm), plain_sums}, [&] {
-    return choose(candidates(problem, this_hardware(isa, threads), plain_sums), algorithm).plan;
+              bool plain_sums, const Borders& borders) {
+  thread_local Recent<std::tuple<Problem, const Isa*, int, std::string, bool, Borders>, Plan> plans;
+  return plans.get({problem, &isa, threads, std::string(algorithm), plain_sums, borders}, [&] {
+    const Hardware hardware = this_hardware(isa, threads);
+    return choose(candidates(problem, hardware, plain_sums, borders), algorithm).plan;
   });
 }
 
@@ -86,14 +87,16 @@ Plan plan_for(const Problem& problem, const Isa& isa, int threads, std::string_v
 
 Hardware this_hardware(const Isa& isa, int threads) {
   static const int64_t l2 = l2_bytes();
-  return {isa.kernels->vector_bytes, isa.kernels->registers, threads, l2, isa.has_pairs};
+  return {
+      isa.kernels->vector_bytes, isa.kernels->registers, threads, l2, isa.has_pairs, isa.has_quads};
 }
 
 void run(const Call& call, const Selection& selection, const Pool& pool) {
   const Isa& isa = current_isa();
   const int64_t replicas = call.problem.replicas;
   const auto selected = [&](int threads) {
-    return plan_for(call.problem, isa, threads, selection.algorithm, selection.is_causal);
+    return plan_for(call.problem, isa, threads, selection.algorithm, selection.is_causal,
+                    selection.borders);
   };
   Plan plan = selected(pool.threads);
   if (call.problem.result_size() == 0) return;
@@ -108,7 +111,8 @@ void run(const Call& call, const Selection& selection, const Pool& pool) {
     for (int64_t n = begin; n < end; ++n) {
       const Call replica = nth_replica(call, n);
       if (may_give_way && (selection.is_causal || needs_plain_sums(replica))) {
-        run_replica(replica, plan_for(call.problem, isa, threads, "auto", true), isa, pool);
+        const Plan plain = plan_for(call.problem, isa, threads, "auto", true, selection.borders);
+        run_replica(replica, plain, isa, pool);
       } else {
         run_replica(replica, plan, isa, pool);
       }

@@ -22,6 +22,7 @@ void convolve(Stream stream, const Frame& frame) {
   const ffi::AnyBuffer workspace = frame.result(1);
   require(workspace.element_type() == ffi::U8, "the workspace must be of type uint8");
   const auto [call, selection] = decode(kPass, kVersion, frame);
+  require(selection.borders == Borders{}, "the CUDA kernels pad only with zeros");
   run(call, selection.algorithm,
       {static_cast<uint8_t*>(workspace.untyped_data()), workspace.size_bytes()}, stream);
 }

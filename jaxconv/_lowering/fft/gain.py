@@ -40,6 +40,7 @@ def warn_if_large(task: Task, backend: Backend) -> None:
 def _warn_once() -> None:
     warnings.warn(
         f"a convolution has so long a filter that an FFT would be over {_WORTH_A_WARNING} times as "
-        "fast. algorithm='fastest' allows one, which rounds differently; jaxconv.report shows where",
+        "fast. algorithm='fastest' allows one, which rounds differently. "
+        "jaxconv.report shows where",
         stacklevel=2,
     )

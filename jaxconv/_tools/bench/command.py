@@ -13,7 +13,7 @@ import jax
 from jaxconv._api.arguments import ALGORITHMS, KERNELS
 from jaxconv._lowering.trials.trial import first_line
 from jaxconv._runtime import store
-from jaxconv._tools.bench import chart, layers, report
+from jaxconv._tools.bench import chart, cliffs, layers, report
 from jaxconv._tools.bench.contenders import tune
 from jaxconv._tools.bench.measure import measure
 from jaxconv._tools.bench.models import command as models
@@ -57,6 +57,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rounds", type=int, default=5, help="turns per contender (default: 5)")
     parser.add_argument("--profile", action="store_true", help="for models: where the time goes")
     parser.add_argument("--csv", type=Path, default=layers.DEFAULT_FILE, help="your own layers")
+    parser.add_argument(
+        "--random", type=int, metavar="N", help="list the worst of N random layers against lax"
+    )
+    parser.add_argument("--seed", type=int, default=0, help="for --random (default: 0)")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     parser.add_argument("--chart", type=Path, help="also draw them, to an .svg or .png file")
 
@@ -115,7 +119,24 @@ def run(arguments: argparse.Namespace) -> None:
     # The user's winners neither change the figures nor gain any.
     with tempfile.TemporaryDirectory() as folder:
         os.environ[store.PATH_VARIABLE] = str(Path(folder, "autotune.json"))
-        (_run_models if of_models else _run)(arguments)
+        if arguments.random is not None:
+            _run_random(arguments)
+        else:
+            (_run_models if of_models else _run)(arguments)
+
+
+def _run_random(arguments: argparse.Namespace) -> None:
+    if arguments.random < 1:
+        raise ValueError(f"--random must be at least 1, got {arguments.random}")
+    unused = _ONLY_FOR_LAYERS | {"names": [], "csv": layers.DEFAULT_FILE, "profile": False}
+    for option, default in unused.items():
+        if option != "algorithm" and getattr(arguments, option) != default:
+            raise ValueError(f"--random draws its own layers and types, and takes no {option}")
+    if arguments.peers not in (None, ["jax"]):
+        raise ValueError("--random compares only with lax")
+    cliffs.run(
+        arguments.random, arguments.seed, arguments.algorithm, arguments.rounds, arguments.json
+    )
 
 
 def _run_models(arguments: argparse.Namespace) -> None:

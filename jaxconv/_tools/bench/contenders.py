@@ -20,9 +20,14 @@ from jaxconv._tools.bench.timers import Timer
 class Runner:
     contender: str
     pass_: Pass
-    result: Callable[[], Any]  # runs once, and gives an array with its channels last
+    result: Callable[[], Any]  # runs once, and gives an array in the layer's layout
     seconds: Callable[[Timer, int], list[float]]  # runs this many times
     compile: Callable[[], Any] = lambda: None
+
+
+def passes(dtype: np.dtype) -> list[Pass]:
+    """Integers have no gradients."""
+    return [Pass.fprop] if dtype == np.int8 else list(Pass)
 
 
 def _jax_runner(contender: str, pass_: Pass, function: Any, arrays: dict[str, Array]) -> Runner:
@@ -58,11 +63,11 @@ def _own_runner(
 ) -> Runner:
     shape = {
         Pass.fprop: {},
-        Pass.dgrad: {"x_shape": layer.case.x},
-        Pass.wgrad: {"w_shape": layer.case.w},
+        Pass.dgrad: {"x_shape": layer.shape("x")},
+        Pass.wgrad: {"w_shape": layer.shape("w")},
     }
     function = functools.partial(
-        getattr(jaxconv, pass_.name), **shape[pass_], **layer.case.options, algorithm=algorithm
+        getattr(jaxconv, pass_.name), **shape[pass_], **layer.options, algorithm=algorithm
     )
     return _jax_runner(contender, pass_, function, arrays)
 
@@ -70,15 +75,17 @@ def _own_runner(
 def ours(
     layer: Layer, arrays: dict[str, Array], algorithm: str = "auto", contender: str = "jaxconv"
 ) -> list[Runner]:
-    return [_own_runner(contender, each, layer, arrays, algorithm) for each in Pass]
+    return [
+        _own_runner(contender, each, layer, arrays, algorithm) for each in passes(arrays["x"].dtype)
+    ]
 
 
 def candidates(layer: Layer, arrays: dict[str, Array], algorithms: Sequence[str]) -> list[Runner]:
     """Every kernel of these algorithms, and `"native"`."""
-    explanation = jaxconv.explain(arrays["x"], arrays["w"], **layer.case.options)
+    explanation = jaxconv.explain(arrays["x"], arrays["w"], **layer.options)
     kernels = [
         _own_runner(name, pass_, layer, arrays, name)
-        for pass_ in Pass
+        for pass_ in passes(arrays["x"].dtype)
         for name in dict.fromkeys(getattr(explanation, pass_.name).able)
         if name.partition("/")[0] in algorithms
     ]
@@ -90,10 +97,16 @@ def stock_jax(layer: Layer, arrays: dict[str, Array]) -> list[Runner]:
 
     A transposed layer is also run through `lax.conv_transpose`, which has no groups.
     """
-    geometry, spatial = layer.case.geometry, "DHW"[-layer.case.rank :]
+    geometry, spatial = layer.case.geometry, "UVWXYZ"[: layer.case.rank]
+    image, filter_ = (
+        (f"NC{spatial}", f"OI{spatial}")
+        if layer.channels_first
+        else (f"N{spatial}C", f"{spatial}IO")
+    )
     common: dict[str, Any] = {
         "rhs_dilation": geometry.dilation,
-        "dimension_numbers": (f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"),
+        "dimension_numbers": (image, filter_, image),
+        "preferred_element_type": np.int32 if arrays["x"].dtype == np.int8 else None,
     }
 
     def conv(x: Array, w: Array) -> Array:
@@ -127,7 +140,8 @@ def _derived_from(
         transposed = jax.linear_transpose(linear, jax.ShapeDtypeStruct(like.shape, like.dtype))
         return transposed(known[primal.result])[0]
 
-    return [_jax_runner("jax", each, functools.partial(function, each), arrays) for each in Pass]
+    wanted = passes(arrays["x"].dtype)
+    return [_jax_runner("jax", each, functools.partial(function, each), arrays) for each in wanted]
 
 
 def pytorch(layer: Layer, arrays: dict[str, Array]) -> list[Runner]:

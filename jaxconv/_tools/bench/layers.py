@@ -1,14 +1,30 @@
 """Layers of real networks, read from a CSV file."""
 
-import csv
 import dataclasses
 import math
+import re
 from pathlib import Path
+from typing import Any
 
-from jaxconv._core.problem import window
+from jaxconv._core.problem import Shape, window
+from jaxconv._tools.bench import table
 from jaxconv._tools.case import Case
 
 DEFAULT_FILE = Path(__file__).with_name("layers.csv")
+
+_REQUIRED = ("size", "in_channels", "out_channels", "kernel")
+_DEFAULTS = {
+    "name": "",
+    "family": "given",
+    "batch": "1",
+    "gpu_batch": "",
+    "stride": "1",
+    "padding": "0",
+    "dilation": "1",
+    "groups": "1",
+    "transposed": "0",
+}
+_TRUTHS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +35,7 @@ class Layer:
     family: str
     case: Case
     transposed: bool = False
+    channels_first: bool = False
 
     @classmethod
     def of_problem(cls, text: str) -> "Layer":
@@ -32,6 +49,21 @@ class Layer:
         return cls(text, "given", case)
 
     @property
+    def options(self) -> dict[str, Any]:
+        return (
+            self.case.options | {"layout": "channels_first"}
+            if self.channels_first
+            else self.case.options
+        )
+
+    def shape(self, name: str) -> Shape:
+        """Of x, w or y, in its layout."""
+        shape = getattr(self.case, name)
+        if not self.channels_first:
+            return tuple(shape)
+        return (*shape[:-3:-1], *shape[:-2]) if name == "w" else (shape[0], shape[-1], *shape[1:-1])
+
+    @property
     def flops(self) -> int:
         """Of one pass."""
         return 2 * math.prod(self.case.y[:-1]) * math.prod(self.case.w)
@@ -41,17 +73,38 @@ class Layer:
         return sum(map(math.prod, (self.case.x, self.case.w, self.case.y)))
 
 
-def _layer(row: dict[str, str], gpu: bool) -> Layer:
-    size, kernel = (tuple(map(int, row[key].split("x"))) for key in ("size", "kernel"))
-    keys = ("gpu_batch" if gpu else "batch", "in_channels", "out_channels")
-    batch, inputs, outputs = (int(row[key]) for key in keys)
-    keys = ("stride", "dilation", "groups")
-    stride, dilation, groups = (int(row[key]) for key in keys)
-    padding, transposed = int(row["padding"]), bool(int(row["transposed"]))
-    if min(batch, inputs, outputs, stride, dilation, groups, *size, *kernel) < 1 or padding < 0:
-        raise ValueError("padding must be at least 0, and the other numbers at least 1")
-    if inputs % groups or outputs % groups or len(size) != len(kernel) or len(size) > 3:
-        raise ValueError("groups must divide the channels, and size and kernel have 1 to 3 axes")
+def _number(column: str, cell: str, least: int = 1) -> int:
+    # Spreadsheets write 8 as 8.0, or as 8,0. Three zeros might as well be thousands.
+    whole = re.fullmatch(r"([+-]?\d+(?:_\d+)*)(?:[.,](?:0{1,2}|0{4,}))?", cell)
+    if not whole:
+        raise ValueError(f"{column} must be a whole number with no separator, got {cell!r}")
+    if (number := int(whole[1])) < least:
+        raise ValueError(f"{column} must be at least {least}, got {number}")
+    return number
+
+
+def _extents(column: str, cell: str) -> tuple[int, ...]:
+    parts = re.split("[xX*\N{MULTIPLICATION SIGN}]", cell)
+    return tuple(_number(f"each extent of {column}", part.strip()) for part in parts)
+
+
+def _layer(given: dict[str, str], gpu: bool) -> Layer:
+    if empty := [column for column in _REQUIRED if column not in given]:
+        raise ValueError(f"{empty[0]} is empty")
+    row = _DEFAULTS | given
+    size, kernel = (_extents(column, row[column]) for column in ("size", "kernel"))
+    columns = "gpu_batch" if gpu and row["gpu_batch"] else "batch", "in_channels", "out_channels"
+    batch, inputs, outputs, stride, dilation, groups = (
+        _number(column, row[column]) for column in (*columns, "stride", "dilation", "groups")
+    )
+    padding = _number("padding", row["padding"], least=0)
+    flag = _TRUTHS.get(row["transposed"].lower(), row["transposed"])
+    transposed = bool(_number("transposed", flag, least=0))
+    if inputs % groups or outputs % groups:
+        raise ValueError(f"groups must divide the {inputs} and {outputs} channels, got {groups}")
+    if not len(kernel) == len(size) <= 3:
+        shapes = f"{row['size']!r} and {row['kernel']!r}"
+        raise ValueError(f"size and kernel must have the same 1 to 3 axes, got {shapes}")
 
     if transposed:
         axes = zip(size, kernel, strict=True)
@@ -61,18 +114,16 @@ def _layer(row: dict[str, str], gpu: bool) -> Layer:
     text = f"{x} k{taps} o{outputs} s{stride} d{dilation} p{padding} g{groups}"
     if min(size) < 1 or 0 in (case := Case.parse(text)).y:
         raise ValueError("the layer's output is empty")
-    return Layer(row["name"], row["family"], case, transposed)
+    return Layer(row["name"] or text, row["family"], case, transposed)
 
 
 def read(path: Path, gpu: bool) -> list[Layer]:
+    header, rows = table.read(path, _REQUIRED, _DEFAULTS)
     layers = []
-    with path.open(newline="", encoding="utf-8-sig") as file:
-        rows = csv.DictReader(file, restval="")
-        for row in rows:
-            try:
-                layers.append(_layer(row, gpu))
-            except KeyError as error:
-                raise ValueError(f"{path} has no column {error}") from None
-            except ValueError as error:
-                raise ValueError(f"{path}, line {rows.line_num}: {error}") from None
+    for row in rows:
+        try:
+            layers.append(_layer(row.by_column(header), gpu))
+        except ValueError as error:
+            if not row.is_comment:  # a layer's name may start as one does
+                raise ValueError(f"{path}, line {row.line}: {error}") from None
     return layers

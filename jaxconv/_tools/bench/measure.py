@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 import jaxconv
-from jaxconv._core.problem import Pass, accumulator
+from jaxconv._core.problem import Pass
 from jaxconv._lowering.trials import samples
 from jaxconv._runtime import backends, devices
 from jaxconv._runtime.clock import host_seconds
@@ -26,7 +26,7 @@ _ENOUGH_SECONDS = 1.0  # a slow runner stops taking turns once it has had this l
 _PAUSE_SECONDS = 0.02  # lets the last contender's threads stop spinning
 
 # Relative L2 differences. They allow for the peers, some of which sum less accurately than we do.
-_TOLERANCES = {"float64": 1e-12, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+_TOLERANCES = {"float64": 1e-12, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2, "int8": 0}
 _TF32_TOLERANCE = 2e-3
 
 
@@ -59,7 +59,7 @@ def measure(
     candidates: Sequence[str] = (),
 ) -> Measurement:  # fmt: skip
     def random(seed: int, name: str) -> Array:
-        return samples.random(seed, getattr(layer.case, name), jnp.dtype(dtype), jax.devices()[0])
+        return samples.random(seed, layer.shape(name), jnp.dtype(dtype), jax.devices()[0])
 
     with concurrent.futures.ThreadPoolExecutor(devices.cpu_cores()) as pool:
         arrays = dict(zip("xwy", pool.map(random, range(3), "xwy"), strict=True))
@@ -117,9 +117,7 @@ def _take_turns(runners: Sequence[Runner], rounds: int, timer: Timer) -> dict[Ru
 
 
 def _choices(layer: Layer, arrays: dict[str, Array], algorithm: str) -> dict[str, str]:
-    explanation = jaxconv.explain(
-        arrays["x"], arrays["w"], algorithm=algorithm, **layer.case.options
-    )
+    explanation = jaxconv.explain(arrays["x"], arrays["w"], algorithm=algorithm, **layer.options)
     chosen = {pass_.name: getattr(explanation, pass_.name) for pass_ in Pass}
     return {
         name: "/".join(filter(None, (each.algorithm, each.variant)))
@@ -129,7 +127,9 @@ def _choices(layer: Layer, arrays: dict[str, Array], algorithm: str) -> dict[str
 
 @jax.jit
 def _difference(ours: Array, theirs: Array) -> Array:
-    ours, theirs = (each.astype(accumulator(each.dtype)) for each in (ours, theirs))
+    ours, theirs = (
+        each.astype(jnp.promote_types(each.dtype, np.float32)) for each in (ours, theirs)
+    )
     return jnp.sqrt(jnp.square(ours - theirs).sum() / jnp.square(theirs).sum())
 
 

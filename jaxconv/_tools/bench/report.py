@@ -41,10 +41,12 @@ def header(described: dict[str, Any], peers: Sequence[str]) -> str:
 
 
 def row(result: Measurement, peers: Sequence[str]) -> str:
-    per_pass = result.total("jaxconv") / 3
+    per_pass = result.total("jaxconv") / len(result.seconds["jaxconv"])
     return (
         f"{result.layer.name:<19}"
-        + "".join(f"{1e3 * seconds:9.3f}" for seconds in result.seconds["jaxconv"].values())
+        + "".join(f"{1e3 * seconds:9.3f}" for seconds in result.seconds["jaxconv"].values()).ljust(
+            27
+        )
         + f"{result.layer.flops / per_pass / 1e9:9.0f}{result.bytes / per_pass / 1e9:9.1f}"
         + "".join(f"{1e3 * result.total(peer):10.2f}" for peer in peers)
         + "".join(f"{result.speedup(peer):9.2f}x" for peer in _rivals(peers))
@@ -94,7 +96,9 @@ def as_json(
             "choices": result.choices,
             "compile_seconds": result.compile_seconds,
             "timer": result.timer,
-            "bytes_per_second": 3 * result.bytes / result.total("jaxconv"),
+            "bytes_per_second": len(result.seconds["jaxconv"])
+            * result.bytes
+            / result.total("jaxconv"),
             "speedup": {peer: result.speedup(peer) for peer in _rivals(peers)},
         }
         for result in results

@@ -24,9 +24,11 @@ struct Shared {
         tiling(tiling),
         dims(tiling.correlation.dims),
         kernels(kernels),
-        // A pair of bfloat16 channels is copied as the bits of one float32.
-        source{call.a, tiling.lanes == Lanes::kPairs ? DType::kFloat32 : call.problem.type,
-               tiling.correlation.groups * tiling.correlation.sources},
+        // Packed channels are copied as the bits of one element of the accumulator's type.
+        source{
+            call.a,
+            tiling.lanes == Lanes::kPacked ? accumulator_of(call.problem.type) : call.problem.type,
+            tiling.correlation.groups * tiling.correlation.sources},
         halo(dims, tiling.region, tiling.in_place ? source.channels : tiling.pixel_pitch,
              tiling.in_place),
         filter(call, tiling, kernels, pool),
@@ -70,8 +72,9 @@ struct Band {
   Panel panel;
   Range taps;
   int64_t target_offset;
-  AxisMask overhang;  // axes along which the last position lacks this phase
-  Tile<Acc> tile;     // for the current slice
+  AxisMask overhang;      // axes along which the last position lacks this phase
+  Tile<Acc> tile;         // for the current round
+  std::vector<Acc> bias;  // only for packed int8
 };
 
 // One thread's state. Tables are rebuilt only when the block or the shape of the region changes.
@@ -82,11 +85,13 @@ class Worker {
       : shared_(shared),
         tiling_(shared.tiling),
         slices_(tiling_.slices()),
+        resumes_(tiling_.resumes()),
         tile_size_(tiling_.rows * tiling_.panel_columns()),
         halo_(Use::kHalo, shared.halo.size()),
         unfolded_(Use::kUnfolded,
                   tiling_.unfolds ? volume(tiling_.region) * tiling_.unfolded_pitch() : 0),
-        sums_(Use::kSums, slices_ == 1 ? tile_size_ : tiling_.block_sums(volume(tiling_.region))) {}
+        sums_(Use::kSums, resumes_ ? tiling_.block_sums(volume(tiling_.region)) : tile_size_),
+        weights_(Use::kPanels, tiling_.round_size()) {}
 
   void run(int64_t region_index, int64_t block_index) {
     const Region region = tiling_.nth_region(region_index);
@@ -117,7 +122,8 @@ class Worker {
     block_ = tiling_.nth_block(block_index);
     channels_ = tiling_.channels_of(block_, tiling_.nth_slice(0));
     bands_.clear();
-    const std::vector<Panel> panels = tiling_.panels_of(block_);
+    panels_ = tiling_.panels_of(block_);
+    most_taps_ = 1;
     const Coordinates phases = shared_.dims.each(&Dim::phases);
     for (int64_t index = block_.phases.begin; index < block_.phases.end; ++index) {
       const Coordinates phase = unravel(index, phases);
@@ -126,9 +132,10 @@ class Worker {
         const Dim& dim = shared_.dims[i];
         return (dim.positions() - 1) * dim.target_step() + phase[i] >= dim.target();
       });
-      for (const Panel& panel : panels) {
+      most_taps_ = std::max(most_taps_, taps.size());
+      for (const Panel& panel : panels_) {
         bands_.push_back(
-            {panel, taps, dot(phase, shared_.target_pitches) + panel.column, overhang, {}});
+            {panel, taps, dot(phase, shared_.target_pitches) + panel.column, overhang, {}, {}});
       }
     }
   }
@@ -147,24 +154,76 @@ class Worker {
 
   void run_slice(const Region& region, Range sources) {
     const Acc* halo = halo_for(region, sources);
+    const int64_t round_taps = tiling_.packs_in_cache() ? tiling_.round_taps : most_taps_;
+    for (int64_t tap = 0; tap < most_taps_; tap += round_taps) {
+      aim_tiles(halo, sources, {tap, tap + round_taps});
+      if constexpr (std::is_integral_v<Acc>) {
+        if (tiling_.lanes == Lanes::kPacked) cancel_offsets();
+      }
+      run_round(region, halo,
+                sources.end == tiling_.correlation.sources && tap + round_taps >= most_taps_);
+    }
+  }
+
+  // `round` counts from the first tap of each band's phase.
+  void aim_tiles(const Acc* halo, Range sources, Range round) {
     const bool last_slice = sources.end == tiling_.correlation.sources;
     const int64_t* steps = (last_slice ? shared_.last_steps : shared_.steps).data();
     const int64_t tap_steps = tiling_.steps(sources.size());
-    for (Band<Acc>& band : bands_) {
+    const int64_t pitch = tiling_.round_taps * tap_steps * tiling_.vectors * tiling_.lane_count;
+    for (size_t i = 0; i < bands_.size(); ++i) {
+      Band<Acc>& band = bands_[i];
+      const Range taps{std::min(band.taps.end, band.taps.begin + round.begin),
+                       std::min(band.taps.end, band.taps.begin + round.end)};
+      Acc* const packed = weights_.data() + i * pitch;
+      if (tiling_.packs_in_cache() && i % panels_.size() == 0) {
+        shared_.filter.pack_round(panels_, sources, taps, packed, pitch);
+      }
       band.tile = {.a = halo + band.panel.halo_offset,
                    .rows = nullptr,
-                   .steps = steps + band.taps.begin * tap_steps,
-                   .depth = band.taps.size() * tap_steps,
-                   .b = shared_.filter.weights(band.panel, sources, band.taps.begin),
+                   .steps = steps + taps.begin * tap_steps,
+                   .depth = taps.size() * tap_steps,
+                   .b = tiling_.packs_in_cache()
+                            ? packed
+                            : shared_.filter.weights(band.panel, sources, taps.begin),
                    .b_pitch = band.panel.vectors * tiling_.lane_count,
                    .sums = nullptr,
-                   .resume = sources.begin > 0,
+                   .resume = sources.begin > 0 || round.begin > 0,
                    .result = nullptr,
                    .result_rows = nullptr,
                    .bias = shared_.filter.bias(band.panel),
                    .relu = shared_.call.epilogue.activation == Activation::kRelu};
     }
+  }
 
+  // Packed int8 terms count 128 too many. That adds what a window of zeros gives, so each band gets
+  // a bias of its own, with that taken off.
+  void cancel_offsets() {
+    static constexpr int64_t kNowhere[kMaxSerialTerms] = {};
+    static constexpr Acc kZero = 0;
+    const auto alpha = static_cast<Acc>(shared_.call.epilogue.alpha);
+    for (Band<Acc>& band : bands_) {
+      Acc excess[kMaxVectors * kMaxVectorBytes / sizeof(Acc)] = {};
+      Tile<Acc> zeros = band.tile;
+      zeros.a = &kZero;
+      zeros.rows = zeros.steps = kNowhere;
+      zeros.sums = excess;
+      zeros.resume = true;
+      for (int64_t step = 0; step < band.tile.depth; step += kMaxSerialTerms) {
+        zeros.depth = std::min(kMaxSerialTerms, band.tile.depth - step);
+        zeros.b = band.tile.b + step * band.tile.b_pitch;
+        multiply(zeros, band.panel.vectors, 1);
+      }
+      if (!band.tile.resume) {
+        band.bias.assign(band.tile.b_pitch, 0);
+        if (band.tile.bias) std::copy_n(band.tile.bias, band.panel.columns, band.bias.begin());
+      }
+      for (int64_t i = 0; i < band.panel.columns; ++i) band.bias[i] -= alpha * excess[i];
+      band.tile.bias = band.bias.data();
+    }
+  }
+
+  void run_round(const Region& region, const Acc* halo, bool is_last) {
     const int64_t origin = dot(region.origin, shared_.position_pitches);
     const AxisMask region_edges = axes_where([&](int i) {
       return region.origin[i] + region.extents[i] == tiling_.correlation.positions[i];
@@ -181,7 +240,7 @@ class Worker {
       if (tiling_.in_place) prefetch_sources(halo, next_rows);
       for (Band<Acc>& band : bands_) {
         const AxisMask missing = band.overhang & region_edges;
-        const bool stores = last_slice && shared_.tile_can_store &&
+        const bool stores = is_last && shared_.tile_can_store &&
                             band.panel.columns == band.panel.vectors * tiling_.vector_columns() &&
                             !any_row_at(rows, missing);
         Tile<Acc>& tile = band.tile;
@@ -189,10 +248,10 @@ class Worker {
         tile.sums = sums;
         tile.result = stores ? result + origin + band.target_offset : nullptr;
         tile.result_rows = &target_rows_[row];
-        if (last_slice) prefetch_targets(band, next_rows, origin);
+        if (is_last) prefetch_targets(band, next_rows, origin);
         multiply(tile, band.panel.vectors, rows.size());
-        if (last_slice && !stores) apply_epilogue(band, rows, origin, missing);
-        if (slices_ > 1) sums += tile_size_;
+        if (is_last && !stores) apply_epilogue(band, rows, origin, missing);
+        if (resumes_) sums += tile_size_;
       }
     }
   }
@@ -256,10 +315,12 @@ class Worker {
   const Shared<Acc>& shared_;
   const Tiling& tiling_;
   const int64_t slices_;
+  const bool resumes_;
   const int64_t tile_size_;
   Scratch<Acc> halo_;
   Scratch<Acc> unfolded_;
   Scratch<Acc> sums_;
+  Scratch<Acc> weights_;  // of one round, if it packs them
 
   Coordinates extents_{};
   std::vector<int64_t> halo_rows_;
@@ -270,7 +331,9 @@ class Worker {
   int64_t block_index_ = -1;
   Block block_;
   Channels channels_;
+  std::vector<Panel> panels_;
   std::vector<Band<Acc>> bands_;
+  int64_t most_taps_ = 1;  // of a band
 };
 
 }  // namespace

@@ -104,7 +104,7 @@ class Gradient {
           halo_size_(round_up(of_.halo_.size(), tiling_.lane_count)),
           size_(halo_size_ + volume(tiling_.region) * tiling_.panels_pitch),
           memory_(Use::kHalo, size_),
-          second_(Use::kPanels, tiling_.lanes == Lanes::kPairs ? size_ : 0),
+          second_(Use::kPanels, tiling_.lanes == Lanes::kPacked ? size_ : 0),
           unfolded_(Use::kUnfolded,
                     tiling_.unfolds ? volume(tiling_.region) * tiling_.unfolded_pitch() : 0),
           rows_(tiling_.unfolds
@@ -118,14 +118,14 @@ class Gradient {
         layout_.emplace(of_.tap_offsets_, tiling_.slice, tiling_.unfolded_pitch());
     }
 
-    // With Lanes::kPairs, `partner` is null or a region of the same extents, which is summed at
+    // With Lanes::kPacked, `partner` is null or a region of the same extents, which is summed at
     // once.
     void fill(const Region& region, const Region* partner) {
       if (region.extents != extents_) list_steps(region.extents);
       copy(region, memory_.data());
       if (partner) {
         copy(*partner, second_.data());
-        of_.kernels_.pair(second_.data(), memory_.data(), size_);
+        of_.kernels_.push_terms(second_.data(), memory_.data(), size_);
       }
       if (layout_)
         of_.kernels_.im2col(layout_->windows(memory_.data(), windows_, unfolded_.data()));
@@ -178,7 +178,7 @@ class Gradient {
   void sum_round(const Piece& piece, Stage& stage, Range indices, Acc* totals) const {
     std::vector<Region> regions;
     for (int64_t i = indices.begin; i < indices.end; ++i) regions.push_back(tiling_.nth_region(i));
-    const bool pairs = tiling_.lanes == Lanes::kPairs;
+    const bool pairs = tiling_.lanes == Lanes::kPacked;
     if (pairs)
       std::ranges::sort(regions, {}, [](const Region& region) {
         return std::pair(region.extents, region.origin);

@@ -1,9 +1,12 @@
 // The filter and the bias, rearranged so that a register tile reads them front to back.
 //
-// The layout is [panel][slice][tap][step][vector], with the taps sorted by phase.
+// The layout is [panel][slice][tap][step][vector], with the taps sorted by phase. Those that meet
+// only padding are left out.
 #pragma once
 
 #include <algorithm>
+#include <span>
+#include <utility>
 #include <vector>
 
 #include "cpu/algorithms/implicit_gemm/plan.h"
@@ -18,11 +21,12 @@ class PackedFilter {
  public:
   PackedFilter(const Call& call, const Tiling& tiling, const Kernels<Acc>& kernels,
                const Pool& pool)
-      : tiling_(tiling),
+      : call_(call),
+        tiling_(tiling),
         kernels_(kernels),
-        taps_(taps_by_phase(tiling.correlation.dims)),
+        taps_((tiling.unfolds ? taps_by_phase : live_taps_by_phase)(tiling.correlation.dims)),
         panel_size_(tiling.packed_panel_size()),
-        bias_offset_(tiling.groups() * tiling.group_panels() * panel_size_),
+        bias_offset_(tiling.shared_filter_size()),
         memory_(Use::kShared, bias_offset_ + call.problem.result_channels()) {
     if (call.epilogue.bias) {
       bias_ = memory_.data() + bias_offset_;
@@ -37,7 +41,7 @@ class PackedFilter {
       }
     }
 
-    pack_all(call, pool.for_copying(bias_offset_));
+    if (!tiling.packs_in_cache()) pack_all(pool.for_copying(bias_offset_));
   }
 
   const std::vector<Tap>& taps() const { return taps_; }
@@ -50,9 +54,26 @@ class PackedFilter {
 
   const Acc* bias(const Panel& panel) const { return bias_ ? bias_ + panel.column : nullptr; }
 
+  // Packs some taps of neighbouring panels as [panel][tap][step][vector], `pitch` apart. It takes a
+  // few of fprop's rows at a time, so that w is read in order.
+  void pack_round(std::span<const Panel> panels, Range sources, Range taps, Acc* target,
+                  int64_t pitch) const {
+    const int64_t rows = tiling_.correlation.dims.back().transposed ? sources.size() : 16;
+    for (int64_t tap = 0; tap < taps.size(); ++tap) {
+      for (int64_t row = 0; row < sources.size(); row += rows) {
+        const Range part{sources.begin + row, std::min(sources.end, sources.begin + row + rows)};
+        const int64_t step = tap * tiling_.steps(sources.size()) + tiling_.steps(row);
+        for (size_t i = 0; i < panels.size(); ++i) {
+          pack(panels[i], part, taps.begin + tap,
+               target + i * pitch + step * panels[i].vectors * tiling_.lane_count);
+        }
+      }
+    }
+  }
+
  private:
   // The inner loop follows w's last axis, which holds fprop's panels and dgrad's slices.
-  void pack_all(const Call& call, const Pool& pool) const {
+  void pack_all(const Pool& pool) const {
     const std::vector<Panel> panels = tiling_.panels_of(tiling_.all_panels());
     const int64_t slices = tiling_.slices();
     const bool slices_inner = tiling_.correlation.dims.back().transposed && slices > 1;
@@ -61,33 +82,34 @@ class PackedFilter {
     parallel_for(pool, std::ssize(taps_) * outer, [&](int64_t begin, int64_t end) {
       for (int64_t item = begin; item < end; ++item) {
         for (int64_t i = 0; i < inner; ++i) {
-          pack(call, panels[slices_inner ? item % outer : i],
-               tiling_.nth_slice(slices_inner ? i : item % outer), item / outer);
+          const Panel& panel = panels[slices_inner ? item % outer : i];
+          const Range sources = tiling_.nth_slice(slices_inner ? i : item % outer);
+          pack(panel, sources, item / outer, weights(panel, sources, item / outer));
         }
       }
     });
   }
 
-  void pack(const Call& call, const Panel& panel, Range sources, int64_t tap) const {
+  void pack(const Panel& panel, Range sources, int64_t tap, Acc* target) const {
     const Correlation& correlation = tiling_.correlation;
     const int64_t lanes = tiling_.lane_count;
     const int64_t width = panel.vectors * lanes;
     const bool scattered = !column_offsets_.empty();
     const bool across_groups = tiling_.lanes == Lanes::kGroups && tiling_.one_to_one();
-    Copy<Acc> copy{.source = call.b,
-                   .type = call.problem.type,
+    Copy<Acc> copy{.source = call_.b,
+                   .type = call_.problem.type,
                    .first = correlation.filter_offset(taps_[tap].index) +
                             sources.begin * correlation.source_pitch +
                             (scattered ? 0 : correlation.column_offset(panel.column)),
                    .row_pitch = correlation.source_pitch,
                    .column_pitch = across_groups ? 1 : correlation.target_pitch,
                    .picks = scattered ? &column_offsets_[panel.column] : nullptr,
-                   .target = weights(panel, sources, tap),
+                   .target = target,
                    .target_pitch = width,
                    .rows = sources.size(),
                    .columns = panel.columns,
                    .padded_columns = width};
-    if (tiling_.lanes == Lanes::kPairs) return pack_pairs(copy);
+    if (tiling_.lanes == Lanes::kPacked) return pack_terms(copy);
     if (tiling_.lanes != Lanes::kReduction) return kernels_.copy(copy);
 
     // Each step has one vector of source channels per column: whole steps, then the ragged one.
@@ -112,23 +134,25 @@ class PackedFilter {
     }
   }
 
-  void pack_pairs(Copy<Acc> copy) const {
-    if (tiling_.correlation.dims.back().transposed) {  // w holds each pair side by side already
-      copy.type = DType::kFloat32;
-      copy.first /= 2;
-      copy.row_pitch /= 2;
-      copy.column_pitch /= 2;
+  void pack_terms(Copy<Acc> copy) const {
+    const int64_t terms = packed_terms(copy.type);
+    if (tiling_.correlation.dims.back().transposed) {  // w holds them side by side already
+      copy.type = accumulator_of(copy.type);
+      copy.first /= terms;
+      copy.row_pitch /= terms;
+      copy.column_pitch /= terms;
       return kernels_.copy(copy);
     }
-    const Scratch<Acc> odd(Use::kUnfolded, copy.rows * copy.target_pitch);
-    Acc* const even = copy.target;
-    kernels_.copy(copy);
-    copy.first += copy.row_pitch / 2;
-    copy.target = odd.data();
-    kernels_.copy(copy);
-    kernels_.pair(odd.data(), even, copy.rows * copy.target_pitch);
+    const int64_t count = copy.rows * copy.target_pitch;
+    const AlignedArray<Acc> widened(count);
+    Acc* const packed = std::exchange(copy.target, widened.data());
+    for (int64_t term = 0; term < terms; ++term, copy.first += copy.row_pitch / terms) {
+      kernels_.copy(copy);
+      kernels_.push_terms(widened.data(), packed, count);
+    }
   }
 
+  const Call& call_;
   const Tiling& tiling_;
   const Kernels<Acc>& kernels_;
   std::vector<Tap> taps_;

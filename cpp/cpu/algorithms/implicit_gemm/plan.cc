@@ -12,6 +12,8 @@ namespace {
 constexpr int64_t kSliceDepth = 640;  // steps between visits to the sums
 constexpr int64_t kSliceRows = 288;   // wgrad: rows that share one copy of the target
 constexpr int64_t kMaxPositions = 1024;
+constexpr int64_t kFewPositions = 256;  // one region can hold them, so each weight is packed once
+constexpr int64_t kRoundDepth = 256;
 constexpr int64_t kPanelBytes = 8 << 10;       // wgrad: a region of one panel, which stays in L1
 constexpr int64_t kDepthwiseBytes = 12 << 10;  // a block of depthwise weights, likewise
 constexpr double kNewRowBytes = 2048;          // starting a row costs as much as copying this
@@ -20,7 +22,9 @@ double panel_cycles(const Tiling& tiling, Pass pass, int64_t columns) {
   const Correlation& correlation = tiling.correlation;
   const double vectors = real(ceil_div(columns, tiling.vector_columns()));
   const double positions = real(volume(correlation.positions));
-  const double depth = real(correlation.taps * tiling.steps(correlation.sources));
+  const int64_t taps =
+      pass == Pass::kWgrad || tiling.unfolds ? correlation.taps : correlation.live_taps();
+  const double depth = real(taps * tiling.steps(correlation.sources));
   if (pass == Pass::kWgrad) {
     const double tiles = std::ceil(depth / tiling.rows);
     return positions * (tiles * step_cycles(tiling.lanes, depth / tiles, vectors) + vectors);
@@ -44,8 +48,13 @@ class Blocker {
   void block_correlation() {
     const int64_t phase_taps = ceil_div(correlation_.taps, correlation_.phases);
     choose_slice(kSliceDepth / phase_taps * (tiling_.lanes == Lanes::kReduction ? 4 : 1));
-    const int64_t band = phase_taps * tiling_.steps(tiling_.slice) * vector_elements();
-    choose_block(band);
+    if (tiling_.lanes != Lanes::kGroups && !tiling_.unfolds &&
+        volume(correlation_.positions) <= kFewPositions && problem_.w_size() > l2_ / 8) {
+      choose_slice(kRoundDepth * (tiling_.lanes == Lanes::kReduction ? 4 : 1));
+      tiling_.round_taps = even_piece(phase_taps, kRoundDepth / tiling_.steps(tiling_.slice));
+    }
+    const int64_t band_taps = tiling_.packs_in_cache() ? tiling_.round_taps : phase_taps;
+    choose_block(band_taps * tiling_.steps(tiling_.slice) * vector_elements());
     // With several taps, one or two long copies stream better than a tile's short rows do.
     tiling_.in_place = (correlation_.taps == correlation_.phases || tiling_.blocks() > 2) &&
                        !tiling_.unfolds && can_read_in_place();
@@ -57,15 +66,17 @@ class Blocker {
       const int64_t positions = volume(tiling_.region);
       return positions > kMaxPositions ||
              (!tiling_.in_place && halo_size(tiling_.region) > max_halo) ||
-             (tiling_.slices() > 1 && tiling_.block_sums(positions) > l2_ / 4);
+             (tiling_.resumes() && tiling_.block_sums(positions) > l2_ / 4);
     });
 
     // Regions give way first, as long as each still pays for fetching its block's weights.
     const auto too_few = [&](int64_t per_thread) {
       return threads_ > 1 && tiling_.regions() * tiling_.blocks() < per_thread * threads_;
     };
-    shrink_region_while([&] { return too_few(kItemsPerThread) && volume(tiling_.region) > 128; });
-    while (too_few(kItemsPerThread) && halve_block()) {
+    const int64_t items = tiling_.packs_in_cache() ? 2 : kItemsPerThread;
+    const int64_t least = tiling_.packs_in_cache() ? kFewPositions : 128;
+    shrink_region_while([&] { return too_few(items) && volume(tiling_.region) > least; });
+    while (too_few(items) && halve_block()) {
     }
     shrink_region_while(
         [&] { return too_few(2) && volume(tiling_.region) > 2 * int64_t{tiling_.rows}; });
@@ -86,7 +97,7 @@ class Blocker {
     });
 
     // Few pieces cannot keep every thread busy, so their regions are shared out too.
-    const int64_t least_regions = tiling_.lanes == Lanes::kPairs ? 2 : 1;
+    const int64_t least_regions = tiling_.lanes == Lanes::kPacked ? 2 : 1;
     const int64_t wanted = threads_ == 1 ? 1 : kItemsPerThread * threads_;
     const auto pieces = [&] { return tiling_.blocks() * tiling_.slices(); };
     shrink_region_while([&] { return tiling_.regions() < least_regions; });
@@ -157,7 +168,7 @@ class Blocker {
     const bool whole_vectors =
         tiling_.broadcasts() ||
         (tiling_.lanes == Lanes::kReduction && correlation_.sources % tiling_.lane_count == 0);
-    return (problem_.type == accumulator_of(problem_.type) || tiling_.lanes == Lanes::kPairs) &&
+    return (problem_.type == accumulator_of(problem_.type) || tiling_.lanes == Lanes::kPacked) &&
            whole_vectors && std::ranges::none_of(correlation_.dims, &Dim::reads_padding);
   }
 
@@ -202,9 +213,9 @@ Tiling Tiling::cheapest(const Problem& problem, const Hardware& hardware, const 
                 .lanes = form.lanes,
                 .unfolds = form.unfolds,
                 .lane_count = hardware.lanes(problem.type)};
-  if (form.lanes == Lanes::kPairs && problem.pass != Pass::kWgrad) {
-    tiling.correlation.sources /= 2;
-    tiling.correlation.source_pitch *= 2;
+  if (form.lanes == Lanes::kPacked && problem.pass != Pass::kWgrad) {
+    tiling.correlation.sources /= packed_terms(problem.type);
+    tiling.correlation.source_pitch *= packed_terms(problem.type);
   }
   tiling.region = tiling.correlation.positions;
   Tiling best = tiling;
@@ -224,7 +235,8 @@ double Tiling::cycles(const Problem& problem) const {
   const int64_t whole = group_columns() / panel_columns();
   double group = real(whole) * panel_cycles(*this, problem.pass, panel_columns()) +
                  (ragged > 0 ? panel_cycles(*this, problem.pass, ragged) : 0);
-  if (lanes == Lanes::kPairs && problem.pass == Pass::kWgrad) group *= 0.55;  // two regions at once
+  if (lanes == Lanes::kPacked && problem.pass == Pass::kWgrad)
+    group *= 0.55;                            // two regions at once
   if (lanes == Lanes::kGroups) group *= 1.6;  // each FMA waits for a load from L2
   if (unfolds) {
     group += real(volume(correlation.positions) * correlation.taps) *
@@ -237,10 +249,14 @@ double Tiling::cycles(const Problem& problem) const {
   const double pixel =
       picks ? real(correlation.sources * group_panels() * panel_columns()) * pick_cycles
             : real(correlation.groups * correlation.sources) / real(lane_count);
-  const double filter = real(groups() * group_panels() * packed_panel_size()) / real(lane_count);
+  // Packing a vector of weights takes a copy, its share of a transpose, or a load for each lane.
+  const bool along_w = (lanes == Lanes::kReduction) == correlation.dims.back().transposed;
+  const double scattered = lanes == Lanes::kReduction ? 2 * real(lane_count) : 4;
+  const double filter = real(groups() * group_panels() * packed_panel_size()) / real(lane_count) *
+                        (along_w ? 2 : scattered) * real(packs_in_cache() ? regions() : 1);
   double pixels = real(regions());
   for (int i = 0; i < kAxes; ++i) pixels *= real(slots_for(correlation.dims[i], region[i]));
-  return kSetupCycles + real(groups()) * group + 2 * filter + pixels * pixel;
+  return kSetupCycles + real(groups()) * group + filter + pixels * pixel;
 }
 
 int64_t Tiling::scratch_elements(const Problem& problem, int threads) const {
@@ -250,11 +266,11 @@ int64_t Tiling::scratch_elements(const Problem& problem, int threads) const {
   if (unfolds) own += positions * unfolded_pitch();
   if (problem.pass == Pass::kWgrad) {
     const int64_t piece = block_sums(correlation.taps * slice);
-    own = (own + positions * panels_pitch) * (lanes == Lanes::kPairs ? 2 : 1) + 2 * piece;
+    own = (own + positions * panels_pitch) * (lanes == Lanes::kPacked ? 2 : 1) + 2 * piece;
     if (splits > 1) shared = splits * blocks() * slices() * piece;
   } else {
-    own += block_sums(slices() > 1 ? positions : 1);
-    shared = groups() * group_panels() * packed_panel_size() + problem.result_channels();
+    own += block_sums(resumes() ? positions : 1) + round_size();
+    shared = shared_filter_size() + problem.result_channels();
   }
   return shared + threads * own;
 }

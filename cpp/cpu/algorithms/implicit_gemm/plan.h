@@ -20,6 +20,8 @@
 
 namespace jaxconv::cpu {
 
+inline int64_t packed_terms(DType type) { return bytes_of(accumulator_of(type)) / bytes_of(type); }
+
 struct Block {
   Range groups;
   Range panels;  // within each group
@@ -41,7 +43,7 @@ struct Tiling {
     bool unfolds = false;
   };
 
-  Correlation correlation;  // in fprop and dgrad with Lanes::kPairs, a source is two channels
+  Correlation correlation;  // in fprop and dgrad with Lanes::kPacked, a source is several channels
   Lanes lanes = Lanes::kOutputs;
   bool unfolds = false;  // im2col: tiles read unfolded windows, and not the halo itself
   int64_t lane_count = 1;
@@ -56,7 +58,10 @@ struct Tiling {
   int64_t panels_pitch = 1;       // wgrad: likewise, of the copy of the target
   bool in_place = false;          // the source needs no padding or conversion, and is its own halo
   bool blocks_outermost = false;  // keeps a block's weights in cache, rather than a region's pixels
-  int64_t splits = 1;             // wgrad: ranges of regions that are summed apart
+  // If set, no packed copy of the filter is shared. A thread packs its block's weights as it goes,
+  // this many taps of a slice at a time, and uses them while they are in its cache.
+  int64_t round_taps = 0;
+  int64_t splits = 1;  // wgrad: ranges of regions that are summed apart
 
   static Tiling cheapest(const Problem& problem, const Hardware& hardware, const Form& form);
   double cycles(const Problem& problem) const;
@@ -66,7 +71,7 @@ struct Tiling {
   }
   std::string describe() const;
 
-  bool broadcasts() const { return lanes == Lanes::kOutputs || lanes == Lanes::kPairs; }
+  bool broadcasts() const { return lanes == Lanes::kOutputs || lanes == Lanes::kPacked; }
   int64_t unfolded_pitch() const { return round_up(correlation.taps * slice, lane_count); }
 
   // With Lanes::kGroups, panels run across the groups as if there were one.
@@ -77,6 +82,15 @@ struct Tiling {
   int64_t group_panels() const { return ceil_div(group_columns(), panel_columns()); }
   int64_t slices() const { return ceil_div(correlation.sources, slice); }
   Range nth_slice(int64_t n) const { return nth_piece(n, slice, correlation.sources); }
+
+  bool packs_in_cache() const { return round_taps > 0; }
+  bool resumes() const {
+    return slices() > 1 || (packs_in_cache() && round_taps < correlation.taps);
+  }
+  int64_t round_size() const {
+    return block_phases * block_groups * block_panels * round_taps * steps(slice) * vectors *
+           lane_count;
+  }
 
   // Iterations of the tile's loop that one tap takes over this many source channels.
   int64_t steps(int64_t channels) const {
@@ -96,6 +110,10 @@ struct Tiling {
 
   int64_t packed_panel_size() const {
     return correlation.taps * steps(correlation.sources) * vectors * lane_count;
+  }
+
+  int64_t shared_filter_size() const {
+    return packs_in_cache() ? 0 : groups() * group_panels() * packed_panel_size();
   }
 
   // Elements that the sums of a block take, with this many rows of tiles.

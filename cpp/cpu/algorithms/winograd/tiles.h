@@ -92,6 +92,7 @@ class TileFinder {
       const Dim& dim = plan.correlation.dims[i];
       shifts_[i] = in_source ? dim.least_offset() : 0;
       dilations_[i] = dim.axis.dilation;
+      borders_[i] = in_source ? dim.border : Border::kZeros;
     }
   }
 
@@ -99,13 +100,13 @@ class TileFinder {
   int64_t pixel_step() const { return std::min(dilations_.back(), sizes_.back()); }
 
   // Calls line(point, pixel, count) for each run of pixels along the last axis. It leaves out the
-  // padding, and pixels that only positions beyond the target would read: they might hold a NaN.
+  // zeros, and pixels that only positions beyond the target would read: they might hold a NaN.
   template <class Line>
   void for_each_line(int64_t tile, const Line& line) const {
     const Coordinates at = unravel(tile, grid_);
-    Coordinates counts{};
-    int64_t point = 0;
-    int64_t pixel = 0;
+    Coordinates first{};
+    std::array<Range, kAxes> inside;
+    std::array<Range, kAxes> read;
     for (int i = 0; i < kAxes; ++i) {
       const int64_t dilation = dilations_[i];
       const auto steps_over = [&](int64_t gap) {
@@ -114,19 +115,24 @@ class TileFinder {
       const int64_t within = dilation == 1 ? 0 : at[i] % dilation;
       const int64_t position = (at[i] - within) * plan_.tile[i] + within;
       const int64_t unused = plan_.tile[i] - steps_over(plan_.correlation.positions[i] - position);
-      const int64_t first = position + shifts_[i];
-      const int64_t begin = steps_over(-first);
-      counts[i] =
-          std::min(extents_[i] - std::max<int64_t>(unused, 0), steps_over(sizes_[i] - first)) -
-          begin;
-      if (counts[i] <= 0) return;
-      point += begin * point_pitches_[i];
-      pixel += (first + begin * dilation) * pitches_[i];
+      const int64_t used = extents_[i] - std::max<int64_t>(unused, 0);
+      first[i] = position + shifts_[i];
+      inside[i] = {std::min(used, steps_over(-first[i])),
+                   std::min(used, steps_over(sizes_[i] - first[i]))};
+      read[i] = borders_[i] == Border::kZeros ? inside[i] : Range{0, used};
+      if (read[i].size() <= 0) return;
     }
-    for (int64_t d = 0; d < counts[1]; ++d) {
-      for (int64_t h = 0; h < counts[2]; ++h) {
-        line(point + d * point_pitches_[1] + h * point_pitches_[2],
-             pixel + d * dilations_[1] * pitches_[1] + h * dilations_[2] * pitches_[2], counts[3]);
+    const auto offset = [&](int i, int64_t n) {
+      return pixel_at(first[i] + n * dilations_[i], sizes_[i], borders_[i]) * pitches_[i];
+    };
+    for (int64_t d = read[1].begin; d < read[1].end; ++d) {
+      for (int64_t h = read[2].begin; h < read[2].end; ++h) {
+        const int64_t point = d * point_pitches_[1] + h * point_pitches_[2];
+        const int64_t pixel = first[0] * pitches_[0] + offset(1, d) + offset(2, h);
+        for (int64_t w = read[3].begin, count = 0; w < read[3].end; w += count) {
+          count = w == inside[3].begin ? std::max<int64_t>(inside[3].size(), 1) : 1;
+          line(point + w, pixel + offset(3, w), count);
+        }
       }
     }
   }
@@ -140,6 +146,7 @@ class TileFinder {
   Coordinates point_pitches_;
   Coordinates shifts_{};
   Coordinates dilations_{};
+  std::array<Border, kAxes> borders_{};
 };
 
 // Transforms one group's channels of an operand, a tile at a time. For one thread.

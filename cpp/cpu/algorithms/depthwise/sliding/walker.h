@@ -124,7 +124,8 @@ class Walker {
       return std::min(used, ceil_div(std::max<int64_t>(pixel - start, 0), spacing_));
     };
     const Range inside{slots_before(0), slots_before(row_.source())};
-    if (inside.size() == 0) return;
+    const Range read = row_.border == Border::kZeros ? inside : Range{0, used};
+    if (read.size() == 0) return;
     const int64_t slots = used + (kMinSlidingRows - 1) * stride_;  // the last tile may be too tall
     const int64_t width = even_piece(taps, kMaxSegmentTaps);
     const int64_t step = std::min(spacing_, row_.source()) * pixel_bytes_;
@@ -132,18 +133,24 @@ class Walker {
 
     const void** table = pixels_.data();
     for (const TapRow& row : phase.rows) {
-      const int64_t d = at[1] * dims_[1].source_step() + row.offset[1];
-      const int64_t h = at[2] * dims_[2].source_step() + row.offset[2];
-      if (d < 0 || d >= dims_[1].source() || h < 0 || h >= dims_[2].source()) continue;
-      const int64_t pixel = dot({at[0], d, h, start + inside.begin * spacing_}, source_pitches_);
-      const char* first = source_ + pixel * pixel_bytes_ + first_channel * element_bytes_;
-      std::fill(table, table + inside.begin, zeros_.data());
+      const int64_t d = dims_[1].pixel_at(at[1] * dims_[1].source_step() + row.offset[1]);
+      const int64_t h = dims_[2].pixel_at(at[2] * dims_[2].source_step() + row.offset[2]);
+      if (d == kZeroPixel || h == kZeroPixel) continue;
+      const char* origin = source_ + dot({at[0], d, h, 0}, source_pitches_) * pixel_bytes_ +
+                           first_channel * element_bytes_;
+      const auto address = [&](int64_t slot) {
+        return origin + row_.pixel_at(start + slot * spacing_) * pixel_bytes_;
+      };
+      const char* first = address(inside.begin);
+      std::fill(table, table + read.begin, zeros_.data());
+      for (int64_t i = read.begin; i < inside.begin; ++i) table[i] = address(i);
       for (int64_t i = 0; i < inside.size(); ++i) table[inside.begin + i] = first + i * step;
-      std::fill(table + inside.end, table + slots, zeros_.data());
+      for (int64_t i = inside.end; i < read.end; ++i) table[i] = address(i);
+      std::fill(table + read.end, table + slots, zeros_.data());
       for (int64_t tap = 0; tap < taps; tap += width) {
         const int64_t count = std::min(width, taps - tap);
-        segments_.push_back({table + tap, row.first + tap, count, inside.begin - tap - count + 1,
-                             inside.end - tap});
+        segments_.push_back(
+            {table + tap, row.first + tap, count, read.begin - tap - count + 1, read.end - tap});
       }
       fresh_rows_.push_back(first + (taps - inside.begin) * step);
       table += slots;

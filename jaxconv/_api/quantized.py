@@ -1,0 +1,143 @@
+"""`quantized_conv`: 8-bit operands, exact 32-bit sums, and a scale."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxconv._api import arguments, geometry
+from jaxconv._api.arguments import Activation, Algorithm, LayoutName, Padding, PaddingMode, PerAxis
+from jaxconv._api.arrays import Layout, as_array, as_optional, check_shape, inverse, kind
+from jaxconv._api.conv import conv
+from jaxconv._api.signature import by_signature
+from jaxconv._compat import Tracer
+from jaxconv._core.epilogue import ACTIVATIONS
+from jaxconv._core.problem import Pads, Problem
+
+_BYTES = (np.int8, np.uint8)
+
+
+def quantized_conv(
+    x: ArrayLike,
+    w: ArrayLike,
+    scale: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    x_zero_point: ArrayLike = 0,
+    out_zero_point: ArrayLike = 0,
+    out_dtype: DTypeLike = jnp.float32,
+    stride: PerAxis = 1,
+    padding: Padding = "SAME",
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    padding_mode: PaddingMode = "zeros",
+    flip: bool = False,
+    activation: Activation | None = None,
+    layout: LayoutName = "channels_last",
+    algorithm: Algorithm = "auto",
+) -> Array:
+    """Returns `activation(scale * ((x - x_zero_point) * w + bias))`, with the sums in int32.
+
+    Args:
+        x: int8 or uint8, laid out as in `conv`. Padding stands for the zero point.
+        w: int8.
+        scale: A number, or one per output channel. It multiplies in float32, or in float64 for a
+            result of that type.
+        bias: Integers `[K]`, of at most 32 bits.
+        x_zero_point: The value of x that stands for zero.
+        out_zero_point: Added to an 8-bit result, after the rounding.
+        out_dtype: A float type, int8 or uint8. The last two round to nearest even, and saturate.
+        stride: As in `conv`, like the remaining arguments.
+
+    Example:
+        >>> x, w = jnp.uint8([[10], [20], [250]]), jnp.int8([[[1]], [[2]]])
+        >>> quantized_conv(x, w, 0.5, x_zero_point=10, out_dtype=jnp.int8).ravel().tolist()
+        [10, 127, 120]
+    """
+    x, w, result = as_array("x", x), as_array("w", w), _result_type(out_dtype)
+    if x.dtype not in _BYTES or w.dtype != np.int8:
+        raise TypeError(f"x must be int8 or uint8, and w int8; got {x.dtype} and {w.dtype}")
+    # The kernels take int8, so uint8 moves down by 128, and its zero point with it.
+    zero = _zero_point("x_zero_point", x_zero_point, x.dtype) - 128 * (x.dtype == np.uint8)
+    return _quantized_conv(
+        x, w, as_array("scale", scale), as_optional("bias", bias),
+        None if not isinstance(zero, Tracer) and zero == 0 else zero,
+        _zero_point("out_zero_point", out_zero_point, result),
+        result=result, activation=activation, layout=layout, stride=stride, padding=padding,
+        dilation=dilation, groups=groups, padding_mode=padding_mode, flip=flip, algorithm=algorithm,
+    )  # fmt: skip
+
+
+def _result_type(value: Any) -> np.dtype:
+    dtype = np.dtype(jax.dtypes.canonicalize_dtype(jnp.dtype(value)))
+    if dtype not in _BYTES and not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"out_dtype must be a float type, int8 or uint8; got {dtype}")
+    return dtype
+
+
+def _zero_point(name: str, value: Any, dtype: np.dtype) -> Any:
+    array = value if isinstance(value, Tracer) else np.asarray(value)
+    if array.size != 1 or not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{name} must be one integer, got {value!r:.80}")
+    least, most = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype in _BYTES else (0, 0)
+    if not isinstance(array, Tracer) and not least <= array.item() <= most:
+        raise ValueError(f"{name} must be from {least} to {most} for {dtype}, got {array.item()}")
+    return array.reshape(()).astype(np.int32)
+
+
+@by_signature
+def _quantized_conv(
+    x: Array,
+    w: Array,
+    scale: Array,
+    bias: Array | None,
+    x_zero: Array | None,
+    out_zero: Array,
+    *,
+    result: np.dtype,
+    activation: str | None,
+    layout: str,
+    **options: Any,
+) -> Array:
+    axes = Layout.named(layout, w.shape)
+    problem = geometry.describe("x", x.shape, w.shape, axes, precision=None, **options)
+    order = axes.image_order("x", x.shape)
+    x, w = x.transpose(order), w.transpose(axes.filter_order)
+    _check_channelwise(scale, bias, w.shape[-1])
+    arguments.one_of("activation", activation, (None, *ACTIVATIONS))
+
+    x = (x ^ 128).view(np.int8) if x.dtype == np.uint8 else x
+    if x_zero is not None:  # once the padding holds it too, it adds the same to all of a channel
+        x, options["padding"] = _padded(x, x_zero, problem)
+        offset = -x_zero * w.sum(tuple(range(w.ndim - 1)), np.int32)
+        bias = offset if bias is None else offset + bias.astype(np.int32)
+
+    real = np.float64 if result == np.float64 else np.float32
+    y = conv(x, w, bias, **options).astype(real) * scale.astype(real).ravel()
+    y = ACTIVATIONS[activation](y) if activation else y
+    if result in _BYTES:
+        y = jnp.clip(jnp.round(y) + out_zero, np.iinfo(result).min, np.iinfo(result).max)
+    return y.astype(result).transpose(inverse(order))
+
+
+def _check_channelwise(scale: Array, bias: Array | None, channels: int) -> None:
+    if scale.shape not in ((), (1,)):
+        check_shape("scale", scale, (channels,), "or be one number")
+    if kind(scale.dtype) > kind(np.dtype(float)):
+        raise TypeError(f"scale must be real, got {scale.dtype}")
+    if bias is not None:
+        check_shape("bias", bias, (channels,), "one value per output channel")
+        if not jnp.issubdtype(bias.dtype, jnp.integer):
+            raise TypeError(f"bias must be int32, in the units of the sums; got {bias.dtype}")
+
+
+def _padded(x: Array, value: Array, problem: Problem) -> tuple[Array, Pads]:
+    """Along the axes that are padded with zeros. Also gives the padding that is left to do."""
+    axes = list(zip(problem.pads, problem.modes, strict=True))
+    now = [(*pair, 0) if mode == "zeros" else (0, 0, 0) for pair, mode in axes]
+    config = [*[(0, 0, 0)] * (x.ndim - len(now) - 1), *now, (0, 0, 0)]
+    left = tuple((0, 0) if mode == "zeros" else pair for pair, mode in axes)
+    return lax.pad(x, value.astype(np.int8), config), left

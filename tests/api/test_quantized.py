@@ -1,0 +1,93 @@
+"""`quantized_conv`, and the CPU's dot products of bytes."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from checks import assert_exact, calls_in, lowered, one_pass
+
+import jaxconv
+from jaxconv import quantized_conv
+from jaxconv._tools import reference
+from jaxconv._tools.case import Case
+
+
+def anything(seed, shape, dtype):
+    limits = np.iinfo(dtype)
+    return np.random.default_rng(seed).integers(limits.min, limits.max, shape, dtype, endpoint=True)
+
+
+@pytest.mark.sampled(1, emulator=3)
+@pytest.mark.parametrize(
+    ("x_type", "zero", "out_dtype", "out_zero"),
+    [(np.int8, 0, np.float32, 0), (np.uint8, 3, np.int8, -7), (np.int8, -128, np.uint8, 200)],
+)
+@pytest.mark.parametrize(
+    "text", ["2x7x6x8 k3 o20 s2x1 p2:-1,1", "1x9x5x6 k3 g6 d2 p2 flip reflect,zeros", "3x12 o5"]
+)
+def test_it_follows_its_formula(backend, text, x_type, zero, out_dtype, out_zero):
+    case = Case.parse(text)
+    x, w = anything(0, case.x, x_type), anything(1, case.w, np.int8)
+    bias = anything(2, case.w[-1], np.int16).astype(np.int32)
+    scale = 2.0 ** -(np.arange(case.w[-1]) % 3 * 3 + 3)  # exact, with ties and with saturation
+    expected = (reference.fprop(x.astype(int) - zero, w, case.geometry) + bias) * scale
+    if out_dtype != np.float32:
+        expected = np.clip(
+            np.rint(expected) + out_zero, np.iinfo(out_dtype).min, np.iinfo(out_dtype).max
+        )
+
+    def run(x_zero_point):
+        options = case.options | {"out_zero_point": out_zero, "out_dtype": out_dtype}
+        return quantized_conv(x, w, scale, bias, x_zero_point=x_zero_point, **options)
+
+    for result in (run(zero), jax.jit(run)(zero)):
+        assert_exact(result, expected, out_dtype)
+    assert calls_in(lowered(run, zero)) == {"fprop": 1}
+
+
+def test_ties_go_to_even():
+    x, w = np.int8([[1], [3], [5], [-1], [-3]]), np.int8([[[1]]])
+    y = quantized_conv(x, w, 0.5, out_zero_point=1, out_dtype=np.int8)
+    assert y.ravel().tolist() == [1, 3, 3, 1, -1]
+
+
+def test_channels_first_with_an_activation_and_under_vmap():
+    x, w = anything(0, (2, 3, 4, 9), np.uint8), anything(1, (5, 4, 3), np.int8)
+    options = {"layout": "channels_first", "activation": "relu"}
+    y = jax.vmap(lambda x: quantized_conv(x, w, 0.25, x_zero_point=100, **options))(x)
+    assert_exact(y, jaxconv.conv(jnp.float32(x) - 100, jnp.float32(w), **options) / 4)
+
+
+@pytest.mark.parametrize("name", ["fprop", "dgrad"])
+@pytest.mark.parametrize(
+    "text", ["2x9x8x24 k3 o72 s2 p1 g2", "1x3x3x1100 k3 o80 p1", "1x500x4 k400"]
+)
+def test_no_partial_sum_saturates(isa, text, name):
+    case = Case.parse(text)
+    for arrays in (
+        [anything(seed, shape, np.int8) for seed, shape in enumerate((case.x, case.w, case.y))],
+        [np.full(shape, v, np.int8) for v, shape in ((127, case.x), (-128, case.w), (127, case.y))],
+    ):
+        expected = case.expected(*arrays)[name == "dgrad"]
+        assert_exact(one_pass(name, case, *arrays, alpha=3), 3 * expected, np.int32)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"x": np.ones((4, 2), np.float32)}, TypeError, "x must be int8 or uint8"),
+        ({"w": np.ones((3, 2, 3), np.uint8)}, TypeError, "w int8"),
+        ({"w": np.ones((3, 5, 3), np.int8)}, ValueError, "x must have 5 channels"),
+        ({"scale": np.ones(2)}, ValueError, r"scale must have shape \(3,\)"),
+        ({"bias": np.ones(3, np.float32)}, TypeError, "bias must be int32"),
+        ({"bias": np.ones(1, np.int32)}, ValueError, r"bias must have shape \(3,\)"),
+        ({"x_zero_point": -1}, ValueError, "x_zero_point must be from 0 to 255"),
+        ({"x_zero_point": 0.5}, TypeError, "x_zero_point must be one integer"),
+        ({"out_zero_point": 1}, ValueError, "out_zero_point must be from 0 to 0 for float32"),
+        ({"out_dtype": np.int32}, TypeError, "out_dtype must be a float type, int8 or uint8"),
+    ],
+)
+def test_bad_arguments(changes, error, message):
+    arguments = {"x": np.ones((4, 2), np.uint8), "w": np.ones((3, 2, 3), np.int8), "scale": 1.0}
+    with pytest.raises(error, match=message):
+        quantized_conv(**arguments | changes)
