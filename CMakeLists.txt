@@ -8,7 +8,8 @@ option(JAXCONV_SANITIZE "Build the host code with AddressSanitizer and UBSan" OF
 option(JAXCONV_TRUST_WGMMA "Let auto pick wgmma before it has passed, as gpu-check does" OFF)
 option(JAXCONV_WERROR "Treat warnings as errors" OFF)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+             ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 include(cmake/settings.cmake)
 include(cmake/python_packages.cmake)
@@ -22,7 +23,8 @@ target_link_libraries(common PUBLIC settings)
 
 # Extensions go in a package of their own, so the source folder jaxconv/ cannot shadow them.
 function(add_extension name)
-  nanobind_add_module(${name} NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS NB_DOMAIN jaxconv ${ARGN})
+  nanobind_add_module(${name} STABLE_ABI NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
+                      NB_DOMAIN jaxconv ${ARGN})
   target_link_libraries(${name} PRIVATE common settings)
   install(TARGETS ${name} LIBRARY DESTINATION _jaxconv)
 endfunction()

@@ -5,7 +5,7 @@ PYTEST_ARGS ?=
 
 CXX_FILES := $(shell find cpp tests -name '*.h' -o -name '*.cc' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 SOURCES := $(CXX_FILES) $(shell find jaxconv -name '*.py' -o -name '*.csv') \
-           $(wildcard CMakeLists.txt cmake/* cpp/*/CMakeLists.txt cpp/*/*.cmake gpu-check.json) \
+           $(wildcard CMakeLists.txt cmake/* cpp/*/*/*.inc cpp/*/CMakeLists.txt cpp/*/*.cmake gpu-check.json) \
            tests/emulator/CMakeLists.txt tests/emulator/emulator_backend.py
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 ^GPU)
 WITH_CUDA := $(or $(JAXCONV_CUDA),$(if $(filter Linux,$(shell uname)),ON,OFF))
@@ -24,7 +24,7 @@ export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
 export CCACHE_BASEDIR ?= $(CURDIR)
 
 .PHONY: demo resnet bench test test-long test-sanitized test-newest test-wheel test-packaging \
-        test-arm lint format gpu-check clean
+        test-arm lint lint-workflows format docs wheel gpu-check clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/denoise.py
@@ -34,7 +34,7 @@ resnet: .venv/installed
 
 bench: .venv/installed
 	.venv/bin/python -m jaxconv bench --chart docs/speedups.svg
-	.venv/bin/python -m jaxconv bench models
+	.venv/bin/python -m jaxconv bench models --chart docs/models.svg
 	for each in benchmarks/*.py; do .venv/bin/python $$each || exit; done
 
 test: .venv/installed
@@ -57,10 +57,21 @@ test-newest: .venv-newest/installed
 	.venv-newest/bin/python $(PYTEST) $(addprefix --ignore=tests/,cpu cuda kernels runtime/test_concurrency.py)
 
 test-wheel: build/dist/built
+	build/packaging/bin/abi3audit --strict build/dist/*.whl
+	$(if $(filter Linux,$(shell uname)),build/packaging/bin/auditwheel show build/dist/*.whl)
 	$(NEWER_PYTHON) tools/check_install.py build/dist/*.whl
 
+wheel: export PATH := $(CURDIR)/build/packaging/bin:$(PATH)
+wheel: build/packaging/requirements
+	rm -rf build/wheel
+	pip $(INSTALL) patchelf
+	python -m build --wheel --outdir build/wheel
+	abi3audit --strict build/wheel/*.whl
+	auditwheel repair --wheel-dir dist build/wheel/*.whl
+
 # The URL installs the last commit.
-test-packaging: test-wheel
+test-packaging: wheel build/dist/built
+	$(NEWER_PYTHON) tools/check_install.py dist/*.whl
 	$(PYTHON) tools/check_install.py build/dist/*.tar.gz "git+file://$(CURDIR)"
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user, and CMake.
@@ -79,6 +90,14 @@ lint: .venv/installed
 	.venv/bin/clang-format --dry-run --Werror $(CXX_FILES)
 	.venv/bin/python tools/clang_tidy.py build/dev
 
+# Needs actionlint, which conda-forge has.
+lint-workflows:
+	actionlint .github/workflows/*.yml
+
+docs: .venv/requirements
+	.venv/bin/pip $(INSTALL) --group docs
+	PATH="$(CURDIR)/.venv/bin:$$PATH" NO_MKDOCS_2_WARNING=1 mkdocs build
+
 format: .venv/requirements
 	.venv/bin/ruff format .
 	.venv/bin/clang-format -i $(CXX_FILES)
@@ -88,7 +107,7 @@ gpu-check:
 	$(PYTHON) tools/gpu_check.py $(STAGES) $(if $(RESULTS),--results $(RESULTS))
 
 clean:
-	rm -rf build .venv .venv-demo .venv-newest
+	rm -rf build dist .venv .venv-demo .venv-newest
 
 # Makes the target's folder a virtual environment, with a pip that knows dependency groups.
 define new_environment
@@ -130,18 +149,21 @@ build/sanitized/built: .venv/requirements $(CXX_FILES)
 	cmake --build $(@D) --target emulator
 	touch $@
 
-# The wheel is built from the sdist, so it shows that the sdist is whole.
-build/dist/built: pyproject.toml $(SOURCES)
-	rm -rf $(@D)
+build/packaging/requirements: pyproject.toml
 	$(call new_environment,$(NEWER_PYTHON))
-	$(@D)/bin/pip $(INSTALL) build
-	JAXCONV_CUDA=OFF $(@D)/bin/python -m build --sdist --outdir $(@D)
+	$(@D)/bin/pip $(INSTALL) --group audit
+	touch $@
+
+# The wheel is built from the sdist, so it shows that the sdist is whole.
+build/dist/built: build/packaging/requirements $(SOURCES)
+	rm -rf $(@D)
+	JAXCONV_CUDA=OFF $(<D)/bin/python -m build --sdist --outdir $(@D)
 	mkdir $(@D)/source && tar -xf $(@D)/*.tar.gz -C $(@D)/source --strip-components=1
-	JAXCONV_CUDA=OFF $(@D)/bin/python -m build --wheel --outdir $(@D) -Cbuild-dir=build/dev $(@D)/source
+	JAXCONV_CUDA=OFF $(<D)/bin/python -m build --wheel --outdir $(@D) -Cbuild-dir=build/dev $(@D)/source
 	touch $@
 
 .venv-newest/installed: build/dist/built
 	$(call new_environment,$(NEWER_PYTHON))
-	$(@D)/bin/pip $(INSTALL) --group newest
+	$(@D)/bin/pip $(INSTALL) --group newest build/dist/*.whl
 	$(@D)/bin/pip $(INSTALL) --force-reinstall --no-deps build/dist/*.whl
 	touch $@

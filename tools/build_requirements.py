@@ -1,4 +1,4 @@
-"""Prints what pip would put in an isolated build environment, one requirement per line.
+"""Prints what jaxconv needs to build and to run, one requirement per line.
 
 The Makefile installs these for good, so that it can rebuild only what changed.
 """
@@ -8,5 +8,6 @@ from pathlib import Path
 
 from scikit_build_core.build import get_requires_for_build_wheel
 
-declared = tomllib.loads(Path("pyproject.toml").read_text())["build-system"]["requires"]
+project = tomllib.loads(Path("pyproject.toml").read_text())
+declared = [*project["build-system"]["requires"], *project["project"]["dependencies"]]
 print("\n".join([*declared, *get_requires_for_build_wheel()]))

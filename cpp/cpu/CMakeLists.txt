@@ -14,7 +14,7 @@ add_library(cpu_kernels STATIC
   algorithms/pooling/max_pool.cc
   algorithms/winograd/correlate.cc algorithms/winograd/exactness.cc
   algorithms/winograd/filter_gradient.cc algorithms/winograd/plan.cc
-  planning/plan.cc
+  planning/costs.cc planning/plan.cc
   runtime/isa.cc runtime/parallel.cc runtime/run.cc runtime/scratch.cc)
 target_link_libraries(cpu_kernels PUBLIC settings)
 

@@ -39,26 +39,37 @@ def conv(
 ) -> Array:
     """Returns `activation(x * w + bias + residual)`, where `*` is cross-correlation.
 
+    Bad arguments raise `ValueError` or `TypeError` while tracing. A kernel that is larger than the
+    padded input gives an empty result.
+
     Args:
-        x: `[*batch, *spatial, C]`, or `[*batch, C, *spatial]` with channels first.
-        w: `[*kernel, C / groups, K]`, or `[K, C / groups, *kernel]` with channels first.
+        x: `[*batch, *spatial, C]`, or `[*batch, C, *spatial]` with channels first. There may be
+            any number of batch axes, or none.
+        w: `[*kernel, C / groups, K]`, or `[K, C / groups, *kernel]` with channels first. Its rank
+            sets the number of spatial axes.
         bias: `[K]`.
         stride: An int, or one per spatial axis.
-        padding: "SAME", "SAME_LOWER", "VALID" or "CAUSAL"; an int; or for each spatial axis an
-            int or a `(low, high)` pair. Negative padding crops.
+        padding: "SAME", "SAME_LOWER", "VALID" or "CAUSAL", in either case; an int; or for each
+            spatial axis an int or a `(low, high)` pair. Negative padding crops.
         dilation: The spacing of the filter's taps: an int, or one per spatial axis.
-        groups: The number of independent groups of channels. `groups=C` is depthwise.
+        groups: The number of independent groups of channels, which must divide C and K.
+            `groups=C` is depthwise.
         padding_mode: "zeros", "circular", "reflect", "replicate" or "symmetric", or one of them
-            per spatial axis.
+            per spatial axis. Padding that is wider than the input repeats as in `numpy.pad`, and
+            crops apply after it.
         flip: Reverses the filter, which gives a true convolution.
-        residual: An array of the result's shape, as in a ResNet's shortcut.
+        residual: An array of the result's shape, as in a ResNet's shortcut. It is
+            differentiable, and does not change the result's type.
         activation: None, "relu", "relu6", "leaky_relu", "silu", "hard_swish", "gelu" or
             "gelu_exact", as in `jax.nn`.
         layout: "channels_last" as in Flax, or "channels_first" as in PyTorch.
-        precision: As in `jax.lax`.
+        precision: As in `jax.lax`, with `jax.default_matmul_precision` as the default. "highest"
+            rules out TF32 and Winograd.
         out_dtype: By default the type that x and w promote to, and 32 bits for narrower integers.
-        algorithm: "auto"; "fastest", which may take an FFT; the name of one to insist on; or a
-            name for each of some passes, as in `{"wgrad": "xla"}`. `explain` lists our kernels.
+            A narrower integer type that you ask for wraps, whereas `quantized_conv` saturates.
+        algorithm: "auto"; "native", which never takes XLA; "fastest", which may take an FFT; the
+            name of one to insist on; or a name for each of some passes, as in `{"wgrad": "xla"}`.
+            One that cannot run the problem raises, and lists those that can.
         forward_mode: Leaves out the `custom_vjp`, which forbids `jvp`, `jacfwd`, `linearize`
             and `linear_transpose`.
 

@@ -1,7 +1,7 @@
 """The three passes as functions, in the style of BLAS: `alpha * pass + beta * c`.
 
 They take `conv`'s geometry, layout, precision, out_dtype and algorithm, and support every
-transformation. With `beta=0`, c is never read. A donated c is updated in place.
+transformation.
 """
 
 from collections.abc import Sequence
@@ -36,6 +36,9 @@ def fprop(
     algorithm: Algorithm = "auto",
 ) -> Array:
     """Returns `alpha * conv(x, w) + beta * c`. The other arguments are `conv`'s.
+
+    alpha and beta are Python numbers, and c has the result's shape. With `beta=0`, c is not read.
+    A donated c is updated in place if it has the result's type, channels last, and one device.
 
     Example:
         >>> fprop(jnp.ones((4, 1)), jnp.ones((3, 1, 1)), alpha=2).ravel().tolist()

@@ -37,11 +37,16 @@ def run(run_with_zeros: Callable[..., Array], task: Task, *operands: Array) -> A
         return run_with_zeros(extended, _extend(a, widths, problem.modes), b, *addends)
 
     sums = run_with_zeros(extended.unrounded(), a, b)
-    for index, (size, pair) in enumerate(zip(problem.input, widths, strict=True)):
-        if any(pair):
-            axis = sums.ndim - 1 - problem.rank + index
-            sums = _FOLDS[problem.modes[index]](sums, axis, pair[0], size)
-    return task.epilogue.apply(sums, addends)
+    crops = []
+    for index, (mode, pair) in enumerate(zip(problem.modes, widths, strict=True)):
+        axis, size = sums.ndim - 1 - problem.rank + index, problem.input[index]
+        has_middle = any(pair) and size > 2 * (max(pair) + 1)
+        if has_middle:
+            sums = _fold_ends(_FOLDS[mode], sums, axis, pair, size)
+        elif any(pair):
+            sums = _FOLDS[mode](sums, axis, pair[0], size)
+        crops.append((-pair[0], -pair[1]) if has_middle else (0, 0))
+    return task.epilogue.apply(resized(sums, crops), addends)
 
 
 def resized(image: Array, changes: Sequence[tuple[int, int]]) -> Array:
@@ -59,6 +64,18 @@ def _extend(x: Array, widths: Pads, modes: Sequence[str]) -> Array:
 
 
 # Each fold is the transpose of `_extend` along one axis. None scatters, which is not deterministic.
+
+
+def _fold_ends(
+    fold: Callable[..., Array], x: Array, axis: int, widths: tuple[int, int], size: int
+) -> Array:
+    """Only the pixels near the ends change, so they are folded apart and written back in place."""
+    low, near = widths[0], max(widths) + 1
+    first, _, last = jnp.split(x, [low + near, low + size - near], axis)
+    ends = lax.optimization_barrier(fold(jnp.concatenate([first, last], axis), axis, low, 2 * near))
+    for end, start in zip(jnp.split(ends, 2, axis), (low, low + size - near), strict=True):
+        x = lax.dynamic_update_slice_in_dim(x, end, start, axis)
+    return lax.optimization_barrier(x)  # fused with the crop, an update would copy x twice
 
 
 def _padded(x: Array, axis: int, low: int, high: int) -> Array:

@@ -18,6 +18,7 @@ def enable(*, keep_memory: bool = True, algorithm: RerouteAlgorithm = "auto") ->
 
     It calls `keep_memory` unless told not to, so call it before JAX makes its first array. It acts
     when a program is compiled, after differentiation, and so fuses nothing: `accelerate` does.
+    `algorithm` is as in `accelerate`.
 
     Example:
         >>> enable(keep_memory=False)

@@ -4,17 +4,16 @@ An entry is `{"algorithm": name, "seconds": time of one call}`. If XLA won, `"na
 fastest of our own kernels. Readers need no lock, because the file is only ever replaced whole.
 """
 
-import contextlib
-import fcntl
 import functools
 import json
 import os
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from filelock import FileLock
 
 VERSION = 1
 PATH_VARIABLE = "JAXCONV_AUTOTUNE_FILE"
@@ -111,7 +110,7 @@ def remember(key: Key, winner: Winner) -> None:
     file = path()
     try:
         target = Path(os.path.realpath(file))  # a link to the file stays a link
-        with _locked(target):
+        with FileLock(f"{target}.lock"):  # or two writers could lose each other's entries
             document = read(target)
             problems = document["winners"].setdefault(key.device, {}).setdefault(key.build, {})
             problems[key.problem] = {
@@ -130,15 +129,6 @@ def remember(key: Key, winner: Winner) -> None:
                 "last only as long as this process",
                 stacklevel=3,
             )
-
-
-@contextlib.contextmanager
-def _locked(file: Path) -> Iterator[None]:
-    """Keeps two writers from losing each other's entries. The lock ends with its process."""
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with file.with_name(f"{file.name}.lock").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
 
 
 def _replace(file: Path, text: str) -> None:

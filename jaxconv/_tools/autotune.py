@@ -1,13 +1,13 @@
 """`autotune`: finds a function's convolutions, and keeps the fastest sound way to run each pass."""
 
 import dataclasses
-import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
+from tqdm import tqdm
 
 from jaxconv._core.problem import Pass
 from jaxconv._core.task import Task
@@ -20,12 +20,19 @@ from jaxconv._tools import tracing
 
 @dataclasses.dataclass(frozen=True)
 class Tuned:
-    """The winner for one pass. If it was known already, `seconds` holds only its own time."""
+    """The winner for one pass.
+
+    Attributes:
+        problem: The pass, as the file of winners names it.
+        algorithm: The winner.
+        seconds: The time of one call, by candidate. For a known winner, only its own.
+        dropped: The candidates that failed or broke a numerical promise, and how.
+    """
 
     problem: str
     algorithm: str
-    seconds: dict[str, float]  # of one call, by candidate
-    dropped: dict[str, str]  # candidates that failed or broke a numerical promise, and how
+    seconds: dict[str, float]
+    dropped: dict[str, str]
 
     def __str__(self) -> str:
         return f"{self.problem}: {self.algorithm}, {1e6 * self.seconds[self.algorithm]:.0f} us"
@@ -64,22 +71,17 @@ def _autotune(fn: Any, args: Any, kwargs: Any, again: bool) -> list[Tuned]:
         )
         return []
 
-    results = []
     known = {task: None if again else winners.stored(task, backend, device) for task in tasks}
+    progress = tqdm(known.items(), "jaxconv.autotune", unit="pass", disable=all(known.values()))
     try:
-        for done, (task, winner) in enumerate(known.items()):
-            if winner:
-                results.append(
-                    Tuned(str(task), winner.algorithm, {winner.algorithm: winner.seconds}, {})
-                )
-            else:
-                _show_progress(done, len(tasks))
-                results.append(_tune(task, backend, device))
+        return [
+            Tuned(str(task), winner.algorithm, {winner.algorithm: winner.seconds}, {})
+            if winner
+            else _tune(task, backend, device)
+            for task, winner in progress
+        ]
     finally:
-        if not all(known.values()):
-            _show_progress(len(results), len(tasks), end="\n")
         jax.clear_caches()  # or functions that have run already would keep their algorithms
-    return results
 
 
 def _find_tasks(fn: Any, args: Any, kwargs: Any) -> tuple[list[Task], Any]:
@@ -107,9 +109,3 @@ def _tune(task: Task, backend: Backend, device: Any) -> Tuned:
     winner = outcome.winner(coverage.planned(task, backend, device).full_name)
     store.remember(winners.key(task, backend, device), winner)
     return Tuned(str(task), winner.algorithm, outcome.seconds, outcome.dropped)
-
-
-def _show_progress(done: int, total: int, end: str = "") -> None:
-    bar = "#" * (30 * done // total)
-    line = f"\rjaxconv.autotune [{bar:<30}] {done}/{total} passes"
-    print(line, end=end, file=sys.stderr, flush=True)

@@ -22,11 +22,20 @@ from jaxconv._tools.case import notation
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
-    """How one pass runs."""
+    """How one pass runs.
+
+    Attributes:
+        algorithm: The name of what runs it.
+        reason: Why that was chosen.
+        able: The values of `algorithm` that could run it.
+        plan: How the kernel cuts up the work.
+        scratch_bytes: The memory that it needs beyond its arrays.
+        variant: The kernel within the algorithm, if there are several.
+    """
 
     algorithm: str
     reason: str
-    able: tuple[str, ...]  # the values of `algorithm` that could run it
+    able: tuple[str, ...]
     plan: str = ""
     scratch_bytes: int = 0
     variant: str = ""
@@ -38,13 +47,21 @@ class Choice:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Explanation:
-    """The choice for each pass. A transposed convolution runs dgrad forwards."""
+    """The choice for each pass. A transposed convolution runs dgrad forwards.
+
+    Attributes:
+        device: The device that this is for.
+        fprop: The forward pass.
+        dgrad: The gradient in x.
+        wgrad: The gradient in w.
+        problem: The convolution in one line, as `python -m jaxconv check` and `bench` take it.
+    """
 
     device: str
     fprop: Choice
     dgrad: Choice
     wgrad: Choice
-    problem: str = ""  # as `python -m jaxconv check` and `bench` take it
+    problem: str = ""
 
     def __repr__(self) -> str:
         lines = [f"  {pass_.name}: {getattr(self, pass_.name)}" for pass_ in Pass]

@@ -29,16 +29,29 @@ _STOCK = {stand_in: stock for stock, stand_in in STAND_INS.items()}
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    name: str  # in the model
+    """One operation of a report.
+
+    Attributes:
+        name: Its name in the model.
+        operation: Its kind.
+        shapes: Its shapes and geometry.
+        runs: "lax", or our algorithm, by pass for a convolution.
+        reason: Why that runs it.
+        flops: Those of a convolution, over all turns of any scan around it.
+    """
+
+    name: str
     operation: str
     shapes: str
-    runs: str  # "lax", or our algorithm, by pass for a convolution
+    runs: str
     reason: str
-    flops: int  # of a convolution, over all turns of any scan around it
+    flops: int
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
+    """The `rows` that `report` prints, and their total `flops`."""
+
     rows: tuple[Row, ...]
 
     @property

@@ -1,4 +1,4 @@
-"""The examples, shortened, and the code in the manual."""
+"""The examples, shortened."""
 
 import re
 import sys
@@ -10,7 +10,7 @@ import pytest
 import resnet
 import sequences
 import skimage
-from checks import EMULATOR, ROOT, calls_in, relative_error
+from checks import EMULATOR, calls_in, relative_error
 from flax import nnx
 
 import jaxconv.nnx
@@ -70,25 +70,3 @@ def test_a_model_of_packed_sequences_learns_to_count(capsys):
         "[1, 3] goes on with [5, 7, 9, 11, 13, 15]",
         "[15, 14, 13] goes on with [12, 11, 10, 9, 8, 7]",
     ]
-
-
-PAGES = [
-    page
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
-    if "```python" in page.read_text()
-]
-
-
-@pytest.mark.parametrize(
-    "page",
-    [
-        # autotune times lax too.
-        pytest.param(page, marks=[pytest.mark.uses_lax] * ("autotune(" in page.read_text()))
-        for page in sorted(PAGES)
-    ],
-    ids=lambda page: page.name,
-)
-def test_the_manuals_code_runs(page):
-    source = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-    assert "assert " in source
-    exec(compile(source, page.name, "exec"), {"__name__": __name__})

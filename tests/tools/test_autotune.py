@@ -64,7 +64,7 @@ def test_every_candidate_of_every_pass_is_timed(backend, capsys):
         assert each.seconds.keys() | each.dropped.keys() == set(names)
         assert each.dropped.keys() <= {"xla"}
         assert each.seconds[each.algorithm] * 0.98 <= min(each.seconds.values())
-    assert "3/3 passes" in capsys.readouterr().err
+    assert "| 3/3 [" in capsys.readouterr().err
     for result, expected in zip(three_passes(CASE, X, W, DY), CASE.expected(X, W, DY), strict=True):
         assert_exact(result, expected)
 
@@ -269,10 +269,9 @@ def test_a_failed_write_leaves_the_old_file(autotune_file, monkeypatch):
     with pytest.warns(UserWarning, match="no space left"):
         store.remember(store.Key("a", "b", "new"), store.Winner("direct", 1))
     assert autotune_file.read_bytes() == before
-    assert {each.name for each in autotune_file.parent.iterdir()} == {
-        "autotune.json",
-        "autotune.json.lock",
-    }
+    assert [each for each in autotune_file.parent.iterdir() if each.suffix != ".lock"] == [
+        autotune_file
+    ]
 
 
 WRITERS = """

@@ -137,7 +137,7 @@ def test_a_problem_may_stand_for_a_layer():
     run = python(
         "-m", "jaxconv", "bench", "2x9x7x4 k3x2 s2x1 p1,0", "--rounds", 1, "--peers", "jax"
     )
-    assert (run.returncode, run.stderr) == (0, "[1/1] 2x9x7x4 k3x2 s2x1 p1,0\n")
+    assert (run.returncode, run.stderr) == (0, "")
     with pytest.raises(ValueError, match="equal zeros at both ends"):
         layers.Layer.of_problem("2x9x4 k3 pCAUSAL")
 

@@ -40,11 +40,14 @@ def test_pytorch_trains_the_same_network(name):
 
 def test_the_command_reports_times_memory_and_a_profile(tmp_path):
     options = ["--peers", "jax", "--rounds", 1, "--profile", "--json", tmp_path / "results.json"]
+    options += ["--chart", tmp_path / "chart.svg"]
     printed = output_of("-m", "jaxconv", "bench", "models", "vgg", "inference", *options)
     result = json.loads((tmp_path / "results.json").read_text())["inference"]["vgg"]
     assert list(result["seconds"]) == list(result["peak_bytes"]) == ["jaxconv", "jax"]
     assert {"fprop", "max_pool"} <= result["profile"].keys()
     assert "geometric mean" in printed
+    speedup = result["seconds"]["jax"] / result["seconds"]["jaxconv"]
+    assert f">{speedup:.2f}<" in (tmp_path / "chart.svg").read_text()
 
 
 @pytest.mark.parametrize(

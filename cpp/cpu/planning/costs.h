@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <string_view>
 
 #include "cpu/kernels/kernels.h"
 
@@ -27,6 +28,24 @@ struct Hardware {
     return used;
   }
 };
+
+// What a plan does, in the cycles of an ideal core. A real one takes a multiple of each term, which
+// tools/fit_costs.py measures for each kernel and pass.
+struct Work {
+  double products = 0;     // the register tiles' loops
+  double images = 0;       // copying or transforming pixels, on the way in and out
+  double filter = 0;       // packing or transforming it, or adding up its gradient
+  double bookkeeping = 0;  // setting up, filling tables and calling tiles
+  double memory = 0;       // moving the three arrays once
+
+  double cycles(const Work& rates = {1, 1, 1, 1, 1}) const {
+    return products * rates.products + images * rates.images + filter * rates.filter +
+           bookkeeping * rates.bookkeeping + memory * rates.memory;
+  }
+};
+
+// `kernel` is a candidate's variant, or its algorithm if it has none.
+Work fitted_rates(const Hardware& hardware, std::string_view kernel, Pass pass);
 
 inline constexpr int64_t kItemsPerThread = 8;  // the last item's wait is then a small part of all
 // Adding n equal float32 terms one by one can be off by n * 2e-8, and we promise 1e-5 in all.

@@ -9,6 +9,9 @@ namespace {
 constexpr int64_t kMaxNarrowGroup = 8;
 constexpr int64_t kMaxUnfoldedColumns = 8192;
 constexpr double kMaxWindowElements = 1 << 17;
+constexpr double kBytesPerCycle = 32;
+// Plain sums are exact on small integers, which is not worth giving up for microseconds.
+constexpr double kLeastWinogradGain = 150000;
 
 // wgrad can move dy past x instead. Every pixel of x then meets every tap, if only through a zero,
 // so this is right only if none of them is outside all windows: it might hold a NaN.
@@ -60,13 +63,16 @@ class Listing {
     candidate.refusal = refusal;
     if (refusal.empty() && !problem_.empty()) {
       Method method = Method::cheapest(problem_, hardware_, options...);
-      const Hardware used = hardware_.worth_using(method.cycles(problem_));
+      const Work rates = fitted_rates(hardware_, *variant ? variant : algorithm, problem_.pass);
+      const Hardware used = hardware_.worth_using(work_of(method).cycles(rates));
       if (used.threads < hardware_.threads) method = Method::cheapest(problem_, used, options...);
       if constexpr (requires { method.correlation; }) method.correlation.set_borders(borders_);
       const int64_t scratch = method.scratch_elements(problem_, used.threads);
-      candidate.cycles = method.cycles(problem_);
-      candidate.plan = {method, used.threads, scratch * bytes_of(accumulator_of(problem_.type)),
-                        method.items(problem_.pass), borders_ != Borders{}};
+      const int64_t items = method.items(problem_.pass);
+      const double idle = std::max(1.0, real(used.threads) / real(items));
+      candidate.cycles = work_of(method).cycles(rates) * idle;
+      candidate.plan = {method, used.threads,    scratch * bytes_of(accumulator_of(problem_.type)),
+                        items,  work_of(method), borders_ != Borders{}};
     }
     candidates_.push_back(std::move(candidate));
   }
@@ -74,6 +80,14 @@ class Listing {
   std::vector<Candidate<Plan>> take() { return std::move(candidates_); }
 
  private:
+  Work work_of(const auto& method) const {
+    Work work = method.work(problem_);
+    const double elements =
+        real(problem_.x_size()) + real(problem_.w_size()) + real(problem_.y_size());
+    work.memory = elements * real(bytes_of(problem_.type)) / kBytesPerCycle;
+    return work;
+  }
+
   const Problem& problem_;
   const Hardware& hardware_;
   Borders borders_;
@@ -125,6 +139,7 @@ std::vector<Candidate<Plan>> candidates(const Problem& problem, const Hardware& 
 
   // Those who ask for float64 want its last digits, so Winograd runs there only by name.
   std::vector<Candidate<Plan>> listed = listing.take();
+  listed.back().cycles += kLeastWinogradGain;
   listed.back().automatic = !plain_sums && problem.type != DType::kFloat64;
   return listed;
 }
@@ -137,6 +152,13 @@ std::string describe(const Plan& plan) {
 Facts facts(const Plan& plan) {
   Facts all{
       {"threads", plan.threads}, {"items", plan.items}, {"reads_borders", plan.reads_borders}};
+  for (const auto& [name, term] : {std::pair{"products", &Work::products},
+                                   {"images", &Work::images},
+                                   {"filter", &Work::filter},
+                                   {"bookkeeping", &Work::bookkeeping},
+                                   {"memory", &Work::memory}}) {
+    all.emplace_back(name, static_cast<int64_t>(std::min(plan.work.*term, 0x1p62)));
+  }
   if (const auto* winograd = std::get_if<Winograd>(&plan.method)) {
     all.insert(all.end(), {{"shares_tiles", winograd->shares_tiles},
                            {"tile_height", winograd->tile[kAxes - 2]},

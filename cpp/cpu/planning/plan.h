@@ -25,8 +25,9 @@ struct Direct {
 struct Plan {
   std::variant<Direct, Tiling, Winograd, Sliding, AlongRows, Col2im> method;
   int threads = 1;
-  int64_t scratch_bytes = 0;   // over all threads
-  int64_t items = 1;           // that the threads share out
+  int64_t scratch_bytes = 0;  // over all threads
+  int64_t items = 1;          // that the threads share out
+  Work work = {};
   bool reads_borders = false;  // other than zeros
 };
 

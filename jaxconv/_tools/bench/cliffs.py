@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jax
+from tqdm import tqdm
 
 from jaxconv._lowering.trials.trial import first_line
 from jaxconv._tools.bench import random_layers
@@ -36,9 +37,7 @@ class Row(NamedTuple):
 def run(count: int, seed: int, algorithm: str, rounds: int, output: Path | None) -> None:
     jax.config.update("jax_enable_x64", True)
     timer, rows, failures = Timer(), [], []
-    for number, (layer, dtype) in enumerate(random_layers.drawn(count, seed), 1):
-        end = "\r" if sys.stderr.isatty() else "\n"
-        print(f"[{number}/{count}]", end=end, file=sys.stderr, flush=True)
+    for layer, dtype in tqdm(random_layers.drawn(count, seed), total=count, unit="layer"):
         layout = "first" if layer.channels_first else "last"
         try:
             result = measure(layer, dtype, ["jax"], algorithm, rounds, timer)

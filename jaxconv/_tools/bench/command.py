@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import jax
+from tqdm import tqdm
 
 from jaxconv._api.arguments import ALGORITHMS, KERNELS
 from jaxconv._lowering.trials.trial import first_line
@@ -27,7 +28,6 @@ _ONLY_FOR_LAYERS = {
     "algorithm": "auto",
     "autotune": False,
     "candidates": [],
-    "chart": None,
 }
 
 
@@ -98,15 +98,6 @@ def _selected(path: Path, names: list[str]) -> list[layers.Layer]:
     return chosen + list(map(layers.Layer.of_problem, problems))
 
 
-def _check_chart(path: Path, peers: list[str]) -> None:
-    if path.suffix not in (".svg", ".png"):
-        raise ValueError(f"--chart must end in .svg or .png, got {path}")
-    if not peers:
-        raise ValueError("--chart draws speed-ups, so it needs a peer")
-    if not importlib.util.find_spec("matplotlib"):
-        raise ValueError("--chart needs `pip install matplotlib`")
-
-
 def run(arguments: argparse.Namespace) -> None:
     if arguments.rounds < 1:
         raise ValueError(f"--rounds must be at least 1, got {arguments.rounds}")
@@ -129,6 +120,7 @@ def _run_random(arguments: argparse.Namespace) -> None:
     if arguments.random < 1:
         raise ValueError(f"--random must be at least 1, got {arguments.random}")
     unused = _ONLY_FOR_LAYERS | {"names": [], "csv": layers.DEFAULT_FILE, "profile": False}
+    unused["chart"] = None
     for option, default in unused.items():
         if option != "algorithm" and getattr(arguments, option) != default:
             raise ValueError(f"--random draws its own layers and types, and takes no {option}")
@@ -156,15 +148,13 @@ def _run(arguments: argparse.Namespace) -> None:
     selected = _selected(arguments.csv, arguments.names)
     peers = _peers(arguments.peers)
     if arguments.chart:
-        _check_chart(arguments.chart, peers)
+        chart.check(arguments.chart, peers)
 
     timer = Timer()
     described = report.setup(arguments.dtype, peers, timer)
     print(report.header(described, peers), flush=True)
     results, failures = [], {}
-    for number, layer in enumerate(selected, 1):
-        end = "\r" if sys.stderr.isatty() else "\n"
-        print(f"[{number}/{len(selected)}] {layer.name}", end=end, file=sys.stderr, flush=True)
+    for layer in tqdm(selected, unit="layer", leave=False, disable=None):
         try:
             if arguments.autotune:
                 tune(layer, arguments.dtype)
@@ -179,18 +169,19 @@ def _run(arguments: argparse.Namespace) -> None:
                     arguments.candidates,
                 )
             )
-            print(report.row(results[-1], peers), flush=True)
+            tqdm.write(report.row(results[-1], peers))
             if faults := results[-1].faults:
                 failures[layer.name] = "; ".join(faults)
         except (RuntimeError, ValueError) as error:
             failures[layer.name] = first_line(error)
-            print(f"{layer.name:<19}failed: {failures[layer.name]}", flush=True)
-        if arguments.json:  # after each layer, so that an interrupted run leaves its results
+            tqdm.write(f"{layer.name:<19}failed: {failures[layer.name]}")
+        sys.stdout.flush()  # after each layer, so that an interrupted run leaves its results
+        if arguments.json:
             document = report.as_json(described, results, failures, peers)
             arguments.json.write_text(json.dumps(document, indent=1) + "\n")
     if peers and results:
         print(f"\n{report.summary(report.means(results, peers))}")
     if arguments.chart and results:
-        chart.draw(arguments.chart, described, results)
+        chart.of_layers(arguments.chart, described, results)
     if failures:
         sys.exit("\n".join(f"error: {name}: {cause}" for name, cause in failures.items()))

@@ -5,6 +5,8 @@
 namespace jaxconv::cpu {
 namespace {
 
+constexpr double kCachedFilter = 1 << 17;  // elements
+
 // On average, per pixel of a region of this extent.
 double positions_per_pixel(const Axis& axis, int64_t extent) {
   const double cuts = real(ceil_div(axis.input, extent) - 1);
@@ -71,7 +73,7 @@ Col2im Col2im::cheapest(const Problem& problem, const Hardware& hardware) {
   return plan;
 }
 
-double Col2im::cycles(const Problem& problem) const {
+Work Col2im::work(const Problem& problem) const {
   double windows = real(problem.input_pixels() * forward.groups);
   for (int i = 0; i < kAxes; ++i) windows *= positions_per_pixel(forward.dims[i].axis, region[i]);
   const Axis& last = forward.dims.back().axis;
@@ -79,10 +81,14 @@ double Col2im::cycles(const Problem& problem) const {
       forward.groups == 1 && last.dilation == 1 && !forward.flip ? last.kernel : 1;
   const double adds = real(forward.taps / run_taps) *
                       (2 + 1.5 * real(ceil_div(run_taps * forward.sources, gemm.lanes)));
-  const double window = gemm.row_cycles(columns(), real(forward.targets)) + std::max(adds, 15.0) +
-                        15 + real(forward.targets) / real(gemm.lanes);
   const double halos = real(regions()) * real(volume(halo_extents()) * problem.inputs());
-  return kSetupCycles + windows * window + (2 * halos + real(problem.w_size())) / real(gemm.lanes);
+  const double filter = real(padded_columns() * problem.outputs());
+  // A large filter is fetched again for each unfolded matrix.
+  const double fetches =
+      filter > kCachedFilter ? windows / real(forward.groups * unfolded_rows) + real(regions()) : 0;
+  return {windows * gemm.row_cycles(columns(), real(forward.targets)),
+          windows * adds + (windows * real(forward.targets) + 2 * halos) / real(gemm.lanes),
+          filter * (4 + fetches) / real(gemm.lanes), kSetupCycles + 30 * windows};
 }
 
 int64_t Col2im::scratch_elements(const Problem& problem, int threads) const {

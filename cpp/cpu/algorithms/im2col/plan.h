@@ -20,7 +20,7 @@ struct Col2im {
   int64_t unfolded_rows = 1;
 
   static Col2im cheapest(const Problem& problem, const Hardware& hardware);
-  double cycles(const Problem& problem) const;
+  Work work(const Problem& problem) const;
   int64_t scratch_elements(const Problem& problem, int threads) const;
   int64_t items(Pass /*pass*/) const { return regions(); }
   std::string describe() const;

@@ -18,7 +18,7 @@ constexpr int64_t kPanelBytes = 8 << 10;       // wgrad: a region of one panel, 
 constexpr int64_t kDepthwiseBytes = 12 << 10;  // a block of depthwise weights, likewise
 constexpr double kNewRowBytes = 2048;          // starting a row costs as much as copying this
 
-double panel_cycles(const Tiling& tiling, Pass pass, int64_t columns) {
+Work panel_work(const Tiling& tiling, Pass pass, int64_t columns) {
   const Correlation& correlation = tiling.correlation;
   const double vectors = real(ceil_div(columns, tiling.vector_columns()));
   const double positions = real(volume(correlation.positions));
@@ -27,12 +27,17 @@ double panel_cycles(const Tiling& tiling, Pass pass, int64_t columns) {
   const double depth = real(taps * tiling.steps(correlation.sources));
   if (pass == Pass::kWgrad) {
     const double tiles = std::ceil(depth / tiling.rows);
-    return positions * (tiles * step_cycles(tiling.lanes, depth / tiles, vectors) + vectors);
+    return {.products = positions * tiles * step_cycles(tiling.lanes, depth / tiles, vectors),
+            .images = positions * vectors * real(tiling.slices()),
+            .bookkeeping = real(tiling.regions()) * (tiles * kTileCallCycles + depth * vectors)};
   }
+  const double tiles = real(tiling.regions() * ceil_div(volume(tiling.region), tiling.rows));
+  const double rows = std::min(real(tiling.rows), real(volume(tiling.region)));
   double store_cycles = tiling.lanes == Lanes::kReduction ? 4 * vectors : vectors;
   if (columns % tiling.vector_columns() != 0) store_cycles += 10;
-  return positions * (depth * step_cycles(tiling.lanes, tiling.rows, vectors) / tiling.rows +
-                      real(correlation.phases) * (store_cycles + kTileCallCycles / tiling.rows));
+  return {.products = positions * depth * step_cycles(tiling.lanes, rows, vectors) / rows,
+          .bookkeeping =
+              real(correlation.phases) * (positions * store_cycles + tiles * kTileCallCycles)};
 }
 
 class Blocker {
@@ -221,7 +226,10 @@ Tiling Tiling::cheapest(const Problem& problem, const Hardware& hardware, const 
   Tiling best = tiling;
   for (tiling.vectors = 1; tiling.vectors <= kMaxVectors; ++tiling.vectors) {
     tiling.rows = max_rows(hardware.registers, tiling.vectors);
-    if (tiling.vectors == 1 || tiling.cycles(problem) < best.cycles(problem)) best = tiling;
+    tiling.slice = tiling.correlation.sources;
+    tiling.block_panels = tiling.group_panels();
+    if (tiling.vectors == 1 || tiling.work(problem).cycles() < best.work(problem).cycles())
+      best = tiling;
     if (tiling.panel_columns() >= tiling.group_columns()) break;
   }
 
@@ -230,17 +238,26 @@ Tiling Tiling::cheapest(const Problem& problem, const Hardware& hardware, const 
   return best;
 }
 
-double Tiling::cycles(const Problem& problem) const {
-  const int64_t ragged = group_columns() % panel_columns();
-  const int64_t whole = group_columns() / panel_columns();
-  double group = real(whole) * panel_cycles(*this, problem.pass, panel_columns()) +
-                 (ragged > 0 ? panel_cycles(*this, problem.pass, ragged) : 0);
+Work Tiling::work(const Problem& problem) const {
+  Work work{.bookkeeping = kSetupCycles};
+  const auto add_panels = [&](int64_t count, int64_t columns) {
+    const Work panel = panel_work(*this, problem.pass, columns);
+    work.products += real(groups() * count) * panel.products;
+    work.images += real(groups() * count) * panel.images;
+    work.bookkeeping += real(groups() * count) * panel.bookkeeping;
+  };
+  add_panels(group_columns() / panel_columns(), panel_columns());
+  if (const int64_t ragged = group_columns() % panel_columns()) add_panels(1, ragged);
   if (lanes == Lanes::kPacked && problem.pass == Pass::kWgrad)
-    group *= 0.55;                            // two regions at once
-  if (lanes == Lanes::kGroups) group *= 1.6;  // each FMA waits for a load from L2
+    work.products /= 2;                               // two regions at once
+  if (lanes == Lanes::kGroups) work.products *= 1.6;  // each FMA waits for a load from L2
+  if (lanes != Lanes::kPacked && problem.type == DType::kInt8) work.products *= 1.5;  // no FMA
+  // Each block of a group copies the pixels again.
+  const double copies = lanes == Lanes::kGroups ? 1 : real(ceil_div(group_panels(), block_panels));
   if (unfolds) {
-    group += real(volume(correlation.positions) * correlation.taps) *
-             (1 + real(correlation.sources) / real(lane_count));
+    work.images += real(groups()) * copies *
+                   real(volume(correlation.positions) * correlation.taps) *
+                   (1 + real(correlation.sources) / real(lane_count));
   }
 
   // Halos are filled by vectors. Picking lanes takes a shuffle, which narrow vectors lack.
@@ -252,11 +269,12 @@ double Tiling::cycles(const Problem& problem) const {
   // Packing a vector of weights takes a copy, its share of a transpose, or a load for each lane.
   const bool along_w = (lanes == Lanes::kReduction) == correlation.dims.back().transposed;
   const double scattered = lanes == Lanes::kReduction ? 2 * real(lane_count) : 4;
-  const double filter = real(groups() * group_panels() * packed_panel_size()) / real(lane_count) *
-                        (along_w ? 2 : scattered) * real(packs_in_cache() ? regions() : 1);
+  work.filter = real(groups() * group_panels() * packed_panel_size()) / real(lane_count) *
+                (along_w ? 2 : scattered) * real(packs_in_cache() ? regions() : splits);
   double pixels = real(regions());
   for (int i = 0; i < kAxes; ++i) pixels *= real(slots_for(correlation.dims[i], region[i]));
-  return kSetupCycles + real(groups()) * group + filter + pixels * pixel;
+  work.images += in_place ? 0 : copies * pixels * (pixel + 1);
+  return work;
 }
 
 int64_t Tiling::scratch_elements(const Problem& problem, int threads) const {

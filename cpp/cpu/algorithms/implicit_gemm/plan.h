@@ -64,7 +64,7 @@ struct Tiling {
   int64_t splits = 1;  // wgrad: ranges of regions that are summed apart
 
   static Tiling cheapest(const Problem& problem, const Hardware& hardware, const Form& form);
-  double cycles(const Problem& problem) const;
+  Work work(const Problem& problem) const;
   int64_t scratch_elements(const Problem& problem, int threads) const;
   int64_t items(Pass pass) const {
     return blocks() * (pass == Pass::kWgrad ? slices() * splits : regions());

@@ -9,8 +9,6 @@ namespace {
 
 // A third axis with a tile above 2 would magnify them past the promised bound.
 constexpr int kMaxLargeAxes = 2;
-// The other algorithms are exact on small integers, which is not worth giving up for microseconds.
-constexpr double kLeastGainCycles = 150000;
 // Beyond this, a transformed filter is likely to come from main memory.
 constexpr int64_t kMaxSharedBytes = 12 << 20;
 
@@ -92,13 +90,14 @@ Winograd Winograd::cheapest(const Problem& problem, const Hardware& hardware) {
   Coordinates sizes{};
   for (int i = 0; i < kAxes; ++i) sizes[i] = taps[i] == 1 ? 1 : kMaxWinogradTile - 1;
 
+  const Work rates = fitted_rates(hardware, "winograd", problem.pass);
   Winograd best = plan;
   double least = std::numeric_limits<double>::infinity();
   for_each_point(sizes, [&](const Coordinates& at) {
     for (int i = 0; i < kAxes; ++i) plan.tile[i] = taps[i] == 1 ? 1 : 2 + at[i];
     if (std::ranges::count_if(plan.tile, [](int64_t m) { return m > 2; }) > kMaxLargeAxes) return;
     choose_blocking(problem, hardware, plan);
-    if (const double cycles = plan.cycles(problem); cycles < least) {
+    if (const double cycles = plan.work(problem).cycles(rates); cycles < least) {
       least = cycles;
       best = plan;
     }
@@ -106,7 +105,7 @@ Winograd Winograd::cheapest(const Problem& problem, const Hardware& hardware) {
   return best;
 }
 
-double Winograd::cycles(const Problem& problem) const {
+Work Winograd::work(const Problem& problem) const {
   const double axes = real(std::ranges::count_if(tile, [](int64_t m) { return m > 1; }));
   const double sources = real(ceil_div(correlation.sources, gemm.lanes));
   const double targets = real(ceil_div(correlation.targets, gemm.lanes));
@@ -119,13 +118,12 @@ double Winograd::cycles(const Problem& problem) const {
           : real(tiles() * slices()) *
                 gemm.row_cycles(correlation.targets, real(correlation.sources) / real(slices()));
   const double vector_cycles = 1.5 + 1.5 * axes;
-  const double transforms =
-      real(tiles()) * ((sources + targets) * vector_cycles + 6 * axes + 200 / real(points()));
   const double filters = real(shares_tiles ? batches() : splits) + (shares_tiles ? 0 : 1);
   const double filter = filters * real(correlation.sources) * targets * vector_cycles;
-  return kLeastGainCycles +
-         real(correlation.groups) *
-             (4 * kSetupCycles + real(points()) * (products + transforms + filter));
+  const double calls = real(tiles()) * (6 * axes + 200 / real(points()));
+  const double all = real(correlation.groups * points());
+  return {all * products, all * real(tiles()) * (sources + targets) * vector_cycles, all * filter,
+          all * calls + real(correlation.groups) * 4 * kSetupCycles};
 }
 
 int64_t Winograd::scratch_elements(const Problem& problem, int threads) const {

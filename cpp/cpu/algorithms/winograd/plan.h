@@ -35,7 +35,7 @@ struct Winograd {
 
   static std::string_view refusal(const Problem& problem);
   static Winograd cheapest(const Problem& problem, const Hardware& hardware);
-  double cycles(const Problem& problem) const;
+  Work work(const Problem& problem) const;
   int64_t scratch_elements(const Problem& problem, int threads) const;
   int64_t items(Pass pass) const {
     if (pass == Pass::kWgrad) return shares_tiles ? slices() * blocks() : splits;

@@ -15,12 +15,14 @@ from importlib.metadata import version
 from typing import Any
 
 from jaxconv._runtime import backends
+from jaxconv._tools.bench import chart
 from jaxconv._tools.bench.models.networks import NETWORKS
 
 WORKER = [sys.executable, "-m", f"{__package__}.worker"]
 PEERS = {"jax": ["flax"], "torch": ["torch"], "onnxruntime": ["torch", "onnx", "onnxruntime"]}
 MODES = ("training", "inference")
 
+_TITLES = {"jax": "stock Flax", "torch": "PyTorch", "onnxruntime": "ONNX Runtime"}
 _PAUSE_SECONDS = 0.1  # lets the last contender's threads stop spinning
 _ENOUGH_SECONDS = 5.0  # a slow contender stops taking turns once it has had this long
 
@@ -106,7 +108,10 @@ def run(arguments: argparse.Namespace) -> None:
     )
     if missing := [package for peer in ("jax", *wanted) for package in _missing(peer)]:
         raise ValueError(f"bench models needs `pip install {' '.join(dict.fromkeys(missing))}`")
+    if arguments.chart:
+        chart.check(arguments.chart, wanted)
 
+    speedups = {}
     versions = {each: version(each) for each in ("jaxconv", "jax", "flax", *wanted)}
     document: dict[str, Any] = {"device": backends.CPU.describe(), "versions": versions}
     print(f"{document['device']}; float32; {', '.join(map(' '.join, versions.items()))}")
@@ -124,9 +129,13 @@ def run(arguments: argparse.Namespace) -> None:
             print(_row(name, results[name], peers), flush=True)
             if arguments.json:
                 arguments.json.write_text(json.dumps(document, indent=1) + "\n")
-        means = (
-            statistics.geometric_mean(_speedup(r, peer) for r in results.values()) for peer in peers
-        )
+        speedups[mode] = {
+            _TITLES[peer]: {name: _speedup(each, peer) for name, each in results.items()}
+            for peer in peers
+        }
+        means = (statistics.geometric_mean(each.values()) for each in speedups[mode].values())
         print(
             f"{'geometric mean':<{16 + len(columns)}}" + "".join(f"{each:15.2f}x" for each in means)
         )
+    if arguments.chart:
+        chart.of_models(arguments.chart, document["device"], speedups)

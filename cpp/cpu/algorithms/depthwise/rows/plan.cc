@@ -67,15 +67,14 @@ Region AlongRows::nth_region(int64_t n) const {
   return nth;
 }
 
-double AlongRows::cycles(const Problem& problem) const {
+Work AlongRows::work(const Problem& problem) const {
   const int64_t width = even_piece(correlation.targets, kMaxVectors);
   const double height = max_rows(registers, static_cast<int>(width));
   const double panels = real(correlation.groups * ceil_div(correlation.targets, width));
   // Loads that straddle two cache lines count twice.
   const double step =
       step_cycles(Lanes::kPositions, height, real(width)) / height + 0.2 / real(width);
-  const double vector = panels * (real(correlation.taps * correlation.sources) * step +
-                                  real(correlation.phases) * kTileCallCycles / height);
+  const double tile_rows = real(region_vectors()) * panels;
 
   const auto move_cycles = [&](int64_t planes) { return planes > 1 ? 1.2 : 2 / real(lanes); };
   const Halo halo = this->halo();
@@ -85,8 +84,10 @@ double AlongRows::cycles(const Problem& problem) const {
       real(halo.size()) * move_cycles(halo.position_offset({0, 0, 0, 1})) +
       real(volume(region) * target_channels() * correlation.phases) * move_cycles(position_size);
   const double totals = problem.pass == Pass::kWgrad ? 8 * real(problem.w_size()) : 0;
-  return kSetupCycles +
-         real(regions()) * (real(region_vectors()) * vector + copies + 100 * rows + totals);
+  const double calls = tile_rows * real(correlation.phases) * kTileCallCycles / height + 100 * rows;
+  const double count = real(regions());
+  return {count * tile_rows * real(correlation.taps * correlation.sources) * step, count * copies,
+          count * totals, kSetupCycles + count * calls};
 }
 
 int64_t AlongRows::scratch_elements(const Problem& problem, int threads) const {

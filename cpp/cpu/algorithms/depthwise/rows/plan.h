@@ -25,7 +25,7 @@ struct AlongRows {
 
   static std::string_view refusal(const Problem& problem, const Hardware& hardware);
   static AlongRows cheapest(const Problem& problem, const Hardware& hardware);
-  double cycles(const Problem& problem) const;
+  Work work(const Problem& problem) const;
   int64_t scratch_elements(const Problem& problem, int threads) const;
   int64_t items(Pass pass) const { return pass == Pass::kWgrad ? splits : regions(); }
   std::string describe() const;

@@ -63,7 +63,7 @@ Sliding Sliding::cheapest(const Problem& problem, const Hardware& hardware) {
   return plan;
 }
 
-double Sliding::cycles(const Problem& /*problem*/) const {
+Work Sliding::work(const Problem& /*problem*/) const {
   const Dim& row = correlation.dims.back();
   const int64_t spacing = std::min(tap_spacing(), region.back());
   const int64_t line = ceil_div(region.back(), spacing);
@@ -72,11 +72,12 @@ double Sliding::cycles(const Problem& /*problem*/) const {
   const double height = real(height_for(even_piece(line, kMaxRows)));
   const double phases = real(correlation.phases);
   const double tap_rows = real(correlation.taps / row.taps() * row.phases());
-  const double tile = real(correlation.taps) * height * (row.taps() > 2 ? 0.55 : 0.9) +
-                      4 * tap_rows + phases * height;
+  const double tile = real(correlation.taps) * height * (row.taps() > 2 ? 0.55 : 0.9);
+  const double all_tiles = lines * real(vectors() * turns()) * tiles;
   const double tables =
       real(blocks) * (tap_rows * (real(line + row.taps()) + 20) + phases * (60 + 40 * tiles));
-  return kSetupCycles + lines * (real(vectors() * turns()) * tiles * tile + tables);
+  return {all_tiles * tile, all_tiles * (4 * tap_rows + phases * height),
+          real(vectors() * turns() * correlation.taps * splits) * 4, kSetupCycles + lines * tables};
 }
 
 int64_t Sliding::scratch_elements(const Problem& problem, int threads) const {

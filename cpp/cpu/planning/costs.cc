@@ -1,0 +1,35 @@
+#include "cpu/planning/costs.h"
+
+#include <span>
+
+namespace jaxconv::cpu {
+namespace {
+
+struct Rates {
+  std::string_view kernel;
+  Pass pass;
+  Work rates;
+};
+
+using enum Pass;
+
+constexpr Rates kAvx512[] = {
+#include "cpu/planning/rates_avx512.inc"
+};
+
+// These also serve the instruction sets that have not been measured.
+constexpr Rates kAvx2[] = {
+#include "cpu/planning/rates_avx2.inc"
+};
+
+}  // namespace
+
+Work fitted_rates(const Hardware& hardware, std::string_view kernel, Pass pass) {
+  using Table = std::span<const Rates>;
+  for (const Rates& row : hardware.vector_bytes == 64 ? Table(kAvx512) : Table(kAvx2)) {
+    if (row.kernel == kernel && row.pass == pass) return row.rates;
+  }
+  return {1, 1, 1, 1, 1};
+}
+
+}  // namespace jaxconv::cpu

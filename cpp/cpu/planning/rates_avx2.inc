@@ -1,0 +1,1 @@
+{"channels", kFprop, {1, 1, 1, 1, 1}},
