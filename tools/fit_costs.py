@@ -60,11 +60,12 @@ def timed(task: Task) -> Timed:
     routes = (Route(backends.CPU, each.full_name, Basis.asked) for each in listed)
     calls = [functools.partial(jax.jit(execution.function(task, r)), *arrays) for r in routes]
     turns = [[min(clock.host_seconds(call, 2)) for call in calls] for _ in range(5)]
+    jax.clear_caches()
     return Timed(task, listed, np.min(turns, 0))
 
 
 def fitted(passes: list[Timed]) -> dict[tuple[str, Pass], Any]:
-    """Least squares in the logarithms of the times. The clock and a call's overhead are fitted too."""
+    """Least squares in the logarithms of the times, with the clock and a call's overhead free."""
     rows = [
         (number, (each.variant or each.algorithm, one.task.pass_), each.facts, seconds)
         for number, one in enumerate(passes)
@@ -111,9 +112,8 @@ def print_regret(passes: list[Timed]) -> None:
     for ratio, text in sorted(rows, reverse=True)[:10]:
         print(f"{ratio:.2f}x, {text}")
     ratios = np.array([ratio for ratio, _ in rows])
-    print(
-        f"The mean regret is {ratios.mean() - 1:.1%}; {(ratios >= 1.5).sum()} of {len(rows)} reach 1.5x."
-    )
+    print(f"The mean regret is {ratios.mean() - 1:.1%} over {len(rows)} passes.")
+    print(f"{(ratios >= 1.5).sum()} of them reach 1.5x.")
 
 
 def main() -> None:
