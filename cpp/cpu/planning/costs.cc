@@ -29,7 +29,8 @@ Work fitted_rates(const Hardware& hardware, std::string_view kernel, Pass pass) 
   for (const Rates& row : hardware.vector_bytes == 64 ? Table(kAvx512) : Table(kAvx2)) {
     if (row.kernel == kernel && row.pass == pass) return row.rates;
   }
-  return {1, 1, 1, 1, 1};
+  // A kernel that was not timed in this pass is a variant of the plain register tile.
+  return kernel == "channels" ? Work{1, 1, 1, 1, 1} : fitted_rates(hardware, "channels", pass);
 }
 
 }  // namespace jaxconv::cpu
