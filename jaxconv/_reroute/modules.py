@@ -14,10 +14,11 @@ Wrap = Callable[[Any], Any]  # of a function. It must be hashable, and equal to 
 
 
 def wrapped(target: Any, wrap: Wrap) -> Any:
+    kind: type = type(target)
     if _is_module(target, "flax.linen") and target.scope is None:
-        return _viewed_as(_linen_subclass(type(target), wrap), target)
+        return _viewed_as(_linen_subclass(kind, wrap), target)
     if _is_module(target, "equinox") or _is_module(target, "flax.nnx"):
-        return _viewed_as(_subclass(type(target), wrap), target)
+        return _viewed_as(_subclass(kind, wrap), target)
     is_function = inspect.isroutine(target) or isinstance(target, functools.partial | type)
     return wrap(target) if is_function or hasattr(target, "__wrapped__") else _Proxy(target, wrap)
 
@@ -36,7 +37,7 @@ def _viewed_as(kind: type, module: Any) -> Any:
 def _derived(base: Any, **methods: Any) -> type:
     # linen names a submodule's parameters after its class.
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
-    return type(base)(base.__name__, (base,), names | methods)  # type: ignore[no-any-return]
+    return type(base)(base.__name__, (base,), names | methods)
 
 
 @functools.cache

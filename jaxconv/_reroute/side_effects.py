@@ -24,7 +24,7 @@ def _haiku_state() -> list[Any] | None:
     """What the `hk.transform` that is running holds, if there is one."""
     haiku: Any = sys.modules.get("haiku")
     with contextlib.suppress(ValueError):
-        return haiku and jax.tree.leaves(haiku.get_current_state())  # type: ignore[no-any-return]
+        return haiku and jax.tree.leaves(haiku.get_current_state())
     return None
 
 
@@ -36,11 +36,11 @@ def is_initializing() -> bool:
 @contextlib.contextmanager
 def explained() -> Iterator[None]:
     flax: Any = sys.modules.get("flax.errors")
-    of_flax = (flax.TraceContextError,) if flax else ()
+    errors: tuple[type[Exception], ...] = (*_OF_JAX, flax.TraceContextError) if flax else _OF_JAX
     before = _haiku_state() or []
     try:
         yield
-    except (*_OF_JAX, *of_flax) as error:
+    except errors as error:
         if REMEDY not in str(error):
             error.args = (f"{error}\n\n{REMEDY}",)
         raise

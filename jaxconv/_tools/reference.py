@@ -145,7 +145,7 @@ def causal(
     dz = (np.asarray(dy, np.float64) * _slope(activation, z)).reshape(len(met), 1, -1)
     dmet = dgrad(dz, w, met.shape, geometry).reshape(*counts.shape[:-1], -1)
     dstream = np.zeros_like(stream)
-    np.add.at(dstream, (slice(None), places), np.where(counts, dmet, 0))
+    np.add.at(dstream, (np.arange(len(x))[:, None, None], places), np.where(counts, dmet, 0))
     return {
         "y": activate(activation, z),
         "state": np.where((every_id == ids[:, -1:])[..., None], stream, 0)[:, steps:],

@@ -203,7 +203,7 @@ class Worker {
     static constexpr Acc kZero = 0;
     const auto alpha = static_cast<Acc>(shared_.call.epilogue.alpha);
     for (Band<Acc>& band : bands_) {
-      Acc excess[kMaxVectors * kMaxVectorBytes / sizeof(Acc)] = {};
+      Acc excess[kMaxVectors * (kMaxVectorBytes / sizeof(Acc))] = {};
       Tile<Acc> zeros = band.tile;
       zeros.a = &kZero;
       zeros.rows = zeros.steps = kNowhere;
