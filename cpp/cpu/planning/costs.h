@@ -16,6 +16,7 @@ struct Hardware {
   int64_t l2_bytes;  // per core
   bool has_pairs;    // bfloat16 dot products
   bool has_quads;    // int8 dot products
+  int pair_cost;     // FMAs that take as long as a bfloat16 dot product: 3 on Intel, but 1 on AMD
 
   int64_t lanes(DType type) const { return vector_bytes / bytes_of(accumulator_of(type)); }
   int64_t l2_elements(DType type) const { return l2_bytes / bytes_of(accumulator_of(type)); }

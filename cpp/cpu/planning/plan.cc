@@ -63,16 +63,18 @@ class Listing {
     candidate.refusal = refusal;
     if (refusal.empty() && !problem_.empty()) {
       Method method = Method::cheapest(problem_, hardware_, options...);
-      const Work rates = fitted_rates(hardware_, *variant ? variant : algorithm, problem_.pass);
-      const Hardware used = hardware_.worth_using(work_of(method).cycles(rates));
+      const std::string_view kernel = *variant ? variant : algorithm;
+      const Work rates = fitted_rates(hardware_, kernel, problem_.pass);
+      const Hardware used = hardware_.worth_using(work_of(method, kernel).cycles(rates));
       if (used.threads < hardware_.threads) method = Method::cheapest(problem_, used, options...);
       if constexpr (requires { method.correlation; }) method.correlation.set_borders(borders_);
       const int64_t scratch = method.scratch_elements(problem_, used.threads);
       const int64_t items = method.items(problem_.pass);
       const double idle = std::max(1.0, real(used.threads) / real(items));
-      candidate.cycles = work_of(method).cycles(rates) * idle;
-      candidate.plan = {method, used.threads,    scratch * bytes_of(accumulator_of(problem_.type)),
-                        items,  work_of(method), borders_ != Borders{}};
+      const Work work = work_of(method, kernel);
+      candidate.cycles = work.cycles(rates) * idle;
+      candidate.plan = {method, used.threads, scratch * bytes_of(accumulator_of(problem_.type)),
+                        items,  work,         borders_ != Borders{}};
     }
     candidates_.push_back(std::move(candidate));
   }
@@ -80,8 +82,9 @@ class Listing {
   std::vector<Candidate<Plan>> take() { return std::move(candidates_); }
 
  private:
-  Work work_of(const auto& method) const {
+  Work work_of(const auto& method, std::string_view kernel) const {
     Work work = method.work(problem_);
+    if (kernel == "pairs") work.products *= hardware_.pair_cost;
     const double elements =
         real(problem_.x_size()) + real(problem_.w_size()) + real(problem_.y_size());
     work.memory = elements * real(bytes_of(problem_.type)) / kBytesPerCycle;

@@ -16,6 +16,7 @@ struct Isa {
   bool runs_here;
   bool has_pairs = false;  // bfloat16 dot products
   bool has_quads = false;  // int8 dot products
+  int pair_cost = 1;       // see Hardware
 };
 
 // The fastest first.

@@ -87,8 +87,13 @@ Plan plan_for(const Problem& problem, const Isa& isa, int threads, std::string_v
 
 Hardware this_hardware(const Isa& isa, int threads) {
   static const int64_t l2 = l2_bytes();
-  return {
-      isa.kernels->vector_bytes, isa.kernels->registers, threads, l2, isa.has_pairs, isa.has_quads};
+  return {isa.kernels->vector_bytes,
+          isa.kernels->registers,
+          threads,
+          l2,
+          isa.has_pairs,
+          isa.has_quads,
+          isa.pair_cost};
 }
 
 void run(const Call& call, const Selection& selection, const Pool& pool) {
