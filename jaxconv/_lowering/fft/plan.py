@@ -17,7 +17,8 @@ class Rates(NamedTuple):
     block: float  # per turn of the loop
 
 
-CPU_RATES = Rates(transform=1.5, product=3, block=1e5)
+# Fitted on an AMD Zen 5, beside the kernels' own times. Products are rounded up, as they vary most.
+CPU_RATES = Rates(transform=0.55, product=6, block=1e5)
 # For one multiprocessor, from its share of the memory's bandwidth. No card has measured these.
 _CUDA_RATES = Rates(transform=0.25, product=0.5, block=6e4)
 
