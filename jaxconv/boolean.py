@@ -22,7 +22,7 @@ __all__ = ["logical_and", "logical_not", "logical_or", "logical_xor"]
 def logical_not(x: ArrayLike, /) -> Array:
     """True where x is zero.
 
-    Example:
+    Examples:
         >>> logical_not(jnp.array([True, False])).tolist()
         [False, True]
     """

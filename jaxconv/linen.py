@@ -45,7 +45,7 @@ def _operands(
 class Conv(linen.Conv):
     """`flax.linen.Conv` on jaxconv's kernels.
 
-    Example:
+    Examples:
         >>> layer = Conv(16, (3, 3), activation="relu")
         >>> layer.init_with_output(jax.random.key(0), jnp.ones((8, 9, 9, 3)))[0].shape
         (8, 9, 9, 16)
@@ -89,7 +89,7 @@ class CausalConv(linen.Module):
     It decodes as `linen.MultiHeadAttention` does. With `decode=True`, `init` makes an empty "cache"
     collection, and each `apply(..., mutable=["cache"])` continues the stream.
 
-    Example:
+    Examples:
         >>> layer = CausalConv(8, 4, feature_group_count=8, decode=True)
         >>> layer.init(jax.random.key(0), jnp.ones((2, 1, 8)))["cache"]["cached_inputs"].shape
         (2, 3, 8)

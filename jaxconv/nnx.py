@@ -31,7 +31,7 @@ def _operands(layer: Any, inputs: Array) -> tuple[Array, Array, Array | None]:
 class Conv(nnx.Conv):
     """`flax.nnx.Conv` on jaxconv's kernels.
 
-    Example:
+    Examples:
         >>> Conv(3, 16, (3, 3), activation="relu", rngs=nnx.Rngs(0))(jnp.ones((8, 9, 9, 3))).shape
         (8, 9, 9, 16)
     """
@@ -116,7 +116,7 @@ class CausalConv(nnx.Module):
     It decodes as `nnx.MultiHeadAttention` does: call `init_cache`, and then pass `decode=True` or
     set that attribute. Each call then continues the stream, by any number of steps.
 
-    Example:
+    Examples:
         >>> layer = CausalConv(8, 8, 4, feature_group_count=8, rngs=nnx.Rngs(0))
         >>> layer.init_cache((2, 1, 8))
         >>> layer(jnp.ones((2, 1, 8)), decode=True).shape, layer.cached_inputs.shape

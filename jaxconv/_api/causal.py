@@ -56,7 +56,7 @@ def causal_conv(
         The result, and the state that continues the stream. That has x's type, and is zero outside
         the last step's segment.
 
-    Example:
+    Examples:
         >>> y, state = causal_conv(jnp.ones((4, 1)), jnp.ones((3, 1, 1)), segment_ids=[0, 0, 0, 1])
         >>> y.ravel().tolist(), state.ravel().tolist()
         ([1.0, 2.0, 3.0, 1.0], [0.0, 1.0])

@@ -11,7 +11,7 @@ from jaxconv._core.primitives import PRIMITIVES
 def convs_saveable(primitive: Any, *avals: Any, **params: Any) -> bool:
     """As `jax.checkpoint_policies.dots_saveable`, and it saves jaxconv's convolutions too.
 
-    Example:
+    Examples:
         >>> jax.checkpoint(conv, policy=convs_saveable)(jnp.ones((4, 1)), jnp.ones((3, 1, 1))).shape
         (4, 1)
     """

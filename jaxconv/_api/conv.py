@@ -73,7 +73,7 @@ def conv(
         forward_mode: Leaves out the `custom_vjp`, which forbids `jvp`, `jacfwd`, `linearize`
             and `linear_transpose`.
 
-    Example:
+    Examples:
         >>> conv(jnp.ones((8, 32, 32, 3)), jnp.ones((3, 3, 3, 16)), stride=2).shape
         (8, 16, 16, 16)
     """
@@ -112,7 +112,7 @@ def conv_transpose(
     `output_padding`, below `max(stride, dilation)`, lengthens at the high end. The other paddings
     give `size * stride`. The remaining arguments are `conv`'s.
 
-    Example:
+    Examples:
         >>> conv_transpose(jnp.ones((8, 16, 16, 32)), jnp.ones((4, 4, 3, 32)), stride=2).shape
         (8, 32, 32, 3)
     """

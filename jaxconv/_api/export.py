@@ -10,7 +10,7 @@ def export_checks() -> list[DisabledSafetyCheck]:
 
     The process that runs the exported program must import jaxconv.
 
-    Example:
+    Examples:
         >>> exported = jax.export.export(jax.jit(conv), disabled_checks=export_checks())
         >>> exported(jnp.ones((4, 1)), jnp.ones((3, 1, 1))).out_avals[0].shape
         (4, 1)

@@ -40,7 +40,7 @@ def fprop(
     alpha and beta are Python numbers, and c has the result's shape. With `beta=0`, c is not read.
     A donated c is updated in place if it has the result's type, channels last, and one device.
 
-    Example:
+    Examples:
         >>> fprop(jnp.ones((4, 1)), jnp.ones((3, 1, 1)), alpha=2).ravel().tolist()
         [4.0, 6.0, 6.0, 4.0]
     """
@@ -75,7 +75,7 @@ def dgrad(
 ) -> Array:
     """Returns `alpha * dx + beta * c`, where dx is the gradient of `conv(x, w)` in x, given dy.
 
-    Example:
+    Examples:
         >>> dgrad(jnp.ones((2, 1)), jnp.ones((3, 1, 1)), (4, 1), padding=0).ravel().tolist()
         [1.0, 2.0, 2.0, 1.0]
     """
@@ -110,7 +110,7 @@ def wgrad(
 ) -> Array:
     """Returns `alpha * dw + beta * c`, where dw is the gradient of `conv(x, w)` in w, given dy.
 
-    Example:
+    Examples:
         >>> wgrad(jnp.ones((4, 1)), jnp.ones((4, 1)), (3, 1, 1)).ravel().tolist()
         [3.0, 4.0, 3.0]
     """

@@ -52,7 +52,7 @@ def quantized_conv(
         out_dtype: A float type, int8 or uint8. The last two round to nearest even, and saturate.
         stride: As in `conv`, like the remaining arguments.
 
-    Example:
+    Examples:
         >>> x, w = jnp.uint8([[10], [20], [250]]), jnp.int8([[[1]], [[2]]])
         >>> quantized_conv(x, w, 0.5, x_zero_point=10, out_dtype=jnp.int8).ravel().tolist()
         [10, 127, 120]

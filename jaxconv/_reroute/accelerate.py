@@ -28,7 +28,7 @@ def accelerate(fn: _Callable, *, algorithm: RerouteAlgorithm = "auto") -> _Calla
     With `algorithm="native"`, no convolution stays in XLA for being faster there.
     `"fastest"` also allows an FFT for long filters, which rounds differently.
 
-    Example:
+    Examples:
         >>> accelerate(jnp.convolve)(jnp.ones(3), jnp.ones(2)).tolist()
         [1.0, 2.0, 2.0, 1.0]
     """

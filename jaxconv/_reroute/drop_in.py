@@ -28,7 +28,7 @@ def conv_general_dilated(
 ) -> Array:
     """`jax.lax.conv_general_dilated` on jaxconv's kernels, with the same arguments and results.
 
-    Example:
+    Examples:
         >>> conv_general_dilated(jnp.ones((1, 3, 9)), jnp.ones((8, 3, 3)), (2,), "VALID").shape
         (1, 8, 4)
     """

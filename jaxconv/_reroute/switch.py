@@ -20,7 +20,7 @@ def enable(*, keep_memory: bool = True, algorithm: RerouteAlgorithm = "auto") ->
     when a program is compiled, after differentiation, and so fuses nothing: `accelerate` does.
     `algorithm` is as in `accelerate`.
 
-    Example:
+    Examples:
         >>> enable(keep_memory=False)
         >>> jnp.convolve(jnp.ones(3), jnp.ones(2)).tolist()
         [1.0, 2.0, 2.0, 1.0]

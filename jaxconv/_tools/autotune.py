@@ -46,7 +46,7 @@ def autotune(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Tuned
     can change the rounding of results. Passes that have a winner are not timed again, but
     `retune` times them all.
 
-    Example:
+    Examples:
         >>> tuned = autotune(conv, jnp.ones((2, 16, 8)), jnp.ones((5, 8, 8)))
         >>> [each.problem.split()[0] for each in tuned]
         ['fprop', 'dgrad', 'wgrad']

@@ -76,7 +76,7 @@ def explain(
     Nothing is computed, so the arrays may be `jax.ShapeDtypeStruct`s. The answer is for x's
     device, or else for the default one. `transposed=True` explains `conv_transpose`.
 
-    Example:
+    Examples:
         >>> explain(jnp.ones((8, 32, 32, 64)), jnp.ones((3, 3, 1, 64)), groups=64).wgrad.able[0]
         'direct'
     """

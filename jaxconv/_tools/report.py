@@ -77,7 +77,7 @@ def report(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     `fn` is only traced, so arrays may be `jax.ShapeDtypeStruct`s. It is described as it stands:
     pass `accelerate(fn)`, or call `enable` first, to see what they do to it.
 
-    Example:
+    Examples:
         >>> report(conv, jnp.ones((2, 16, 8)), jnp.ones((5, 8, 8))).flops  # doctest: +ELLIPSIS
         name...
         20480

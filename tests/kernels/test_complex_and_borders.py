@@ -79,4 +79,6 @@ def test_the_cpu_kernels_read_borders_with_no_copy():
     for text, copies in (("k3 p1 circular", 0), ("k3 g32 p1 circular", 0), ("k3 p1 reflect", 1)):
         case = Case.parse(f"4x32x32x32 {text}")
         program = lowered(lambda *arrays, c=case: three_passes(c, *arrays), *case.floats())
-        assert program.count("-> tensor<4x34x34x32xf32>") == copies  # dx, before it is folded
+        extended = [line for line in program.splitlines() if "-> tensor<4x34x34x32xf32>" in line]
+        # The one copy is dx, whose ends are then folded in place.
+        assert sum("dynamic_update_slice" not in line for line in extended) == copies

@@ -70,7 +70,7 @@ def assert_causal(function, x, step):
 
 
 @every_way_in
-@pytest.mark.parametrize("text", ["4x1024x64 k3 p1", "1x12x16x16x32 k3 p1"], ids=["audio", "video"])
+@pytest.mark.parametrize("text", ["2x512x384 k3 p1", "1x12x16x16x32 k3 p1"], ids=["audio", "video"])
 @pytest.mark.parametrize("form", ["one_sided", "padded_first", "padded_fully_and_cut"])
 def test_no_output_depends_on_a_later_input(conv, text, form):
     assert picked(text) == "winograd"
@@ -101,14 +101,14 @@ def test_causal_padding_on_an_image_in_any_mode(function, mode):
 @pytest.mark.parametrize(
     ("text", "transforms"),
     [
-        ("8x1024x64 k3 p1 reflect", True),
+        ("2x512x384 k3 p1 reflect", True),
         ("8x34x34x64 k3 p0", True),
         ("8x34x34x64 k3 p2", True),
         ("8x32x32x64 k3 d2 p2 circular", True),
         ("1x16x16x16x64 k3 p1,0,0", True),
-        ("8x1024x1x64 k3x1 p0", False),
+        ("2x512x1x384 k3x1 p0", False),
         ("8x32x32x64 k3 p1,0:1", False),
-        ("8x1024x64 k3 d4 p8:0", False),
+        ("2x512x384 k3 d4 p8:0", False),
     ],
 )
 def test_only_what_may_be_causal_gives_up_winograd(text, transforms):
@@ -116,10 +116,10 @@ def test_only_what_may_be_causal_gives_up_winograd(text, transforms):
 
 
 def test_a_step_of_a_billion_leaves_the_past_alone():
-    x = np.ones((4, 1024, 64), np.float32)
+    x = np.ones((1, 1024, 384), np.float32)
     x[:, 514] = 1e9
-    y = jaxconv.conv(x, np.ones((3, 64, 64), np.float32), padding="CAUSAL")
-    assert y[0, 512:514, 0].tolist() == [192, 192]
+    y = jaxconv.conv(x, np.ones((3, 384, 384), np.float32), padding="CAUSAL")
+    assert y[0, 512:514, 0].tolist() == [1152, 1152]
 
 
 PIXEL_CNN = np.float32([[1, 1, 1], [1, 0, 0], [0, 0, 0]])[..., None, None]

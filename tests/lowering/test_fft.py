@@ -76,7 +76,7 @@ def test_only_fastest_picks_it_and_the_others_say_so():
 
 
 def test_fastest_frees_winograd_and_leaves_short_filters_to_the_kernels():
-    x, w = integers(0, (4, 1024, 64), (3, 64, 64))
+    x, w = integers(0, (2, 512, 384), (3, 384, 384))
     picks = [
         jaxconv.explain(x, w, padding="CAUSAL", algorithm=name).fprop.algorithm
         for name in ("auto", "fastest")

@@ -35,7 +35,7 @@ def test_the_command_reports_every_layer(tmp_path, peers):
     options += ["--chart", tmp_path / "chart.svg"]
     run = python("-m", "jaxconv", "bench", *options)
     assert run.returncode == 0, run.stderr
-    assert "[4/4] grouped_up" in run.stderr
+    assert "\ngrouped_up " in run.stdout
     assert "geometric mean" in run.stdout
     assert ">grouped_up</text>" in (tmp_path / "chart.svg").read_text()
     results = json.loads(output.read_text())

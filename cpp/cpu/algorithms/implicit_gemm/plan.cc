@@ -14,6 +14,7 @@ constexpr int64_t kSliceRows = 288;   // wgrad: rows that share one copy of the 
 constexpr int64_t kMaxPositions = 1024;
 constexpr int64_t kFewPositions = 256;  // one region can hold them, so each weight is packed once
 constexpr int64_t kRoundDepth = 256;
+constexpr int64_t kMaxRounds = 192;  // their sums are added one by one, so more would lose accuracy
 constexpr int64_t kPanelBytes = 8 << 10;       // wgrad: a region of one panel, which stays in L1
 constexpr int64_t kDepthwiseBytes = 12 << 10;  // a block of depthwise weights, likewise
 constexpr double kNewRowBytes = 2048;          // starting a row costs as much as copying this
@@ -54,7 +55,8 @@ class Blocker {
     const int64_t phase_taps = ceil_div(correlation_.taps, correlation_.phases);
     choose_slice(kSliceDepth / phase_taps * (tiling_.lanes == Lanes::kReduction ? 4 : 1));
     if (tiling_.lanes != Lanes::kGroups && !tiling_.unfolds &&
-        volume(correlation_.positions) <= kFewPositions && problem_.w_size() > l2_ / 8) {
+        volume(correlation_.positions) <= kFewPositions && problem_.w_size() > l2_ / 8 &&
+        phase_taps * tiling_.steps(correlation_.sources) <= kMaxRounds * kRoundDepth) {
       choose_slice(kRoundDepth * (tiling_.lanes == Lanes::kReduction ? 4 : 1));
       tiling_.round_taps = even_piece(phase_taps, kRoundDepth / tiling_.steps(tiling_.slice));
     }
