@@ -100,7 +100,7 @@ Borders checked_borders(const Request& request, const Problem& problem) {
 }
 
 // Flax pads first and convolves with no padding, and PyTorch's users pad fully and cut the end off.
-// So where an axis is likely to be time, only SAME's padding shows that it is not causal.
+// So where an axis is likely to be time, only SAME's padding on both sides rules that out.
 bool is_causal(const Request& request) {
   const size_t rank = request.stride.size();
   const Extents input = request.x.last(rank + 1);
@@ -119,7 +119,10 @@ bool is_causal(const Request& request) {
     }
     if (std::abs(low - high) > reach % 2 + step - 1) return true;
     const bool is_same = reach - step < low + high && low + high <= reach;
-    if (!is_same && (is_line || (i == 0 && rank != 2))) return true;
+    const bool is_one_sided = (low > 0) != (high > 0);
+    const bool is_likely_time = is_line || (i == 0 && rank != 2);
+    if (is_one_sided && std::max(low, high) >= reach) return true;
+    if (is_likely_time && (is_one_sided || !is_same)) return true;
   }
   return false;
 }

@@ -49,11 +49,19 @@ def test_cpu_plans_have_work_for_64_threads(text, name, isa_name):
 @pytest.mark.parametrize("name", PASSES)
 @pytest.mark.parametrize("threads", [1, 64])
 @pytest.mark.parametrize("channels", [16, 128, 1024])
-@pytest.mark.parametrize(("size", "kib_per_channel"), [("9000x9000", 40), ("400x400x400", 160)])
+@pytest.mark.parametrize(
+    ("size", "window", "kib_per_channel"),
+    [
+        ("9000x9000", "k3", 40),
+        ("9000x9000", "k7", 80),
+        ("9000x9000", "k4 s2", 80),
+        ("400x400x400", "k3", 80),
+    ],
+)
 def test_winograds_scratch_has_its_documented_cap(
-    size, kib_per_channel, channels, threads, name, isa_name
+    size, window, kib_per_channel, channels, threads, name, isa_name
 ):
-    text = f"100x{size}x{channels} k3 p1"
+    text = f"100x{size}x{channels} {window} p1"
     *_, winograd = candidates_for(backends.CPU, name, text, [threads, isa_name])
     shared = max(12 << 20, 2 * channels * kib_per_channel << 10) + 5 * math.prod(Case.parse(text).w)
     assert 0 < winograd.scratch_bytes <= shared + threads * (24 << 20)

@@ -28,6 +28,17 @@ LAYERS = [
     "2x900x80 k3 o48 p1",
     "40x60x60x8 k3 p1",
     "5x30x30x200 k3 o160 p1",
+    # Every length of strand, cut from long filters and from strides.
+    "1x8x8x300 k5 o40 p2",
+    "2x21x19x64 k7 p3",
+    "1x24x24x140 k9 o32 p4",
+    "2x300x140 k31 d2 p30",
+    "4x17x16x128 k4 o40 s2 p1",
+    "2x23x22x24 k3 s2 p1 flip",
+    "2x300x64 k16 s8 p4",
+    "1x8x12x12x48 k3x5x5 p1",
+    "1x8x9x9x16 k2x3x3 s2x1x1 p0,1,1",
+    "2x16x16x32 k4 s2 p1 circular",
 ]
 
 DATA = {
@@ -58,6 +69,22 @@ def test_the_layers_reach_every_tile_and_both_ways_of_sharing():
         tiles |= {facts["tile_height"], facts["tile_width"]}
         sharings.add((name, facts["shares_tiles"]))
     assert (tiles, len(sharings)) == ({1, 2, 3, 4}, 6)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("1x8x8x8 k2 s2", "windows that overlap"),
+        ("1x8x8x8 k3x1 s2", "as many taps as its stride"),
+        ("1x9x9x8 k3 s2 d2", "no dilation"),
+        ("1x20x20x8 k11", "too large"),
+        ("1x8x8x8x8 k4", "too large"),
+    ],
+)
+def test_a_refusal_names_its_cause(text, cause):
+    case = Case.parse(text)
+    with pytest.raises(ValueError, match=cause):
+        jaxconv.conv(*case.floats()[:2], algorithm="winograd", **case.options)
 
 
 @pytest.mark.usefixtures("x64")
@@ -93,7 +120,9 @@ def test_the_handler_too_leaves_it_out(dtype, precision):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
-@pytest.mark.parametrize("text", ["2x9x10x12 k3 o42 g2 p1", "1x5x6x140 k3 o150 p1"])
+@pytest.mark.parametrize(
+    "text", ["2x9x10x12 k3 o42 g2 p1", "1x5x6x140 k3 o150 p1", "1x11x14x20 k5x4 s2 p1"]
+)
 def test_the_epilogue(isa, text, dtype):
     case = Case.parse(text)
     x, w, dy = arrays = case.integers(dtype)
@@ -126,3 +155,14 @@ def test_a_non_finite_value_stays_in_its_tiles(isa, poison):
             samples, rows, columns, channels = np.nonzero(~np.isfinite(result))
             assert samples.max() == channels.max() // 8 == 0
             assert np.abs(np.array([rows, columns]) - place).max() <= 4
+
+
+@pytest.mark.parametrize("text", ["1x12x12x16 k4 s2 p0:-1", "1x15x15x16 k5 s3", "1x40x16 k7 p0:-2"])
+def test_a_pixel_outside_all_windows_is_not_read(text):
+    case = Case.parse(text)
+    x, w, dy = case.integers()
+    y, _, dw = case.expected(x, w, dy)
+    x[:, -1] = np.nan
+    results = three_passes(case, x, w, dy, algorithm="winograd")
+    assert_within_winograd_bound(results[0], y, np.float32)
+    assert_within_winograd_bound(results[2], dw, np.float32)

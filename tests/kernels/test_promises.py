@@ -109,6 +109,13 @@ def test_causal_padding_on_an_image_in_any_mode(function, mode):
         ("2x512x1x384 k3x1 p0", False),
         ("8x32x32x64 k3 p1,0:1", False),
         ("2x512x384 k3 d4 p8:0", False),
+        ("8x32x32x128 k5 p2", True),
+        ("8x32x32x128 k5 s2 pSAME", True),
+        ("8x32x32x256 k2 pCAUSAL", False),
+        ("8x34x34x256 k7 s3 pCAUSAL", False),
+        ("4x2048x384 k8 s2 p3", True),
+        ("4x2048x384 k8 s2 p6:0", False),
+        ("4x2048x384 k8 s2 p0", False),
     ],
 )
 def test_only_what_may_be_causal_gives_up_winograd(text, transforms):
@@ -120,6 +127,14 @@ def test_a_step_of_a_billion_leaves_the_past_alone():
     x[:, 514] = 1e9
     y = jaxconv.conv(x, np.ones((3, 384, 384), np.float32), padding="CAUSAL")
     assert y[0, 512:514, 0].tolist() == [1152, 1152]
+
+
+@pytest.mark.parametrize(
+    "text", ["1x9x8 k2 p1:0", "1x8x8 k3 s2 p1:0", "1x8x8 k3 s2 p0:1", "1x10x10x8 k4 s3 pCAUSAL"]
+)
+def test_causal_padding_that_is_as_short_as_that_of_same_counts(text):
+    listed = coverage.eligible(task_of("fprop", text), backends.CPU, jax.devices("cpu")[0])
+    assert [each.automatic for each in listed if each.algorithm == "winograd"] == [False]
 
 
 PIXEL_CNN = np.float32([[1, 1, 1], [1, 0, 0], [0, 0, 0]])[..., None, None]

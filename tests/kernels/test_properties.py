@@ -30,9 +30,10 @@ MAX_ELEMENTS = 150_000
 def axes(draw, longest, regular):
     """An axis's size, kernel, stride, dilation and padding."""
     size = draw(st.integers(0, longest) | st.integers(longest // 2, longest))
-    kernel = draw(st.sampled_from([3, 3, 1] if regular else [1, 2, 3, 3, 4, 5, 7, 9]))
-    stride = 1 if regular else draw(st.sampled_from([1, 1, 1, 2, 2, 2, 3, 5, 2**31 - 1]))
-    dilation = draw(st.sampled_from([1, 1, 1, 1, 2, 3, 7]))
+    kernel = draw(st.sampled_from([3, 3, 1, 4, 5, 7] if regular else [1, 2, 3, 3, 4, 5, 7, 9]))
+    strides = [1, 1, min(kernel, 2)] if regular else [1, 1, 1, 2, 2, 2, 3, 5, 2**31 - 1]
+    stride = draw(st.sampled_from(strides))
+    dilation = 1 if regular and stride > 1 else draw(st.sampled_from([1, 1, 1, 1, 2, 3, 7]))
     around = st.integers(-(size // 2), (kernel - 1) * dilation + 2)
     half = (kernel - 1) * dilation // 2
     pads = draw(st.just((half, half)) | st.tuples(around, around))
@@ -109,14 +110,15 @@ def check_problem(data, on_cpu):
 
 @st.composite
 def regular_cases(draw, on_cpu):
-    """Of 3 taps at stride 1. On the CPU they are large enough for "auto" to pick Winograd."""
+    """With windows that overlap. On the CPU they are large enough for "auto" to pick Winograd."""
     sizes = draw(st.sampled_from([[700], [23, 30], [7, 9, 13]] if on_cpu else [[50], [7, 9]]))
     groups = draw(st.sampled_from([1, 1, 1, 2, 32]))
     choices = [1] if groups == 32 else [48, 64, 70] if on_cpu else [8, 24]
     inputs, outputs = (groups * draw(st.sampled_from(choices)) for _ in range(2))
-    dilation = draw(st.sampled_from([1, 1, 2]))
+    windows = ["k3", "k3 d2", "k2", "k3 s2"] + ["k5", "k7", "k4 s2", "k4 s3"] * (len(sizes) < 3)
+    window, flip = draw(st.sampled_from(windows)), draw(st.sampled_from(["", "flip"]))
     shape = "x".join(map(str, [2, *sizes, inputs]))
-    return f"{shape} k3 o{outputs} d{dilation} g{groups} {draw(st.sampled_from(['', 'flip']))}"
+    return f"{shape} {window} o{outputs} g{groups} {flip}"
 
 
 def check_promises(data, on_cpu):
@@ -147,28 +149,30 @@ def check_promises(data, on_cpu):
 
     # Some source pixels change, and some results have no weight that joins them to those.
     x, w, dy = case.floats(dtype)
+    source, taps = case.x if name == "fprop" else case.y, np.prod(w.shape[:-2])
     if promise == "mask":
-        w[np.unravel_index(rng.integers(3**case.rank), w.shape[:-2])] = 0
-    changed = rng.random((*case.x[:-1], 1)) < 1 / 3**case.rank
+        w[np.unravel_index(rng.integers(taps), w.shape[:-2])] = 0
+    changed = rng.random((*source[:-1], 1)) < 1 / taps
     if promise == "causal":
-        steps = np.arange(case.x[1]).reshape(-1, *[1] * case.rank)
-        changed = (steps >= case.x[1] // 2) ^ (name == "dgrad") | np.zeros_like(changed)
+        steps = np.arange(source[1]).reshape(-1, *[1] * case.rank)
+        changed = (steps >= source[1] // 2) ^ (name == "dgrad") | np.zeros_like(changed)
     joins = (w != 0).any((-2, -1), keepdims=True)
     single = dataclasses.replace(case.geometry, groups=1)
     if name == "fprop":
         apart = reference.fprop(changed, joins, single)[..., 0] == 0
     else:
-        apart = reference.dgrad(changed, joins, changed.shape, single)[..., 0] == 0
+        apart = reference.dgrad(changed, joins, (*case.x[:-1], 1), single)[..., 0] == 0
     assert apart.any()
 
+    def with_source(change):
+        return (change(x), w, dy) if name == "fprop" else (x, w, change(dy))
+
     if promise == "blank":
-        for algorithm, result in results(x * changed, w, dy * changed):
+        for algorithm, result in results(*with_source(lambda array: array * changed)):
             assert not result[apart].any(), algorithm
         return
-    large = [np.where(changed, dtype.type(1e20), each) for each in (x, dy)]
-    for (algorithm, a), (_, b) in zip(
-        results(x, w, dy), results(large[0], w, large[1]), strict=True
-    ):
+    large = with_source(lambda array: np.where(changed, dtype.type(1e20), array))
+    for (algorithm, a), (_, b) in zip(results(x, w, dy), results(*large), strict=True):
         assert a[apart].tobytes() == b[apart].tobytes(), algorithm
 
 

@@ -49,6 +49,8 @@ GEOMETRY = [
     "1x7x11x5 k3x1 o9 d3x1 p2,1:-1",
     "1x13x12x12 k3 o18 g2 d2x3 p4:1,-1:5 flip",
     "1x6x5x9x8 k3 o8 p1",
+    "1x13x17x9 k7x5 o8 s1x2 p3,1:4 flip",
+    "2x43x8 k11 o5 s3 p-1:6",
     # Empty
     "2x0x3 k1 p2",
     "2x5x0 k3 o4",

@@ -19,7 +19,7 @@ from jaxconv._tools.case import Case
 
 pytestmark = pytest.mark.uses_lax
 
-CASE = Case.parse("2x9x7x6 k2x3 o10 s2 p1")
+CASE = Case.parse("2x10x7x6 k2x3 o10 s2 p1")
 X, W, DY = CASE.integers()
 conv = functools.partial(jaxconv.conv, **CASE.options)
 
@@ -222,8 +222,8 @@ def test_winners_outlive_the_process_and_are_not_timed_again(favour, monkeypatch
 def test_a_winner_that_cannot_run_is_ignored(favour, autotune_file):
     favour("im2col")
     jaxconv.autotune(conv, X, W)
-    autotune_file.write_text(autotune_file.read_text().replace("im2col", "winograd"))
-    with pytest.warns(UserWarning, match="names 'winograd' .* cannot run"):
+    autotune_file.write_text(autotune_file.read_text().replace("im2col", "depthwise"))
+    with pytest.warns(UserWarning, match="names 'depthwise' .* cannot run"):
         assert_exact(conv(X, W), CASE.expected(X, W, DY)[0])
 
 

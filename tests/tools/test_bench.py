@@ -161,7 +161,7 @@ def test_a_wrong_result_is_not_timed(tmp_path, monkeypatch):
 
 def test_a_failing_layer_does_not_end_the_run(tmp_path):
     csv, output = (
-        write(tmp_path / "layers.csv", HEADER, ROWS[0], ROWS[1]),
+        write(tmp_path / "layers.csv", HEADER, ROWS[0].replace("3x2", "2x2"), ROWS[1]),
         tmp_path / "results.json",
     )
     options = ["--csv", csv, "--json", output, "--rounds", 1, "--algorithm", "winograd", "--peers"]

@@ -35,10 +35,13 @@ constexpr void enter_tiles(Kernels<Acc>& kernels) {
   }
 }
 
-template <class Acc, int kMatrix = 0, int kTile = 2>
+template <class Acc, int kMatrix = 0, int kTile = 1, int kTaps = 1>
 constexpr void enter_transforms(Kernels<Acc>& kernels) {
-  kernels.transform[kMatrix][kTile] = transform<Acc, static_cast<Matrix>(kMatrix), kTile>;
-  if constexpr (kTile < kMaxWinogradTile) {
+  kernels.transform[kMatrix][kTile][kTaps] =
+      transform<Acc, Scheme{static_cast<Matrix>(kMatrix), kTile, kTaps}>;
+  if constexpr (kTile > 1 && kTile + kTaps <= kMaxWinogradPoints) {
+    enter_transforms<Acc, kMatrix, kTile, kTaps + 1>(kernels);
+  } else if constexpr (kTile < kMaxWinogradTile) {
     enter_transforms<Acc, kMatrix, kTile + 1>(kernels);
   } else if constexpr (kMatrix + 1 < kMatrices) {
     enter_transforms<Acc, kMatrix + 1>(kernels);

@@ -72,8 +72,9 @@ struct Product {
   bool resume;  // add what `c` holds
 };
 
-// Winograd's F(m, 3) computes m outputs of a filter of 3 taps from products at m + 2 points.
+// Winograd's F(m, r) computes m outputs of a filter of r taps from products at m + r - 1 points.
 inline constexpr int kMaxWinogradTile = 4;
+inline constexpr int kMaxWinogradPoints = 6;  // more would magnify rounding errors too much
 
 enum class Matrix : uint8_t {
   kSourceToPoints,
@@ -85,15 +86,12 @@ enum class Matrix : uint8_t {
 
 inline constexpr int kMatrices = 5;
 
-static constexpr int matrix_inputs(Matrix matrix, int m) {
-  if (matrix == Matrix::kFilterToPoints) return 3;
-  return matrix == Matrix::kTargetToPoints ? m : m + 2;
-}
-
-static constexpr int matrix_outputs(Matrix matrix, int m) {
-  if (matrix == Matrix::kPointsToFilter) return 3;
-  return matrix == Matrix::kPointsToTarget ? m : m + 2;
-}
+// The rows first, first + step and so on, of an axis that has `extent` of them.
+struct Comb {
+  int64_t first;
+  int64_t step;
+  int64_t extent;
+};
 
 // Applies a matrix along the middle axis of rows indexed [outer][input][inner], giving rows indexed
 // [outer][output][inner]. Each row has `columns` elements, in whole vectors.
@@ -106,6 +104,9 @@ struct Transform {
   int64_t outer;
   int64_t inner;
   int64_t columns;
+  Comb inputs;
+  Comb outputs;
+  bool adds;  // to what the target holds. Only kPointsToTarget can.
 };
 
 // Matches unfolded[r * unfolded_pitch + k * length + i] with halo[rows[r] + runs[k] + i], for i <
@@ -207,7 +208,8 @@ template <class Acc>
 struct Kernels {
   void (*multiply[kLaneKinds][kMaxVectors + 1][kMaxRows + 1])(const Tile<Acc>&);
   void (*product[kMaxVectors + 1][kMaxRows + 1])(const Product<Acc>&);
-  void (*transform[kMatrices][kMaxWinogradTile + 1])(const Transform<Acc>&);
+  // By the matrix, m and r.
+  void (*transform[kMatrices][kMaxWinogradTile + 1][kMaxWinogradPoints])(const Transform<Acc>&);
   SlidingTable<Acc> sliding;
   SlidingTable<Acc> sliding_gradient;
   void (*im2col)(const Windows<Acc>&);  // unfolds the halo

@@ -6,80 +6,112 @@
 
 namespace jaxconv::cpu::JAXCONV_ISA {
 
-// By tile size. The last point is always infinity. These are exact in binary, and those of F(4, 3)
-// give less than half the error of the usual 0, ±1, ±2.
-inline constexpr double kPoints[kMaxWinogradTile + 1][kMaxWinogradTile + 1] = {
-    {}, {}, {0, 1, -1}, {0, 0.75, -0.75, 2}, {0, 0.625, -0.625, 1.5, -1.5}};
+// By their number, with infinity as the last. These are exact in binary, and the six give less than
+// half the error of the usual 0, ±1, ±2.
+inline constexpr double kPoints[kMaxWinogradPoints + 1][kMaxWinogradPoints - 1] = {
+    {}, {}, {}, {0, 1}, {0, 1, -1}, {0, 0.75, -0.75, 2}, {0, 0.625, -0.625, 1.5, -1.5}};
 
-// Point j raised to the power i, of a polynomial with `terms` coefficients.
-consteval double power_of_point(int m, int j, int i, int terms) {
-  if (j == m + 1) return i == terms - 1 ? 1 : 0;
-  return i == 0 ? 1 : kPoints[m][j] * power_of_point(m, j, i - 1, terms);
-}
+// One matrix of F(tile, taps).
+struct Scheme {
+  Matrix matrix;
+  int tile;
+  int taps;
 
-// Coefficient i of the monic polynomial whose roots are the first `count` points but point j.
-consteval double root_product(int m, int j, int i, int count) {
-  if (count == 0 || i < 0) return i == 0 ? 1 : 0;
-  if (count - 1 == j) return root_product(m, j, i, count - 1);
-  return root_product(m, j, i - 1, count - 1) -
-         kPoints[m][count - 1] * root_product(m, j, i, count - 1);
-}
-
-// Lagrange interpolation, with its divisors moved to the filter's side.
-consteval double coefficient(Matrix matrix, int m, int output, int input) {
-  switch (matrix) {
-    case Matrix::kSourceToPoints: return root_product(m, output, input, m + 1);
-    case Matrix::kTargetToPoints: return power_of_point(m, output, input, m);
-    case Matrix::kPointsToTarget: return coefficient(Matrix::kTargetToPoints, m, input, output);
-    case Matrix::kPointsToFilter: return coefficient(Matrix::kFilterToPoints, m, input, output);
-    case Matrix::kFilterToPoints: break;
+  constexpr int points() const { return tile + taps - 1; }
+  constexpr int inputs() const {
+    if (matrix == Matrix::kFilterToPoints) return taps;
+    return matrix == Matrix::kTargetToPoints ? tile : points();
   }
-  double divisor = 1;
-  for (int other = 0; other <= m && output <= m; ++other) {
-    if (other != output) divisor *= kPoints[m][output] - kPoints[m][other];
+  constexpr int outputs() const {
+    if (matrix == Matrix::kPointsToFilter) return taps;
+    return matrix == Matrix::kPointsToTarget ? tile : points();
   }
-  return power_of_point(m, output, input, 3) / divisor;
-}
+
+  constexpr double coefficient(int output, int input) const {
+    switch (matrix) {
+      case Matrix::kSourceToPoints: return of_source(output, input);
+      case Matrix::kFilterToPoints: return of_filter(output, input);
+      case Matrix::kPointsToFilter: return of_filter(input, output);
+      case Matrix::kTargetToPoints: return of_target(output, input);
+      default: return of_target(input, output);
+    }
+  }
+
+  // Lagrange interpolation, with its divisors moved to the filter's side. A single tap has nothing
+  // to gain from it, so there the points are the pixels.
+  constexpr double of_source(int point, int i) const {
+    return taps == 1 ? point == i : root_product(point, i, points() - 1);
+  }
+  constexpr double of_target(int point, int i) const {
+    return taps == 1 ? point == i : power(point, i, tile);
+  }
+  constexpr double of_filter(int point, int i) const {
+    if (taps == 1) return 1;
+    double divisor = 1;
+    for (int other = 0; other < points() - 1 && point < points() - 1; ++other) {
+      if (other != point) divisor *= kPoints[points()][point] - kPoints[points()][other];
+    }
+    return power(point, i, taps) / divisor;
+  }
+
+  // A point raised to the power i, of a polynomial with `terms` coefficients.
+  constexpr double power(int point, int i, int terms) const {
+    if (point == points() - 1) return i == terms - 1 ? 1 : 0;
+    return i == 0 ? 1 : kPoints[points()][point] * power(point, i - 1, terms);
+  }
+
+  // Coefficient i of the monic polynomial whose roots are the first `count` points but `point`.
+  constexpr double root_product(int point, int i, int count) const {
+    if (count == 0 || i < 0) return i == 0 ? 1 : 0;
+    if (count - 1 == point) return root_product(point, i, count - 1);
+    return root_product(point, i - 1, count - 1) -
+           kPoints[points()][count - 1] * root_product(point, i, count - 1);
+  }
+};
 
 // Terms with a coefficient of zero must be left out, not multiplied: they may hold a NaN.
-template <class Acc, Matrix kMatrix, int kTile, int kOutput, int kInput = 0>
+template <class Acc, Scheme kScheme, int kOutput, int kInput = 0>
 JAXCONV_INLINE Vector<Acc> matrix_row(const Vector<Acc>* inputs) {
-  if constexpr (kInput == matrix_inputs(kMatrix, kTile)) {
+  if constexpr (kInput == kScheme.inputs()) {
     return -Vector<Acc>{};  // adding it compiles to nothing
   } else {
-    constexpr auto kFactor = static_cast<Acc>(coefficient(kMatrix, kTile, kOutput, kInput));
-    const Vector<Acc> rest = matrix_row<Acc, kMatrix, kTile, kOutput, kInput + 1>(inputs);
+    constexpr auto kFactor = static_cast<Acc>(kScheme.coefficient(kOutput, kInput));
+    const Vector<Acc> rest = matrix_row<Acc, kScheme, kOutput, kInput + 1>(inputs);
     if constexpr (kFactor == 0) return rest;
     return rest + kFactor * inputs[kInput];
   }
 }
 
-template <class Acc, Matrix kMatrix, int kTile, int kOutput = 0>
-JAXCONV_INLINE void store_rows(const Vector<Acc>* inputs, Acc* target, int64_t pitch) {
-  store(target + kOutput * pitch, matrix_row<Acc, kMatrix, kTile, kOutput>(inputs));
-  if constexpr (kOutput + 1 < matrix_outputs(kMatrix, kTile)) {
-    store_rows<Acc, kMatrix, kTile, kOutput + 1>(inputs, target, pitch);
+template <class Acc, Scheme kScheme, int kOutput = 0>
+JAXCONV_INLINE void store_rows(const Vector<Acc>* inputs, Acc* target, int64_t pitch, bool adds) {
+  const Vector<Acc> row = matrix_row<Acc, kScheme, kOutput>(inputs);
+  Acc* place = target + kOutput * pitch;
+  store(place, kScheme.matrix == Matrix::kPointsToTarget && adds ? load(place) + row : row);
+  if constexpr (kOutput + 1 < kScheme.outputs()) {
+    store_rows<Acc, kScheme, kOutput + 1>(inputs, target, pitch, adds);
   }
 }
 
-template <class Acc, Matrix kMatrix, int kTile>
+template <class Acc, Scheme kScheme>
 void transform(const Transform<Acc>& description) {
-  constexpr int kInputs = matrix_inputs(kMatrix, kTile);
-  constexpr int kOutputs = matrix_outputs(kMatrix, kTile);
+  constexpr int kInputs = kScheme.inputs();
   const Transform<Acc> job = description;  // a copy cannot alias the stores
+  const int64_t input_pitch = job.inputs.step * job.inner;
+  const int64_t output_pitch = job.outputs.step * job.inner * job.target_pitch;
   for (int64_t outer = 0; outer < job.outer; ++outer) {
+    const int64_t first_input = (outer * job.inputs.extent + job.inputs.first) * job.inner;
+    const int64_t first_output = (outer * job.outputs.extent + job.outputs.first) * job.inner;
     for (int64_t inner = 0; inner < job.inner; ++inner) {
       const Acc* rows[kInputs];
       JAXCONV_UNROLL
-      for (int i = 0; i < kInputs; ++i) {
-        rows[i] = job.sources[(outer * kInputs + i) * job.inner + inner];
-      }
-      Acc* target = job.target + (outer * kOutputs * job.inner + inner) * job.target_pitch;
+      for (int i = 0; i < kInputs; ++i)
+        rows[i] = job.sources[first_input + i * input_pitch + inner];
+      Acc* target = job.target + (first_output + inner) * job.target_pitch;
       for (int64_t at = job.shift; at < job.shift + job.columns; at += kLanes<Acc>) {
         Vector<Acc> inputs[kInputs];
         JAXCONV_UNROLL
         for (int i = 0; i < kInputs; ++i) inputs[i] = load(rows[i] + at);
-        store_rows<Acc, kMatrix, kTile>(inputs, target, job.inner * job.target_pitch);
+        store_rows<Acc, kScheme>(inputs, target, output_pitch, job.adds);
         target += kLanes<Acc>;
       }
     }

@@ -17,6 +17,7 @@ struct Hardware {
   bool has_pairs;    // bfloat16 dot products
   bool has_quads;    // int8 dot products
   int pair_cost;     // FMAs that take as long as a bfloat16 dot product: 3 on Intel, but 1 on AMD
+  int fma_cost;      // 2 where a vector runs in halves, as AVX-512's do on a Zen 4
 
   int64_t lanes(DType type) const { return vector_bytes / bytes_of(accumulator_of(type)); }
   int64_t l2_elements(DType type) const { return l2_bytes / bytes_of(accumulator_of(type)); }

@@ -84,7 +84,7 @@ class Listing {
  private:
   Work work_of(const auto& method, std::string_view kernel) const {
     Work work = method.work(problem_);
-    if (kernel == "pairs") work.products *= hardware_.pair_cost;
+    work.products *= hardware_.fma_cost * (kernel == "pairs" ? hardware_.pair_cost : 1);
     const double elements =
         real(problem_.x_size()) + real(problem_.w_size()) + real(problem_.y_size());
     work.memory = elements * real(bytes_of(problem_.type)) / kBytesPerCycle;

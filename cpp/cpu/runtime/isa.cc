@@ -39,7 +39,7 @@ std::span<const Isa> built_isas() {
 #ifdef __x86_64__
       {"avx512", &avx512::kKernels, &avx512::kStreaming, has_avx512(),
        __builtin_cpu_supports("avx512bf16") != 0, __builtin_cpu_supports("avx512vnni") != 0,
-       __builtin_cpu_is("intel") ? 3 : 1},
+       __builtin_cpu_is("intel") ? 3 : 1, __builtin_cpu_is("amdfam19h") ? 2 : 1},
       {"avx2", &avx2::kKernels, &avx2::kStreaming, has_avx2(), false, true},
 #elif defined(__aarch64__)
       {"neon", &neon::kKernels, &neon::kStreaming, true},

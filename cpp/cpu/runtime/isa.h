@@ -17,6 +17,7 @@ struct Isa {
   bool has_pairs = false;  // bfloat16 dot products
   bool has_quads = false;  // int8 dot products
   int pair_cost = 1;       // see Hardware
+  int fma_cost = 1;
 };
 
 // The fastest first.

@@ -93,7 +93,8 @@ Hardware this_hardware(const Isa& isa, int threads) {
           l2,
           isa.has_pairs,
           isa.has_quads,
-          isa.pair_cost};
+          isa.pair_cost,
+          isa.fma_cost};
 }
 
 void run(const Call& call, const Selection& selection, const Pool& pool) {

@@ -56,9 +56,7 @@ class FilterReader {
         transform_(shared.plan, shared.kernels, Matrix::kFilterToPoints),
         tap_pitch_(spread(kSources * shared.plan.gemm.panel(), sizeof(Acc))),
         staged_(correlation_.taps * tap_pitch_),
-        rows_(TileTransform<Acc>::rows_at(staged_.data(), correlation_.taps, tap_pitch_)) {
-    if (correlation_.dims.back().transposed) std::ranges::reverse(rows_);
-  }
+        rows_(TileTransform<Acc>::rows_at(staged_.data(), correlation_.taps, tap_pitch_)) {}
 
   void read(int64_t block, int64_t slice, Acc* piece) const {
     const GemmTile& gemm = shared_.plan.gemm;
@@ -112,9 +110,9 @@ class BlockSums {
         finder_(plan_, false),
         transform_(plan_, shared.kernels, Matrix::kPointsToTarget),
         sums_(Use::kSums, shared.sums.part_pitch),
-        rows_(TileTransform<Acc>::rows_at(sums_.data(), plan_.points(), shared.sums.point_pitch)),
+        rows_(TileTransform<Acc>::rows_at(sums_.data(), plan_.points, shared.sums.point_pitch)),
         outputs_((finder_.points() + 1) * plan_.block) {
-    for (int64_t i = 0; i < plan_.tile.back(); ++i) {
+    for (int64_t i = 0; i < plan_.axis(kAxes - 1).targets(); ++i) {
       line_.push_back(i * finder_.pixel_step() * shared.call.problem.result_channels());
     }
   }

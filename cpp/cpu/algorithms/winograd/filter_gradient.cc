@@ -97,7 +97,7 @@ class Gradient {
     Folder(const Gradient& gradient, const Acc* sums)
         : of(gradient),
           transform(of.plan_, of.kernels_, Matrix::kPointsToFilter),
-          rows(TileTransform<Acc>::rows_at(sums, of.plan_.points(), of.sums_.point_pitch)),
+          rows(TileTransform<Acc>::rows_at(sums, of.plan_.points, of.sums_.point_pitch)),
           spare(Use::kPanels, of.piece_size_) {}
 
     void fold(int64_t part, Acc* total, bool resume) const {
@@ -140,7 +140,7 @@ class Gradient {
     const int64_t columns = plan_.nth_block(block).size();
     const int64_t rows = plan_.nth_slice(slice).size();
     const int64_t depth = even_piece(tiles, Winograd::kMaxDepth);
-    for (int64_t point = 0, points = plan_.points(); point < points; ++point) {
+    for (int64_t point = 0; point < plan_.points; ++point) {
       for (int64_t tile = 0; tile < tiles; tile += depth) {
         for (int64_t column = 0; column < columns; column += gemm.panel()) {
           gemm.multiply(

@@ -4,18 +4,46 @@
 #include <cmath>
 #include <limits>
 
+#include "cpu/algorithms/winograd/exactness.h"
+
 namespace jaxconv::cpu {
 namespace {
 
-// A third axis with a tile above 2 would magnify them past the promised bound.
+// A third axis with strands of over 4 points would magnify rounding errors past the promised bound.
 constexpr int kMaxLargeAxes = 2;
+constexpr int64_t kMaxPoints = 144;  // bounds the scratch memory
 // Beyond this, a transformed filter is likely to come from main memory.
 constexpr int64_t kMaxSharedBytes = 12 << 20;
+
+bool windows_overlap(const Axis& axis) { return axis.kernel > axis.stride; }
+
+Winograd with_least_tile(const Problem& problem) {
+  Winograd plan{.correlation = Correlation(problem, problem.pass == Pass::kDgrad), .gemm = {}};
+  for (int i = 0; i < kAxes; ++i) {
+    plan.tile[i] = windows_overlap(plan.correlation.dims[i].axis) ? 2 : 1;
+  }
+  return plan;
+}
+
+// The answer is the same for all three passes.
+bool tile_fits(const Winograd& plan) {
+  double points = 1;
+  double targets = 1;
+  int large_axes = 0;
+  for (int i = 0; i < kAxes; ++i) {
+    const TiledAxis axis = plan.axis(i);
+    points *= real(axis.points());
+    targets *= real(axis.tile * axis.dim.axis.stride);
+    large_axes += axis.tile + axis.longest_strand() - 1 > 4;
+  }
+  return points <= kMaxPoints && targets <= std::numeric_limits<OutputMask>::digits &&
+         large_axes <= kMaxLargeAxes;
+}
 
 bool should_share_tiles(const Problem& problem, int64_t threads, const Winograd& plan) {
   const Correlation& correlation = plan.correlation;
   const double filter = real(correlation.sources * correlation.targets);
-  const double filter_bytes = filter * real(plan.points() * bytes_of(accumulator_of(problem.type)));
+  const double filter_bytes = filter * real(plan.points * bytes_of(accumulator_of(problem.type)));
   const double sources = real(plan.tiles()) * real(correlation.sources);
   if (problem.pass == Pass::kWgrad) {  // every thread would hold a transformed filter of its own
     const double targets = real(plan.tiles()) * real(correlation.targets);
@@ -44,7 +72,8 @@ void choose_blocking(const Problem& problem, const Hardware& hardware, Winograd&
   plan.slice = even_piece(correlation.sources, Winograd::kMaxDepth, line);
   plan.splits = 1;
   if (plan.shares_tiles) {
-    plan.batch = even_piece(tiles, 2 * Winograd::kMaxDepth);
+    // Tiles of more points than those of a 3x3 filter come in half as many, to stay near the cores.
+    plan.batch = even_piece(tiles, (plan.points > 36 ? 1 : 2) * Winograd::kMaxDepth);
     const int64_t blocks = ceil_div(correlation.targets, 64);
     if (!gradient) return cut_targets(round_up(std::max(blocks, wanted_items), threads));
     const int64_t most = std::min<int64_t>(48, correlation.sources * blocks / wanted_items);
@@ -57,7 +86,7 @@ void choose_blocking(const Problem& problem, const Hardware& hardware, Winograd&
   }
 
   // A batch must pay for fetching the transformed filter, unless that stays in L2 too.
-  const int64_t room = hardware.l2_elements(problem.type) / 2 / plan.points();
+  const int64_t room = hardware.l2_elements(problem.type) / 2 / plan.points;
   const int64_t least =
       correlation.sources * correlation.targets < room ? rows : (gradient ? 64 : 24);
   const int64_t fitting =
@@ -76,26 +105,30 @@ void choose_blocking(const Problem& problem, const Hardware& hardware, Winograd&
 std::string_view Winograd::refusal(const Problem& problem) {
   if (problem.highest_precision) return "the highest precision rules it out";
   if (problem.type == DType::kInt8) return "it needs a floating-point type";
-  const bool fits = std::ranges::all_of(problem.axes, [](const Axis& axis) {
-    return axis.stride == 1 && (axis.kernel == 1 || axis.kernel == 3);
-  });
-  if (fits && problem.taps() > 1) return "";
-  return "it needs stride 1, and 3 taps along some axes and 1 along the others";
+  const auto has_gaps = [](const Axis& axis) {
+    return axis.stride > 1 && (axis.kernel < axis.stride || axis.dilation > 1);
+  };
+  if (std::ranges::none_of(problem.axes, windows_overlap)) return "it needs windows that overlap";
+  if (std::ranges::any_of(problem.axes, has_gaps)) {
+    return "a strided axis needs as many taps as its stride, and no dilation";
+  }
+  return tile_fits(with_least_tile(problem)) ? "" : "the filter is too large for its tiles";
 }
 
 Winograd Winograd::cheapest(const Problem& problem, const Hardware& hardware) {
-  Winograd plan{.correlation = Correlation(problem, problem.pass == Pass::kDgrad), .gemm = {}};
+  Winograd plan = with_least_tile(problem);
   plan.gemm = GemmTile::for_columns(plan.correlation.targets, problem.type, hardware);
-  const Coordinates taps = plan.correlation.dims.each(&Dim::taps);
+  const Coordinates least_tile = plan.tile;
   Coordinates sizes{};
-  for (int i = 0; i < kAxes; ++i) sizes[i] = taps[i] == 1 ? 1 : kMaxWinogradTile - 1;
+  for (int i = 0; i < kAxes; ++i) sizes[i] = least_tile[i] == 1 ? 1 : kMaxWinogradTile - 1;
 
   const Work rates = fitted_rates(hardware, "winograd", problem.pass);
   Winograd best = plan;
   double least = std::numeric_limits<double>::infinity();
   for_each_point(sizes, [&](const Coordinates& at) {
-    for (int i = 0; i < kAxes; ++i) plan.tile[i] = taps[i] == 1 ? 1 : 2 + at[i];
-    if (std::ranges::count_if(plan.tile, [](int64_t m) { return m > 2; }) > kMaxLargeAxes) return;
+    for (int i = 0; i < kAxes; ++i) plan.tile[i] = least_tile[i] + at[i];
+    if (!tile_fits(plan)) return;
+    plan.points = volume(plan.each(&TiledAxis::points));
     choose_blocking(problem, hardware, plan);
     if (const double cycles = plan.work(problem).cycles(rates); cycles < least) {
       least = cycles;
@@ -106,7 +139,8 @@ Winograd Winograd::cheapest(const Problem& problem, const Hardware& hardware) {
 }
 
 Work Winograd::work(const Problem& problem) const {
-  const double axes = real(std::ranges::count_if(tile, [](int64_t m) { return m > 1; }));
+  const double axes =
+      real(std::ranges::count_if(correlation.dims, [](const Dim& dim) { return dim.taps() > 1; }));
   const double sources = real(ceil_div(correlation.sources, gemm.lanes));
   const double targets = real(ceil_div(correlation.targets, gemm.lanes));
 
@@ -120,8 +154,8 @@ Work Winograd::work(const Problem& problem) const {
   const double vector_cycles = 1.5 + 1.5 * axes;
   const double filters = real(shares_tiles ? batches() : splits) + (shares_tiles ? 0 : 1);
   const double filter = filters * real(correlation.sources) * targets * vector_cycles;
-  const double calls = real(tiles()) * (6 * axes + 200 / real(points()));
-  const double all = real(correlation.groups * points());
+  const double calls = real(tiles()) * (6 * axes + 200 / real(points));
+  const double all = real(correlation.groups * points);
   return {all * products, all * real(tiles()) * (sources + targets) * vector_cycles, all * filter,
           all * calls + real(correlation.groups) * 4 * kSetupCycles};
 }
@@ -137,7 +171,7 @@ int64_t Winograd::scratch_elements(const Problem& problem, int threads) const {
                         : pieces * piece + threads * (sources + targets);
   }
   const int64_t tiles = sources + blocks() * targets;
-  const int64_t partials = splits * pieces * piece / points() * correlation.taps;
+  const int64_t partials = splits * pieces * piece / points * correlation.taps;
   return partials +
          (shares_tiles ? tiles + 2 * piece * threads : threads * (tiles + (pieces + 1) * piece));
 }
@@ -152,12 +186,6 @@ std::string Winograd::describe() const {
          to_string(blocks()) + " blocks, " + to_string(slices()) + " slices, " +
          (splits > 1 ? to_string(splits) + " splits, " : "") +
          (shares_tiles ? "sharing tiles" : "sharing the filter");
-}
-
-Coordinates Winograd::window() const {
-  Coordinates extents = tile;
-  for (int64_t& extent : extents) extent += extent > 1 ? 2 : 0;
-  return extents;
 }
 
 Coordinates Winograd::tile_grid() const {

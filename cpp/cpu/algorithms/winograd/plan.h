@@ -1,4 +1,4 @@
-// Winograd's algorithm, for filters of 3 taps or 1 along each axis, at stride 1.
+// Winograd's algorithm, for filters whose windows overlap.
 //
 // A tile of the target and its window of the source are transformed to points. At each point the
 // sum over channels is then one matrix product, whose result is transformed back.
@@ -15,6 +15,7 @@
 #include <string_view>
 
 #include "cpu/algorithms/gemm.h"
+#include "cpu/algorithms/winograd/tiled_axis.h"
 #include "cpu/planning/correlation.h"
 #include "cpu/planning/costs.h"
 
@@ -25,7 +26,8 @@ struct Winograd {
   static constexpr int64_t kMaxDepth = 128;
 
   Correlation correlation;
-  Coordinates tile{1, 1, 1, 1};  // outputs along each axis; 1 where the filter has one tap
+  Coordinates tile{1, 1, 1, 1};  // positions along each axis; 1 where windows do not overlap
+  int64_t points = 1;            // of a tile
   GemmTile gemm;
   int64_t batch = 1;
   int64_t slice = 1;
@@ -43,8 +45,12 @@ struct Winograd {
   }
   std::string describe() const;
 
-  Coordinates window() const;
-  int64_t points() const { return volume(window()); }
+  TiledAxis axis(int i) const { return {correlation.dims[i], tile[i]}; }
+  Coordinates each(int64_t (TiledAxis::*property)() const) const {
+    Coordinates values{};
+    for (int i = 0; i < kAxes; ++i) values[i] = (axis(i).*property)();
+    return values;
+  }
 
   // Under dilation d, a tile takes every d-th position, and d tiles interleave.
   Coordinates tile_grid() const;
@@ -63,7 +69,7 @@ struct Points {
       : channels(part_channels),
         row_pitch(spread(round_up(channels, plan.gemm.lanes), element_bytes)),
         point_pitch(spread(round_up(rows * row_pitch, kLineBytes / element_bytes), element_bytes)),
-        part_pitch(plan.points() * point_pitch) {}
+        part_pitch(plan.points * point_pitch) {}
 
   int64_t offset(int64_t part, int64_t point, int64_t row = 0) const {
     return part * part_pitch + point * point_pitch + row * row_pitch;

@@ -1,6 +1,7 @@
 // Moves tiles between the tensors and their transformed form.
 #pragma once
 
+#include <utility>
 #include <vector>
 
 #include "cpu/algorithms/halo.h"
@@ -14,22 +15,24 @@ template <class Acc>
 class TileTransform {
  public:
   TileTransform(const Winograd& plan, const Kernels<Acc>& kernels, Matrix matrix)
-      : width_(std::max<int64_t>(kStageBytes / plan.points() / kLineBytes, 1) * kLine) {
-    Coordinates extents{};
-    for (int i = 0; i < kAxes; ++i) {
-      extents[i] = plan.tile[i] == 1 ? 1 : matrix_inputs(matrix, static_cast<int>(plan.tile[i]));
-    }
+      : width_(std::max<int64_t>(kStageBytes / plan.points / kLineBytes, kLeastLines) * kLine),
+        points_(plan.points) {
+    const auto [from, to] = kSides[static_cast<int>(matrix)];
     int64_t outer = 1;
     for (int i = 0; i < kAxes; ++i) {
-      if (plan.tile[i] == 1) continue;
-      const int64_t inner = volume(extents) / outer / extents[i];
-      stages_.push_back({kernels.transform[static_cast<int>(matrix)][plan.tile[i]], outer, inner});
-      extents[i] = matrix_outputs(matrix, static_cast<int>(plan.tile[i]));
-      outer *= extents[i];
+      if (plan.correlation.dims[i].taps() == 1) continue;
+      const std::vector<Strand> strands = plan.axis(i).strands();
+      for (Stage& earlier : stages_) earlier.inner *= (strands.front().*from).extent;
+      Stage& stage = stages_.emplace_back(Stage{outer, 1, {}});
+      for (const Strand& strand : strands) {
+        stage.steps.push_back(
+            {kernels.transform[static_cast<int>(matrix)][plan.tile[i]][strand.taps], strand.*from,
+             strand.*to, strand.adds});
+      }
+      outer *= (strands.front().*to).extent;
     }
-    between_ = AlignedArray<Acc>((std::ssize(stages_) - 1) * plan.points() * width_);
-    between_rows_ = rows_at(between_.data(), (std::ssize(stages_) - 1) * plan.points(), width_);
-    points_ = plan.points();
+    between_ = AlignedArray<Acc>((std::ssize(stages_) - 1) * points_ * width_);
+    between_rows_ = rows_at(between_.data(), (std::ssize(stages_) - 1) * points_, width_);
   }
 
   static std::vector<const Acc*> rows_at(const Acc* first, int64_t count, int64_t pitch) {
@@ -41,38 +44,54 @@ class TileTransform {
   // Transforms `columns` of the rows `sources` to rows that are `pitch` apart.
   void operator()(const Acc* const* sources, Range columns, Acc* target, int64_t pitch) const {
     for (int64_t done = 0; done < columns.size(); done += width_) {
-      Transform<Acc> job{.sources = sources,
-                         .shift = columns.begin + done,
-                         .target = nullptr,
-                         .target_pitch = 0,
-                         .outer = 0,
-                         .inner = 0,
-                         .columns = std::min(width_, columns.size() - done)};
       for (int64_t i = 0; i < std::ssize(stages_); ++i) {
         const bool last = i + 1 == std::ssize(stages_);
-        job.target = last ? target + done : between_.data() + i * points_ * width_;
-        job.target_pitch = last ? pitch : width_;
-        job.outer = stages_[i].outer;
-        job.inner = stages_[i].inner;
-        stages_[i].kernel(job);
-        job.sources = between_rows_.data() + i * points_;
-        job.shift = 0;
+        for (const Step& step : stages_[i].steps) {
+          step.kernel({.sources = i == 0 ? sources : between_rows_.data() + (i - 1) * points_,
+                       .shift = i == 0 ? columns.begin + done : 0,
+                       .target = last ? target + done : between_.data() + i * points_ * width_,
+                       .target_pitch = last ? pitch : width_,
+                       .outer = stages_[i].outer,
+                       .inner = stages_[i].inner,
+                       .columns = std::min(width_, columns.size() - done),
+                       .inputs = step.inputs,
+                       .outputs = step.outputs,
+                       .adds = step.adds});
+        }
       }
     }
   }
 
  private:
   static constexpr int64_t kLine = kLineBytes / sizeof(Acc);
-  static constexpr int64_t kStageBytes = 10 << 10;  // what lies between two stages stays in L1
+  static constexpr int64_t kStageBytes = 10 << 10;  // what lies between two stages stays in L1,
+  static constexpr int64_t kLeastLines = 4;  // unless the calls would then cost more than L2 does
 
-  struct Stage {
+  // What each matrix reads and writes.
+  static constexpr std::pair<Comb Strand::*, Comb Strand::*> kSides[kMatrices] = {
+      {&Strand::source, &Strand::points},
+      {&Strand::filter, &Strand::points},
+      {&Strand::points, &Strand::target},
+      {&Strand::target, &Strand::points},
+      {&Strand::points, &Strand::filter}};
+
+  // One strand.
+  struct Step {
     void (*kernel)(const Transform<Acc>&);
+    Comb inputs;
+    Comb outputs;
+    bool adds;
+  };
+
+  // One axis.
+  struct Stage {
     int64_t outer;
     int64_t inner;
+    std::vector<Step> steps;
   };
 
   int64_t width_;
-  int64_t points_ = 0;
+  int64_t points_;
   std::vector<Stage> stages_;
   AlignedArray<Acc> between_;
   std::vector<const Acc*> between_rows_;
@@ -84,7 +103,8 @@ class TileFinder {
   TileFinder(const Winograd& plan, bool in_source)
       : plan_(plan),
         grid_(plan.tile_grid()),
-        extents_(in_source ? plan.window() : plan.tile),
+        extents_(plan.each(in_source ? &TiledAxis::window : &TiledAxis::targets)),
+        steps_(plan.correlation.dims.each(in_source ? &Dim::source_step : &Dim::target_step)),
         sizes_(plan.correlation.dims.each(in_source ? &Dim::source : &Dim::target)),
         pitches_(row_major_pitches(sizes_, 1)),
         point_pitches_(row_major_pitches(extents_, 1)) {
@@ -115,8 +135,8 @@ class TileFinder {
       const int64_t within = dilation == 1 ? 0 : at[i] % dilation;
       const int64_t position = (at[i] - within) * plan_.tile[i] + within;
       const int64_t unused = plan_.tile[i] - steps_over(plan_.correlation.positions[i] - position);
-      const int64_t used = extents_[i] - std::max<int64_t>(unused, 0);
-      first[i] = position + shifts_[i];
+      const int64_t used = extents_[i] - std::max<int64_t>(unused, 0) * steps_[i];
+      first[i] = position * steps_[i] + shifts_[i];
       inside[i] = {std::min(used, steps_over(-first[i])),
                    std::min(used, steps_over(sizes_[i] - first[i]))};
       read[i] = borders_[i] == Border::kZeros ? inside[i] : Range{0, used};
@@ -141,6 +161,7 @@ class TileFinder {
   const Winograd& plan_;
   Coordinates grid_;
   Coordinates extents_;
+  Coordinates steps_;  // from one position to the next
   Coordinates sizes_;
   Coordinates pitches_;
   Coordinates point_pitches_;
