@@ -211,7 +211,7 @@ def test_winners_outlive_the_process_and_are_not_timed_again(favour, monkeypatch
     document = json.loads(autotune_file.read_text())
     (builds,) = document["winners"].values()
     (problems,) = builds.values()
-    problem = "fprop float32 x=2x9x7x6 w=2x3x6x10 y=2x5x4x10 stride=2x2 dilation=1x1 pads=1:1,1:1"
+    problem = "fprop float32 x=2x10x7x6 w=2x3x6x10 y=2x6x4x10 stride=2x2 dilation=1x1 pads=1:1,1:1"
     assert document["version"] == 1
     assert problems[f"{problem} groups=1 zeros"] == {"algorithm": "im2col", "seconds": 1e-6}
     builds["another build"] = builds.pop(next(iter(builds)))
