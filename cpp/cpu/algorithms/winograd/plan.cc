@@ -12,6 +12,8 @@ namespace {
 // A third axis with strands of over 4 points would magnify rounding errors past the promised bound.
 constexpr int kMaxLargeAxes = 2;
 constexpr int64_t kMaxPoints = 144;  // bounds the scratch memory
+// With fewer rows, wgrad's products wait for dy's points to arrive from the outer caches.
+constexpr int64_t kLeastGradientRows = 16;
 // Beyond this, a transformed filter is likely to come from main memory.
 constexpr int64_t kMaxSharedBytes = 12 << 20;
 
@@ -54,6 +56,17 @@ bool should_share_tiles(const Problem& problem, int64_t threads, const Winograd&
   return filter_bytes > kMaxSharedBytes || (sources < filter && feeds_threads);
 }
 
+// Each batch transforms the filter again, so it may be as large as that. Otherwise it stays in
+// cache.
+int64_t most_shared_tiles(const Problem& problem, const Winograd& plan) {
+  const Correlation& correlation = plan.correlation;
+  const int64_t channels =
+      correlation.sources + (problem.pass == Pass::kWgrad ? correlation.targets : 0);
+  const int64_t cached = kMaxSharedBytes / bytes_of(accumulator_of(problem.type)) / plan.points;
+  const int64_t room = std::max(cached, correlation.sources * correlation.targets);
+  return std::clamp<int64_t>(room / channels, 16, 2 * Winograd::kMaxDepth);
+}
+
 void choose_blocking(const Problem& problem, const Hardware& hardware, Winograd& plan) {
   const Correlation& correlation = plan.correlation;
   const bool gradient = problem.pass == Pass::kWgrad;
@@ -72,8 +85,7 @@ void choose_blocking(const Problem& problem, const Hardware& hardware, Winograd&
   plan.slice = even_piece(correlation.sources, Winograd::kMaxDepth, line);
   plan.splits = 1;
   if (plan.shares_tiles) {
-    // Tiles of more points than those of a 3x3 filter come in half as many, to stay near the cores.
-    plan.batch = even_piece(tiles, (plan.points > 36 ? 1 : 2) * Winograd::kMaxDepth);
+    plan.batch = even_piece(tiles, most_shared_tiles(problem, plan));
     const int64_t blocks = ceil_div(correlation.targets, 64);
     if (!gradient) return cut_targets(round_up(std::max(blocks, wanted_items), threads));
     const int64_t most = std::min<int64_t>(48, correlation.sources * blocks / wanted_items);
@@ -147,7 +159,7 @@ Work Winograd::work(const Problem& problem) const {
   // All of these are per point.
   const double products =
       problem.pass == Pass::kWgrad
-          ? real(batches() * correlation.sources) *
+          ? real(batches() * std::max(correlation.sources, kLeastGradientRows)) *
                 gemm.row_cycles(correlation.targets, real(tiles()) / real(batches()))
           : real(tiles() * slices()) *
                 gemm.row_cycles(correlation.targets, real(correlation.sources) / real(slices()));
