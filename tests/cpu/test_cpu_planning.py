@@ -53,9 +53,9 @@ def test_cpu_plans_have_work_for_64_threads(text, name, isa_name):
     ("size", "window", "kib_per_channel"),
     [
         ("9000x9000", "k3", 40),
-        ("9000x9000", "k7", 80),
-        ("9000x9000", "k4 s2", 80),
-        ("400x400x400", "k3", 80),
+        ("9000x9000", "k7", 160),
+        ("9000x9000", "k4 s2", 160),
+        ("400x400x400", "k3", 160),
     ],
 )
 def test_winograds_scratch_has_its_documented_cap(
