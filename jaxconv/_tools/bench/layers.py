@@ -1,6 +1,7 @@
 """Layers of real networks, read from a CSV file."""
 
 import dataclasses
+import decimal
 import math
 import re
 from pathlib import Path
@@ -74,6 +75,11 @@ class Layer:
 
 
 def _number(column: str, cell: str, least: int = 1) -> int:
+    if re.fullmatch(r"\d(\.\d+)?[eE]\+?\d\d?", cell):
+        exact = decimal.Decimal(cell)
+        # 1.54E+03 may be a rounded 1536.
+        if int(exact.as_tuple().exponent) <= 0 and exact == int(exact):
+            cell = str(int(exact))
     # Spreadsheets write 8 as 8.0, or as 8,0. Three zeros might as well be thousands.
     whole = re.fullmatch(r"([+-]?\d+(?:_\d+)*)(?:[.,](?:0{1,2}|0{4,}))?", cell)
     if not whole:
