@@ -56,15 +56,15 @@ bool should_share_tiles(const Problem& problem, int64_t threads, const Winograd&
   return filter_bytes > kMaxSharedBytes || (sources < filter && feeds_threads);
 }
 
-// Each batch transforms the filter again, so it may be as large as that. Otherwise it stays in
-// cache.
+// A batch stays in cache, unless the filter, which each batch transforms again, is larger still.
 int64_t most_shared_tiles(const Problem& problem, const Winograd& plan) {
   const Correlation& correlation = plan.correlation;
   const int64_t channels =
       correlation.sources + (problem.pass == Pass::kWgrad ? correlation.targets : 0);
   const int64_t cached = kMaxSharedBytes / bytes_of(accumulator_of(problem.type)) / plan.points;
   const int64_t room = std::max(cached, correlation.sources * correlation.targets);
-  return std::clamp<int64_t>(room / channels, 16, 2 * Winograd::kMaxDepth);
+  const int64_t accurate = ceil_div(plan.tiles(), kMaxSerialTerms);  // wgrad adds up its batches
+  return std::clamp<int64_t>(std::max(room / channels, accurate), 16, 2 * Winograd::kMaxDepth);
 }
 
 void choose_blocking(const Problem& problem, const Hardware& hardware, Winograd& plan) {
