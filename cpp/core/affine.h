@@ -14,7 +14,7 @@
 
 namespace jaxconv {
 
-// The first four are those of Activation, which a convolution's epilogue can apply.
+// The first four are those of Activation, which every back end's epilogue can apply.
 enum class Nonlinearity : uint8_t {
   kNone,
   kRelu,
@@ -25,6 +25,11 @@ enum class Nonlinearity : uint8_t {
   kHardSwish,
   kGeluExact,
 };
+
+// On the CPU, an epilogue's activation may hold any of these.
+static constexpr Nonlinearity nonlinearity_of(const Epilogue& epilogue) {
+  return static_cast<Nonlinearity>(epilogue.activation);
+}
 
 // An array [samples, pixels, channels] of float32, bfloat16 or float16.
 struct Activations {

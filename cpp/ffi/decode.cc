@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <vector>
 
 #include "core/names.h"
 #include "ffi/table.h"
@@ -17,6 +18,14 @@ std::string_view addend_names(int version, const Frame& frame) {
   const bool has_c = frame.get<double>("beta") != 0;
   if (frame.get<bool>("has_bias")) return has_c ? "bias c" : "bias";
   return has_c ? "c" : "";
+}
+
+std::vector<int64_t> with_channels_last(Extents shape, size_t rank) {
+  require(shape.size() > rank, "x and y must have the spatial axes and a channel axis");
+  std::vector<int64_t> moved(shape.begin(), shape.end());
+  const auto pixels = moved.end() - static_cast<std::ptrdiff_t>(rank);
+  std::rotate(pixels - 1, pixels, moved.end());
+  return moved;
 }
 
 void add(const Addend& addend, ffi::AnyBuffer buffer, const Frame& frame, const Problem& problem,
@@ -40,12 +49,13 @@ void add(const Addend& addend, ffi::AnyBuffer buffer, const Frame& frame, const 
   epilogue.beta = addend.factor.empty() ? 1 : frame.get<double>(addend.factor);
 }
 
-Epilogue decode_epilogue(const Problem& problem, int version, const Frame& frame) {
+Epilogue decode_epilogue(const Problem& problem, int version, const Frame& frame,
+                         Names activations) {
   const ffi::AnyBuffer result = frame.result(0);
   const auto activation = frame.get<std::string_view>("activation");
   Epilogue epilogue{.result = result.untyped_data(),
                     .alpha = frame.get<double>("alpha"),
-                    .activation = named<Activation>("activation", activation, kActivationNames),
+                    .activation = named<Activation>("activation", activation, activations),
                     .type = type_of(result)};
 
   size_t count = 2;
@@ -75,23 +85,32 @@ Epilogue decode_epilogue(const Problem& problem, int version, const Frame& frame
 
 }  // namespace
 
-DecodedCall decode(Pass pass, int version, const Frame& frame) {
+DecodedCall decode(Pass pass, int version, const Frame& frame, Names activations) {
   const ffi::AnyBuffer a = frame.operand(0);
   const ffi::AnyBuffer b = frame.operand(1);
   const ffi::AnyBuffer result = frame.result(0);
   require(type_of(a) == type_of(b), "the first two operands must have the same type");
   const ffi::AnyBuffer dy = pass == Pass::kDgrad ? a : b;
-  const Request request = with_geometry({.pass = pass,
-                                         .type = type_of(a),
-                                         .x = shape_of(pass == Pass::kDgrad ? result : a),
-                                         .w = shape_of(pass == Pass::kWgrad ? result : b),
-                                         .y = shape_of(pass == Pass::kFprop ? result : dy)},
-                                        frame, version);
+  Request request = with_geometry({.pass = pass,
+                                   .type = type_of(a),
+                                   .x = shape_of(pass == Pass::kDgrad ? result : a),
+                                   .w = shape_of(pass == Pass::kWgrad ? result : b),
+                                   .y = shape_of(pass == Pass::kFprop ? result : dy)},
+                                  frame, version);
+  const bool channels_first = version >= 2 && frame.get<bool>("channels_first");
+  std::vector<int64_t> x;
+  std::vector<int64_t> y;
+  if (channels_first) {
+    request.x = x = with_channels_last(request.x, request.stride.size());
+    request.y = y = with_channels_last(request.y, request.stride.size());
+  }
   const Problem problem = checked_problem(request);
   const auto algorithm = frame.get<std::string_view>("algorithm");
   const bool insists = version >= 2 ? frame.get<bool>("insists") : algorithm != "auto";
-  return {{problem, a.untyped_data(), b.untyped_data(), decode_epilogue(problem, version, frame)},
-          {algorithm, insists, is_causal(request), checked_borders(request, problem)}};
+  return {
+      {problem, a.untyped_data(), b.untyped_data(),
+       decode_epilogue(problem, version, frame, activations)},
+      {algorithm, insists, is_causal(request), checked_borders(request, problem), channels_first}};
 }
 
 }  // namespace jaxconv

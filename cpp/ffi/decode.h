@@ -1,6 +1,7 @@
 // Decodes the custom call of a pass, in any of its versions. See table.h.
 #pragma once
 
+#include "core/names.h"
 #include "core/problem.h"
 #include "core/selection.h"
 #include "ffi/frame.h"
@@ -12,6 +13,6 @@ struct DecodedCall {
   Selection selection;
 };
 
-DecodedCall decode(Pass pass, int version, const Frame& frame);
+DecodedCall decode(Pass pass, int version, const Frame& frame, Names activations);
 
 }  // namespace jaxconv

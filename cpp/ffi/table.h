@@ -4,7 +4,7 @@
 // instead, and each older one decodes into the same Call.
 //
 //   v1  the bias follows the two operands if `has_bias`, and c if `beta` is not zero
-//   v2  `addends` names what follows; adds `extension`, `borders` and `insists`
+//   v2  `addends` names what follows; adds `extension`, `borders`, `channels_first` and `insists`
 #pragma once
 
 #include <string_view>

@@ -21,6 +21,7 @@ def describe(
     """`shape` is x's, or y's if `transposed`. Both shapes are in the user's layout."""
     sizes = layout.spatial(permuted(shape, layout.image_order(name, shape)))
     kernel = permuted(w_shape, layout.filter_order)[:-2]
+    options.setdefault("channels_first", layout.channels_first)  # lax's arrays come transposed
     problem = _from_extents(sizes, kernel, transposed=transposed, **options)
     layout.check_channels(name, shape, w_shape, problem.groups, outputs=transposed)
     return problem
@@ -46,6 +47,7 @@ def _from_extents(
     flip: bool,
     precision: Any,
     algorithm: Any,
+    channels_first: bool,
     rerouted: bool = False,
     transposed: bool = False,
     output_padding: PerAxis = 0,
@@ -97,6 +99,7 @@ def _from_extents(
         precision=arguments.precision(precision),
         algorithms=arguments.algorithms(algorithm),
         rerouted=rerouted,
+        channels_first=channels_first,
     )
     if any(any(pair) and size == 0 for pair, size in zip(problem.widths, inputs, strict=True)):
         raise ValueError(f"padding_mode={mode!r} cannot extend an empty axis, got extents {inputs}")

@@ -3,7 +3,7 @@
 On the CPU each direction is one pass over memory. Elsewhere XLA fuses the same in `jax.numpy`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,17 @@ from jaxconv._core.problem import accumulator
 from jaxconv._core.task import Task
 
 
-def _has_kernel(array: Array) -> bool:
-    return not operation.refusal(jax.typeof(array))
+def _has_kernel(task: Task, array: Array) -> bool:
+    """The kernels have the channels last, so they would bring back a planar pass's transposes."""
+    return not task.may_be_planar and not operation.refusal(jax.typeof(array))
+
+
+def _elementwise(task: Task, function: Callable[..., Array], *arrays: Array) -> Array:
+    """In the layout that the pass may run in, since XLA moves no transpose past a value of two uses."""
+    if not task.may_be_planar:
+        return function(*arrays)
+    result = function(*(task.to_planar(task.result, each) for each in arrays))
+    return task.from_planar(task.result, result)
 
 
 def _activating(task: Task, z: Array) -> tuple[Affine, Sequence[Array]]:
@@ -33,20 +42,24 @@ def _over_the_batch(task: Task, sums: Array) -> Array:
 def apply(task: Task, z: Array) -> Array:
     name = task.epilogue.activation
     assert name
-    if _has_kernel(z):
+    if _has_kernel(task, z):
         activate, operands = _activating(task, z)
         (y,) = activate(*operands)
     else:
-        y = ACTIVATIONS[name](z)
+        y = _elementwise(task, ACTIVATIONS[name], z)
     return y.astype(task.epilogue.dtype)
 
 
-def _times_derivative(name: str | None, saved: Array, tangent: Array) -> Array:
-    if name is None:
+def _times_derivative(task: Task, saved: Array, tangent: Array) -> Array:
+    if (name := task.epilogue.activation) is None:
         return tangent
     if name == "relu":
         return jnp.where(saved > 0, tangent, 0)
-    return jax.jvp(ACTIVATIONS[name], (saved,), (tangent.astype(saved.dtype),))[1]
+
+    def product(saved: Array, tangent: Array) -> Array:
+        return jax.jvp(ACTIVATIONS[name], (saved,), (tangent.astype(saved.dtype),))[1]
+
+    return _elementwise(task, product, saved, tangent)
 
 
 def tangent(task: Task, saved: Array, terms: Array | None, bias: Array | None) -> Array:
@@ -54,7 +67,7 @@ def tangent(task: Task, saved: Array, terms: Array | None, bias: Array | None) -
     name = task.epilogue.activation
     if bias is not None:
         bias = jnp.expand_dims(bias, range(bias.ndim - 1, bias.ndim - 1 + len(task.batch_axes)))
-    if _has_kernel(saved) and (bias is not None or name not in (None, "relu")):
+    if _has_kernel(task, saved) and (bias is not None or name not in (None, "relu")):
         activate, operands = _activating(task, saved)
         tangents = (
             None if terms is None else terms.astype(saved.dtype),
@@ -66,7 +79,7 @@ def tangent(task: Task, saved: Array, terms: Array | None, bias: Array | None) -
         spread = jax.lax.broadcast_like(jnp.expand_dims(bias, spatial), saved)
         terms = spread if terms is None else terms + spread
     assert terms is not None
-    return _times_derivative(name, saved, terms)
+    return _times_derivative(task, saved, terms)
 
 
 def cotangents(
@@ -74,15 +87,15 @@ def cotangents(
 ) -> tuple[Array, Array | None]:
     """Those of z and, if it is wanted, of the bias. Without an activation nothing is saved."""
     name = task.epilogue.activation
-    if saved is not None and _has_kernel(saved) and (of_bias or name != "relu"):
+    if saved is not None and _has_kernel(task, saved) and (of_bias or name != "relu"):
         activate, operands = _activating(task, saved)
         dz, small = activate.gradient(operands, [], [dy.astype(saved.dtype)])
         return dz, _over_the_batch(task, small[..., 2, :])
-    dz = dy if saved is None else _times_derivative(name, saved, dy)
+    dz = dy if saved is None else _times_derivative(task, saved, dy)
     return dz, bias_cotangent(task, dz) if of_bias else None
 
 
 def bias_cotangent(task: Task, dz: Array) -> Array:
     return _over_the_batch(
-        task, affine.pixel_sums(dz, task.problem.rank) if _has_kernel(dz) else dz
+        task, affine.pixel_sums(dz, task.problem.rank) if _has_kernel(task, dz) else dz
     )

@@ -28,7 +28,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     name: getattr(jax.nn, name, functools.partial(jax.nn.gelu, approximate=False))
     for name in backends.CPU.module.activations  # jax.nn has all of them but gelu_exact
 }
-EPILOGUE_ACTIVATIONS = backends.CPU.module.epilogue_activations  # the others follow the kernel
+EPILOGUE_ACTIVATIONS = backends.CPU.module.epilogue_activations  # of every back end
 
 
 @dataclasses.dataclass(frozen=True)

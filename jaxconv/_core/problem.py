@@ -60,6 +60,7 @@ class Problem:
     precision: lax.Precision
     algorithms: Algorithms
     rerouted: bool = False  # whether the user wrote a call of lax
+    channels_first: bool = False  # in the user's x and y, which are transposed on their way here
     replica_axes: int = 0
     extension: Pads = ()  # the padding that `input` holds already, from a mode or a halo
 

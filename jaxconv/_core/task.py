@@ -9,8 +9,9 @@ import functools
 import math
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from jaxconv._core.epilogue import Epilogue
 from jaxconv._core.problem import Pass, Problem, Shape, accumulator, is_known, known, window
@@ -18,6 +19,8 @@ from jaxconv._core.sharding import Axes, Factor, numbered
 from jaxconv._runtime import backends
 
 _TYPICAL_SIZE = 64  # of a symbolic spatial axis
+# No instruction set has more lanes, so an export that keeps its channels first runs on any CPU.
+_MOST_LANES = 16
 
 
 class Operand(NamedTuple):
@@ -108,6 +111,32 @@ class Task:
     def is_empty(self) -> bool:
         return 0 in known((*self.x, *self.w, *self.y))
 
+    @property
+    def may_be_planar(self) -> bool:
+        """Whether the CPU can run all three passes on the user's arrays, with the channels first."""
+        problem = self.problem
+        if not problem.channels_first or self.is_symbolic or self.is_empty:
+            return False
+        if self.dtype.kind == "c" or not 1 <= problem.rank <= 3:
+            return False
+        stride, channels = problem.stride[-1], (self.w[-2], self.w[-1] // problem.groups)
+        row = min(problem.output[-1], problem.input[-1] // stride)
+        return bool(max(stride, *channels) <= _MOST_LANES <= row)
+
+    def not_planar(self) -> "Task":
+        problem = dataclasses.replace(self.problem, channels_first=False)
+        return dataclasses.replace(self, problem=problem)
+
+    def planar_shape(self, operand: Operand) -> Shape:
+        shape, first = operand.shape, -self.problem.rank - 1
+        return (*shape[:first], shape[-1], *shape[first:-1]) if operand.has_batch else shape
+
+    def to_planar(self, operand: Operand, array: Array) -> Array:
+        return jnp.moveaxis(array, -1, -self.problem.rank - 1) if operand.has_batch else array
+
+    def from_planar(self, operand: Operand, array: Array) -> Array:
+        return jnp.moveaxis(array, -self.problem.rank - 1, -1) if operand.has_batch else array
+
     def shards(self, devices: int) -> int:
         """The parts into which the batch is cut for a program's devices."""
         if self.is_symbolic or 0 in self.batch_axes:
@@ -147,7 +176,8 @@ class Task:
         dtype = np.finfo(self.dtype).dtype
         x, y = ((*shape[:-1], 2 * shape[-1]) for shape in (self.x, self.y))
         w = (*self.w[:-2], 2 * self.w[-2], 2 * self.w[-1])
-        return Task(self.pass_, self.problem, dtype, Epilogue(dtype), x, w, y)
+        problem = self.not_planar().problem  # the parts lie side by side
+        return Task(self.pass_, problem, dtype, Epilogue(dtype), x, w, y)
 
     def with_algorithm(self, name: str) -> "Task":
         algorithms = self.problem.algorithms._replace(**{self.pass_.name: name})
@@ -199,7 +229,7 @@ class Task:
         return dataclasses.replace(self, problem=problem, x=x, y=y)
 
     def __str__(self) -> str:
-        """Stored files hold this text, so it must not change."""
+        """Stored files hold this text, so it may only gain words for what is new."""
         problem, epilogue = self.problem, self.epilogue
         extents = self.shapes | {"stride": problem.stride, "dilation": problem.dilation}
         words = [self.pass_.name, self.dtype.name]
@@ -208,6 +238,7 @@ class Task:
         words += [f"groups={problem.groups}", problem.padding_mode]
         options = {
             "flip": problem.flip,
+            "channels_first": self.may_be_planar,
             "highest": problem.precision == lax.Precision.HIGHEST,
             "alpha": epilogue.alpha != 1,
             **{each.factor or each.name: True for each in epilogue.addends},

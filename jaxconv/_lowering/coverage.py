@@ -1,6 +1,7 @@
 """What our kernels can run on this machine, and why not."""
 
 import functools
+import math
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,12 +11,14 @@ import numpy as np
 from jaxconv._core.problem import Pass
 from jaxconv._core.task import Task
 from jaxconv._lowering import padding_modes
+from jaxconv._lowering.decision import Route
 from jaxconv._lowering.fft import plan as fft_plan
 from jaxconv._runtime import backends, devices
 from jaxconv._runtime.backend import Backend, Candidate
 
 _TYPES = (*backends.CPU.module.types, "complex64", "complex128")
 _MAX_RANK = backends.CPU.module.max_rank
+_TRANSPOSE_CYCLES = 4  # of XLA's, per element
 
 
 class Refusal(NamedTuple):
@@ -33,13 +36,26 @@ def _warn_once(reason: str) -> None:
 
 
 def candidates(task: Task, backend: Backend, device: Any = None) -> list[Candidate]:
-    """Those that cannot read a padding mode's borders are planned for an extended copy of x."""
-    hardware = backend.hardware(device)
-    listed = backend.candidates(task.request, hardware)
-    if backend.is_cuda or not padding_modes.is_gather(task):
+    """Those that cannot read a padding mode's borders are planned for an extended copy of x, and
+    those that cannot read the channels first pay for the transposes.
+    """
+    hardware, request = backend.hardware(device), task.request
+    listed = backend.candidates(request, hardware)
+    if backend.is_cuda:
         return listed
-    reading = backend.candidates(task.request_with_borders, hardware)
-    return [plain if own.refusal else own for own, plain in zip(reading, listed, strict=True)]
+    if padding_modes.is_gather(task):
+        reading = backend.candidates(request := task.request_with_borders, hardware)
+        listed = [plain if own.refusal else own for own, plain in zip(reading, listed, strict=True)]
+    if not task.may_be_planar:
+        return listed
+    (planar,) = backend.candidates(request | {"channels_first": True}, hardware)
+    moved = sum(math.prod(request[name]) for name in "xy" if request[name][-1] > 1)
+    return [
+        planar
+        if each.full_name == planar.full_name
+        else each._replace(cycles=each.cycles + _TRANSPOSE_CYCLES * moved)
+        for each in listed
+    ]
 
 
 def eligible(task: Task, backend: Backend, device: Any = None) -> list[Candidate]:
@@ -53,6 +69,13 @@ def planned(task: Task, backend: Backend, device: Any = None, name: str = "auto"
     listed = candidates(task, backend, device)
     named = [each for each in listed if each.is_named(name) and not each.refusal]
     return min(named, key=lambda each: each.cycles)
+
+
+def holds(fact: str, task: Task, route: Route) -> bool:
+    """Of the plan that runs it, if that is one of ours."""
+    if route.backend is None or route.algorithm == "xla":
+        return False
+    return bool(planned(task, route.backend, name=route.algorithm).facts.get(fact))
 
 
 def type_refusal(dtype: np.dtype, rank: int) -> Refusal | None:

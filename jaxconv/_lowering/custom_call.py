@@ -16,7 +16,7 @@ from jax import Array
 from jaxconv._core.operation import Operation
 from jaxconv._core.problem import Pass, Shape, known
 from jaxconv._core.task import Operand, Task
-from jaxconv._lowering import ffi
+from jaxconv._lowering import coverage, ffi
 from jaxconv._lowering.decision import Basis, Route
 from jaxconv._runtime.backend import Backend
 
@@ -28,18 +28,25 @@ def run(route: Route, devices: int, task: Task, *operands: Array) -> Array:
     if backend.is_cuda:  # the replicas share one budget, while each shard has a device to itself
         workspace = backend.module.workspace_bytes(task.request, math.prod(known(replicas)))
 
+    planar = task.may_be_planar and coverage.holds("planar", task, route)
+
     def call(task: Task, arrays: Sequence[Array]) -> Array:
-        results = [(task.result.shape, task.result.dtype)]
+        shape = task.result.shape
+        if planar:  # XLA cancels these transposes against those around the primitive
+            arrays = list(map(task.to_planar, task.operands, arrays))
+            shape = task.planar_shape(task.result)
+        results = [(shape, task.result.dtype)]
         if workspace is not None:
             results.append(((*task.replicas, workspace), np.dtype(np.uint8)))
-        return ffi.call(
+        result, *_ = ffi.call(
             backend.target(task.pass_.name),
             arrays,
             results,
-            _attributes(task, route),
+            _attributes(task, route) | {"channels_first": planar},
             split_axes=len(task.replicas) if devices > 1 and not task.is_symbolic else 0,
             aliases={i: 0 for i, each in enumerate(task.epilogue.addends, 2) if each.in_place},
-        )[0]
+        )
+        return task.from_planar(task.result, result) if planar else result
 
     shards = task.shards(devices)
     if shards == 1:  # with no reshape, which would make XLA copy a donated c

@@ -23,15 +23,9 @@ def function(task: Task, route: Route, devices: int = 1) -> Callable[..., Array]
     lows = [low for low, _ in task.problem.pads]
     if not is_known(task.problem.input if route.algorithm == "xla" else lows):
         run = functools.partial(symbolic.padded_first, run)
-    if not task.problem.has_zeros and not _reads_borders(task, route):
+    if not task.problem.has_zeros and not coverage.holds("reads_borders", task, route):
         run = functools.partial(padding_modes.run, run)
-    if task.epilogue.activation in (None, *EPILOGUE_ACTIVATIONS):
+    is_ours_on_cpu = route.backend and not route.backend.is_cuda and route.algorithm != "xla"
+    if is_ours_on_cpu or task.epilogue.activation in (None, *EPILOGUE_ACTIVATIONS):
         return functools.partial(run, task)
     return lambda *operands: run_then_activate(run, task, *operands)[0]
-
-
-def _reads_borders(task: Task, route: Route) -> bool:
-    if route.backend is None or route.algorithm == "xla":
-        return False
-    planned = coverage.planned(task, route.backend, name=route.algorithm)
-    return bool(planned.facts.get("reads_borders"))

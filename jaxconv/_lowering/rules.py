@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ from jaxconv._core.primitives import PRIMITIVES
 from jaxconv._core.task import Task
 from jaxconv._lowering import coverage, custom_call, execution, xla
 from jaxconv._lowering.decision import Purpose
+from jaxconv._lowering.layout import ProgramLayout
 from jaxconv._lowering.partitioning import partitioner
 from jaxconv._lowering.partitioning.operations import SharedOperation
 from jaxconv._lowering.partitioning.passes import SharedPass
@@ -22,6 +24,8 @@ from jaxconv._lowering.routing import route
 from jaxconv._runtime import backends
 
 _PLATFORMS = ("cpu", "cuda")
+# By the MLIR context, of which each program gets its own.
+_layouts: weakref.WeakKeyDictionary[Any, ProgramLayout] = weakref.WeakKeyDictionary()
 
 
 def own_platforms() -> list[str]:
@@ -29,7 +33,7 @@ def own_platforms() -> list[str]:
 
 
 def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, task: Task) -> Any:
-    devices = _partitioned_devices(ctx)
+    task, devices = _layout(ctx).settle(task), _partitioned_devices(ctx)
     exports = ctx.module_context.lowering_parameters.for_export
     decided = route(task, platform, Purpose.export if exports else Purpose.compile, devices)
     if decided.algorithm != "xla" and not task.is_empty and partitioner.serves(ctx):
@@ -42,6 +46,7 @@ def _lower_operation(platform: str, ctx: Any, *operands: Any, operation: Operati
     backend = coverage.with_kernel(platform, operation.target)
     if backend is None:
         return _inline(operation.reference, ctx, operands)
+    _layout(ctx).note_operation()
     if partitioner.serves(ctx):
         specs = tuple(ShapedArray(each.shape, each.dtype) for each in ctx.avals_in)
         return partitioner.lower(ctx, operands, SharedOperation(backend, operation, specs))
@@ -49,6 +54,10 @@ def _lower_operation(platform: str, ctx: Any, *operands: Any, operation: Operati
     return _inline(
         functools.partial(custom_call.operation, backend, operation, devices), ctx, operands
     )
+
+
+def _layout(ctx: mlir.LoweringRuleContext) -> ProgramLayout:
+    return _layouts.setdefault(ctx.module_context.context, ProgramLayout())
 
 
 def _inline(function: Callable[..., Any], ctx: Any, operands: Any) -> Any:

@@ -114,6 +114,7 @@ def _convolve(
         "out_dtype": dtype,
         "algorithm": params["algorithm"],
         "rerouted": True,
+        "channels_first": lhs_spec[2:] == tuple(range(2, lhs.ndim)),
     }
     batch_groups = params["batch_group_count"]
     bias, residual, activation = epilogue

@@ -17,6 +17,7 @@ from jaxconv._core.primitives import PRIMITIVES
 from jaxconv._core.problem import Pass
 from jaxconv._core.task import Task
 from jaxconv._lowering import coverage, xla
+from jaxconv._lowering.layout import ProgramLayout
 from jaxconv._reroute import table
 from jaxconv._reroute.rewrite import STAND_INS
 from jaxconv._runtime import devices
@@ -83,28 +84,29 @@ def report(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         20480
     """
     call, arrays, device = tracing.of_its_arrays("report", fn, args, kwargs)
-    found = Report(tuple(_rows(jax.make_jaxpr(call)(arrays), device, "")))
+    found = Report(tuple(_rows(jax.make_jaxpr(call)(arrays), device, "", ProgramLayout())))
     print(found)
     return found
 
 
-def _rows(jaxpr: Any, device: Any, outer: str) -> Iterator[Row]:
+def _rows(jaxpr: Any, device: Any, outer: str, layout: ProgramLayout) -> Iterator[Row]:
     for eqn in jaxpr.eqns:
         name = "/".join(filter(None, (outer, str(eqn.source_info.name_stack))))
         if eqn.primitive in PRIMITIVES.values():
-            yield _convolution(name, eqn.params["task"], device)
+            yield _convolution(name, layout.settle(eqn.params["task"]), device)
         elif eqn.primitive is OPERATION:
+            layout.note_operation()
             yield _operation(name, eqn, device)
         elif eqn.primitive in _STOCK:
-            yield from _rows(_expanded(eqn, _STOCK[eqn.primitive]), device, name)
+            yield from _rows(_expanded(eqn, _STOCK[eqn.primitive]), device, name, layout)
         elif eqn.primitive in table.REPLACEMENTS:
             if xla.rerouting.value and not table.refusal(eqn):
-                yield from _rows(_expanded(eqn, eqn.primitive), device, name)
+                yield from _rows(_expanded(eqn, eqn.primitive), device, name, layout)
             else:
                 yield _in_lax(name, eqn)
         for inner in _compat.jaxprs_in_params(eqn.params):
             turns = eqn.params["length"] if eqn.primitive is lax.scan_p else 1
-            for row in _rows(inner, device, name):
+            for row in _rows(inner, device, name, layout):
                 yield dataclasses.replace(row, flops=turns * row.flops)
 
 

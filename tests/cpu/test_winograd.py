@@ -72,6 +72,22 @@ def test_the_layers_reach_every_tile_and_both_ways_of_sharing():
 
 
 @pytest.mark.parametrize(
+    ("text", "shares_tiles"), [("1x14x14x512 k3 p1", True), ("4x56x56x64 k3 p1", False)]
+)
+def test_threads_duplicate_what_is_a_small_part_of_the_work(text, shares_tiles):
+    few, many = (candidates_for(backends.CPU, "fprop", text, [n])[-1].facts for n in (2, 64))
+    assert (few["shares_tiles"], few["duplicates"], many["duplicates"]) == (
+        shares_tiles,
+        True,
+        False,
+    )
+    case = Case.parse(text)
+    x, w, _ = case.floats()
+    result = jaxconv.conv(x, w, algorithm="winograd")
+    assert_within_winograd_bound(result, reference.fprop(x, w, case.geometry), np.float32)
+
+
+@pytest.mark.parametrize(
     ("text", "cause"),
     [
         ("1x8x8x8 k2 s2", "windows that overlap"),

@@ -30,6 +30,7 @@ BY_VERSION = {
         "extension": np.array([], int),
         "borders": np.array([], int),
         "insists": False,
+        "channels_first": False,
     },
 }
 
@@ -103,6 +104,11 @@ def test_fprop_fits_any_workspace(target, algorithm):
         ({"extension": np.array([1])}, "two widths per spatial axis"),
         ({"borders": np.array([1, 1])}, "borders must have one entry"),
         ({"borders": np.array([9])}, "border is unknown"),
+        ({"channels_first": True, "shape": (3,)}, "spatial axes and a channel axis"),
+        (
+            {"channels_first": True, "operands": (X.mT, W), "shape": (1, 2, 3)},
+            "(first, it needs rows that fill a vector|need the channels last)",
+        ),
     ],
 )
 def test_invalid_calls_are_errors(backend, changes, message):

@@ -19,6 +19,7 @@ from checks import (
 )
 
 import jaxconv
+from jaxconv._core.epilogue import ACTIVATIONS
 from jaxconv._tools import reference
 from jaxconv._tools.case import Case
 
@@ -80,7 +81,7 @@ def test_smooth_activations(target, activation, dtype, bound):
 
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.float64])
 @pytest.mark.parametrize("activation", ["relu6", "leaky_relu", "hard_swish", "gelu_exact"])
-def test_activations_that_follow_the_kernel(backend, activation, dtype):
+def test_activations_that_follow_the_kernel_on_cuda(backend, activation, dtype):
     case = Case.parse("2x9x3 k3 o5 p1 reflect")
     x, w, residual = case.integers(dtype)
     z = reference.fprop(x, w, case.geometry) + residual.astype(float) + 1
@@ -90,7 +91,22 @@ def test_activations_that_follow_the_kernel(backend, activation, dtype):
     np.testing.assert_allclose(y.astype(float), reference.activate(activation, z), bound, bound)
 
 
-@pytest.mark.parametrize("activation", ["relu", "silu", "gelu"])
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("text", REPRESENTATIVE)
+def test_relu6_in_every_cpu_kernel(isa, text):
+    case = Case.parse(text)
+    x, w, _ = case.integers()
+    x[(0,) * x.ndim] = np.nan
+    (bias,) = integers(0, case.y[-1])
+    expected = np.clip(reference.fprop(x, w, case.geometry) + bias, 0, 6)
+    conv = functools.partial(jaxconv.conv, activation="relu6", **case.options)
+    for algorithm, result in in_one_program(
+        lambda name, *arrays: conv(*arrays, algorithm=name), own_algorithms(case), x, w, bias
+    ):
+        assert_exact(result, expected, note=algorithm)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_the_epilogue_is_inside_the_custom_call(activation):
     x, w, bias = integers(0, (2, 8, 4), (3, 4, 5), 5)
     text = lowered(functools.partial(jaxconv.conv, activation=activation), x, w, bias)

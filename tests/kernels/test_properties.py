@@ -11,7 +11,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import PASSES, assert_exact, assert_right, eligible_by_pass, in_one_program, one_pass
+from checks import (
+    PASSES,
+    assert_exact,
+    assert_right,
+    channels_first,
+    eligible_by_pass,
+    in_one_program,
+    one_pass,
+)
 from hypothesis import strategies as st
 
 from jaxconv._core.problem import accumulator
@@ -65,10 +73,6 @@ def cases(draw, scale=1):
     return case
 
 
-def channels_first(name, array):
-    return np.moveaxis(array, (-1, -2), (0, 1)) if name == "w" else np.moveaxis(array, -1, 1)
-
-
 def check_problem(data, on_cpu):
     case = data.draw(cases(1 if on_cpu else 3), label="case")
     dtype = jnp.dtype(
@@ -79,7 +83,9 @@ def check_problem(data, on_cpu):
         backends.CPU.module.use_isa(
             data.draw(st.sampled_from(backends.CPU.module.isas()), label="isa")
         )
-    able = eligible_by_pass(case, dtype)
+    able = eligible_by_pass(case, dtype, layout=layout)
+    if layout == "channels_first":  # the other kernels never see that layout
+        able = {name: [n for n in able[name] if n.endswith("/rows")] or able[name] for name in able}
     chosen = [data.draw(st.sampled_from(able[name][::-1]), label=name) for name in PASSES]
 
     arrays = case.integers(dtype)

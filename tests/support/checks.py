@@ -55,6 +55,10 @@ def integers(seed, *shapes, dtype=np.float32):
     return [rng.choice([-2, -1, 1, 2], shape).astype(dtype) for shape in shapes]
 
 
+def channels_first(name, array):
+    return np.moveaxis(array, (-1, -2), (0, 1)) if name == "w" else np.moveaxis(array, -1, 1)
+
+
 def three_passes(case, x, w, dy, **options):
     return tuple(one_pass(name, case, x, w, dy, **options) for name in PASSES)
 
@@ -62,6 +66,11 @@ def three_passes(case, x, w, dy, **options):
 def eligible_by_pass(case, dtype=np.float32, **options):
     """For each pass, those of our algorithms and variants that can run it on the current target."""
     x, w = (jax.ShapeDtypeStruct(shape, dtype) for shape in (case.x, case.w))
+    if options.get("layout") == "channels_first":
+        x, w = (
+            channels_first(name, np.broadcast_to(np.zeros((), dtype), a.shape))
+            for name, a in (("x", x), ("w", w))
+        )
     explanation = jaxconv.explain(x, w, **case.options, **options)
     able = {name: [*dict.fromkeys(getattr(explanation, name).able)][:-1] for name in PASSES}
     # Each group takes a whole tile, and the emulator is slow. The long run has them all.

@@ -99,6 +99,27 @@ def test_later_traces_use_the_winners(favour):
     assert algorithms_in(functools.partial(conv, algorithm="direct"), X, W) == ["direct"]
 
 
+def test_a_layout_that_the_cpu_keeps_has_winners_of_its_own(favour):
+    x, w = np.ones((2, 20, 4, 32), np.float32), np.ones((20, 1, 3, 3), np.float32)
+    first = functools.partial(jaxconv.conv, groups=20, layout="channels_first")
+    favour("depthwise/rows")
+    jaxconv.autotune(first, x, w)
+    assert algorithms_in(first, x, w) == ["depthwise/rows"]
+    last = functools.partial(jaxconv.conv, groups=20)
+    assert algorithms_in(last, x.transpose(0, 2, 3, 1), w.transpose(2, 3, 1, 0)) == ["auto"]
+
+
+def test_a_winner_gives_way_on_shards_that_it_cannot_run(favour):
+    case = Case.parse("1x4x16x2 k3 p1")
+    x, w, _ = case.integers()
+    favour("implicit_gemm/rows")
+    jaxconv.autotune(jaxconv.conv, x, w)
+    assert algorithms_in(jaxconv.conv, x, w) == ["implicit_gemm/rows"]
+    mesh = jax.make_mesh((4,), ("a",), (jax.sharding.AxisType.Auto,))
+    narrow = jax.device_put(x, jax.NamedSharding(mesh, jax.P(None, None, "a")))
+    assert_exact(jax.jit(jaxconv.conv)(narrow, w), jaxconv.conv(x, w))
+
+
 def test_xla_can_win_but_not_in_an_exported_program(favour):
     favour("xla")
     jaxconv.autotune(conv, X, W)

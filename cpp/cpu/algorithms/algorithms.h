@@ -15,7 +15,8 @@ struct Tiling;
 struct Winograd;
 
 // Any pass, rank and type, empty tensors included.
-void direct(const Call& call, const Pool& pool);
+template <class Acc>
+void direct(const Call&, const Kernels<Acc>&, const Pool&);
 
 // fprop and dgrad.
 template <class Acc>

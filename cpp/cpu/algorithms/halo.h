@@ -75,72 +75,132 @@ class Halo {
   template <class Acc>
   void fill(const Kernels<Acc>& kernels, const Operand& source, const Region& region,
             const Channels& channels, Acc* memory) const {
-    const auto copy = [&](int64_t at, int64_t pixel, int64_t step, int64_t count) {
-      kernels.copy({.source = source.data,
-                    .type = source.type,
-                    .first = pixel * source.channels + channels.first,
-                    .row_pitch = step * source.channels,
-                    .column_pitch = 1,
-                    .picks = channels.picks.empty() ? nullptr : channels.picks.data(),
-                    .target = memory + at,
-                    .target_pitch = pitches_.back(),
-                    .rows = count,
-                    .columns = channels.count,
-                    .padded_columns = channels.padded});
-    };
-    const auto clear = [&](int64_t at, int64_t count) { std::fill_n(memory + at, count, Acc{0}); };
-    walk<0>(region, 0, 0, copy, clear);
+    Filler<Acc>(*this, kernels, source, region, channels, memory).template walk<0>(0, 0);
   }
 
  private:
-  // Calls pixels(halo offset, first pixel, step, count) for each row of source pixels, and
-  // padding(halo offset, elements) between them. `outer` indexes the axes before this one.
-  template <int kAxis, class Pixels, class Padding>
-  void walk(const Region& region, int64_t outer, int64_t offset, const Pixels& pixels,
-            const Padding& padding) const {
-    const Dim& dim = dims_[kAxis];
-    const int64_t pitch = pitches_[kAxis];
-    const bool per_tap = per_tap_[kAxis];
-    const int64_t count = per_tap ? region.extents[kAxis] : span_of(dim, region.extents[kAxis]);
-    const int64_t step = per_tap && count > 1 ? dim.source_step() : 1;
+  // Along one axis, slot i holds source pixel start + i * step, which exists for the slots
+  // `inside`.
+  struct Run {
+    int64_t start;
+    int64_t step;
+    int64_t count;
+    Range inside;
+  };
 
-    for (int64_t run = 0; run < (per_tap ? dim.taps() : 1); ++run) {
-      // Slot i of the run holds source pixel start + i * step, which exists from `begin` to `end`.
-      const int64_t start = region.origin[kAxis] * dim.source_step() +
-                            (per_tap ? dim.offset(run) : dim.least_offset());
-      const auto slots_before = [&](int64_t pixel) {
-        const int64_t gap = std::max<int64_t>(pixel - start, 0);
-        return std::min(count, step == 1 ? gap : ceil_div(gap, step));
-      };
-      const int64_t begin = slots_before(0);
-      const int64_t end = slots_before(dim.source());
-      const int64_t slots = offset + run * region_[kAxis] * pitch;
-      for (const Range outside : {Range{0, begin}, Range{end, count}}) {
-        if (dim.border == Border::kZeros) {
-          padding(slots + outside.begin * pitch, outside.size() * pitch);
-          continue;
-        }
-        for (int64_t i = outside.begin; i < outside.end; ++i) {
-          const int64_t pixel = outer * dim.source() + dim.pixel_at(start + i * step);
-          if constexpr (kAxis + 1 < kAxes) {
-            walk<kAxis + 1>(region, pixel, slots + i * pitch, pixels, padding);
-          } else {
-            pixels(slots + i * pitch, pixel, 1, 1);
+  Run nth_run(int axis, const Region& region, int64_t n) const {
+    const Dim& dim = dims_[axis];
+    const bool per_tap = per_tap_[axis];
+    const int64_t count = per_tap ? region.extents[axis] : span_of(dim, region.extents[axis]);
+    const int64_t step = per_tap && count > 1 ? dim.source_step() : 1;
+    const int64_t start =
+        region.origin[axis] * dim.source_step() + (per_tap ? dim.offset(n) : dim.least_offset());
+    const auto slots_before = [&](int64_t pixel) {
+      const int64_t gap = std::max<int64_t>(pixel - start, 0);
+      return std::min(count, step == 1 ? gap : ceil_div(gap, step));
+    };
+    return {start, step, count, {slots_before(0), slots_before(dim.source())}};
+  }
+
+  template <class Acc>
+  class Filler {
+   public:
+    Filler(const Halo& halo, const Kernels<Acc>& kernels, const Operand& source,
+           const Region& region, const Channels& channels, Acc* memory)
+        : halo_(halo),
+          kernels_(kernels),
+          source_(source),
+          region_(region),
+          channels_(channels),
+          memory_(memory),
+          has_dense_rows_(!halo.per_tap_.back() && halo.dims_.back().border == Border::kZeros &&
+                          channels.picks.empty() && channels.count == source.channels &&
+                          channels.count == halo.pitches_.back()) {
+      for (int i = 0; i < kAxes; ++i) first_runs_[i] = halo.nth_run(i, region, 0);
+    }
+
+    // `outer` indexes the source's axes before this one, and `offset` is their place in the halo.
+    template <int kAxis>
+    void walk(int64_t outer, int64_t offset) const {
+      const Dim& dim = halo_.dims_[kAxis];
+      const int64_t pitch = halo_.pitches_[kAxis];
+      for (int64_t n = 0; n < (halo_.per_tap_[kAxis] ? dim.taps() : 1); ++n) {
+        const Run run = n == 0 ? first_runs_[kAxis] : halo_.nth_run(kAxis, region_, n);
+        const int64_t slots = offset + n * halo_.region_[kAxis] * pitch;
+        for (const Range outside : {Range{0, run.inside.begin}, Range{run.inside.end, run.count}}) {
+          if (dim.border == Border::kZeros) {
+            clear(slots + outside.begin * pitch, outside.size() * pitch);
+            continue;
+          }
+          for (int64_t i = outside.begin; i < outside.end; ++i) {
+            const int64_t index = outer * dim.source() + dim.pixel_at(run.start + i * run.step);
+            fill_slots<kAxis>(slots + i * pitch, index, 1, 1);
           }
         }
-      }
-      if (begin == end) continue;
-
-      const int64_t pixel = outer * dim.source() + (start + begin * step);
-      if constexpr (kAxis + 1 < kAxes) {
-        for (int64_t i = begin; i < end; ++i) {
-          walk<kAxis + 1>(region, pixel + (i - begin) * step, slots + i * pitch, pixels, padding);
-        }
-      } else {
-        pixels(slots + begin * pitch, pixel, end - begin > 1 ? step : 1, end - begin);
+        if (run.inside.size() == 0) continue;
+        fill_slots<kAxis>(slots + run.inside.begin * pitch,
+                          outer * dim.source() + (run.start + run.inside.begin * run.step),
+                          run.inside.size() > 1 ? run.step : 1, run.inside.size());
       }
     }
-  }
+
+   private:
+    static constexpr int64_t kShortRow = 256;
+
+    // With `count` indices of the source along this axis, which are `step` apart.
+    template <int kAxis>
+    void fill_slots(int64_t offset, int64_t index, int64_t step, int64_t count) const {
+      const int64_t pitch = halo_.pitches_[kAxis];
+      if constexpr (kAxis == kAxes - 1) {
+        copy(offset, pitch, index, step, count, channels_.count, channels_.padded);
+      } else if (kAxis == kAxes - 2 && has_dense_rows_ && count > 1 && pitch <= kShortRow) {
+        fill_rectangle(offset, index, step, count);
+      } else {
+        for (int64_t i = 0; i < count; ++i) walk<kAxis + 1>(index + i * step, offset + i * pitch);
+      }
+    }
+
+    // A call for each row would cost more than a short row's copy.
+    void fill_rectangle(int64_t offset, int64_t row, int64_t step, int64_t rows) const {
+      const Run& run = first_runs_.back();
+      const int64_t pitch = halo_.pitches_[kAxes - 2];
+      const int64_t width = halo_.dims_.back().source();
+      const int64_t columns = run.inside.size() * channels_.count;
+      if (run.inside.size() < run.count) clear(offset, rows * pitch);
+      if (columns == 0) return;
+      copy(offset + run.inside.begin * channels_.count, pitch,
+           row * width + run.start + run.inside.begin, step * width, rows, columns, columns);
+    }
+
+    void copy(int64_t offset, int64_t pitch, int64_t pixel, int64_t step, int64_t rows,
+              int64_t columns, int64_t padded_columns) const {
+      kernels_.copy({.source = source_.data,
+                     .type = source_.type,
+                     .first = pixel * source_.channels + channels_.first,
+                     .row_pitch = step * source_.channels,
+                     .column_pitch = 1,
+                     .picks = channels_.picks.empty() ? nullptr : channels_.picks.data(),
+                     .target = memory_ + offset,
+                     .target_pitch = pitch,
+                     .rows = rows,
+                     .columns = columns,
+                     .padded_columns = padded_columns});
+    }
+
+    void clear(int64_t offset, int64_t count) const {
+      std::fill_n(memory_ + offset, count, Acc{0});
+    }
+
+    const Halo& halo_;
+    const Kernels<Acc>& kernels_;
+    const Operand& source_;
+    const Region& region_;
+    const Channels& channels_;
+    Acc* memory_;
+    bool
+        has_dense_rows_;  // a row of the halo is a piece of one of the source, with zeros around it
+    std::array<Run, kAxes> first_runs_{};
+  };
 
   Dims dims_;
   Coordinates region_;

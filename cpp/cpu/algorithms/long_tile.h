@@ -26,9 +26,8 @@ void multiply_in_pieces(void (*kernel)(const Tile<Acc>&), Tile<Acc> tile) {
 
 // Long sums go in pieces, and the pieces in rounds. `size` is the number of elements in tile.sums.
 template <class Acc>
-void multiply_long(void (*kernel)(const Tile<Acc>&), const Tile<Acc>& tile, int64_t size) {
+void multiply_in_rounds(void (*kernel)(const Tile<Acc>&), const Tile<Acc>& tile, int64_t size) {
   constexpr int64_t kRoundDepth = 64 * kMaxSerialTerms;
-  if (tile.depth <= kMaxSerialTerms) return kernel(tile);
   if (tile.depth <= kRoundDepth) return multiply_in_pieces(kernel, tile);
 
   if (!tile.resume) std::fill_n(tile.sums, size, Acc{0});
@@ -48,6 +47,11 @@ void multiply_long(void (*kernel)(const Tile<Acc>&), const Tile<Acc>& tile, int6
   epilogue.depth = 0;
   epilogue.resume = true;
   kernel(epilogue);
+}
+
+template <class Acc>
+void multiply_long(void (*kernel)(const Tile<Acc>&), const Tile<Acc>& tile, int64_t size) {
+  tile.depth <= kMaxSerialTerms ? kernel(tile) : multiply_in_rounds(kernel, tile, size);
 }
 
 }  // namespace jaxconv::cpu

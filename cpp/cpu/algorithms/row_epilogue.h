@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <utility>
 
 #include "cpu/kernels/kernels.h"
 #include "cpu/runtime/scratch.h"
@@ -11,13 +12,22 @@ namespace jaxconv::cpu {
 template <class Acc>
 class RowEpilogue {
  public:
-  RowEpilogue(const Call& call, const Kernels<Acc>& kernels, int64_t max_pixels)
+  // A pixel holds `channels` of the result's channels.
+  RowEpilogue(const Call& call, const Kernels<Acc>& kernels, int64_t max_pixels, int64_t channels)
       : epilogue_(call.epilogue),
         kernels_(kernels),
-        channels_(call.problem.result_channels()),
-        bias_(epilogue_.bias ? max_pixels * channels_ : 0) {
-    for (int64_t i = 0; epilogue_.bias && i < max_pixels; ++i) {
-      std::copy_n(static_cast<const Acc*>(epilogue_.bias), channels_, bias_.data() + i * channels_);
+        channels_(channels),
+        bias_size_(epilogue_.bias ? max_pixels * channels : 0),
+        bias_(bias_size_) {
+    start_at(0);
+  }
+
+  // Says which channel a pixel starts with.
+  void start_at(int64_t channel) {
+    if (!epilogue_.bias || std::exchange(first_channel_, channel) == channel) return;
+    std::copy_n(static_cast<const Acc*>(epilogue_.bias) + channel, channels_, bias_.data());
+    for (int64_t done = channels_; done < bias_size_; done *= 2) {
+      std::copy_n(bias_.data(), std::min(done, bias_size_ - done), bias_.data() + done);
     }
   }
 
@@ -38,6 +48,8 @@ class RowEpilogue {
   const Epilogue& epilogue_;
   const Kernels<Acc>& kernels_;
   int64_t channels_;
+  int64_t first_channel_ = -1;
+  int64_t bias_size_;
   AlignedArray<Acc> bias_;  // repeated for each pixel
 };
 

@@ -8,18 +8,40 @@
 
 namespace jaxconv::cpu::JAXCONV_ISA {
 
+// Rows as wide as a panel are too short for a loop of their own.
+template <int kVectors, class T, class Acc>
+bool copy_panel(const T* from, const Copy<Acc>& job) {
+  if (job.columns != kVectors * kLanes<Acc>) {
+    if constexpr (kVectors > 1) return copy_panel<kVectors - 1>(from, job);
+    return false;
+  }
+  Acc* to = job.target;
+  for (int64_t r = 0; r < job.rows; ++r) {
+    JAXCONV_UNROLL
+    for (int c = 0; c < kVectors * kLanes<Acc>; c += kLanes<Acc>) {
+      store(to + r * job.target_pitch + c, load(from + r * job.row_pitch + c));
+    }
+  }
+  return true;
+}
+
 template <class T, class Acc>
 void copy_rows(const T* source, Copy<Acc> job) {
+  if (copy_panel<kMaxVectors>(source, job)) return;
   if (job.row_pitch == job.columns && job.target_pitch == job.columns) {
     job.columns *= job.rows;
     job.rows = 1;
   }
-  const int64_t whole = job.columns - job.columns % kLanes<Acc>;
+  const int64_t last = job.columns - kLanes<Acc>;
   for (int64_t r = 0; r < job.rows; ++r) {
     const T* from = source + r * job.row_pitch;
     Acc* to = job.target + r * job.target_pitch;
-    for (int64_t c = 0; c < whole; c += kLanes<Acc>) store(to + c, load(from + c));
-    for (int64_t c = whole; c < job.columns; ++c) to[c] = widen(from[c]);
+    for (int64_t c = 0; c < last; c += kLanes<Acc>) store(to + c, load(from + c));
+    if (last >= 0) {
+      store(to + last, load(from + last));  // it may overlap the vector before
+    } else {
+      for (int64_t c = 0; c < job.columns; ++c) to[c] = widen(from[c]);
+    }
   }
 }
 

@@ -1,68 +1,56 @@
 // The whole epilogue, a vector at a time. See Store.
 #pragma once
 
-#include "cpu/kernels/exponential.h"
 #include "cpu/kernels/kernels.h"
+#include "cpu/kernels/nonlinearity.h"
 #include "cpu/kernels/vector.h"
 
 namespace jaxconv::cpu::JAXCONV_ISA {
 
-template <class Acc>
-JAXCONV_INLINE Vector<Acc> activate(Activation activation, Vector<Acc> z) {
-  if (activation == Activation::kNone) return z;
-  if constexpr (std::is_floating_point_v<Acc>) {
-    if (activation != Activation::kRelu) {
-      const Vector<Acc> gate =
-          activation == Activation::kSilu ? z : z * (Acc(kGeluLinear) + Acc(kGeluCubic) * z * z);
-      return z / (Acc(1) + exponential(-gate));
-    }
-  }
-  return relu(z);
-}
-
-template <class Result, class Acc>
-void apply_epilogue_as(Store<Acc> job) {
+// The activation is a constant, so that the loop holds no other's code and keeps its registers.
+template <class Result, Nonlinearity kActivation, class Acc>
+void apply_epilogue_with(const Store<Acc>& description) {
   constexpr int kWidth = kLanes<Acc>;
+  const Store<Acc> job = description;  // a copy cannot alias the stores
   const Epilogue epilogue = *job.epilogue;
   const auto alpha = static_cast<Acc>(epilogue.alpha);
   const auto beta = static_cast<Acc>(epilogue.beta);
   const auto* c = static_cast<const Result*>(epilogue.c);
   auto* result = static_cast<Result*>(epilogue.result);
+  const auto finish = [&](int64_t r, int64_t column, const Result* addend,
+                          Result* to) __attribute__((always_inline)) {
+    Vector<Acc> value = alpha * load(job.sums + r * job.sums_pitch + column);
+    if (job.bias) value += load(job.bias + column);
+    if (c) value += beta * load(addend);
+    store(to, apply(kActivation, value));
+  };
 
-  // The common case gets a loop of its own, which holds no calls and so keeps its registers.
-  const bool rectify = epilogue.activation == Activation::kRelu;
-  const bool simple = !c && (rectify || epilogue.activation == Activation::kNone);
-  const int64_t whole = simple ? job.columns - job.columns % kWidth : 0;
+  const int64_t ragged = job.columns % kWidth;
+  const int64_t whole = job.columns - ragged;
   for (int64_t r = 0; r < job.rows; ++r) {
-    const Acc* from = job.sums + r * job.sums_pitch;
-    Result* to = result + job.first + job.result_rows[r];
-    for (int64_t column = 0; column < whole; column += kWidth) {
-      Vector<Acc> value = alpha * load(from + column);
-      if (job.bias) value += load(job.bias + column);
-      store(to + column, rectify ? relu(value) : value);
-    }
+    const int64_t first = job.first + job.result_rows[r];
+    const Result* addend = (c ? c : result) + first;
+    for (int64_t at = 0; at < whole; at += kWidth) finish(r, at, addend + at, result + first + at);
   }
+  for (int64_t r = 0; r < job.rows && ragged > 0; ++r) {
+    const int64_t first = job.first + job.result_rows[r] + whole;
+    Result tail[kWidth] = {};
+    if (c) copy_few<kWidth>(c + first, tail, ragged);
+    finish(r, whole, tail, tail);
+    copy_few<kWidth>(tail, result + first, ragged);
+  }
+}
 
-  for (int64_t r = 0; r < job.rows && whole < job.columns; ++r) {
-    for (int64_t column = whole; column < job.columns; column += kWidth) {
-      const int64_t at = job.first + job.result_rows[r] + column;
-      const int64_t left = job.columns - column;
-      Vector<Acc> value = alpha * load(job.sums + r * job.sums_pitch + column);
-      if (job.bias) value += load(job.bias + column);
-      if (left >= kWidth) {
-        if (c) value += beta * load(c + at);
-        store(result + at, activate<Acc>(epilogue.activation, value));
-        continue;
-      }
-      Result tail[kWidth] = {};
-      if (c) {
-        copy_few<kWidth>(c + at, tail, left);
-        value += beta * load(tail);
-      }
-      store(tail, activate<Acc>(epilogue.activation, value));
-      copy_few<kWidth>(tail, result + at, left);
+template <class Result, int kIndex = 0, class Acc>
+void apply_epilogue_as(const Store<Acc>& job) {
+  constexpr auto kActivation = static_cast<Nonlinearity>(kIndex);
+  constexpr auto kLast = std::is_integral_v<Acc> ? Nonlinearity::kRelu : Nonlinearity::kGeluExact;
+  if constexpr (kActivation != kLast) {
+    if (nonlinearity_of(*job.epilogue) != kActivation) {
+      return apply_epilogue_as<Result, kIndex + 1>(job);
     }
   }
+  apply_epilogue_with<Result, kActivation>(job);
 }
 
 template <class Acc>

@@ -15,11 +15,10 @@ JAXCONV_INLINE Floats exponential(Floats z) {
   const Floats shifted = floored * kLog2e + kRounder;
   const Floats n = shifted - kRounder;
   const Floats r = floored - n * kLn2High - n * kLn2Low;
-  Floats series = broadcast(1.0F);
-  JAXCONV_UNROLL
-  for (int degree = 7; degree > 0; --degree) {
-    series = series * (r * (1.0F / static_cast<float>(degree))) + 1.0F;
-  }
+  // Pairs of terms do not wait for each other.
+  const Floats square = r * r;
+  const Floats high = 1.0F / 24 + r * (1.0F / 120) + square * (1.0F / 720 + r * (1.0F / 5040));
+  const Floats series = 1.0F + (r + square * (1.0F / 2 + r * (1.0F / 6) + square * high));
   const auto power = reinterpret<Floats>((reinterpret<Words>(shifted) + 127U) << 23U);
   return z > kLimit ? broadcast(__builtin_inff()) : series * power;
 }

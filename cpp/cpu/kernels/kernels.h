@@ -6,6 +6,7 @@
 
 #include <cstdint>
 
+#include "core/affine.h"
 #include "core/problem.h"
 
 namespace jaxconv::cpu {
@@ -31,6 +32,21 @@ static constexpr int max_rows(int registers, int vectors) {
   return rows < kMaxRows ? rows : kMaxRows;
 }
 
+// Whether a tile can apply the epilogue itself, while its sums are in registers.
+static constexpr bool fits_a_tile(const Epilogue& epilogue) {
+  using enum Nonlinearity;
+  const Nonlinearity activation = nonlinearity_of(epilogue);
+  return epilogue.alpha == 1 && !epilogue.c &&
+         (activation == kNone || activation == kRelu || activation == kRelu6);
+}
+
+// Cache lines to fetch while a tile runs, one every `period` steps. More at once would stall it.
+struct Prefetches {
+  const char* const* lines;
+  int64_t count;
+  int64_t period;
+};
+
 // sums[m][n] = sum over s < depth of A(a + rows[m] + steps[s], n) * b[s][n]
 //
 // b[s][n] is vector n at b + s * b_pitch, or for kPositions element n there, broadcast. A(p, n) is
@@ -45,14 +61,17 @@ struct Tile {
   int64_t depth;
   const Acc* b;
   int64_t b_pitch;
+  Prefetches ahead;
   Acc* sums;
   bool resume;  // add what `sums` holds
 
-  // If set, row m goes to result + result_rows[m], with the bias and ReLU, instead of to `sums`.
+  // If set, row m goes to result + result_rows[m], with the bias and the activation, instead of to
+  // `sums`. For kPositions its vectors land `plane_pitch` apart.
   Acc* result;
   const int64_t* result_rows;
+  int64_t plane_pitch;
   const Acc* bias;
-  bool relu;
+  Nonlinearity activation;
 };
 
 // c[m * c_pitch + n] = sum over s < depth of a[m * a_pitch + s * a_step] * b[s * b_pitch + n]
@@ -144,8 +163,8 @@ struct Stream {
 // target[m][c] = sum over segments and their taps t of pixels[at + m * stride + t][c] *
 // filter[t][c]
 //
-// for m < positions, with the bias and ReLU, or without them to `sums` if that is set. The
-// gradient's kernel reads `target`, and adds the same terms' derivatives to `filter`.
+// for m < positions, with the bias and the activation, or without them to `sums` if that is set.
+// The gradient's kernel reads `target`, and adds the same terms' derivatives to `filter`.
 //
 // Groups of several channels take that many turns, each with a filter of its own. Before each, the
 // sums move down one lane within their group, so that they meet all of its source channels.
@@ -163,7 +182,7 @@ struct Sweep {
   Acc* sums;
   int64_t target_pitch;
   const Acc* bias;
-  bool relu;
+  Nonlinearity activation;
   const Stream* streams;
   int stream_count;
 };

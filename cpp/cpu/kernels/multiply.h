@@ -17,7 +17,7 @@ JAXCONV_INLINE Vector<Acc> operand(const Acc* at, int n) {
 }
 
 // `Sum` is a vector or a scalar.
-template <class Acc, class Sum, int kRows, int kVectors>
+template <Lanes kKind, class Acc, class Sum, int kRows, int kVectors>
 JAXCONV_INLINE void store_tile(const Tile<Acc>& tile, Sum (&sums)[kRows][kVectors]) {
   constexpr int kWidth = std::is_same_v<Sum, Acc> ? 1 : kLanes<Acc>;
   const auto each = [&](const auto& visit) __attribute__((always_inline)) {
@@ -36,11 +36,13 @@ JAXCONV_INLINE void store_tile(const Tile<Acc>& tile, Sum (&sums)[kRows][kVector
     return;
   }
   if (tile.bias) each([&](Sum& sum, int, int at) { sum += read<Sum>(tile.bias + at); });
-  if (tile.relu) each([](Sum& sum, int, int) { sum = relu(sum); });
+  if (tile.activation != Nonlinearity::kNone) each([](Sum& sum, int, int) { sum = relu(sum); });
+  if (tile.activation == Nonlinearity::kRelu6) each([](Sum& sum, int, int) { sum = capped(sum); });
   Acc* rows[kRows];
   JAXCONV_UNROLL
   for (int m = 0; m < kRows; ++m) rows[m] = tile.result + tile.result_rows[m];
-  each([&](Sum& sum, int m, int at) { write(rows[m] + at, sum); });
+  const int64_t pitch = kKind == Lanes::kPositions ? tile.plane_pitch : kWidth;
+  each([&](Sum& sum, int m, int at) { write(rows[m] + at / kWidth * pitch, sum); });
 }
 
 template <class Acc, Lanes kKind, int kRows, int kVectors>
@@ -57,21 +59,29 @@ template <class Acc, Lanes kKind, int kRows, int kVectors>
 
   const Acc* b = tile.b;
   const int64_t* const end = tile.steps + tile.depth;
-  for (const int64_t* step = tile.steps; step != end; ++step, b += tile.b_pitch) {
-    Vector<Acc> weights[kVectors];
-    JAXCONV_UNROLL
-    for (int n = 0; n < kVectors; ++n) {
-      weights[n] = kKind == Lanes::kPositions ? broadcast(b[n]) : load(b + n * kLanes<Acc>);
+  const int64_t* step = tile.steps;
+  for (int64_t line = 0; step != end; ++line) {
+    const int64_t* pause = end;
+    if (line < tile.ahead.count) {
+      __builtin_prefetch(tile.ahead.lines[line], 0, 2);
+      if (end - step > tile.ahead.period) pause = step + tile.ahead.period;
     }
-    JAXCONV_UNROLL
-    for (int m = 0; m < kRows; ++m) {
+    for (; step != pause; ++step, b += tile.b_pitch) {
+      Vector<Acc> weights[kVectors];
       JAXCONV_UNROLL
       for (int n = 0; n < kVectors; ++n) {
-        const Vector<Acc> value = operand<kKind>(rows[m] + *step, n);
-        if constexpr (kKind == Lanes::kPacked) {
-          sums[m][n] = add_dot_products(sums[m][n], value, weights[n]);
-        } else {
-          sums[m][n] += value * weights[n];
+        weights[n] = kKind == Lanes::kPositions ? broadcast(b[n]) : load(b + n * kLanes<Acc>);
+      }
+      JAXCONV_UNROLL
+      for (int m = 0; m < kRows; ++m) {
+        JAXCONV_UNROLL
+        for (int n = 0; n < kVectors; ++n) {
+          const Vector<Acc> value = operand<kKind>(rows[m] + *step, n);
+          if constexpr (kKind == Lanes::kPacked) {
+            sums[m][n] = add_dot_products(sums[m][n], value, weights[n]);
+          } else {
+            sums[m][n] += value * weights[n];
+          }
         }
       }
     }
@@ -84,9 +94,9 @@ template <class Acc, Lanes kKind, int kRows, int kVectors>
       JAXCONV_UNROLL
       for (int n = 0; n < kVectors; ++n) totals[m][n] = sum_of_lanes<Acc>(sums[m][n]);
     }
-    store_tile(tile, totals);
+    store_tile<kKind>(tile, totals);
   } else {
-    store_tile(tile, sums);
+    store_tile<kKind>(tile, sums);
   }
 }
 

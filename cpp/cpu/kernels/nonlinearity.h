@@ -1,18 +1,31 @@
 // The activations and their derivatives, with the values that jax.nn gives at the kinks.
 #pragma once
 
+#include <numbers>
+
 #include "core/affine.h"
 #include "cpu/kernels/exponential.h"
 
 namespace jaxconv::cpu::JAXCONV_ISA {
 
-inline constexpr float kLeak = 0.01F;
+inline constexpr double kLeak = 0.01;
 
-JAXCONV_INLINE Floats sigmoid(Floats z) { return 1.0F / (1.0F + exponential(-z)); }
-JAXCONV_INLINE Floats relu6(Floats z) { return z > 6 ? broadcast(6.0F) : relu(z); }
+template <class V>
+using Lane = std::remove_cvref_t<decltype(V{}[0])>;
 
-JAXCONV_INLINE Floats gelu_gate(Floats z) {
-  return sigmoid(z * (static_cast<float>(kGeluLinear) + static_cast<float>(kGeluCubic) * z * z));
+template <class V>
+JAXCONV_INLINE V sigmoid(V z) {
+  return 1 / (1 + exponential(-z));
+}
+
+template <class V>
+JAXCONV_INLINE V relu6(V z) {
+  return capped(relu(z));
+}
+
+template <class V>
+JAXCONV_INLINE V gelu_gate(V z) {
+  return sigmoid(z * (Lane<V>(kGeluLinear) + Lane<V>(kGeluCubic) * z * z));
 }
 
 struct Normal {
@@ -30,16 +43,28 @@ JAXCONV_INLINE Normal standard_normal(Floats z) {
   return {density, z < 0 ? tail : 1.0F - tail};
 }
 
-JAXCONV_INLINE Floats apply(Nonlinearity activation, Floats z) {
+JAXCONV_INLINE Floats normal_distribution(Floats z) { return standard_normal(z).distribution; }
+
+JAXCONV_INLINE Vector<double> normal_distribution(Vector<double> z) {
+  for (int i = 0; i < kLanes<double>; ++i) z[i] = __builtin_erfc(-z[i] / std::numbers::sqrt2) / 2;
+  return z;
+}
+
+JAXCONV_INLINE Vector<int32_t> apply(Nonlinearity activation, Vector<int32_t> z) {
+  return activation == Nonlinearity::kRelu ? relu(z) : z;
+}
+
+template <class V>
+JAXCONV_INLINE V apply(Nonlinearity activation, V z) {
   switch (activation) {
     case Nonlinearity::kNone: return z;
     case Nonlinearity::kRelu: return relu(z);
     case Nonlinearity::kSilu: return z * sigmoid(z);
     case Nonlinearity::kGelu: return z * gelu_gate(z);
     case Nonlinearity::kRelu6: return relu6(z);
-    case Nonlinearity::kLeakyRelu: return z >= 0 ? z : kLeak * z;
-    case Nonlinearity::kHardSwish: return z * (relu6(z + 3.0F) / 6.0F);
-    case Nonlinearity::kGeluExact: return z * standard_normal(z).distribution;
+    case Nonlinearity::kLeakyRelu: return z >= 0 ? z : Lane<V>(kLeak) * z;
+    case Nonlinearity::kHardSwish: return z * (relu6(z + 3) / 6);
+    case Nonlinearity::kGeluExact: return z * normal_distribution(z);
   }
   __builtin_unreachable();
 }
@@ -60,7 +85,7 @@ JAXCONV_INLINE Floats pull_back(Nonlinearity activation, Floats z, Floats dy) {
       return gated(gelu_gate(z),
                    static_cast<float>(kGeluLinear) + static_cast<float>(3 * kGeluCubic) * z * z);
     case Nonlinearity::kRelu6: return on_ramp(z, dy);
-    case Nonlinearity::kLeakyRelu: return z >= 0 ? dy : kLeak * dy;
+    case Nonlinearity::kLeakyRelu: return z >= 0 ? dy : static_cast<float>(kLeak) * dy;
     case Nonlinearity::kHardSwish: return dy * ((relu6(z + 3.0F) + on_ramp(z + 3.0F, z)) / 6.0F);
     case Nonlinearity::kGeluExact: {
       const Normal normal = standard_normal(z);

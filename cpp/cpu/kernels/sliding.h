@@ -110,7 +110,8 @@ template <class T, class Acc, int kStride, int kRows>
         continue;
       }
       if (job.bias) sums[m] += load(job.bias + channel);
-      if (job.relu) sums[m] = relu(sums[m]);
+      if (job.activation != Nonlinearity::kNone) sums[m] = relu(sums[m]);
+      if (job.activation == Nonlinearity::kRelu6) sums[m] = capped(sums[m]);
       store(static_cast<T*>(job.target) + m * job.target_pitch + channel, sums[m]);
     }
   });

@@ -223,4 +223,11 @@ JAXCONV_INLINE V relu(V value) {
   return value < V{} ? V{} : value;
 }
 
+// The upper bound of ReLU6, likewise.
+template <class V>
+JAXCONV_INLINE V capped(V value) {
+  const V six = V{} + 6;
+  return six < value ? six : value;
+}
+
 }  // namespace jaxconv::cpu::JAXCONV_ISA

@@ -11,7 +11,7 @@ constexpr int64_t kMaxUnfoldedColumns = 8192;
 constexpr double kMaxWindowElements = 1 << 17;
 constexpr double kBytesPerCycle = 32;
 // Plain sums are exact on small integers, which is not worth giving up for microseconds.
-constexpr double kLeastWinogradGain = 150000;
+constexpr double kLeastWinogradGain = 50000;
 
 // wgrad can move dy past x instead. Every pixel of x then meets every tap, if only through a zero,
 // so this is right only if none of them is outside all windows: it might hold a NaN.
@@ -97,6 +97,11 @@ class Listing {
   std::vector<Candidate<Plan>> candidates_;
 };
 
+void offer_rows(Listing& listing, const Problem& problem, const Hardware& hardware, bool planar) {
+  listing.offer<AlongRows>(problem.group_inputs == 1 ? "depthwise" : "implicit_gemm", "rows",
+                           AlongRows::refusal(problem, hardware, planar), planar);
+}
+
 }  // namespace
 
 std::vector<Candidate<Plan>> candidates(const Problem& problem, const Hardware& hardware,
@@ -129,8 +134,7 @@ std::vector<Candidate<Plan>> candidates(const Problem& problem, const Hardware& 
   listing.offer<Tiling>("depthwise", "groups", narrow_refusal(problem),
                         Form{Lanes::kGroups, dgrad});
   listing.offer<Sliding>("depthwise", "sliding", Sliding::refusal(problem, hardware));
-  listing.offer<AlongRows>(problem.group_inputs == 1 ? "depthwise" : "implicit_gemm", "rows",
-                           AlongRows::refusal(problem, hardware));
+  offer_rows(listing, problem, hardware, false);
   if (dgrad) {
     const std::string_view refusal = im2col_refusal(problem);
     listing.offer<Col2im>("im2col", "", refusal.empty() ? listing.only_zeros() : refusal);
@@ -145,6 +149,13 @@ std::vector<Candidate<Plan>> candidates(const Problem& problem, const Hardware& 
   listed.back().cycles += kLeastWinogradGain;
   listed.back().automatic = !plain_sums && problem.type != DType::kFloat64;
   return listed;
+}
+
+std::vector<Candidate<Plan>> planar_candidates(const Problem& problem, const Hardware& hardware,
+                                               const Borders& borders) {
+  Listing listing(problem, hardware, borders);
+  offer_rows(listing, problem, hardware, true);
+  return {listing.take().back()};
 }
 
 std::string describe(const Plan& plan) {
@@ -164,8 +175,12 @@ Facts facts(const Plan& plan) {
   }
   if (const auto* winograd = std::get_if<Winograd>(&plan.method)) {
     all.insert(all.end(), {{"shares_tiles", winograd->shares_tiles},
+                           {"duplicates", winograd->duplicates},
                            {"tile_height", winograd->tile[kAxes - 2]},
                            {"tile_width", winograd->tile[kAxes - 1]}});
+  }
+  if (const auto* rows = std::get_if<AlongRows>(&plan.method)) {
+    all.emplace_back("planar", rows->planar);
   }
   return all;
 }

@@ -35,6 +35,10 @@ struct Plan {
 std::vector<Candidate<Plan>> candidates(const Problem& problem, const Hardware& hardware,
                                         bool plain_sums, const Borders& borders = {});
 
+// Likewise, where x and y have their channels first.
+std::vector<Candidate<Plan>> planar_candidates(const Problem& problem, const Hardware& hardware,
+                                               const Borders& borders);
+
 std::string describe(const Plan& plan);
 Facts facts(const Plan& plan);
 

@@ -19,7 +19,7 @@ namespace {
 template <Pass kPass, int kVersion>
 void convolve(const Pool& pool, const Frame& frame) {
   require(frame.results.size() == 1, "there must be one result");
-  const auto [call, selection] = decode(kPass, kVersion, frame);
+  const auto [call, selection] = decode(kPass, kVersion, frame, kNonlinearityNames);
   run(call, selection, pool);
 }
 

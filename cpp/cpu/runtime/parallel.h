@@ -6,6 +6,9 @@
 
 #include <cstdint>
 #include <functional>
+#include <utility>
+
+#include "cpu/planning/ranges.h"
 
 namespace jaxconv::cpu {
 
@@ -18,8 +21,31 @@ struct Pool {
   Pool for_streaming(int64_t elements) const { return for_copying(elements / 2); }
 };
 
-// Calls body(begin, end) on disjoint ranges that cover [0, count), and rethrows what it throws.
-// The ranges depend on timing, so an item's result must not depend on its range.
+// The items that fall to one thread, which claims them as it goes. That depends on timing, so an
+// item's result must not depend on its share.
+class Share {
+ public:
+  explicit Share(std::function<Range()> claim) : claim_(std::move(claim)) {}
+
+  void for_each_range(const auto& visit) const {
+    for (Range range = claim_(); range.size() > 0; range = claim_()) visit(range);
+  }
+
+  void for_each(const auto& visit) const {
+    for_each_range([&](Range range) {
+      for (int64_t item = range.begin; item < range.end; ++item) visit(item);
+    });
+  }
+
+ private:
+  std::function<Range()> claim_;
+};
+
+// Calls `work` once on each thread that gets any of the items [0, count), so that a thread sets up
+// its state once. `work` must go through its whole share. What it throws is thrown again.
+void share_out(const Pool& pool, int64_t count, const std::function<void(const Share&)>& work);
+
+// For work without such state: calls body(begin, end) on disjoint ranges.
 void parallel_for(const Pool& pool, int64_t count,
                   const std::function<void(int64_t, int64_t)>& body);
 

@@ -48,7 +48,7 @@ void run_method(const Call& call, const Method& method, const Kernels<Acc>& kern
                 const Pool& pool) {
   constexpr bool kNeedsFloats = std::is_same_v<Method, Winograd> || std::is_same_v<Method, Sliding>;
   if constexpr (std::is_same_v<Method, Direct>) {
-    direct(call, pool);
+    direct(call, kernels, pool);
   } else if constexpr (kNeedsFloats && std::is_integral_v<Acc>) {
     throw std::logic_error("a floating-point kernel was planned for integers");
   } else {
@@ -75,12 +75,20 @@ void run_replica(const Call& call, const Plan& plan, const Isa& isa, const Pool&
 
 // Planning takes longer than a tiny call, so each thread remembers the plans that it used last.
 Plan plan_for(const Problem& problem, const Isa& isa, int threads, std::string_view algorithm,
-              bool plain_sums, const Borders& borders) {
-  thread_local Recent<std::tuple<Problem, const Isa*, int, std::string, bool, Borders>, Plan> plans;
-  return plans.get({problem, &isa, threads, std::string(algorithm), plain_sums, borders}, [&] {
-    const Hardware hardware = this_hardware(isa, threads);
-    return choose(candidates(problem, hardware, plain_sums, borders), algorithm).plan;
-  });
+              bool plain_sums, const Borders& borders, bool planar = false) {
+  using Key = std::tuple<Problem, const Isa*, int, std::string, bool, Borders, bool>;
+  thread_local Recent<Key, Plan> plans;
+  return plans.get(
+      {problem, &isa, threads, std::string(algorithm), plain_sums, borders, planar}, [&] {
+        const Hardware hardware = this_hardware(isa, threads);
+        if (!planar)
+          return choose(candidates(problem, hardware, plain_sums, borders), algorithm).plan;
+        const auto listed = planar_candidates(problem, hardware, borders);
+        if (const std::string_view refusal = listed.front().refusal; !refusal.empty()) {
+          throw std::invalid_argument("with the channels first, " + std::string(refusal));
+        }
+        return choose(listed, algorithm).plan;
+      });
 }
 
 }  // namespace
@@ -102,7 +110,7 @@ void run(const Call& call, const Selection& selection, const Pool& pool) {
   const int64_t replicas = call.problem.replicas;
   const auto selected = [&](int threads) {
     return plan_for(call.problem, isa, threads, selection.algorithm, selection.is_causal,
-                    selection.borders);
+                    selection.borders, selection.channels_first);
   };
   Plan plan = selected(pool.threads);
   if (call.problem.result_size() == 0) return;

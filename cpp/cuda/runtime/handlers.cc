@@ -21,8 +21,9 @@ void convolve(Stream stream, const Frame& frame) {
   require(frame.results.size() == 2, "the results must be an array and the workspace");
   const ffi::AnyBuffer workspace = frame.result(1);
   require(workspace.element_type() == ffi::U8, "the workspace must be of type uint8");
-  const auto [call, selection] = decode(kPass, kVersion, frame);
+  const auto [call, selection] = decode(kPass, kVersion, frame, kActivationNames);
   require(selection.borders == Borders{}, "the CUDA kernels pad only with zeros");
+  require(!selection.channels_first, "the CUDA kernels need the channels last");
   run(call, selection.algorithm,
       {static_cast<uint8_t*>(workspace.untyped_data()), workspace.size_bytes()}, stream);
 }

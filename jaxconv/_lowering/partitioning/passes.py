@@ -31,14 +31,17 @@ class SharedPass:
         groups, cuts = self.task.problem.groups, grid.cuts
         if {"input", "output"} & set(cuts) and grid.cut(["group"]).parts != groups:
             return False  # a part of each group is no slice of the channels
-        if self.route.basis is not Basis.asked or self.route.backend is None:
-            return True
-        listed = coverage.candidates(self._local(grid, self._halos(grid)), self.route.backend)
-        return any(each.is_named(self.route.algorithm) and not each.refusal for each in listed)
+        return self.route.basis is not Basis.asked or self._serves(
+            self._local(grid, self._halos(grid))
+        )
 
     def run(self, grid: Grid, *operands: Array) -> list[Array]:
         task, halos = self.task, self._halos(grid)
         local, first = self._local(grid, halos), len(task.x) - task.problem.rank - 1
+        # What won for the whole task may not run a share of it.
+        route = (
+            self.route if self._serves(local) else dataclasses.replace(self.route, algorithm="auto")
+        )
         summed = grid.lacking(task.layouts[-1])
         folded = halos if task.pass_ is Pass.dgrad else []
         masked = summed | {each.factor for each in folded}  # rubbish in dy would reach real inputs
@@ -49,11 +52,17 @@ class SharedPass:
         for halo in [] if folded else halos:
             a = halo.extend(a, first + halo.index)
         if not summed and not folded:
-            return [execution.function(local, self.route)(a, b, *operands[2:])]
-        sums = execution.function(local.unrounded(), self.route)(a, b)
+            return [execution.function(local, route)(a, b, *operands[2:])]
+        sums = execution.function(local.unrounded(), route)(a, b)
         for halo in folded:
             sums = halo.fold(sums, first + halo.index)
         return [task.epilogue.apply(grid.sum(sums, summed), operands[2:])]
+
+    def _serves(self, local: Task) -> bool:
+        if self.route.backend is None:
+            return True
+        listed = coverage.candidates(local, self.route.backend)
+        return any(each.is_named(self.route.algorithm) and not each.refusal for each in listed)
 
     def _halos(self, grid: Grid) -> list[Halo]:
         problem = self.task.problem

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from jaxconv._core.problem import accumulator
+from jaxconv._core.problem import Shape, accumulator
 from jaxconv._core.task import Operand, Task
 from jaxconv._lowering import execution, xla
 from jaxconv._lowering.decision import Basis, Route
@@ -24,6 +25,11 @@ def bytes_needed(task: Task) -> int:
     """For the operands and three results, XLA's copy of each, and our workspace."""
     arrays = 2 * task.operands + 4 * (task.result,)
     return sum(math.prod(each.shape) * each.dtype.itemsize for each in arrays) + (64 << 20)
+
+
+def _on_planes(task: Task, function: Program, *arrays: Array) -> Array:
+    result = function(*map(task.from_planar, task.operands, arrays))
+    return task.to_planar(task.result, result)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,19 +63,29 @@ class Rig:
         addends = [each.astype(wide) for each in operands[2:]]
         return self._compiled(precise, algorithm)(*operands[:2], *addends)
 
+    @property
+    def _is_planar(self) -> bool:
+        """Then the arrays have the user's layout, so that the transposes are timed too."""
+        return self.task.may_be_planar and not self.backend.is_cuda
+
+    def _shape(self, spec: Operand) -> Shape:
+        return self.task.planar_shape(spec) if self._is_planar else spec.shape
+
     def _random(self, seed: int, spec: Operand) -> Array:
         with self.context():
-            return samples.random(seed, spec.shape, spec.dtype, self.device)
+            return samples.random(seed, self._shape(spec), spec.dtype, self.device)
 
     def _abstract(self, spec: Operand) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(
-            spec.shape, spec.dtype, sharding=jax.sharding.SingleDeviceSharding(self.device)
+            self._shape(spec), spec.dtype, sharding=jax.sharding.SingleDeviceSharding(self.device)
         )
 
     def _compiled(self, task: Task, algorithm: str) -> Program:
-        function = jax.jit(execution.function(task, Route(self.backend, algorithm, Basis.asked)))
+        function = execution.function(task, Route(self.backend, algorithm, Basis.asked))
+        if self._is_planar:
+            function = functools.partial(_on_planes, task, function)
         with self.context(), xla.rerouting(None):
-            return function.lower(*map(self._abstract, task.operands)).compile()
+            return jax.jit(function).lower(*map(self._abstract, task.operands)).compile()
 
     def _compile_comparison(self) -> None:
         with self.context():

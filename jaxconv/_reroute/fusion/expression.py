@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxconv._core.affine import PIECEWISE_LINEAR, Affine, stacked, summed_axes
-from jaxconv._core.epilogue import ACTIVATIONS, EPILOGUE_ACTIVATIONS
+from jaxconv._core.epilogue import ACTIVATIONS
 from jaxconv._reroute.fusion.source import Source
 from jaxconv._reroute.fusion.view import View
 
@@ -118,7 +118,6 @@ class Expression:
             convolution is not None
             and self.dtype == self.source.dtype
             and not self.has_rows
-            and self.activation in (None, *EPILOGUE_ACTIVATIONS)
             and all(each is None or len(each) == 1 for each in columns)
             and (self.scale is None or convolution.can_scale)
         )

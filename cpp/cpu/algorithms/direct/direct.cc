@@ -1,20 +1,56 @@
+#include <algorithm>
+#include <type_traits>
+
 #include "core/direct_sum.h"
 #include "cpu/algorithms/algorithms.h"
+#include "cpu/planning/ranges.h"
 
 namespace jaxconv::cpu {
+namespace {
 
-void direct(const Call& call, const Pool& pool) {
+constexpr int64_t kMaxPiece = 64;  // whole vectors of any instruction set
+
+template <class T, int kRank, class Acc>
+void sum_piece(const Call& call, const Kernels<Acc>& kernels, Range piece) {
   const Problem& problem = call.problem;
-  with_type_and_rank(problem, [&]<class T, int kRank>() {
-    parallel_for(pool, problem.result_size(), [&](int64_t begin, int64_t end) {
-      for (int64_t index = begin; index < end; ++index) {
-        finish_element<T>(call, index,
-                          problem.pass == Pass::kWgrad
-                              ? pixel_sum<T, kRank>(call, index, 0, problem.output_pixels())
-                              : window_sum<T, kRank>(call, index));
-      }
-    });
+  const auto* bias = static_cast<const Acc*>(call.epilogue.bias);
+  Acc sums[kMaxPiece] = {};
+  Acc biases[kMaxPiece] = {};
+  for (int64_t index = piece.begin; index < piece.end; ++index) {
+    sums[index - piece.begin] = problem.pass == Pass::kWgrad
+                                    ? pixel_sum<T, kRank>(call, index, 0, problem.output_pixels())
+                                    : window_sum<T, kRank>(call, index);
+    if (bias) biases[index - piece.begin] = bias[index % problem.result_channels()];
+  }
+  kernels.apply_epilogue({.epilogue = &call.epilogue,
+                          .sums = sums,
+                          .sums_pitch = 0,
+                          .bias = bias ? biases : nullptr,
+                          .first = 0,
+                          .result_rows = &piece.begin,
+                          .rows = 1,
+                          .columns = piece.size()});
+}
+
+}  // namespace
+
+template <class Acc>
+void direct(const Call& call, const Kernels<Acc>& kernels, const Pool& pool) {
+  const int64_t size = call.problem.result_size();
+  const int64_t piece = std::clamp<int64_t>(size / 256, 1, kMaxPiece);  // few sums may be long ones
+  with_type_and_rank(call.problem, [&]<class T, int kRank>() {
+    if constexpr (std::is_same_v<Accumulator<T>, Acc>) {
+      parallel_for(pool, ceil_div(size, piece), [&](int64_t begin, int64_t end) {
+        for (int64_t n = begin; n < end; ++n) {
+          sum_piece<T, kRank>(call, kernels, nth_piece(n, piece, size));
+        }
+      });
+    }
   });
 }
+
+template void direct(const Call&, const Kernels<float>&, const Pool&);
+template void direct(const Call&, const Kernels<double>&, const Pool&);
+template void direct(const Call&, const Kernels<int32_t>&, const Pool&);
 
 }  // namespace jaxconv::cpu

@@ -63,7 +63,7 @@ class Worker {
         dy_pitch_(plan.dy_pitch(sizeof(Acc))),
         unfolded_pitch_(plan.unfolded_pitch(sizeof(Acc))),
         layout_(tap_offsets(), forward_.sources, unfolded_pitch_),
-        row_epilogue_(call, kernels, plan.region.back()),
+        row_epilogue_(call, kernels, plan.region.back(), call.problem.result_channels()),
         halo_(Use::kHalo, halo_size_),
         dy_(Use::kPanels, plan.unfolded_rows * dy_pitch_),
         unfolded_(Use::kUnfolded, plan.unfolded_rows * unfolded_pitch_) {}
@@ -215,10 +215,10 @@ void correlate(const Call& call, const Col2im& plan, const Kernels<Acc>& kernels
                const Pool& pool) {
   const Scratch<Acc> filter(Use::kShared, plan.padded_columns() * call.problem.outputs());
   pack_filter(call, plan, kernels, filter.data(), pool.for_copying(call.problem.w_size()));
-  parallel_for(pool, plan.regions(), [&](int64_t begin, int64_t end) {
+  share_out(pool, plan.regions(), [&](const Share& share) {
     Worker<Acc> worker(call, plan, kernels, filter.data());
-    for (int64_t region = begin; region < end; ++region)
-      worker.run(nth_region(region, plan.region, plan.pixels()));
+    share.for_each(
+        [&](int64_t region) { worker.run(nth_region(region, plan.region, plan.pixels())); });
   });
 }
 

@@ -6,6 +6,7 @@
 #include "cpu/algorithms/algorithms.h"
 #include "cpu/algorithms/halo.h"
 #include "cpu/algorithms/im2col/unfolded.h"
+#include "cpu/algorithms/implicit_gemm/lookahead.h"
 #include "cpu/algorithms/implicit_gemm/packed_filter.h"
 #include "cpu/algorithms/long_tile.h"
 #include "cpu/runtime/scratch.h"
@@ -47,7 +48,7 @@ struct Shared {
     for (int i = 0; i < kAxes; ++i) position_pitches[i] = target_pitches[i] * dims[i].phases();
 
     const Epilogue& epilogue = call.epilogue;
-    tile_can_store = epilogue.type == accumulator_of(epilogue.type) && epilogue.is_simple();
+    tile_can_store = epilogue.type == accumulator_of(epilogue.type) && fits_a_tile(epilogue);
   }
 
   const Call& call;
@@ -91,7 +92,8 @@ class Worker {
         unfolded_(Use::kUnfolded,
                   tiling_.unfolds ? volume(tiling_.region) * tiling_.unfolded_pitch() : 0),
         sums_(Use::kSums, resumes_ ? tiling_.block_sums(volume(tiling_.region)) : tile_size_),
-        weights_(Use::kPanels, tiling_.round_size()) {}
+        weights_(Use::kPanels, tiling_.round_size()),
+        lookahead_(shared.call, tiling_.correlation) {}
 
   void run(int64_t region_index, int64_t block_index) {
     const Region region = tiling_.nth_region(region_index);
@@ -157,6 +159,7 @@ class Worker {
     const int64_t round_taps = tiling_.packs_in_cache() ? tiling_.round_taps : most_taps_;
     for (int64_t tap = 0; tap < most_taps_; tap += round_taps) {
       aim_tiles(halo, sources, {tap, tap + round_taps});
+      if (tiling_.packs_in_cache()) look_ahead(sources, tap + round_taps);
       if constexpr (std::is_integral_v<Acc>) {
         if (tiling_.lanes == Lanes::kPacked) cancel_offsets();
       }
@@ -187,13 +190,39 @@ class Worker {
                             ? packed
                             : shared_.filter.weights(band.panel, sources, taps.begin),
                    .b_pitch = band.panel.vectors * tiling_.lane_count,
+                   .ahead = {},
                    .sums = nullptr,
                    .resume = sources.begin > 0 || round.begin > 0,
                    .result = nullptr,
                    .result_rows = nullptr,
+                   .plane_pitch = 0,
                    .bias = shared_.filter.bias(band.panel),
-                   .relu = shared_.call.epilogue.activation == Activation::kRelu};
+                   .activation = nonlinearity_of(shared_.call.epilogue)};
     }
+  }
+
+  // To the round that starts at `tap`, or else to the next slice or the next block.
+  void look_ahead(Range sources, int64_t tap) {
+    lookahead_.clear();
+    Block block = block_;
+    if (tap >= most_taps_) {
+      tap = 0;
+      const int64_t slice = ceil_div(sources.end, tiling_.slice) % slices_;
+      if (slice == 0 && block_index_ + 1 == tiling_.blocks()) return;
+      if (slice == 0) block = tiling_.nth_block(block_index_ + 1);
+      sources = tiling_.nth_slice(slice);
+    }
+    const std::vector<Tap>& all = shared_.filter.taps();
+    for (int64_t phase = block.phases.begin; phase < block.phases.end; ++phase) {
+      const Range taps = taps_of(all, phase);
+      const int64_t end = std::min(taps.end, taps.begin + tap + tiling_.round_taps);
+      for (int64_t i = taps.begin + tap; i < end; ++i) {
+        lookahead_.add(all[i].index, sources, tiling_.columns_of(block));
+      }
+    }
+    int64_t steps = 0;
+    for (const Band<Acc>& band : bands_) steps += band.tile.depth;
+    lookahead_.spread_over(steps * ceil_div(std::ssize(halo_rows_), tiling_.rows));
   }
 
   // Packed int8 terms count 128 too many. That adds what a window of zeros gives, so each band gets
@@ -231,12 +260,17 @@ class Worker {
     const auto positions = static_cast<int64_t>(halo_rows_.size());
     Acc* const result = static_cast<Acc*>(shared_.call.epilogue.result);
     Acc* sums = sums_.data();
+    // The rows are shared evenly, since a low tile cannot hide the latency of its sums.
+    const int64_t tiles = ceil_div(positions, tiling_.rows);
+    const int64_t height = positions / tiles;
+    const int64_t taller = positions % tiles;
 
     // The rows' part of the halo stays in L1 while the block's weights stream past from L2.
-    for (int64_t row = 0; row < positions; row += tiling_.rows) {
-      const Range rows{row, std::min(positions, row + tiling_.rows)};
-      const int64_t ahead = rows.end + tiling_.rows;
-      const Range next_rows{ahead, std::min(positions, ahead + tiling_.rows)};
+    for (int64_t n = 0, row = 0; n < tiles; ++n) {
+      const Range rows{row, row + height + (n < taller)};
+      row = rows.end;
+      const int64_t ahead = rows.end + rows.size();
+      const Range next_rows{ahead, std::min(positions, ahead + rows.size())};
       if (tiling_.in_place) prefetch_sources(halo, next_rows);
       for (Band<Acc>& band : bands_) {
         const AxisMask missing = band.overhang & region_edges;
@@ -244,11 +278,12 @@ class Worker {
                             band.panel.columns == band.panel.vectors * tiling_.vector_columns() &&
                             !any_row_at(rows, missing);
         Tile<Acc>& tile = band.tile;
-        tile.rows = &halo_rows_[row];
+        tile.rows = &halo_rows_[rows.begin];
         tile.sums = sums;
         tile.result = stores ? result + origin + band.target_offset : nullptr;
-        tile.result_rows = &target_rows_[row];
+        tile.result_rows = &target_rows_[rows.begin];
         if (is_last) prefetch_targets(band, next_rows, origin);
+        tile.ahead = lookahead_.take(tile.depth);
         multiply(tile, band.panel.vectors, rows.size());
         if (is_last && !stores) apply_epilogue(band, rows, origin, missing);
         if (resumes_) sums += tile_size_;
@@ -268,13 +303,17 @@ class Worker {
   // The hardware does not foresee stores that hop from row to row, and short sums wait for them.
   void prefetch_targets(const Band<Acc>& band, Range rows, int64_t origin) const {
     const int64_t element = shared_.result_bytes;
-    const auto* result = static_cast<const char*>(shared_.call.epilogue.result);
-    for (int64_t line = 0; line < band.panel.columns * element; line += kLineBytes) {
-      const int64_t first = (origin + band.target_offset) * element + line;
-      for (int64_t row = rows.begin; row < rows.end; ++row) {
-        __builtin_prefetch(result + first + target_rows_[row] * element, 1);
+    const int64_t bytes = band.panel.columns * element;
+    const auto prefetch = [&](const void* array) {
+      const char* first = static_cast<const char*>(array) + (origin + band.target_offset) * element;
+      for (const char* line = first; line < first + bytes; line += kLineBytes) {
+        for (int64_t row = rows.begin; row < rows.end; ++row) {
+          __builtin_prefetch(line + target_rows_[row] * element);
+        }
       }
-    }
+    };
+    prefetch(shared_.call.epilogue.result);
+    if (shared_.call.epilogue.c) prefetch(shared_.call.epilogue.c);
   }
 
   void multiply(const Tile<Acc>& tile, int vectors, int64_t rows) const {
@@ -321,6 +360,7 @@ class Worker {
   Scratch<Acc> unfolded_;
   Scratch<Acc> sums_;
   Scratch<Acc> weights_;  // of one round, if it packs them
+  Lookahead lookahead_;
 
   Coordinates extents_{};
   std::vector<int64_t> halo_rows_;
@@ -344,15 +384,15 @@ void correlate(const Call& call, const Tiling& tiling, const Kernels<Acc>& kerne
   const Shared<Acc> shared(call, tiling, kernels, pool);
   const int64_t regions = tiling.regions();
   const int64_t blocks = tiling.blocks();
-  parallel_for(pool, regions * blocks, [&](int64_t begin, int64_t end) {
+  share_out(pool, regions * blocks, [&](const Share& share) {
     Worker<Acc> worker(shared);
-    for (int64_t item = begin; item < end; ++item) {
+    share.for_each([&](int64_t item) {
       if (tiling.blocks_outermost) {
         worker.run(item % regions, item / regions);
       } else {
         worker.run(item / blocks, item % blocks);
       }
-    }
+    });
   });
 }
 

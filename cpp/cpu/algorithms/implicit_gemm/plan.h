@@ -128,6 +128,7 @@ struct Tiling {
   Block nth_block(int64_t n) const;
   Block all_panels() const { return {{0, groups()}, {0, group_panels()}, {0, 1}}; }
   std::vector<Panel> panels_of(const Block& block) const;
+  Range columns_of(const Block& block) const;  // over all groups
   Channels channels_of(const Block& block, Range sources) const;
 
  private:

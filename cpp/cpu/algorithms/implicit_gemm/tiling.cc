@@ -42,6 +42,12 @@ std::vector<Panel> Tiling::panels_of(const Block& block) const {
   return panels;
 }
 
+Range Tiling::columns_of(const Block& block) const {
+  return {block.groups.begin * group_columns() + block.panels.begin * panel_columns(),
+          (block.groups.end - 1) * group_columns() +
+              std::min(group_columns(), block.panels.end * panel_columns())};
+}
+
 Channels Tiling::channels_of(const Block& block, Range sources) const {
   if (lanes != Lanes::kGroups) {
     const int64_t count = (block.groups.size() - 1) * correlation.sources + sources.size();

@@ -82,9 +82,9 @@ void add_up(const Affine& job, const Bands& bands, int64_t sample, const float* 
 void affine(const Affine& job, void* y, const Pool& pool) {
   const Bands bands(job.x, !job.row_coefficients, false);
   const auto kernel = streaming_kernels(job.x.type).affine;
-  parallel_for(pool.for_streaming(job.x.size()), bands.count(), [&](int64_t begin, int64_t end) {
+  share_out(pool.for_streaming(job.x.size()), bands.count(), [&](const Share& share) {
     BandJobs jobs(job, bands);
-    for (int64_t band = begin; band < end; ++band) kernel(jobs(band, nullptr, y));
+    share.for_each([&](int64_t band) { kernel(jobs(band, nullptr, y)); });
   });
 }
 
@@ -93,9 +93,9 @@ void affine_gradient(const Affine& job, const AffineGradient& gradient, const Po
   const auto kernel = streaming_kernels(job.x.type).affine_gradient;
   const int64_t pitch = bands.padded_columns();
   const Scratch<float> partials(Use::kShared, bands.count() * kCoefficients * pitch);
-  parallel_for(pool.for_streaming(job.x.size()), bands.count(), [&](int64_t begin, int64_t end) {
+  share_out(pool.for_streaming(job.x.size()), bands.count(), [&](const Share& share) {
     BandJobs jobs(job, bands);
-    for (int64_t band = begin; band < end; ++band) {
+    share.for_each([&](int64_t band) {
       AffineRows rows = jobs(band, gradient.dy, gradient.dz);
       float* sums = partials.data() + band * kCoefficients * pitch;
       std::fill_n(sums, kCoefficients * pitch, 0.0F);
@@ -104,7 +104,7 @@ void affine_gradient(const Affine& job, const AffineGradient& gradient, const Po
         rows.row_sums[i] = gradient.row_coefficients + jobs.row_offset(band, i);
       }
       kernel(rows);
-    }
+    });
   });
   parallel_for(pool.for_copying(bands.count() * pitch), job.x.samples,
                [&](int64_t begin, int64_t end) {

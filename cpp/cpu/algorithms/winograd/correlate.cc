@@ -1,5 +1,6 @@
 // Winograd's fprop and dgrad. The rows of each product are tiles, and its depth is a slice.
 #include <bit>
+#include <utility>
 #include <vector>
 
 #include "cpu/algorithms/algorithms.h"
@@ -179,59 +180,103 @@ class BlockSums {
   std::vector<int64_t> line_;  // offsets in the result along a tile's last axis
 };
 
+// Has the threads prepare something together and then work with it, unless the plan duplicates it.
+template <class Acc>
+void prepare_then_work(const Shared<Acc>& shared, const Pool& pool, const auto& prepare,
+                       const auto& work) {
+  const int64_t items = shared.plan.items(shared.call.problem.pass);
+  if (shared.plan.duplicates) {
+    return share_out(pool, items, [&](const Share& share) { work(prepare(Pool{}), share); });
+  }
+  const auto prepared = prepare(pool);
+  share_out(pool, items, [&](const Share& share) { work(prepared, share); });
+}
+
+template <class Acc>
+struct FilterPoints {
+  FilterPoints(const Shared<Acc>& shared, const Pool& pool)
+      : slices(shared.plan.slices()),
+        pitch(shared.filter.part_pitch),
+        memory(Use::kShared, shared.plan.blocks() * slices * pitch) {
+    share_out(pool, shared.plan.blocks() * slices, [&](const Share& share) {
+      const FilterReader<Acc> reader(shared);
+      share.for_each(
+          [&](int64_t i) { reader.read(i / slices, i % slices, memory.data() + i * pitch); });
+    });
+  }
+
+  const Acc* piece(int64_t block, int64_t slice) const {
+    return memory.data() + (block * slices + slice) * pitch;
+  }
+
+  int64_t slices;
+  int64_t pitch;
+  Scratch<Acc> memory;
+};
+
 template <class Acc>
 void share_filter(const Shared<Acc>& shared, const Pool& pool) {
   const Winograd& plan = shared.plan;
-  const int64_t slices = plan.slices();
-  const Scratch<Acc> filter(Use::kShared, plan.blocks() * slices * shared.filter.part_pitch);
-  const auto piece = [&](int64_t index) { return filter.data() + shared.filter.offset(index, 0); };
-  parallel_for(pool, plan.blocks() * slices, [&](int64_t begin, int64_t end) {
-    const FilterReader<Acc> reader(shared);
-    for (int64_t i = begin; i < end; ++i) reader.read(i / slices, i % slices, piece(i));
-  });
-
-  parallel_for(pool, plan.batches() * plan.blocks(), [&](int64_t begin, int64_t end) {
-    const Scratch<Acc> sources(Use::kHalo, slices * shared.sources.part_pitch);
-    const BlockSums<Acc> sums(shared);
-    SourceReader<Acc> reader(shared);
-    std::vector<OutputMask> blanks(plan.batch);
-    for (int64_t item = begin; item < end; ++item) {
-      const Range tiles = nth_piece(item / plan.blocks(), plan.batch, plan.tiles());
-      const int64_t block = item % plan.blocks();
-      if (item == begin || block == 0) reader.read(tiles, sources.data(), blanks.data());
-      for (int64_t slice = 0; slice < slices; ++slice) {
-        sums.add(sources.data(), tiles.size(), block, slice, piece(block * slices + slice));
-      }
-      sums.store(tiles, block, blanks.data());
-    }
-  });
+  const auto prepare = [&](const Pool& threads) { return FilterPoints<Acc>(shared, threads); };
+  prepare_then_work(
+      shared, pool, prepare, [&](const FilterPoints<Acc>& filter, const Share& share) {
+        const Scratch<Acc> sources(Use::kHalo, plan.slices() * shared.sources.part_pitch);
+        const BlockSums<Acc> sums(shared);
+        SourceReader<Acc> reader(shared);
+        std::vector<OutputMask> blanks(plan.batch);
+        Range read;
+        share.for_each([&](int64_t item) {
+          const Range tiles = nth_piece(item / plan.blocks(), plan.batch, plan.tiles());
+          const int64_t block = item % plan.blocks();
+          if (std::exchange(read, tiles) != tiles)
+            reader.read(tiles, sources.data(), blanks.data());
+          for (int64_t slice = 0; slice < plan.slices(); ++slice) {
+            sums.add(sources.data(), tiles.size(), block, slice, filter.piece(block, slice));
+          }
+          sums.store(tiles, block, blanks.data());
+        });
+      });
 }
+
+template <class Acc>
+struct TilePoints {
+  TilePoints(const Shared<Acc>& shared, const Pool& pool, Range tiles)
+      : memory(Use::kShared, shared.plan.slices() * shared.sources.part_pitch),
+        blanks(tiles.size()) {
+    share_out(pool, tiles.size(), [&](const Share& share) {
+      SourceReader<Acc> reader(shared);
+      share.for_each_range([&](Range rows) {
+        reader.read({tiles.begin + rows.begin, tiles.begin + rows.end},
+                    memory.data() + shared.sources.offset(0, 0, rows.begin), &blanks[rows.begin]);
+      });
+    });
+  }
+
+  Scratch<Acc> memory;
+  std::vector<OutputMask> blanks;
+};
 
 template <class Acc>
 void share_tiles(const Shared<Acc>& shared, const Pool& pool) {
   const Winograd& plan = shared.plan;
-  const Scratch<Acc> sources(Use::kShared, plan.slices() * shared.sources.part_pitch);
-  std::vector<OutputMask> blanks(plan.batch);
   for (int64_t batch = 0; batch < plan.batches(); ++batch) {
     const Range tiles = nth_piece(batch, plan.batch, plan.tiles());
-    parallel_for(pool, tiles.size(), [&](int64_t begin, int64_t end) {
-      SourceReader<Acc>(shared).read({tiles.begin + begin, tiles.begin + end},
-                                     sources.data() + shared.sources.offset(0, 0, begin),
-                                     &blanks[begin]);
-    });
-
-    parallel_for(pool, plan.blocks(), [&](int64_t begin, int64_t end) {
-      const Scratch<Acc> piece(Use::kPanels, shared.filter.part_pitch);
-      const FilterReader<Acc> reader(shared);
-      const BlockSums<Acc> sums(shared);
-      for (int64_t block = begin; block < end; ++block) {
-        for (int64_t slice = 0; slice < plan.slices(); ++slice) {
-          reader.read(block, slice, piece.data());
-          sums.add(sources.data(), tiles.size(), block, slice, piece.data());
-        }
-        sums.store(tiles, block, blanks.data());
-      }
-    });
+    const auto prepare = [&](const Pool& threads) {
+      return TilePoints<Acc>(shared, threads, tiles);
+    };
+    prepare_then_work(
+        shared, pool, prepare, [&](const TilePoints<Acc>& sources, const Share& share) {
+          const Scratch<Acc> piece(Use::kPanels, shared.filter.part_pitch);
+          const FilterReader<Acc> reader(shared);
+          const BlockSums<Acc> sums(shared);
+          share.for_each([&](int64_t block) {
+            for (int64_t slice = 0; slice < plan.slices(); ++slice) {
+              reader.read(block, slice, piece.data());
+              sums.add(sources.memory.data(), tiles.size(), block, slice, piece.data());
+            }
+            sums.store(tiles, block, sources.blanks.data());
+          });
+        });
   }
 }
 

@@ -55,19 +55,23 @@ class Gradient {
                               batch_size_ + (batches > 1 ? pieces_ * piece_size_ : 0));
     for (int64_t batch = 0; batch < batches; ++batch) {
       const Range tiles = nth_piece(batch, plan_.batch, plan_.tiles());
-      parallel_for(pool, tiles.size(), [&](int64_t begin, int64_t end) {
-        Readers(*this).read({tiles.begin + begin, tiles.begin + end}, memory.data(), begin);
+      share_out(pool, tiles.size(), [&](const Share& share) {
+        Readers readers(*this);
+        share.for_each_range([&](Range rows) {
+          readers.read({tiles.begin + rows.begin, tiles.begin + rows.end}, memory.data(),
+                       rows.begin);
+        });
       });
-      parallel_for(pool, pieces_, [&](int64_t begin, int64_t end) {
+      share_out(pool, pieces_, [&](const Share& share) {
         const Scratch<Acc> sums(Use::kSums, sums_.part_pitch);
         const Folder folder(*this, sums.data());
-        for (int64_t piece = begin; piece < end; ++piece) {
+        share.for_each([&](int64_t piece) {
           multiply(memory.data(), tiles.size(), piece, sums.data(), false);
           Acc* total =
               batches > 1 ? memory.data() + batch_size_ + piece * piece_size_ : folder.spare.data();
           folder.fold(0, total, batch > 0);
           if (batch + 1 == batches) apply_epilogue(piece, total);
-        }
+        });
       });
     }
   }

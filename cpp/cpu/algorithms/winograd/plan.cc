@@ -16,6 +16,19 @@ constexpr int64_t kMaxPoints = 144;  // bounds the scratch memory
 constexpr int64_t kLeastGradientRows = 16;
 // Beyond this, a transformed filter is likely to come from main memory.
 constexpr int64_t kMaxSharedBytes = 12 << 20;
+// A thread's duplicate stays near its caches, and all of them add little to the work.
+constexpr double kMaxDuplicateBytes = 1.5 * (1 << 20);
+constexpr double kMaxAddedShare = 0.15;
+
+double filtered_axes(const Correlation& correlation) {
+  return real(
+      std::ranges::count_if(correlation.dims, [](const Dim& dim) { return dim.taps() > 1; }));
+}
+
+// To transform one vector at one point.
+double vector_cycles(const Correlation& correlation) {
+  return 1.5 + 1.5 * filtered_axes(correlation);
+}
 
 bool windows_overlap(const Axis& axis) { return axis.kernel > axis.stride; }
 
@@ -112,6 +125,17 @@ void choose_blocking(const Problem& problem, const Hardware& hardware, Winograd&
   }
 }
 
+bool should_duplicate(const Problem& problem, int64_t threads, const Winograd& plan) {
+  const Correlation& correlation = plan.correlation;
+  if (problem.pass == Pass::kWgrad || threads == 1) return false;
+  const int64_t rows = plan.shares_tiles ? plan.tiles() : correlation.targets;
+  const double elements = real(plan.points * rows * correlation.sources);
+  const double added = real((threads - 1) * correlation.groups) * elements / real(plan.gemm.lanes) *
+                       vector_cycles(correlation);
+  return elements * real(bytes_of(accumulator_of(problem.type))) <= kMaxDuplicateBytes &&
+         added <= kMaxAddedShare * plan.work(problem).cycles();
+}
+
 }  // namespace
 
 std::string_view Winograd::refusal(const Problem& problem) {
@@ -147,12 +171,11 @@ Winograd Winograd::cheapest(const Problem& problem, const Hardware& hardware) {
       best = plan;
     }
   });
+  best.duplicates = should_duplicate(problem, hardware.threads, best);
   return best;
 }
 
 Work Winograd::work(const Problem& problem) const {
-  const double axes =
-      real(std::ranges::count_if(correlation.dims, [](const Dim& dim) { return dim.taps() > 1; }));
   const double sources = real(ceil_div(correlation.sources, gemm.lanes));
   const double targets = real(ceil_div(correlation.targets, gemm.lanes));
 
@@ -163,12 +186,12 @@ Work Winograd::work(const Problem& problem) const {
                 gemm.row_cycles(correlation.targets, real(tiles()) / real(batches()))
           : real(tiles() * slices()) *
                 gemm.row_cycles(correlation.targets, real(correlation.sources) / real(slices()));
-  const double vector_cycles = 1.5 + 1.5 * axes;
+  const double transform = vector_cycles(correlation);
   const double filters = real(shares_tiles ? batches() : splits) + (shares_tiles ? 0 : 1);
-  const double filter = filters * real(correlation.sources) * targets * vector_cycles;
-  const double calls = real(tiles()) * (6 * axes + 200 / real(points));
+  const double filter = filters * real(correlation.sources) * targets * transform;
+  const double calls = real(tiles()) * (6 * filtered_axes(correlation) + 200 / real(points));
   const double all = real(correlation.groups * points);
-  return {all * products, all * real(tiles()) * (sources + targets) * vector_cycles, all * filter,
+  return {all * products, all * real(tiles()) * (sources + targets) * transform, all * filter,
           all * calls + real(correlation.groups) * 4 * kSetupCycles};
 }
 
@@ -179,8 +202,9 @@ int64_t Winograd::scratch_elements(const Problem& problem, int threads) const {
   const int64_t piece = Points(*this, slice, block, element_bytes).part_pitch;
   const int64_t pieces = slices() * blocks();
   if (problem.pass != Pass::kWgrad) {
-    return shares_tiles ? sources + threads * (piece + targets)
-                        : pieces * piece + threads * (sources + targets);
+    const int64_t copies = duplicates ? threads : 1;
+    return shares_tiles ? copies * sources + threads * (piece + targets)
+                        : copies * pieces * piece + threads * (sources + targets);
   }
   const int64_t tiles = sources + blocks() * targets;
   const int64_t partials = splits * pieces * piece / points * correlation.taps;
@@ -197,7 +221,7 @@ std::string Winograd::describe() const {
   return to_string(tiles()) + " tiles of " + size + ", " + to_string(batches()) + " batches, " +
          to_string(blocks()) + " blocks, " + to_string(slices()) + " slices, " +
          (splits > 1 ? to_string(splits) + " splits, " : "") +
-         (shares_tiles ? "sharing tiles" : "sharing the filter");
+         (duplicates ? "duplicating " : "sharing ") + (shares_tiles ? "tiles" : "the filter");
 }
 
 Coordinates Winograd::tile_grid() const {

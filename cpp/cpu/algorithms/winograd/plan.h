@@ -8,7 +8,9 @@
 //   block  target channels that are stored together
 //
 // The threads share whichever is smaller in transformed form: the filter, or a batch of tiles. Each
-// transforms its part of the other on the fly, so the larger one never leaves its caches.
+// transforms its part of the other on the fly, so the larger one never leaves its caches. Where
+// the shared one is a small part of the work, each thread transforms its own duplicate. That costs
+// less than waiting for the other threads and reading from their caches.
 #pragma once
 
 #include <string>
@@ -33,6 +35,7 @@ struct Winograd {
   int64_t slice = 1;
   int64_t block = 1;
   bool shares_tiles = false;
+  bool duplicates = false;
   int64_t splits = 1;  // wgrad, unless it shares tiles: ranges of batches that are summed apart
 
   static std::string_view refusal(const Problem& problem);

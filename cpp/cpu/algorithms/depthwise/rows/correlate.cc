@@ -1,7 +1,7 @@
 // fprop and dgrad along rows. A tile's rows are vectors of positions, and its columns are target
 // channels.
 #include <algorithm>
-#include <span>
+#include <utility>
 #include <vector>
 
 #include "cpu/algorithms/algorithms.h"
@@ -18,7 +18,8 @@ class Correlator {
   // `filter` is [group][tap][source channel][target channel], with `taps` sorted by phase.
   Correlator(const Call& call, const AlongRows& plan, const Kernels<Acc>& kernels,
              const std::vector<Tap>& taps, const Acc* filter)
-      : plan_(plan),
+      : problem_(call.problem),
+        plan_(plan),
         correlation_(plan.correlation),
         kernels_(kernels),
         taps_(taps),
@@ -26,29 +27,49 @@ class Correlator {
         planes_(call, plan, kernels),
         steps_(term_offsets(correlation_, planes_, taps)),
         row_phases_(correlation_.dims.back().phases()),
-        position_size_(row_phases_ * plan.target_channels()),
-        row_epilogue_(call, kernels, plan.region.back() * row_phases_),
-        sums_(Use::kSums, volume(plan.region) * position_size_) {}
+        pixel_channels_(plan.side_by_side(plan.target_channels())),
+        position_size_(row_phases_ * pixel_channels_),
+        plane_pitch_(plan.plane_pitch()),
+        joins_rows_(correlation_.phases == 1 &&
+                    plan.region.back() == correlation_.positions.back()),
+        row_epilogue_(call, kernels, plan.region[3] * (joins_rows_ ? plan.region[2] : row_phases_),
+                      pixel_channels_),
+        sums_(Use::kSums, row_phases_ * plan.target_channels() * plane_pitch_),
+        interleaved_(Use::kPanels, position_size_ == 1 ? 0 : volume(plan.region) * position_size_) {
+  }
 
-  void run(const Region& region) {
-    planes_.fill(region);
+  void run(int64_t image, const Region& region) {
+    planes_.fill(image, region);
+    const int64_t first_group = image % problem_.groups;
+    const Acc* filter =
+        filter_ + first_group * std::ssize(taps_) * correlation_.sources * correlation_.targets;
+    const int64_t channels = plan_.target_channels();
     for (int64_t first = 0; first < correlation_.phases; first += row_phases_) {
       for (int64_t phase = 0; phase < row_phases_; ++phase) {
         for (int64_t group = 0; group < correlation_.groups; ++group) {
-          multiply(first + phase, group,
-                   sums_.data() + phase * plan_.target_channels() + group * correlation_.targets);
+          multiply(filter, first + phase, group);
         }
       }
-      apply_epilogue(region, unravel(first, correlation_.dims.each(&Dim::phases)));
+      const Coordinates phase = unravel(first, correlation_.dims.each(&Dim::phases));
+      for (int64_t channel = 0; channel < channels; channel += pixel_channels_) {
+        row_epilogue_.start_at(first_group * channels + channel);
+        store(plane(0, channel), image * channels + channel, region, phase);
+      }
     }
   }
 
  private:
-  void multiply(int64_t phase, int64_t group, Acc* sums) const {
+  // Planes are in the order in which a position's elements lie in the result.
+  Acc* plane(int64_t row_phase, int64_t channel) const {
+    const int64_t index =
+        plan_.planar ? channel * row_phases_ + row_phase : row_phase * pixel_channels_ + channel;
+    return sums_.data() + index * plane_pitch_;
+  }
+
+  void multiply(const Acc* filter, int64_t phase, int64_t group) const {
     const Range taps = taps_of(taps_, phase);
     const int64_t term = (group * std::ssize(taps_) + taps.begin) * correlation_.sources;
     const int64_t vectors = std::ssize(planes_.vectors());
-    const int64_t lanes = plan_.lanes;
     Acc tile_sums[kMaxTileBytes / sizeof(Acc)];
     Tile<Acc> tile{};
     tile.a = planes_.data();
@@ -56,45 +77,34 @@ class Correlator {
     tile.depth = taps.size() * correlation_.sources;
     tile.b_pitch = correlation_.targets;
     tile.sums = tile_sums;
-    tile.result = position_size_ == 1 ? sums : nullptr;
+    tile.plane_pitch = plane_pitch_ * (plan_.planar ? row_phases_ : 1);
 
     const int64_t panel = even_piece(correlation_.targets, kMaxVectors);
     for (int64_t target = 0; target < correlation_.targets; target += panel) {
       const int width = static_cast<int>(std::min(panel, correlation_.targets - target));
       const int64_t height = max_rows(plan_.registers, width);
       const auto& kernels = kernels_.multiply[static_cast<int>(Lanes::kPositions)][width];
-      tile.b = filter_ + term * correlation_.targets + target;
+      tile.b = filter + term * correlation_.targets + target;
+      tile.result = plane(phase % row_phases_, group * correlation_.targets + target);
       for (int64_t row = 0; row < vectors; row += height) {
         const int64_t rows = std::min(height, vectors - row);
         tile.rows = &planes_.vectors()[row];
         tile.result_rows = &planes_.positions()[row];
-        multiply_long(kernels[rows], tile, rows * width * lanes);
-        if (!tile.result)
-          interleave(tile_sums, {tile.result_rows, static_cast<size_t>(rows)}, width,
-                     sums + target);
+        multiply_long(kernels[rows], tile, rows * width * plan_.lanes);
       }
     }
   }
 
-  void interleave(const Acc* from, std::span<const int64_t> positions, int width, Acc* sums) const {
-    const int64_t lanes = plan_.lanes;
-    const int64_t pitch = position_size_;
-    for (const int64_t position : positions) {
-      for (int n = 0; n < width; ++n, from += lanes) {
-        Acc* to = sums + position * pitch + n;
-        for (int64_t lane = 0; lane < lanes; lane += 2) {
-          to[lane * pitch] = from[lane];
-          to[(lane + 1) * pitch] = from[lane + 1];
-        }
-      }
+  // To that plane of the result, if it has several. The last position along an axis may lack its
+  // later phases.
+  void store(const Acc* sums, int64_t result_plane, Region region, const Coordinates& phase) const {
+    if (position_size_ > 1) {
+      interleave(sums, position_size_, volume(region.extents), plane_pitch_, interleaved_.data());
+      sums = interleaved_.data();
     }
-  }
-
-  // The last position along an axis may lack its later phases.
-  void apply_epilogue(const Region& region, const Coordinates& phase) const {
     const Coordinates sizes = correlation_.dims.each(&Dim::target);
     const Coordinates pitches = row_major_pitches(sizes, 1);
-    const Acc* sums = sums_.data();
+    const int64_t rows = joins_rows_ ? std::exchange(region.extents[2], 1) : 1;
     for_each_row(region.extents, [&](Coordinates at) {
       bool exists = true;
       for (int i = 0; i < kAxes; ++i) {
@@ -102,11 +112,13 @@ class Correlator {
         exists &= at[i] < sizes[i];
       }
       const int64_t count = std::min(region.extents.back() * row_phases_, sizes.back() - at.back());
-      if (exists) row_epilogue_(sums, dot(at, pitches), count);
-      sums += region.extents.back() * position_size_;
+      if (exists)
+        row_epilogue_(sums, result_plane * volume(sizes) + dot(at, pitches), rows * count);
+      sums += rows * region.extents.back() * position_size_;
     });
   }
 
+  const Problem& problem_;
   const AlongRows& plan_;
   const Correlation& correlation_;
   const Kernels<Acc>& kernels_;
@@ -115,9 +127,13 @@ class Correlator {
   Planes<Acc> planes_;
   std::vector<int64_t> steps_;
   int64_t row_phases_;
+  int64_t pixel_channels_;
   int64_t position_size_;
+  int64_t plane_pitch_;
+  bool joins_rows_;  // a region's rows follow each other in the result
   RowEpilogue<Acc> row_epilogue_;
-  Scratch<Acc> sums_;  // [position][phase along the row][target channel]
+  Scratch<Acc> sums_;
+  Scratch<Acc> interleaved_;  // [position][phase along the row][channel of a pixel]
 };
 
 }  // namespace
@@ -129,25 +145,29 @@ void correlate(const Call& call, const AlongRows& plan, const Kernels<Acc>& kern
   const std::vector<Tap> taps = taps_by_phase(correlation.dims);
   const Scratch<Acc> filter(Use::kShared, call.problem.w_size());
   Acc* packed = filter.data();
-  for (int64_t group = 0; group < correlation.groups; ++group) {
-    for (const Tap& tap : taps) {
-      kernels.copy({.source = call.b,
-                    .type = call.problem.type,
-                    .first = correlation.filter_offset(tap.index) + group * correlation.group_pitch,
-                    .row_pitch = correlation.source_pitch,
-                    .column_pitch = correlation.target_pitch,
-                    .picks = nullptr,
-                    .target = packed,
-                    .target_pitch = correlation.targets,
-                    .rows = correlation.sources,
-                    .columns = correlation.targets,
-                    .padded_columns = correlation.targets});
-      packed += correlation.sources * correlation.targets;
+  for (const Tap& tap : taps) {
+    for (int64_t source = 0; source < correlation.sources; ++source) {
+      kernels.copy(
+          {.source = call.b,
+           .type = call.problem.type,
+           .first = correlation.filter_offset(tap.index) + source * correlation.source_pitch,
+           .row_pitch = correlation.group_pitch,
+           .column_pitch = correlation.target_pitch,
+           .picks = nullptr,
+           .target = packed,
+           .target_pitch = std::ssize(taps) * correlation.sources * correlation.targets,
+           .rows = call.problem.groups,
+           .columns = correlation.targets,
+           .padded_columns = correlation.targets});
+      packed += correlation.targets;
     }
   }
-  parallel_for(pool, plan.regions(), [&](int64_t begin, int64_t end) {
+  share_out(pool, plan.regions(), [&](const Share& share) {
     Correlator<Acc> correlator(call, plan, kernels, taps, filter.data());
-    for (int64_t region = begin; region < end; ++region) correlator.run(plan.nth_region(region));
+    share.for_each([&](int64_t n) {
+      const auto [image, region] = plan.nth_region(n);
+      correlator.run(image, region);
+    });
   });
 }
 

@@ -2,6 +2,7 @@
 // of positions.
 #include <algorithm>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "cpu/algorithms/algorithms.h"
@@ -17,19 +18,22 @@ class Differentiator {
   using Total = std::conditional_t<std::is_integral_v<Acc>, Acc, double>;
 
   Differentiator(const Call& call, const AlongRows& plan, const Kernels<Acc>& kernels)
-      : plan_(plan),
+      : problem_(call.problem),
+        plan_(plan),
         correlation_(plan.correlation),
         kernels_(kernels),
         dy_{call.b, call.problem.type, plan.target_channels()},
         planes_(call, plan, kernels),
         rows_(term_offsets(correlation_, planes_, taps_by_phase(correlation_.dims))),
-        pixels_(Use::kSums, volume(plan.region) * dy_.channels),
+        pixels_(Use::kSums, plan.planar ? 0 : volume(plan.region) * dy_.channels),
         vectors_(Use::kPanels, plan.region_vectors() * dy_.channels * plan.lanes) {}
 
   // `totals` is laid out like an unflipped w.
-  void add(const Region& region, Total* totals) {
-    planes_.fill(region);
-    copy_dy(region);
+  void add(int64_t image, const Region& region, Total* totals) {
+    planes_.fill(image, region);
+    plan_.side_by_side(dy_.channels) == 1 ? copy_dy_planes(image, region) : copy_dy_pixels(region);
+    totals += image % problem_.groups * correlation_.targets;
+    const int64_t outputs = problem_.outputs();
     const int64_t terms = correlation_.taps * correlation_.sources;
     const int64_t panel = even_piece(correlation_.targets, kMaxVectors);
     Acc sums[kMaxRows * kMaxVectors];
@@ -47,27 +51,74 @@ class Differentiator {
         const Range rows = nth_share(n, tiles, terms);
         tile.rows = &rows_[column / correlation_.targets * terms + rows.begin];
         kernels_.multiply[static_cast<int>(Lanes::kReduction)][width][rows.size()](tile);
-        for (int64_t i = 0; i < rows.size() * width; ++i) {
-          totals[(rows.begin + i / width) * dy_.channels + column + i % width] += sums[i];
+        for (int64_t row = 0; row < rows.size(); ++row) {
+          Total* own = totals + (rows.begin + row) * outputs + column;
+          for (int64_t i = 0; i < width; ++i) own[i] += sums[row * width + i];
         }
       }
     }
   }
 
  private:
-  // As [vector][channel][lane]. Lanes that overlap the vector before become zero, to count once.
-  void copy_dy(const Region& region) const {
+  struct Step {
+    int64_t from;
+    int64_t to;
+  };
+
+  // These two give [vector][channel][lane]. Lanes that overlap the vector before become zero, to
+  // count once.
+  void copy_dy_planes(int64_t image, const Region& region) const {
+    const Coordinates pitches = row_major_pitches(correlation_.positions, 1);
+    const auto [samples, depth, height, width] = region.extents;
+    const int64_t size = height * round_up(width, plan_.lanes) * dy_.channels;
+    for (int64_t channel = 0; channel < dy_.channels; ++channel) {
+      const int64_t origin = (image * dy_.channels + channel) * volume(correlation_.positions) +
+                             dot(region.origin, pitches);
+      Acc* to = vectors_.data() + channel * plan_.lanes;
+      for_each_point({samples, depth, 1, 1}, [&](const Coordinates& at) {
+        copy_dy_rows(origin + dot(at, pitches), height, width, std::exchange(to, to + size));
+      });
+    }
+  }
+
+  // Each call copies a row of vectors or a column of them, whichever is longer.
+  void copy_dy_rows(int64_t first, int64_t height, int64_t width, Acc* to) const {
     const int64_t lanes = plan_.lanes;
-    const bool already_vectors = dy_.channels == 1 && region.extents.back() % lanes == 0;
+    const int64_t whole = width / lanes;
+    const Step across{lanes, dy_.channels * lanes};
+    const Step down{correlation_.positions.back(), ceil_div(width, lanes) * across.to};
+    const auto copy = [&](Step start, Step step, int64_t count) {
+      kernels_.copy({.source = dy_.data,
+                     .type = dy_.type,
+                     .first = first + start.from,
+                     .row_pitch = step.from,
+                     .column_pitch = 1,
+                     .picks = nullptr,
+                     .target = to + start.to,
+                     .target_pitch = step.to,
+                     .rows = count,
+                     .columns = lanes,
+                     .padded_columns = lanes});
+    };
+    const auto [outer, inner] = height > whole ? std::pair(across, down) : std::pair(down, across);
+    for (int64_t i = 0; i < std::min(height, whole); ++i) {
+      copy({i * outer.from, i * outer.to}, inner, std::max(height, whole));
+    }
+    if (whole * lanes == width) return;
+    copy({width - lanes, whole * across.to}, down, height);
+    for (int64_t row = 0; row < height; ++row) {
+      std::fill_n(to + row * down.to + whole * across.to, (whole + 1) * lanes - width, Acc{0});
+    }
+  }
+
+  void copy_dy_pixels(const Region& region) const {
+    const int64_t lanes = plan_.lanes;
     Halo(pointwise_dims(correlation_.positions), region.extents, dy_.channels)
-        .fill(kernels_, dy_, region, {0, dy_.channels, dy_.channels, {}},
-              already_vectors ? vectors_.data() : pixels_.data());
-    if (already_vectors) return;
+        .fill(kernels_, dy_, region, {0, dy_.channels, dy_.channels, {}}, pixels_.data());
     Acc* to = vectors_.data();
     int64_t covered = 0;
     for (const int64_t position : planes_.positions()) {
-      Planes<Acc>::deinterleave(pixels_.data() + position * dy_.channels, dy_.channels, lanes, to,
-                                lanes);
+      deinterleave(pixels_.data() + position * dy_.channels, dy_.channels, lanes, lanes, to);
       for (int64_t channel = 0; channel < dy_.channels; ++channel, to += lanes) {
         std::fill_n(to, covered - position, Acc{0});
       }
@@ -75,6 +126,7 @@ class Differentiator {
     }
   }
 
+  const Problem& problem_;
   const AlongRows& plan_;
   const Correlation& correlation_;
   const Kernels<Acc>& kernels_;
@@ -95,14 +147,15 @@ void filter_gradient(const Call& call, const AlongRows& plan, const Kernels<Acc>
   const int64_t pitch = round_up(size, kLineBytes / sizeof(Total));
   const Scratch<Total> totals(Use::kShared, plan.splits * pitch);
   std::fill_n(totals.data(), plan.splits * pitch, Total{0});
-  parallel_for(pool, plan.splits, [&](int64_t begin, int64_t end) {
+  share_out(pool, plan.splits, [&](const Share& share) {
     Differentiator<Acc> differentiator(call, plan, kernels);
-    for (int64_t split = begin; split < end; ++split) {
+    share.for_each([&](int64_t split) {
       const Range regions = nth_share(split, plan.splits, plan.regions());
-      for (int64_t region = regions.begin; region < regions.end; ++region) {
-        differentiator.add(plan.nth_region(region), totals.data() + split * pitch);
+      for (int64_t n = regions.begin; n < regions.end; ++n) {
+        const auto [image, region] = plan.nth_region(n);
+        differentiator.add(image, region, totals.data() + split * pitch);
       }
-    }
+    });
   });
 
   const Scratch<Acc> sums(Use::kSums, size);

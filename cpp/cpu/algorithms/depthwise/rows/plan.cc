@@ -7,20 +7,31 @@ namespace {
 
 constexpr int64_t kMaxChannels = 16;
 
+Correlation of_one_image(Correlation correlation) {
+  correlation.groups = correlation.positions[0] = 1;
+  correlation.dims[0] = {};
+  return correlation;
+}
+
 }  // namespace
 
-std::string_view AlongRows::refusal(const Problem& problem, const Hardware& hardware) {
+std::string_view AlongRows::refusal(const Problem& problem, const Hardware& hardware, bool planar) {
   const Dim row{problem.axes[kTunedRank - 1], problem.pass == Pass::kDgrad};
-  if (std::max(problem.inputs(), problem.outputs()) > kMaxChannels) {
+  if (std::max(problem.group_inputs, problem.group_outputs) * (planar ? 1 : problem.groups) >
+      kMaxChannels) {
     return "it needs at most 16 input and 16 output channels";
   }
   if (row.positions() < hardware.lanes(problem.type)) return "it needs rows that fill a vector";
   return row.phases() > kMaxChannels ? "it needs a stride of at most 16 along the rows" : "";
 }
 
-AlongRows AlongRows::cheapest(const Problem& problem, const Hardware& hardware) {
-  AlongRows plan{Correlation(problem, problem.pass == Pass::kDgrad), hardware.lanes(problem.type),
-                 hardware.registers};
+AlongRows AlongRows::cheapest(const Problem& problem, const Hardware& hardware, bool planar) {
+  const Correlation correlation(problem, problem.pass == Pass::kDgrad);
+  AlongRows plan{.correlation = planar ? of_one_image(correlation) : correlation,
+                 .planar = planar,
+                 .images = planar ? problem.batch * problem.groups : 1,
+                 .lanes = hardware.lanes(problem.type),
+                 .registers = hardware.registers};
   const Dims& dims = plan.correlation.dims;
   const int64_t threads = hardware.threads;
 
@@ -57,14 +68,15 @@ AlongRows AlongRows::cheapest(const Problem& problem, const Hardware& hardware) 
   return plan;
 }
 
-Region AlongRows::nth_region(int64_t n) const {
-  Region nth = cpu::nth_region(n, region, correlation.positions);
+std::pair<int64_t, Region> AlongRows::nth_region(int64_t n) const {
+  const int64_t per_image = image_regions();
+  Region nth = cpu::nth_region(n % per_image, region, correlation.positions);
   const int64_t width = correlation.positions.back();
   const int64_t parts = ceil_div(width, region.back());
   const Range part = nth_share(n % parts, parts, width);
   nth.origin.back() = part.begin;
   nth.extents.back() = part.size();
-  return nth;
+  return {n / per_image, nth};
 }
 
 Work AlongRows::work(const Problem& problem) const {
@@ -77,13 +89,15 @@ Work AlongRows::work(const Problem& problem) const {
   const double tile_rows = real(region_vectors()) * panels;
 
   const auto move_cycles = [&](int64_t planes) { return planes > 1 ? 1.2 : 2 / real(lanes); };
-  const Halo halo = this->halo();
-  const int64_t position_size = target_channels() * correlation.dims.back().phases();
-  const double rows = real(volume(region) / region.back() * correlation.phases);
+  const int64_t position_size = side_by_side(target_channels()) * correlation.dims.back().phases();
+  const double rows = real(volume(region) / region.back() * correlation.phases) *
+                      (planar ? real(source_channels() + target_channels()) / 2 : 1);
   const double copies =
-      real(halo.size()) * move_cycles(halo.position_offset({0, 0, 0, 1})) +
+      real(halo_size()) * move_cycles(halo().position_offset({0, 0, 0, 1})) +
       real(volume(region) * target_channels() * correlation.phases) * move_cycles(position_size);
-  const double totals = problem.pass == Pass::kWgrad ? 8 * real(problem.w_size()) : 0;
+  const double totals = problem.pass == Pass::kWgrad
+                            ? 8 * real(correlation.taps * correlation.sources * target_channels())
+                            : 0;
   const double calls = tile_rows * real(correlation.phases) * kTileCallCycles / height + 100 * rows;
   const double count = real(regions());
   return {count * tile_rows * real(correlation.taps * correlation.sources) * step, count * copies,
@@ -91,15 +105,16 @@ Work AlongRows::work(const Problem& problem) const {
 }
 
 int64_t AlongRows::scratch_elements(const Problem& problem, int threads) const {
-  const int64_t sums =
-      region_vectors() * lanes * target_channels() * (correlation.dims.back().phases() + 1);
+  const int64_t positions = std::max(plane_pitch(), region_vectors() * lanes);
+  const int64_t sums = 2 * positions * target_channels() * correlation.dims.back().phases();
   return (problem.pass == Pass::kWgrad ? 2 * splits + 1 : 1) * problem.w_size() +
-         threads * (2 * halo().size() + sums);
+         threads * (2 * halo_size() + sums);
 }
 
 std::string AlongRows::describe() const {
   return "vectors along rows, " + std::to_string(regions()) + " regions of " + to_string(region) +
-         (splits > 1 ? ", " + std::to_string(splits) + " splits" : "");
+         (splits > 1 ? ", " + std::to_string(splits) + " splits" : "") +
+         (planar ? ", channels first" : "");
 }
 
 }  // namespace jaxconv::cpu

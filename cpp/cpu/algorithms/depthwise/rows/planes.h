@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "cpu/algorithms/depthwise/rows/interleave.h"
 #include "cpu/algorithms/depthwise/rows/plan.h"
 #include "cpu/planning/taps.h"
 #include "cpu/runtime/scratch.h"
@@ -18,12 +19,13 @@ class Planes {
   Planes(const Call& call, const AlongRows& plan, const Kernels<Acc>& kernels)
       : plan_(plan),
         kernels_(kernels),
-        source_{call.a, call.problem.type, plan.source_channels()},
+        source_{call.a, call.problem.type, plan.side_by_side(plan.source_channels())},
         halo_(plan.halo()),
         count_(halo_.position_offset({0, 0, 0, 1})),
         plane_size_(halo_.size() / count_),
-        interleaved_(Use::kHalo, halo_.size()),
-        planes_(Use::kUnfolded, count_ == 1 ? 0 : halo_.size()) {}
+        pixels_(volume(plan.correlation.dims.each(&Dim::source))),
+        interleaved_(Use::kHalo, plan.halo_size()),
+        planes_(Use::kUnfolded, count_ == 1 ? 0 : plan.halo_size()) {}
 
   const Acc* data() const { return count_ == 1 ? interleaved_.data() : planes_.data(); }
   const std::vector<int64_t>& vectors() const { return vectors_; }
@@ -32,22 +34,19 @@ class Planes {
   const std::vector<int64_t>& positions() const { return positions_; }
 
   int64_t offset(const Coordinates& tap, int64_t channel) const {
-    const int64_t at = halo_.tap_offset(tap) + channel;
-    return at % count_ * plane_size_ + at / count_;
+    const int64_t at = halo_.tap_offset(tap) + channel % source_.channels;
+    return channel / source_.channels * halo_.size() + at % count_ * plane_size_ + at / count_;
   }
 
-  void fill(const Region& region) {
+  void fill(int64_t image, const Region& region) {
     if (region.extents != extents_) list_vectors(region.extents);
-    halo_.fill(kernels_, source_, region, {0, source_.channels, source_.channels, {}},
-               interleaved_.data());
-    if (count_ > 1)
-      deinterleave(interleaved_.data(), count_, plane_size_, planes_.data(), plane_size_);
-  }
-
-  static void deinterleave(const Acc* from, int64_t planes, int64_t size, Acc* to, int64_t pitch) {
-    for (int64_t plane = 0; plane < planes; ++plane) {
-#pragma GCC unroll 4
-      for (int64_t i = 0; i < size; ++i) to[plane * pitch + i] = from[i * planes + plane];
+    const int64_t channels = plan_.source_channels();
+    for (int64_t channel = 0; channel < channels; channel += source_.channels) {
+      const int64_t first = (image * channels + channel) * pixels_;
+      Acc* const halo = interleaved_.data() + channel * halo_.size();
+      halo_.fill(kernels_, source_, region, {first, source_.channels, source_.channels, {}}, halo);
+      if (count_ == 1) continue;
+      deinterleave(halo, count_, plane_size_, plane_size_, planes_.data() + channel * halo_.size());
     }
   }
 
@@ -74,6 +73,7 @@ class Planes {
   Halo halo_;
   int64_t count_;
   int64_t plane_size_;
+  int64_t pixels_;  // of an image
   Scratch<Acc> interleaved_;
   Scratch<Acc> planes_;
   Coordinates extents_{};

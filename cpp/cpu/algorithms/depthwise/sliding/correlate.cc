@@ -54,17 +54,17 @@ void correlate(const Call& call, const Sliding& plan, const Kernels<Acc>& kernel
   Acc* bias = epilogue.bias ? filter.data() + plan.vectors() * plan.filter_pitch() : nullptr;
   if (bias) std::copy_n(static_cast<const Acc*>(epilogue.bias), channels, bias);
 
-  const bool tile_can_store = epilogue.type == call.problem.type && epilogue.is_simple();
+  const bool tile_can_store = epilogue.type == call.problem.type && fits_a_tile(epilogue);
   const auto sweeps = kernels_for(kernels.sliding, call, plan);
   const int64_t regions = plan.regions();
-  parallel_for(pool, plan.blocks * regions, [&](int64_t begin, int64_t end) {
+  share_out(pool, plan.blocks * regions, [&](const Share& share) {
     Walker<Acc> walker(call, plan, taps, epilogue.result);
     const Scratch<Acc> sums(Use::kSums, kMaxRows * channels);
     const std::vector<int64_t> rows = multiples_of(walker.target_step() * channels, kMaxRows);
-    for (int64_t item = begin; item < end; ++item) {
+    share.for_each([&](int64_t item) {
       auto [job, first] = sweep_of(plan, item / regions, filter.data());
       job.bias = bias ? bias + first : nullptr;
-      job.relu = epilogue.activation == Activation::kRelu;
+      job.activation = nonlinearity_of(epilogue);
       job.sums = tile_can_store ? nullptr : sums.data();
       job.target_pitch = tile_can_store ? rows[1] : channels;
       walker.walk(nth_region(item % regions, plan.region, correlation.positions), job, first,
@@ -83,7 +83,7 @@ void correlate(const Call& call, const Sliding& plan, const Kernels<Acc>& kernel
                                             .rows = tile.positions,
                                             .columns = tile.channels});
                   });
-    }
+    });
   });
 }
 

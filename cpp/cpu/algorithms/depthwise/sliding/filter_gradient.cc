@@ -37,9 +37,9 @@ void filter_gradient(const Call& call, const Sliding& plan, const Kernels<Acc>& 
   const Scratch<Acc> totals(Use::kShared, plan.splits * size);
   const auto sweeps = kernels_for(kernels.sliding_gradient, call, plan);
 
-  parallel_for(pool, plan.blocks * plan.splits, [&](int64_t begin, int64_t end) {
+  share_out(pool, plan.blocks * plan.splits, [&](const Share& share) {
     Walker<Acc> walker(call, plan, taps, call.b);
-    for (int64_t item = begin; item < end; ++item) {
+    share.for_each([&](int64_t item) {
       const int64_t split = item % plan.splits;
       auto [job, first] = sweep_of(plan, item / plan.splits, totals.data() + split * size);
       const int64_t count = ceil_div(job.channels, plan.lanes) * plan.filter_pitch();
@@ -69,7 +69,7 @@ void filter_gradient(const Call& call, const Sliding& plan, const Kernels<Acc>& 
       }
       kernels.add(levels.data(), era, count);
       kernels.add(era, total, count);
-    }
+    });
   });
 
   std::vector<int64_t> rows;

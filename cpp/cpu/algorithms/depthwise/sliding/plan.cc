@@ -71,8 +71,10 @@ Work Sliding::work(const Problem& /*problem*/) const {
   const double tiles = real(ceil_div(line, kMaxRows));
   const double height = real(height_for(even_piece(line, kMaxRows)));
   const double phases = real(correlation.phases);
-  const double tap_rows = real(correlation.taps / row.taps() * row.phases());
-  const double tile = real(correlation.taps) * height * (row.taps() > 2 ? 0.55 : 0.9);
+  const int64_t live_rows =
+      correlation.dims[1].live_taps().size() * correlation.dims[2].live_taps().size();
+  const double tap_rows = real(live_rows * row.phases());
+  const double tile = real(live_rows * row.taps()) * height * (row.taps() > 2 ? 0.55 : 0.9);
   const double all_tiles = lines * real(vectors() * turns()) * tiles;
   const double tables =
       real(blocks) * (tap_rows * (real(line + row.taps()) + 20) + phases * (60 + 40 * tiles));

@@ -1,0 +1,24 @@
+"""Whether a program's passes may keep their channels first.
+
+Between two layers that both need the channels last, XLA cancels the transposes. A planar layer
+between those two would bring them back. So after the first such layer, all others follow it.
+"""
+
+import dataclasses
+
+from jaxconv._core.task import Task
+
+
+@dataclasses.dataclass
+class ProgramLayout:
+    """It is told of a program's work in order."""
+
+    has_channels_last: bool = False
+
+    def settle(self, task: Task) -> Task:
+        self.has_channels_last |= task.problem.channels_first and not task.may_be_planar
+        return task.not_planar() if self.has_channels_last else task
+
+    def note_operation(self) -> None:
+        """Normalisation and pooling have the channels last."""
+        self.has_channels_last = True
