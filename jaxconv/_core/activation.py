@@ -22,7 +22,7 @@ def _has_kernel(task: Task, array: Array) -> bool:
 
 
 def _elementwise(task: Task, function: Callable[..., Array], *arrays: Array) -> Array:
-    """In the layout that the pass may run in, since XLA moves no transpose past a value of two uses."""
+    """In the layout that the pass may run in. XLA moves no transpose past a value of two uses."""
     if not task.may_be_planar:
         return function(*arrays)
     result = function(*(task.to_planar(task.result, each) for each in arrays))

@@ -17,7 +17,8 @@ class ProgramLayout:
 
     def settle(self, task: Task) -> Task:
         self.has_channels_last |= task.problem.channels_first and not task.may_be_planar
-        return task.not_planar() if self.has_channels_last else task
+        insists = task.algorithm.endswith("/rows")  # which may be unable to run it otherwise
+        return task.not_planar() if self.has_channels_last and not insists else task
 
     def note_operation(self) -> None:
         """Normalisation and pooling have the channels last."""

@@ -168,6 +168,15 @@ def test_beside_a_dense_layer_the_transposes_cancel_instead():
     assert planar_calls(jaxconv.accelerate(depthwise), *arrays[:2]) == [True]  # another program
 
 
+def test_the_planar_kernel_by_name_keeps_its_layout_anywhere():
+    def block(x, w, dense):
+        x = jaxconv.conv(x, dense, **FIRST)
+        return jaxconv.conv(x, w, groups=24, algorithm="depthwise/rows", **FIRST)
+
+    arrays = integers(0, (2, 24, 20, 20), (24, 1, 3, 3), (24, 24, 1, 1))
+    assert planar_calls(block, *arrays) == [False, True]
+
+
 def test_mapped_filters_and_batches():
     x, w = integers(0, (3, 2, 2, 6, 40, 40), (3, 6, 1, 3, 3))
     layer = functools.partial(jaxconv.conv, groups=6, algorithm="depthwise/rows", **FIRST)

@@ -31,17 +31,15 @@ class SharedPass:
         groups, cuts = self.task.problem.groups, grid.cuts
         if {"input", "output"} & set(cuts) and grid.cut(["group"]).parts != groups:
             return False  # a part of each group is no slice of the channels
-        return self.route.basis is not Basis.asked or self._serves(
-            self._local(grid, self._halos(grid))
-        )
+        insists = self.route.basis is Basis.asked
+        return not insists or self._serves(self._local(grid, self._halos(grid)))
 
     def run(self, grid: Grid, *operands: Array) -> list[Array]:
         task, halos = self.task, self._halos(grid)
         local, first = self._local(grid, halos), len(task.x) - task.problem.rank - 1
-        # What won for the whole task may not run a share of it.
-        route = (
-            self.route if self._serves(local) else dataclasses.replace(self.route, algorithm="auto")
-        )
+        route = self.route
+        if not self._serves(local):  # what won for the whole task may not run a share of it
+            route = dataclasses.replace(route, algorithm="auto")
         summed = grid.lacking(task.layouts[-1])
         folded = halos if task.pass_ is Pass.dgrad else []
         masked = summed | {each.factor for each in folded}  # rubbish in dy would reach real inputs
