@@ -6,7 +6,9 @@ import functools
 import importlib.util
 import os
 import platform
+import shutil
 from importlib.machinery import EXTENSION_SUFFIXES
+from pathlib import Path
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share one GPU
 
@@ -39,6 +41,9 @@ def equipment():
             SANITIZED / "_jaxconv" / f"emulator{EXTENSION_SUFFIXES[0]}"
         ).exists(),
         "glibc": platform.libc_ver()[0] == "glibc",
+        "x86_symbols": "avx512" in backends.CPU.module.built_isas()
+        and shutil.which("objdump")
+        and b".symtab" in Path(backends.CPU.module.__file__).read_bytes(),
         "frameworks": all(map(importlib.util.find_spec, ("keras", "haiku"))),
         "torch": importlib.util.find_spec("torch"),
         "gpu": CUDA and jax.default_backend() == "gpu",

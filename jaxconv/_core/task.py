@@ -113,7 +113,7 @@ class Task:
 
     @property
     def may_be_planar(self) -> bool:
-        """Whether the CPU can run all three passes with the channels first, as the user has them."""
+        """Whether the CPU can run all three passes in the user's layout, with channels first."""
         problem = self.problem
         if not problem.channels_first or self.is_symbolic or self.is_empty:
             return False

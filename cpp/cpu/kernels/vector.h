@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <type_traits>
+#include <utility>
 
 #ifdef __F16C__
 #include <immintrin.h>
@@ -206,14 +207,20 @@ JAXCONV_INLINE void copy_few(const T* from, T* to, int64_t count) {
   }
 }
 
+// Taking the halves through memory would make GCC keep a tile's sums there, all through its loop.
+template <class Acc, int... kLane>
+JAXCONV_INLINE auto sum_of_halves(auto value, std::integer_sequence<int, kLane...> /*half*/) {
+  using Half = Vector<Acc, sizeof...(kLane)>;
+  return Half{value[kLane]...} + Half{value[sizeof...(kLane) + kLane]...};
+}
+
 template <class Acc, int kCount = kLanes<Acc>>
 JAXCONV_INLINE Acc sum_of_lanes(Vector<Acc, kCount> value) {
   if constexpr (kCount == 2) {
     return value[0] + value[1];
   } else {
-    using Half = Vector<Acc, kCount / 2>;
-    const auto* bytes = reinterpret_cast<const char*>(&value);
-    return sum_of_lanes<Acc, kCount / 2>(read<Half>(bytes) + read<Half>(bytes + sizeof(Half)));
+    constexpr auto kHalf = std::make_integer_sequence<int, kCount / 2>{};
+    return sum_of_lanes<Acc, kCount / 2>(sum_of_halves<Acc>(value, kHalf));
   }
 }
 
