@@ -81,7 +81,7 @@ def test_a_gpu_that_the_build_cannot_serve_warns_once(monkeypatch, built, capabi
     ("text", "algorithm"),
     [
         ("8x30x30x64 k3 p1", "winograd"),
-        ("8x30x30x64 k2 s2", "implicit_gemm"),
+        ("2x900x1024 k9 o64 pCAUSAL", "implicit_gemm"),
         ("1x300x300x1 k5 p2", "depthwise"),
         ("8x30x30x96 k5 g96 p2", "depthwise"),
         ("1x9x9x9x9x8 k3", "direct"),

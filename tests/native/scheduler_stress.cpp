@@ -32,6 +32,25 @@ bool passes_on_an_exception(const Pool& pool, int count) {
   return false;
 }
 
+// XLA runs a task at once if its queue is full. That thread is still inside its own call.
+bool takes_no_foreign_items() {
+  const Pool full{2, [](const auto& task) { task(); }};
+  std::atomic<int> foreign = 0;
+  const auto call = [&] {
+    const std::thread::id caller = std::this_thread::get_id();
+    for (int i = 0; i < 2000; ++i) {
+      parallel_for(full, 8, [&](int64_t, int64_t) {
+        foreign += std::this_thread::get_id() != caller;
+        std::this_thread::yield();
+      });
+    }
+  };
+  std::thread other(call);
+  call();
+  other.join();
+  return foreign == 0;
+}
+
 void race() {
   ThreadPool threads(2);
   int counter = 0;
@@ -47,6 +66,7 @@ void race() {
 
 int main(int count, char** /*arguments*/) {
   if (count > 1) race();
+  if (!takes_no_foreign_items()) return 1;
   constexpr int kCallers = 6;
   std::atomic<int> passed = 0;
   for (const int size : {1, 2, 3, 16}) {

@@ -129,7 +129,9 @@ Lobby& lobby() {
   return *only;
 }
 
-void help_with(std::shared_ptr<Loop> loop) {
+void help_with(std::shared_ptr<Loop> loop, std::thread::id caller) {
+  // A full pool runs a task on the caller, whose scratch memory another loop would overwrite.
+  if (std::this_thread::get_id() == caller) return;
   for (; loop; loop = lobby().wait()) loop->help();
 }
 
@@ -144,7 +146,7 @@ void share_out(const Pool& pool, int64_t count, const std::function<void(const S
   const auto loop = std::make_shared<Loop>(count, threads, work);
   try {
     for (int i = 1 + lobby().offer(loop, threads - 1); i < threads; ++i) {
-      pool.schedule([loop] { help_with(loop); });
+      pool.schedule([loop, caller = std::this_thread::get_id()] { help_with(loop, caller); });
     }
   } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): fewer helpers still finish
   }
