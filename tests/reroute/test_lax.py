@@ -48,7 +48,7 @@ def test_jaxs_harnesses(backend, harness):
     assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
     tolerance = TOLERANCES.get(result.dtype.name, 1e-5)
     may_use_tf32 = backend.backend != "cpu" and harness.params["precision"] != lax.Precision.HIGHEST
-    if may_use_tf32 and arrays[0].dtype == np.float32:
+    if may_use_tf32 and arrays[0].dtype in (np.float32, np.complex64):
         tolerance = 1e-3
     assert expected.size == 0 or relative_error(result, expected) <= tolerance
 
