@@ -9,6 +9,7 @@ add_library(cpu_kernels STATIC
   algorithms/im2col/correlate.cc algorithms/im2col/plan.cc
   algorithms/implicit_gemm/correlate.cc algorithms/implicit_gemm/filter_gradient.cc
   algorithms/implicit_gemm/plan.cc algorithms/implicit_gemm/tiling.cc
+  algorithms/implicit_gemm/streamed/passes.cc algorithms/implicit_gemm/streamed/plan.cc
   algorithms/logical/logical.cc
   algorithms/normalization/affine.cc algorithms/normalization/moments.cc
   algorithms/pooling/max_pool.cc

@@ -28,13 +28,18 @@ std::vector<int64_t> with_channels_last(Extents shape, size_t rank) {
   return moved;
 }
 
-void add(const Addend& addend, ffi::AnyBuffer buffer, const Frame& frame, const Problem& problem,
-         Epilogue& epilogue) {
+void add(const Addend& addend, ffi::AnyBuffer buffer, const Frame& frame, ScaledCall& call) {
+  const Problem& problem = call.problem;
+  Epilogue& epilogue = call.epilogue;
   const auto check = [&](bool holds, const char* expectation) {
     if (!holds) throw std::invalid_argument(std::string(addend.name) + " must " + expectation);
   };
-  check(!(epilogue.*addend.slot), "not come with another addend of its shape");
-  epilogue.*addend.slot = buffer.untyped_data();
+  const void*& slot = addend.multiplies    ? call.scale
+                      : addend.per_channel ? epilogue.bias
+                                           : epilogue.c;
+  check(!slot, "not come with another addend of its shape");
+  check(!addend.multiplies || problem.type != DType::kInt8, "not be given with int8 operands");
+  slot = buffer.untyped_data();
   if (addend.per_channel) {
     check(problem.pass != Pass::kWgrad, "not be given to wgrad");
     check(type_of(buffer) == accumulator_of(problem.type), "have the accumulator's type");
@@ -49,14 +54,15 @@ void add(const Addend& addend, ffi::AnyBuffer buffer, const Frame& frame, const 
   epilogue.beta = addend.factor.empty() ? 1 : frame.get<double>(addend.factor);
 }
 
-Epilogue decode_epilogue(const Problem& problem, int version, const Frame& frame,
-                         Names activations) {
+void decode_epilogue(ScaledCall& call, int version, const Frame& frame, Names activations) {
+  const Problem& problem = call.problem;
+  Epilogue& epilogue = call.epilogue;
   const ffi::AnyBuffer result = frame.result(0);
   const auto activation = frame.get<std::string_view>("activation");
-  Epilogue epilogue{.result = result.untyped_data(),
-                    .alpha = frame.get<double>("alpha"),
-                    .activation = named<Activation>("activation", activation, activations),
-                    .type = type_of(result)};
+  epilogue = {.result = result.untyped_data(),
+              .alpha = frame.get<double>("alpha"),
+              .activation = named<Activation>("activation", activation, activations),
+              .type = type_of(result)};
 
   size_t count = 2;
   for (std::string_view names = addend_names(version, frame); !names.empty(); ++count) {
@@ -64,7 +70,7 @@ Epilogue decode_epilogue(const Problem& problem, int version, const Frame& frame
     names.remove_prefix(std::min(name.size() + 1, names.size()));
     const Addend* addend = std::ranges::find(kAddends, name, &Addend::name);
     require(addend != std::end(kAddends), "an addend's name is unknown");
-    add(*addend, frame.operand(count), frame, problem, epilogue);
+    add(*addend, frame.operand(count), frame, call);
   }
   require(frame.operands.size() == count, "there are more operands than the attributes name");
 
@@ -80,7 +86,6 @@ Epilogue decode_epilogue(const Problem& problem, int version, const Frame& frame
           "the result must have the operands' type or the accumulator's");
   require(problem.pass != Pass::kWgrad || epilogue.activation == Activation::kNone,
           "wgrad takes no activation");
-  return epilogue;
 }
 
 }  // namespace
@@ -107,9 +112,10 @@ DecodedCall decode(Pass pass, int version, const Frame& frame, Names activations
   const Problem problem = checked_problem(request);
   const auto algorithm = frame.get<std::string_view>("algorithm");
   const bool insists = version >= 2 ? frame.get<bool>("insists") : algorithm != "auto";
+  ScaledCall call{{problem, a.untyped_data(), b.untyped_data(), {}}};
+  decode_epilogue(call, version, frame, activations);
   return {
-      {problem, a.untyped_data(), b.untyped_data(),
-       decode_epilogue(problem, version, frame, activations)},
+      call,
       {algorithm, insists, is_causal(request), checked_borders(request, problem), channels_first}};
 }
 

@@ -2,14 +2,14 @@
 #pragma once
 
 #include "core/names.h"
-#include "core/problem.h"
+#include "core/scaled_call.h"
 #include "core/selection.h"
 #include "ffi/frame.h"
 
 namespace jaxconv {
 
 struct DecodedCall {
-  Call call;
+  ScaledCall call;
   Selection selection;
 };
 

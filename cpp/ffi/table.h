@@ -15,20 +15,21 @@ namespace jaxconv {
 
 inline constexpr int kNewestVersion = 2;  // of the three passes; the other targets are at 1
 
-// An operand that the epilogue adds to the sums.
+// An operand of the epilogue.
 struct Addend {
   std::string_view name;
-  const void* Epilogue::* slot;
   bool per_channel;         // in the accumulator's type, or else like the result in shape and type
+  bool multiplies;          // the sums, before the others are added
   std::string_view factor;  // the attribute that scales it, if any
   bool in_place;            // the result takes its memory, so XLA copies one that is still needed
 };
 
 // In the order in which they follow a pass's two operands.
 inline constexpr Addend kAddends[] = {
-    {"bias", &Epilogue::bias, true, "", false},
-    {"c", &Epilogue::c, false, "beta", true},
-    {"residual", &Epilogue::c, false, "", false},
+    {"scale", true, true, "", false},
+    {"bias", true, false, "", false},
+    {"c", false, false, "beta", true},
+    {"residual", false, false, "", false},
 };
 
 // Completes a request from a custom call's attributes, or from Python's for the planner.

@@ -125,10 +125,15 @@ def conv_transpose(
     )  # fmt: skip
 
 
-def convolve(pass_: Pass, x: Any, w: Any, bias: Any, residual: Any, **options: Any) -> Array:
-    """`conv` for fprop and `conv_transpose` for dgrad. It needs all of their options."""
+def convolve(
+    pass_: Pass, x: Any, w: Any, bias: Any, residual: Any, scale: Any = None, **options: Any
+) -> Array:
+    """`conv` for fprop and `conv_transpose` for dgrad. It needs all of their options.
+
+    A `scale` for each channel of the sums needs `forward_mode`.
+    """
     x, w = as_array("x", x), as_array("w", w)
-    addends = as_optional("bias", bias), as_optional("residual", residual)
+    addends = as_optional("bias", bias), as_optional("residual", residual), scale
     return _conv(x, w, *addends, transposed=pass_ is Pass.dgrad, **options)
 
 
@@ -138,6 +143,7 @@ def _conv(
     w: Array,
     bias: Array | None,
     residual: Array | None,
+    scale: Array | None,
     *,
     transposed: bool,
     activation: str | None,
@@ -149,7 +155,8 @@ def _conv(
     axes = Layout.named(layout, w.shape)
     problem = geometry.describe("x", x.shape, w.shape, axes, transposed=transposed, **options)
     bind = primitives.bind if arguments.flag("forward_mode", forward_mode) else _with_vjp
-    pass_, addends = Pass.dgrad if transposed else Pass.fprop, {"bias": bias, "residual": residual}
+    pass_ = Pass.dgrad if transposed else Pass.fprop
+    addends = {"scale": scale, "bias": bias, "residual": residual}
     return call.run(
         pass_, problem, axes, x, w, addends, activation=activation, out_dtype=out_dtype, bind=bind
     )

@@ -29,23 +29,28 @@ def jvp(function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence
     return jax.jvp(_of_some(function, primals, free), at, along)
 
 
+def transpose(function: Callable[..., Any], cotangents: Any, operands: Sequence[Any]) -> list[Any]:
+    """As a primitive's rule, for a function that is linear in the undefined operands."""
+    free = [index for index, each in enumerate(operands) if ad.is_undefined_primal(each)]
+    linear = _of_some(function, operands, free)
+    found = jax.linear_transpose(linear, *(operands[index].aval for index in free))(cotangents)
+    return [found[free.index(i)] if i in free else None for i in range(len(operands))]
+
+
 def define(primitive: Primitive, function: Callable[..., Any]) -> None:
     """Evaluation, differentiation, transposition and lowering. Any of them may be replaced."""
 
     def differentiate(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
         return jvp(functools.partial(function, **params), primals, without_zeros(tangents))
 
-    def transpose(cotangents: Any, *operands: Any, **params: Any) -> list[Array | None]:
-        free = [index for index, each in enumerate(operands) if ad.is_undefined_primal(each)]
-        linear = _of_some(functools.partial(function, **params), operands, free)
+    def pull_back(cotangents: Any, *operands: Any, **params: Any) -> list[Array | None]:
         if primitive.multiple_results:
             cotangents = list(map(ad.instantiate_zeros, cotangents))
         else:
             cotangents = ad.instantiate_zeros(cotangents)
-        found = jax.linear_transpose(linear, *(operands[index].aval for index in free))(cotangents)
-        return [found[free.index(i)] if i in free else None for i in range(len(operands))]
+        return transpose(functools.partial(function, **params), cotangents, operands)
 
     primitive.def_impl(functools.partial(evaluate_eagerly, primitive))
     ad.primitive_jvps[primitive] = differentiate
-    ad.primitive_transposes[primitive] = transpose
+    ad.primitive_transposes[primitive] = pull_back
     mlir.register_lowering(primitive, mlir.lower_fun(function, primitive.multiple_results))

@@ -19,6 +19,7 @@ class Addend(NamedTuple):
 
     name: str
     per_channel: bool
+    multiplies: bool
     factor: str
     in_place: bool
 
@@ -33,7 +34,7 @@ EPILOGUE_ACTIVATIONS = backends.CPU.module.epilogue_activations  # of every back
 
 @dataclasses.dataclass(frozen=True)
 class Epilogue:
-    """activation(alpha * sum + the addends), in the accumulator's type, rounded to `dtype`."""
+    """activation(alpha * scale * sum + the other addends), in the accumulator's type, rounded to `dtype`."""
 
     dtype: np.dtype  # the operands' or the accumulator's
     alpha: float = 1.0
@@ -45,11 +46,15 @@ class Epilogue:
     def plain(cls, operands: np.dtype) -> "Epilogue":
         return cls(accumulator(operands) if jnp.issubdtype(operands, jnp.integer) else operands)
 
+    @property
+    def has_scale(self) -> bool:
+        return any(each.multiplies for each in self.addends)
+
     def factor(self, addend: Addend) -> float:
         return float(getattr(self, addend.factor)) if addend.factor else 1.0
 
     def term(self, addend: Addend, value: Array, ndim: int) -> Array:
-        """What an addend adds to a result of that rank, to which it broadcasts."""
+        """What an addend brings to a result of that rank, to which it broadcasts."""
         if addend.per_channel:  # [*replicas, channels]
             value = jnp.expand_dims(value, range(value.ndim - 1, ndim - 1))
         return scaled(value.astype(accumulator(self.dtype)), self.factor(addend))
@@ -58,7 +63,8 @@ class Epilogue:
         """For the few cases in which it cannot happen inside a kernel."""
         value = scaled(sums, self.alpha)
         for addend, array in zip(self.addends, addends, strict=True):
-            value += self.term(addend, array, sums.ndim)
+            term = self.term(addend, array, sums.ndim)
+            value = value * term if addend.multiplies else value + term
         if self.activation:
             value = ACTIVATIONS[self.activation](value)
         return value.astype(self.dtype)

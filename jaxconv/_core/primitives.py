@@ -4,7 +4,9 @@ Each is bilinear before its epilogue, and is transposed by the other two. So a d
 order stays in our kernels.
 """
 
+import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +17,7 @@ from jax import Array
 from jaxconv._compat import Primitive, ad, batching
 from jaxconv._core import activation, derived_rules, sharding
 from jaxconv._core.epilogue import Epilogue, scaled
-from jaxconv._core.problem import Pass, accumulator
+from jaxconv._core.problem import Pass, Shape, accumulator, known
 from jaxconv._core.task import Task
 
 PRIMITIVES = {pass_: Primitive(f"jaxconv_{pass_.name}") for pass_ in Pass}
@@ -34,6 +36,22 @@ def run_then_activate(
         linear, *(a.astype(each.dtype) for a, each in zip(operands, linear.operands, strict=True))
     )
     return activation.apply(task, z), z
+
+
+def scale_apart(task: Task, a: Array, b: Array, scale: Array, *addends: Array) -> Array:
+    """A task with a scale, by one without. Only the CPU's kernels take a scale, and only forwards."""
+    epilogue = task.epilogue
+    if task.pass_ is Pass.fprop and filter_takes_scale(b, known(task.y)):
+        rest = dataclasses.replace(epilogue, addends=epilogue.addends[1:])
+        w = b * epilogue.term(epilogue.addends[0], scale, b.ndim)
+        return bind(task.with_epilogue(rest), a, w, *addends)
+    sums = bind(task.with_epilogue(Epilogue(epilogue.dtype)), a, b)
+    return epilogue.apply(sums.astype(scale.dtype), (scale, *addends))
+
+
+def filter_takes_scale(w: Array, y: Shape) -> bool:
+    """Scaling the filter must be cheaper than a pass over the result, and as exact."""
+    return bool(w.dtype == jnp.float32 and 2 * w.size < math.prod(y))
 
 
 def bind_and_save(task: Task, *operands: Array) -> tuple[Array, Array]:
@@ -82,6 +100,9 @@ def _impl(*operands: Array, task: Task) -> Array:
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, task: Task) -> tuple[Array, Any]:
+    if task.epilogue.has_scale:
+        given = derived_rules.without_zeros(tangents)
+        return derived_rules.jvp(functools.partial(scale_apart, task), primals, given)
     result, saved = bind_and_save(task, *primals)
     (a, b, *_), epilogue = primals, task.epilogue
     product = task.unrounded(epilogue.alpha)
@@ -108,6 +129,8 @@ def _transpose(cotangent: Any, *operands: Any, task: Task) -> list[Array | None]
         )
     if type(cotangent) is ad.Zero:
         return [None] * len(operands)
+    if task.epilogue.has_scale:
+        return derived_rules.transpose(functools.partial(scale_apart, task), cotangent, operands)
     other = operands[1] if wanted[0] else operands[0]
     return [
         operand_cotangent(task, index, cotangent, other) if want else None

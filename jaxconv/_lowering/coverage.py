@@ -108,6 +108,12 @@ def serving(platform: str) -> Backend | None:
     return None if refused else backends.for_platform(platform)
 
 
+def takes_scale(platform: str) -> bool:
+    """Elsewhere XLA fuses a scale well enough."""
+    backend = backends.for_platform(platform)
+    return backend is not None and not backend.is_cuda
+
+
 def with_kernel(platform: str, target: str) -> Backend | None:
     """The back end that runs an operation there. None stands for `jax.numpy`."""
     backend = backends.for_platform(platform)

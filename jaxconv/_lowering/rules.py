@@ -12,7 +12,7 @@ from jax.sharding import AxisType
 
 from jaxconv._compat import ShapedArray, mlir
 from jaxconv._core.operation import OPERATION, Operation
-from jaxconv._core.primitives import PRIMITIVES
+from jaxconv._core.primitives import PRIMITIVES, scale_apart
 from jaxconv._core.task import Task
 from jaxconv._lowering import coverage, custom_call, execution, xla
 from jaxconv._lowering.decision import Purpose
@@ -33,6 +33,8 @@ def own_platforms() -> list[str]:
 
 
 def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, task: Task) -> Any:
+    if task.epilogue.has_scale and not coverage.takes_scale(platform):
+        return _inline(lambda *arrays: [scale_apart(task, *arrays)], ctx, operands)
     task, devices = _layout(ctx).settle(task), _partitioned_devices(ctx)
     exports = ctx.module_context.lowering_parameters.for_export
     decided = route(task, platform, Purpose.export if exports else Purpose.compile, devices)

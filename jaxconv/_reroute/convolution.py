@@ -74,6 +74,7 @@ def convolve(
     x: Array,
     w: Array,
     *,
+    scale: Any = None,
     bias: Any = None,
     residual: Any = None,
     activation: Any = None,
@@ -98,7 +99,7 @@ def convolve(
             result.shape,
             result.dtype,
             params | {"algorithm": algorithm},
-            (bias, residual, activation),
+            (scale, bias, residual, activation),
         )
     if jax.typeof(y).sharding.spec != result.sharding.spec:
         y = jax.sharding.reshard(y, result.sharding)
@@ -117,7 +118,7 @@ def _convolve(
         "channels_first": lhs_spec[2:] == tuple(range(2, lhs.ndim)),
     }
     batch_groups = params["batch_group_count"]
-    bias, residual, activation = epilogue
+    scale, bias, residual, activation = epilogue
 
     def channels_last(spec: Sequence[int]) -> tuple[int, ...]:
         return spec[0], *spec[2:], spec[1]
@@ -144,6 +145,7 @@ def _convolve(
         dilation=params["rhs_dilation"],
         groups=params["feature_group_count"] * batch_groups,
         is_gradient=_is_dgrad(params),
+        scale=scale,
         activation=activation,
         forward_mode=True,
         **options,

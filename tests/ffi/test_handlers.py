@@ -100,6 +100,7 @@ def test_fprop_fits_any_workspace(target, algorithm):
         ({"operands": (X, W, X), "addends": "residual"}, "residual must have the result's shape"),
         ({"operands": (X, W, X), "addends": "mask"}, "name is unknown"),
         ({"operands": (X, W, Y, Y), "addends": "c residual"}, "residual must not come with"),
+        ({"operands": (X, W, X), "addends": "scale"}, "scale must have one element"),
         ({"addends": "bias"}, "operand is missing"),
         ({"extension": np.array([1])}, "two widths per spatial axis"),
         ({"borders": np.array([1, 1])}, "borders must have one entry"),

@@ -102,7 +102,7 @@ void check(const Problem& problem, const Values& a, const Values& b, const Value
     std::vector<Result> result(exact.size());
     const DType type = sizeof(T) == 1 ? DType::kInt32 : problem.type;
     cpu::run(
-        {problem, operands[0].data(), operands[1].data(), {.result = result.data(), .type = type}},
+        {{problem, operands[0].data(), operands[1].data(), {.result = result.data(), .type = type}}},
         {.algorithm = name, .insists = true}, pool);
 
     bool agrees = true;

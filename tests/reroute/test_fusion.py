@@ -114,9 +114,9 @@ def block(*steps, shape=(3, 5, 6, 20), dtype=np.float32, **options):
 @pytest.mark.parametrize(
     ("norm", "activation"), list(zip(NORMS, [*ACTIVATIONS, "relu"], strict=True))
 )
-def test_a_whole_block_is_three_kernels(norm, activation):
+def test_a_whole_block_is_at_most_three_kernels(norm, activation):
     kernels = check(*block("biased", norm, "residual", activation))
-    assert kernels - collections.Counter(moments=norm != "running") == {"fprop": 1, "affine": 1}
+    assert kernels == dict.fromkeys(["fprop", *["moments", "affine"] * (norm != "running")], 1)
 
 
 @pytest.mark.parametrize("norm", ["batch", "group", "layer"])
@@ -125,10 +125,51 @@ def test_normalisation_before_a_convolution(norm):
     assert kernels == {"moments": 1, "affine": 1, "fprop": 1}
 
 
-@pytest.mark.parametrize("activation", ["relu", "silu", "gelu"])
-def test_inference_is_one_kernel(activation):
-    arguments = block("biased", "running", "residual", activation, shape=(2, 12, 12, 8))
-    assert check(*arguments) == {"fprop": 1}
+@pytest.mark.parametrize(
+    ("activation", "shape", "dtype"),
+    [
+        ("relu", (2, 12, 12, 8), np.float32),
+        ("silu", (1, 3, 3, 40), np.float32),
+        ("gelu", (2, 12, 12, 8), jnp.bfloat16),
+    ],
+)
+def test_inference_is_one_kernel(activation, shape, dtype):
+    arguments = block("biased", "running", "residual", activation, shape=shape, dtype=dtype)
+    assert check(*arguments, tolerance=2e-5 if dtype == np.float32 else 3e-2) == {"fprop": 1}
+
+
+def frozen(x, w, gamma, beta):
+    return jax.nn.silu((conv(x, w) - beta) * gamma + 1)
+
+
+@pytest.mark.parametrize(("batch", "has_affine"), [(1, True), (4, False)])
+def test_a_differentiated_scale_goes_to_the_smaller_of_filter_and_result(batch, has_affine):
+    arrays = normal(0, (batch, 5, 6, 4), *ARGUMENTS[1:])
+    function = accelerate(lambda x, w, gamma, beta: jax.nn.relu(conv(x, w) * gamma + beta))
+    kernels = kernels_in(jax.grad(loss(function), (1, 2)), *arrays)
+    assert (kernels["fprop"], kernels["dgrad"], kernels["wgrad"]) == (1, 0, 1)
+    assert (kernels["affine_gradient"] > 0) == has_affine
+
+
+def test_a_scaled_convolution_can_be_transposed():
+    x, w, gamma, dy = integers(0, *ARGUMENTS[:3], (2, 5, 6, 6))
+
+    def transposed(wrap):
+        return jax.linear_transpose(wrap(lambda x: conv(x, w) * gamma), x)(dy)
+
+    assert_trees_exact(transposed(accelerate), transposed(lambda f: f))
+
+
+@pytest.mark.parametrize("batch", [1, 4])
+def test_on_a_gpu_the_scale_is_left_to_xla(backend, batch):
+    arrays = integers(0, (batch, 5, 6, 4), *ARGUMENTS[1:])
+
+    def function(x, w, gamma, beta):
+        return jax.nn.relu(conv(x, w) * gamma + beta)
+
+    ours = jax.jit(accelerate(function, algorithm="native"))
+    assert_trees_exact(ours(*arrays), function(*arrays))
+    assert ('addends = "scale' in lowered(ours, *arrays)) == (backend.backend == "cpu")
 
 
 def test_dense_layers_on_an_image_are_pointwise_convolutions():
@@ -295,10 +336,11 @@ TRANSFORMS = {
 }
 
 
+@pytest.mark.parametrize("function", [normalised, frozen])
 @pytest.mark.parametrize("name", TRANSFORMS)
-def test_transformations(name):
+def test_transformations(name, function):
     arrays = normal(0, *ARGUMENTS)
-    ours, theirs = (jax.jit(TRANSFORMS[name](f)) for f in (accelerate(normalised), normalised))
+    ours, theirs = (jax.jit(TRANSFORMS[name](f)) for f in (accelerate(function), function))
     assert_close(ours(*arrays), theirs(*arrays), 1e-4)
 
 

@@ -51,6 +51,10 @@ GEOMETRY = [
     "1x6x5x9x8 k3 o8 p1",
     "1x13x17x9 k7x5 o8 s1x2 p3,1:4 flip",
     "2x43x8 k11 o5 s3 p-1:6",
+    # So few positions that the filter streams past
+    "1x1x1x77 o43",
+    "2x3x2x13 k3 o35 s2x3 p1 flip",
+    "3x5x70 k5 o9",
     # Empty
     "2x0x3 k1 p2",
     "2x5x0 k3 o4",

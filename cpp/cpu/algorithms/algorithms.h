@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/logical.h"
-#include "core/problem.h"
+#include "core/scaled_call.h"
 #include "cpu/kernels/kernels.h"
 #include "cpu/runtime/parallel.h"
 
@@ -11,24 +11,27 @@ namespace jaxconv::cpu {
 struct AlongRows;
 struct Col2im;
 struct Sliding;
+struct Streamed;
 struct Tiling;
 struct Winograd;
 
 // Any pass, rank and type, empty tensors included.
 template <class Acc>
-void direct(const Call&, const Kernels<Acc>&, const Pool&);
+void direct(const ScaledCall&, const Kernels<Acc>&, const Pool&);
 
 // fprop and dgrad.
 template <class Acc>
-void correlate(const Call&, const Tiling&, const Kernels<Acc>&, const Pool&);
+void correlate(const ScaledCall&, const Tiling&, const Kernels<Acc>&, const Pool&);
 template <class Acc>
-void correlate(const Call&, const Winograd&, const Kernels<Acc>&, const Pool&);
+void correlate(const ScaledCall&, const Winograd&, const Kernels<Acc>&, const Pool&);
 template <class Acc>
-void correlate(const Call&, const Sliding&, const Kernels<Acc>&, const Pool&);
+void correlate(const ScaledCall&, const Sliding&, const Kernels<Acc>&, const Pool&);
 template <class Acc>
-void correlate(const Call&, const AlongRows&, const Kernels<Acc>&, const Pool&);
+void correlate(const ScaledCall&, const AlongRows&, const Kernels<Acc>&, const Pool&);
 template <class Acc>
-void correlate(const Call&, const Col2im&, const Kernels<Acc>&, const Pool&);
+void correlate(const ScaledCall&, const Col2im&, const Kernels<Acc>&, const Pool&);
+template <class Acc>
+void correlate(const ScaledCall&, const Streamed&, const Kernels<Acc>&, const Pool&);
 
 // wgrad.
 template <class Acc>
@@ -39,6 +42,8 @@ template <class Acc>
 void filter_gradient(const Call&, const Sliding&, const Kernels<Acc>&, const Pool&);
 template <class Acc>
 void filter_gradient(const Call&, const AlongRows&, const Kernels<Acc>&, const Pool&);
+template <class Acc>
+void filter_gradient(const Call&, const Streamed&, const Kernels<Acc>&, const Pool&);
 
 void logical(const Logical& job, const Pool& pool);
 

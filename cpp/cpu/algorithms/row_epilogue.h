@@ -1,11 +1,10 @@
 // Applies the epilogue to rows of pixels that have too few channels to fill a vector each.
 #pragma once
 
-#include <algorithm>
 #include <utility>
 
+#include "cpu/algorithms/channel_table.h"
 #include "cpu/kernels/kernels.h"
-#include "cpu/runtime/scratch.h"
 
 namespace jaxconv::cpu {
 
@@ -13,22 +12,18 @@ template <class Acc>
 class RowEpilogue {
  public:
   // A pixel holds `channels` of the result's channels.
-  RowEpilogue(const Call& call, const Kernels<Acc>& kernels, int64_t max_pixels, int64_t channels)
+  RowEpilogue(const ScaledCall& call, const Kernels<Acc>& kernels, int64_t max_pixels,
+              int64_t channels)
       : epilogue_(call.epilogue),
         kernels_(kernels),
         channels_(channels),
-        bias_size_(epilogue_.bias ? max_pixels * channels : 0),
-        bias_(bias_size_) {
+        table_(call, max_pixels * channels) {
     start_at(0);
   }
 
   // Says which channel a pixel starts with.
   void start_at(int64_t channel) {
-    if (!epilogue_.bias || std::exchange(first_channel_, channel) == channel) return;
-    std::copy_n(static_cast<const Acc*>(epilogue_.bias) + channel, channels_, bias_.data());
-    for (int64_t done = channels_; done < bias_size_; done *= 2) {
-      std::copy_n(bias_.data(), std::min(done, bias_size_ - done), bias_.data() + done);
-    }
+    if (std::exchange(first_channel_, channel) != channel) table_.fill(channel, channels_);
   }
 
   // `sums` holds all channels of `count` pixels, from number `pixel` of the result on.
@@ -37,7 +32,7 @@ class RowEpilogue {
     kernels_.apply_epilogue({.epilogue = &epilogue_,
                              .sums = sums,
                              .sums_pitch = 0,
-                             .bias = epilogue_.bias ? bias_.data() : nullptr,
+                             .per_channel = table_.from(0),
                              .first = pixel * channels_,
                              .result_rows = &only_row,
                              .rows = 1,
@@ -49,8 +44,7 @@ class RowEpilogue {
   const Kernels<Acc>& kernels_;
   int64_t channels_;
   int64_t first_channel_ = -1;
-  int64_t bias_size_;
-  AlignedArray<Acc> bias_;  // repeated for each pixel
+  ChannelTable<Acc> table_;  // repeated for each pixel
 };
 
 }  // namespace jaxconv::cpu

@@ -1,6 +1,7 @@
 // Compiled once per instruction set, into the namespace JAXCONV_ISA.
 #include "cpu/kernels/kernels.h"
 
+#include "cpu/kernels/combine.h"
 #include "cpu/kernels/copy.h"
 #include "cpu/kernels/epilogue.h"
 #include "cpu/kernels/multiply.h"
@@ -59,6 +60,12 @@ constexpr void enter_sliding(Kernels<Acc>& kernels) {
   }
 }
 
+template <class T, int kType, class Acc, int kTerms = 0>
+constexpr void enter_combinations(Kernels<Acc>& kernels) {
+  kernels.combine[kType][kTerms] = combine<T, Acc, kTerms>;
+  if constexpr (kTerms < kMaxCombined) enter_combinations<T, kType, Acc, kTerms + 1>(kernels);
+}
+
 template <class Acc>
 consteval Kernels<Acc> kernels_for() noexcept {
   Kernels<Acc> kernels{};
@@ -71,10 +78,13 @@ consteval Kernels<Acc> kernels_for() noexcept {
   if constexpr (std::is_floating_point_v<Acc>) {
     enter_transforms(kernels);
     enter_sliding<Acc, 0>(kernels);
+    enter_combinations<Acc, 0>(kernels);
   }
   if constexpr (std::is_same_v<Acc, float>) {
     enter_sliding<BFloat16, 1>(kernels);
     enter_sliding<Float16, 2>(kernels);
+    enter_combinations<BFloat16, 1>(kernels);
+    enter_combinations<Float16, 2>(kernels);
   }
   if constexpr (kPacksTerms<Acc>) kernels.push_terms = push_terms<Acc>;
   return kernels;

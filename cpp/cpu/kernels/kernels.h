@@ -40,6 +40,13 @@ static constexpr bool fits_a_tile(const Epilogue& epilogue) {
          (activation == kNone || activation == kRelu || activation == kRelu6);
 }
 
+// What the epilogue has for each result channel, from some channel on. Either may be null.
+template <class Acc>
+struct PerChannel {
+  const Acc* scale = nullptr;
+  const Acc* bias = nullptr;
+};
+
 // Cache lines to fetch while a tile runs, one every `period` steps. More at once would stall it.
 struct Prefetches {
   const char* const* lines;
@@ -65,12 +72,12 @@ struct Tile {
   Acc* sums;
   bool resume;  // add what `sums` holds
 
-  // If set, row m goes to result + result_rows[m], with the bias and the activation, instead of to
-  // `sums`. For kPositions its vectors land `plane_pitch` apart.
+  // If set, row m goes to result + result_rows[m], through `per_channel` and the activation,
+  // instead of to `sums`. For kPositions its vectors land `plane_pitch` apart.
   Acc* result;
   const int64_t* result_rows;
   int64_t plane_pitch;
-  const Acc* bias;
+  PerChannel<Acc> per_channel;
   Nonlinearity activation;
 };
 
@@ -163,8 +170,8 @@ struct Stream {
 // target[m][c] = sum over segments and their taps t of pixels[at + m * stride + t][c] *
 // filter[t][c]
 //
-// for m < positions, with the bias and the activation, or without them to `sums` if that is set.
-// The gradient's kernel reads `target`, and adds the same terms' derivatives to `filter`.
+// for m < positions, through `per_channel` and the activation, or without them to `sums` if that is
+// set. The gradient's kernel reads `target`, and adds the same terms' derivatives to `filter`.
 //
 // Groups of several channels take that many turns, each with a filter of its own. Before each, the
 // sums move down one lane within their group, so that they meet all of its source channels.
@@ -181,15 +188,34 @@ struct Sweep {
   void* target;
   Acc* sums;
   int64_t target_pitch;
-  const Acc* bias;
+  PerChannel<Acc> per_channel;
   Nonlinearity activation;
   const Stream* streams;
   int stream_count;
 };
 
-// By the operands' type (the accumulator's, bfloat16, float16), the stride less one, and the rows.
+// Tables go by the operands' type: the accumulator's, bfloat16 or float16.
+static constexpr int type_index(DType type) {
+  return type == DType::kBFloat16 ? 1 : type == DType::kFloat16 ? 2 : 0;
+}
+
+// By the type, the stride less one, and the rows.
 template <class Acc>
 using SlidingTable = void (*[3][2][kMaxRows + 1])(const Sweep<Acc>&);
+
+inline constexpr int kMaxCombined = 4;
+
+// sums[c] = sum over the kernel's terms i of factors[i] * rows[i][c]
+//
+// The rows have the operands' type. `sums` is written in whole vectors.
+template <class Acc>
+struct Combination {
+  Acc factors[kMaxCombined];
+  const void* rows[kMaxCombined];
+  int64_t columns;
+  Acc* sums;
+  bool resume;  // add what `sums` holds
+};
 
 // target[r * target_pitch + c] = source[first + r * row_pitch + column(c)], widened, where
 // column(c) is picks[c] or else c * column_pitch. Columns from `columns` to `padded_columns` become
@@ -209,14 +235,14 @@ struct Copy {
   int64_t padded_columns;
 };
 
-// result[first + result_rows[r] + c] = epilogue(sums[r * sums_pitch + c]), with bias[c] as the
-// bias. `sums` and `bias` must be readable up to a vector past their ends.
+// result[first + result_rows[r] + c] = epilogue(sums[r * sums_pitch + c]). `sums` and `per_channel`
+// go by c, and must be readable up to a vector past their ends.
 template <class Acc>
 struct Store {
   const Epilogue* epilogue;
   const Acc* sums;
   int64_t sums_pitch;
-  const Acc* bias;
+  PerChannel<Acc> per_channel;
   int64_t first;
   const int64_t* result_rows;
   int64_t rows;
@@ -231,6 +257,8 @@ struct Kernels {
   void (*transform[kMatrices][kMaxWinogradTile + 1][kMaxWinogradPoints])(const Transform<Acc>&);
   SlidingTable<Acc> sliding;
   SlidingTable<Acc> sliding_gradient;
+  // By the type and the terms.
+  void (*combine[3][kMaxCombined + 1])(const Combination<Acc>&);
   void (*im2col)(const Windows<Acc>&);  // unfolds the halo
   void (*col2im)(const Windows<Acc>&);  // adds to the halo
   void (*copy)(const Copy<Acc>&);

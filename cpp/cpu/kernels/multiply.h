@@ -35,7 +35,10 @@ JAXCONV_INLINE void store_tile(const Tile<Acc>& tile, Sum (&sums)[kRows][kVector
     each([&](Sum& sum, int m, int at) { write(kept + m * kVectors * kWidth + at, sum); });
     return;
   }
-  if (tile.bias) each([&](Sum& sum, int, int at) { sum += read<Sum>(tile.bias + at); });
+  if (const Acc* scale = tile.per_channel.scale)
+    each([&](Sum& sum, int, int at) { sum *= read<Sum>(scale + at); });
+  if (const Acc* bias = tile.per_channel.bias)
+    each([&](Sum& sum, int, int at) { sum += read<Sum>(bias + at); });
   if (tile.activation != Nonlinearity::kNone) each([](Sum& sum, int, int) { sum = relu(sum); });
   if (tile.activation == Nonlinearity::kRelu6) each([](Sum& sum, int, int) { sum = capped(sum); });
   Acc* rows[kRows];

@@ -131,6 +131,11 @@ std::vector<Candidate<Plan>> candidates(const Problem& problem, const Hardware& 
     listing.offer<Tiling>("implicit_gemm", "exchanged", listing.only_zeros(),
                           Form{Lanes::kOutputs, true});
   }
+  if (!dgrad) {
+    const std::string_view refusal = Streamed::refusal(problem);
+    listing.offer<Streamed>("implicit_gemm", "streamed",
+                            refusal.empty() ? listing.only_zeros() : refusal);
+  }
   listing.offer<Tiling>("depthwise", "groups", narrow_refusal(problem),
                         Form{Lanes::kGroups, dgrad});
   listing.offer<Sliding>("depthwise", "sliding", Sliding::refusal(problem, hardware));

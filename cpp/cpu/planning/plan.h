@@ -13,6 +13,7 @@
 #include "cpu/algorithms/depthwise/sliding/plan.h"
 #include "cpu/algorithms/im2col/plan.h"
 #include "cpu/algorithms/implicit_gemm/plan.h"
+#include "cpu/algorithms/implicit_gemm/streamed/plan.h"
 #include "cpu/algorithms/winograd/plan.h"
 #include "cpu/planning/costs.h"
 
@@ -23,7 +24,7 @@ struct Direct {
 };
 
 struct Plan {
-  std::variant<Direct, Tiling, Winograd, Sliding, AlongRows, Col2im> method;
+  std::variant<Direct, Tiling, Winograd, Sliding, AlongRows, Col2im, Streamed> method;
   int threads = 1;
   int64_t scratch_bytes = 0;  // over all threads
   int64_t items = 1;          // that the threads share out

@@ -30,23 +30,25 @@ Pointer advanced(Pointer pointer, int64_t count, DType type) {
   return pointer ? static_cast<Byte*>(pointer) + count * bytes_of(type) : nullptr;
 }
 
-Call nth_replica(Call call, int64_t n) {
+ScaledCall nth_replica(ScaledCall call, int64_t n) {
   Problem& problem = call.problem;
   Epilogue& epilogue = call.epilogue;
   problem.replicas = 1;
   call.a = advanced(call.a, n * problem.a_size(), problem.type);
   call.b = advanced(call.b, n * problem.b_size(), problem.type);
-  epilogue.bias =
-      advanced(epilogue.bias, n * problem.result_channels(), accumulator_of(problem.type));
+  for (const void** each : {&call.scale, &epilogue.bias}) {
+    *each = advanced(*each, n * problem.result_channels(), accumulator_of(problem.type));
+  }
   epilogue.c = advanced(epilogue.c, n * problem.result_size(), epilogue.type);
   epilogue.result = advanced(epilogue.result, n * problem.result_size(), epilogue.type);
   return call;
 }
 
 template <class Method, class Acc>
-void run_method(const Call& call, const Method& method, const Kernels<Acc>& kernels,
+void run_method(const ScaledCall& call, const Method& method, const Kernels<Acc>& kernels,
                 const Pool& pool) {
-  constexpr bool kNeedsFloats = std::is_same_v<Method, Winograd> || std::is_same_v<Method, Sliding>;
+  constexpr bool kNeedsFloats = std::is_same_v<Method, Winograd> ||
+                                std::is_same_v<Method, Sliding> || std::is_same_v<Method, Streamed>;
   if constexpr (std::is_same_v<Method, Direct>) {
     direct(call, kernels, pool);
   } else if constexpr (kNeedsFloats && std::is_integral_v<Acc>) {
@@ -59,7 +61,7 @@ void run_method(const Call& call, const Method& method, const Kernels<Acc>& kern
   }
 }
 
-void run_replica(const Call& call, const Plan& plan, const Isa& isa, const Pool& all) {
+void run_replica(const ScaledCall& call, const Plan& plan, const Isa& isa, const Pool& all) {
   const KernelSet& set = *isa.kernels;
   const Pool pool{plan.threads, all.schedule};
   std::visit(
@@ -105,7 +107,7 @@ Hardware this_hardware(const Isa& isa, int threads) {
           isa.fma_cost};
 }
 
-void run(const Call& call, const Selection& selection, const Pool& pool) {
+void run(const ScaledCall& call, const Selection& selection, const Pool& pool) {
   const Isa& isa = current_isa();
   const int64_t replicas = call.problem.replicas;
   const auto selected = [&](int threads) {
@@ -123,7 +125,7 @@ void run(const Call& call, const Selection& selection, const Pool& pool) {
   const bool may_give_way = !selection.insists && std::holds_alternative<Winograd>(plan.method);
   parallel_for(whole ? pool : Pool{}, replicas, [&](int64_t begin, int64_t end) {
     for (int64_t n = begin; n < end; ++n) {
-      const Call replica = nth_replica(call, n);
+      const ScaledCall replica = nth_replica(call, n);
       if (may_give_way && (selection.is_causal || needs_plain_sums(replica))) {
         const Plan plain = plan_for(call.problem, isa, threads, "auto", true, selection.borders);
         run_replica(replica, plain, isa, pool);

@@ -23,6 +23,7 @@ void convolve(Stream stream, const Frame& frame) {
   require(workspace.element_type() == ffi::U8, "the workspace must be of type uint8");
   const auto [call, selection] = decode(kPass, kVersion, frame, kActivationNames);
   require(selection.borders == Borders{}, "the CUDA kernels pad only with zeros");
+  require(!call.scale, "the CUDA kernels take no scale");
   require(!selection.channels_first, "the CUDA kernels need the channels last");
   run(call, selection.algorithm,
       {static_cast<uint8_t*>(workspace.untyped_data()), workspace.size_bytes()}, stream);

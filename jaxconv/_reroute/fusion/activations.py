@@ -82,5 +82,6 @@ def collapse(nodes: list[Node], outputs: list[Value]) -> list[Node]:
         reach = max((max(each.reach, _size(each)) for each in node.outputs), default=0)
         for value in node.inputs:
             value.uses, value.reach = value.uses + 1, max(value.reach, reach)
+            value.first_user = node.name
         kept.append(node)
     return kept[::-1]

@@ -6,15 +6,20 @@ Coefficients are canonical, with an axis of 1 wherever they are constant. None s
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 
+from jaxconv._core import derived_rules
 from jaxconv._core.affine import PIECEWISE_LINEAR, Affine, stacked, summed_axes
 from jaxconv._core.epilogue import ACTIVATIONS
-from jaxconv._reroute.fusion.source import Source
+from jaxconv._core.primitives import filter_takes_scale
+from jaxconv._reroute.fusion.source import Convolution, Source
 from jaxconv._reroute.fusion.view import View
 
 
@@ -113,13 +118,12 @@ class Expression:
     @property
     def fits_the_epilogue(self) -> bool:
         """Of a convolution that nothing else uses."""
-        convolution, columns = self.source.waiting, (self.centre, self.scale, self.shift)
+        columns = self.centre, self.scale, self.shift
         return (
-            convolution is not None
+            self.source.waiting is not None
             and self.dtype == self.source.dtype
             and not self.has_rows
             and all(each is None or len(each) == 1 for each in columns)
-            and (self.scale is None or convolution.can_scale)
         )
 
     def evaluated(self, owns_source: bool) -> "Expression":
@@ -127,17 +131,29 @@ class Expression:
         if self.is_source and self.dtype == self.source.dtype:
             return self
         if convolution and owns_source and self.fits_the_epilogue:
-            bias = (
-                self.shift if self.centre is None else _plus(self.shift, -self.centre * self.scale)
-            )
-            y = convolution.run(self.scale, bias, self.residual, self.activation)
+            y = self._in_the_epilogue(convolution)
         else:
-            y = self._applied_to(self.source.array().astype(self.dtype))
+            y = self.applied_to(self.source.array().astype(self.dtype))
         return Expression(
             Source((View.of_image(y.shape, [0], y.ndim - 1), y), self.dtype), self.dtype
         )
 
-    def _applied_to(self, x: Array) -> Array:
+    def _in_the_epilogue(self, convolution: Convolution) -> Array:
+        if self.scale is None:
+            return convolution.run(None, self.shift, self.residual, self.activation)
+        arrays = convolution.x, convolution.w, self.centre, self.scale, self.shift, self.residual
+        # A rule that JAX keeps for later must hold no tracer.
+        rest: Any = {"x": None, "w": None}
+        return _scaled(dataclasses.replace(convolution, **rest), self.dtype, self.activation)(
+            *arrays
+        )
+
+    @property
+    def bias(self) -> Any:
+        """What is added once the source is scaled."""
+        return self.shift if self.centre is None else _plus(self.shift, -self.centre * self.scale)
+
+    def applied_to(self, x: Array) -> Array:
         # XLA fuses these with their neighbours for free, and there are no coefficients to sum for.
         if not (self.has_rows or self.has_columns) and self.activation in (None, *PIECEWISE_LINEAR):
             z = _plus(self.residual, x)
@@ -160,3 +176,33 @@ class Expression:
             self.activation, self.is_scaled, self.has_rows, self.residual is not None, rank
         )
         return operation(*operands)[0]
+
+
+def _scaled(form: Convolution, dtype: np.dtype, activation: str | None) -> Callable[..., Array]:
+    """A convolution with a scale, as a function of x, w, centre, scale, shift and residual.
+
+    It is one kernel, unless it is differentiated. The scale's gradient needs the sums or the filter.
+    """
+
+    def run(is_whole: bool, x: Array, w: Array, *arrays: Any) -> Array:
+        centre, scale, shift, residual = arrays
+        convolution = dataclasses.replace(form, x=x, w=w)
+        expression = Expression(
+            Source(convolution, dtype), dtype, centre, scale, shift,
+            residual=residual, activation=activation,
+        )  # fmt: skip
+        if is_whole:
+            return convolution.run(scale, expression.bias, residual, activation)
+        if filter_takes_scale(w, form.view.shape):
+            return convolution.with_scaled_filter(scale).run(
+                None, expression.bias, residual, activation
+            )
+        return expression.applied_to(expression.source.array())
+
+    def differentiate(primals: Any, tangents: Any) -> Any:
+        given = [None if isinstance(each, SymbolicZero) else each for each in tangents]
+        return derived_rules.jvp(lambda *arrays: run(False, *arrays), primals, given)
+
+    function = jax.custom_jvp(lambda *arrays: run(True, *arrays))
+    function.defjvp(differentiate, symbolic_zeros=True)
+    return function

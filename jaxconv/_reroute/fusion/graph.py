@@ -20,6 +20,7 @@ class Value:
     array: Any = None  # once it is known
     is_literal: bool = False
     uses: int = 0
+    first_user: str | None = None  # a node's name
     reach: int = 0  # the size of the largest array that depends on it
 
 

@@ -80,7 +80,11 @@ def _convert(state: State, node: Node) -> bool:
         return False
     expression = image.cell.expression
     if dtype == np.float32:
-        if not expression.is_source:  # so that its kernel stays narrow
+        # Its kernel stays narrow, unless running statistics are about to join the same epilogue.
+        goes_on = value.uses == node.result.uses == 1 and node.result.first_user in ("sub", "mul")
+        if not expression.is_source and not (
+            goes_on and image.cell.is_free and expression.is_affine
+        ):
             image.cell.evaluate()
     elif dtype != expression.source.dtype or expression.converted(dtype) is None:
         return False

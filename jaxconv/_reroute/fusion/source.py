@@ -24,25 +24,29 @@ class Convolution:
     scope: Scope
 
     @property
-    def can_scale(self) -> bool:
-        """Scaling the filter must be cheaper than a pass over the result, and as exact."""
-        return bool(self.w.dtype == np.float32 and 2 * self.w.size < np.prod(self.view.shape))
+    def _filter_axis(self) -> int:
+        """Of the result's channels."""
+        return int(self.params["dimension_numbers"].rhs_spec[0])
+
+    def with_scaled_filter(self, scale: Array) -> "Convolution":
+        shape = [-1 if axis == self._filter_axis else 1 for axis in range(self.w.ndim)]
+        return dataclasses.replace(self, w=self.w * scale.reshape(shape))
 
     def run(
         self, scale: Any = None, bias: Any = None, residual: Any = None, activation: Any = None
     ) -> Array:
         """Its arrays are canonical, and so is its result."""
-        w, axis = self.w, self.params["dimension_numbers"].rhs_spec[0]
-        if scale is not None:
-            w = w * scale.reshape([-1 if each == axis else 1 for each in range(w.ndim)])
-        if bias is not None:
-            bias = jnp.broadcast_to(bias.ravel(), w.shape[axis])
+        scale, bias = (
+            None
+            if each is None
+            else jnp.broadcast_to(each.ravel(), self.w.shape[self._filter_axis])
+            for each in (scale, bias)
+        )
         if residual is not None:
             residual = self.view.restored(residual)
+        epilogue = {"scale": scale, "bias": bias, "residual": residual, "activation": activation}
         with self.scope():
-            y = convolve(
-                self.x, w, bias=bias, residual=residual, activation=activation, **self.params
-            )
+            y = convolve(self.x, self.w, **epilogue, **self.params)
         return self.view.canonical(y)
 
 

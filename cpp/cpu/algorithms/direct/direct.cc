@@ -11,21 +11,24 @@ namespace {
 constexpr int64_t kMaxPiece = 64;  // whole vectors of any instruction set
 
 template <class T, int kRank, class Acc>
-void sum_piece(const Call& call, const Kernels<Acc>& kernels, Range piece) {
+void sum_piece(const ScaledCall& call, const Kernels<Acc>& kernels, Range piece) {
   const Problem& problem = call.problem;
+  const auto* scale = static_cast<const Acc*>(call.scale);
   const auto* bias = static_cast<const Acc*>(call.epilogue.bias);
   Acc sums[kMaxPiece] = {};
+  Acc scales[kMaxPiece] = {};
   Acc biases[kMaxPiece] = {};
   for (int64_t index = piece.begin; index < piece.end; ++index) {
     sums[index - piece.begin] = problem.pass == Pass::kWgrad
                                     ? pixel_sum<T, kRank>(call, index, 0, problem.output_pixels())
                                     : window_sum<T, kRank>(call, index);
+    if (scale) scales[index - piece.begin] = scale[index % problem.result_channels()];
     if (bias) biases[index - piece.begin] = bias[index % problem.result_channels()];
   }
   kernels.apply_epilogue({.epilogue = &call.epilogue,
                           .sums = sums,
                           .sums_pitch = 0,
-                          .bias = bias ? biases : nullptr,
+                          .per_channel = {scale ? scales : nullptr, bias ? biases : nullptr},
                           .first = 0,
                           .result_rows = &piece.begin,
                           .rows = 1,
@@ -35,7 +38,7 @@ void sum_piece(const Call& call, const Kernels<Acc>& kernels, Range piece) {
 }  // namespace
 
 template <class Acc>
-void direct(const Call& call, const Kernels<Acc>& kernels, const Pool& pool) {
+void direct(const ScaledCall& call, const Kernels<Acc>& kernels, const Pool& pool) {
   const int64_t size = call.problem.result_size();
   const int64_t piece = std::clamp<int64_t>(size / 256, 1, kMaxPiece);  // few sums may be long ones
   with_type_and_rank(call.problem, [&]<class T, int kRank>() {
@@ -49,8 +52,8 @@ void direct(const Call& call, const Kernels<Acc>& kernels, const Pool& pool) {
   });
 }
 
-template void direct(const Call&, const Kernels<float>&, const Pool&);
-template void direct(const Call&, const Kernels<double>&, const Pool&);
-template void direct(const Call&, const Kernels<int32_t>&, const Pool&);
+template void direct(const ScaledCall&, const Kernels<float>&, const Pool&);
+template void direct(const ScaledCall&, const Kernels<double>&, const Pool&);
+template void direct(const ScaledCall&, const Kernels<int32_t>&, const Pool&);
 
 }  // namespace jaxconv::cpu

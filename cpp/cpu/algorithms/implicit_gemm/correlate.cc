@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "cpu/algorithms/algorithms.h"
+#include "cpu/algorithms/channel_table.h"
 #include "cpu/algorithms/halo.h"
 #include "cpu/algorithms/im2col/unfolded.h"
 #include "cpu/algorithms/implicit_gemm/lookahead.h"
@@ -20,7 +21,8 @@ using AxisMask = unsigned;
 // What the threads of one call share.
 template <class Acc>
 struct Shared {
-  Shared(const Call& call, const Tiling& tiling, const Kernels<Acc>& kernels, const Pool& pool)
+  Shared(const ScaledCall& call, const Tiling& tiling, const Kernels<Acc>& kernels,
+         const Pool& pool)
       : call(call),
         tiling(tiling),
         dims(tiling.correlation.dims),
@@ -51,13 +53,14 @@ struct Shared {
     tile_can_store = epilogue.type == accumulator_of(epilogue.type) && fits_a_tile(epilogue);
   }
 
-  const Call& call;
+  const ScaledCall& call;
   const Tiling& tiling;
   const Dims& dims;
   const Kernels<Acc>& kernels;
   Operand source;
   Halo halo;
   PackedFilter<Acc> filter;
+  ChannelTable<Acc> table{call};
   std::optional<UnfoldedLayout> unfolded;
   std::vector<int64_t> steps;
   std::vector<int64_t> last_steps;  // of the last slice, which may be shorter
@@ -196,7 +199,7 @@ class Worker {
                    .result = nullptr,
                    .result_rows = nullptr,
                    .plane_pitch = 0,
-                   .bias = shared_.filter.bias(band.panel),
+                   .per_channel = shared_.table.from(band.panel.column),
                    .activation = nonlinearity_of(shared_.call.epilogue)};
     }
   }
@@ -245,10 +248,11 @@ class Worker {
       }
       if (!band.tile.resume) {
         band.bias.assign(band.tile.b_pitch, 0);
-        if (band.tile.bias) std::copy_n(band.tile.bias, band.panel.columns, band.bias.begin());
+        if (const Acc* bias = band.tile.per_channel.bias)
+          std::copy_n(bias, band.panel.columns, band.bias.begin());
       }
       for (int64_t i = 0; i < band.panel.columns; ++i) band.bias[i] -= alpha * excess[i];
-      band.tile.bias = band.bias.data();
+      band.tile.per_channel.bias = band.bias.data();
     }
   }
 
@@ -325,7 +329,7 @@ class Worker {
     Store<Acc> job{.epilogue = &shared_.call.epilogue,
                    .sums = band.tile.sums,
                    .sums_pitch = band.panel.vectors * tiling_.vector_columns(),
-                   .bias = band.tile.bias,
+                   .per_channel = band.tile.per_channel,
                    .first = origin + band.target_offset,
                    .result_rows = band.tile.result_rows,
                    .rows = rows.size(),
@@ -379,7 +383,7 @@ class Worker {
 }  // namespace
 
 template <class Acc>
-void correlate(const Call& call, const Tiling& tiling, const Kernels<Acc>& kernels,
+void correlate(const ScaledCall& call, const Tiling& tiling, const Kernels<Acc>& kernels,
                const Pool& pool) {
   const Shared<Acc> shared(call, tiling, kernels, pool);
   const int64_t regions = tiling.regions();
@@ -396,8 +400,8 @@ void correlate(const Call& call, const Tiling& tiling, const Kernels<Acc>& kerne
   });
 }
 
-template void correlate(const Call&, const Tiling&, const Kernels<float>&, const Pool&);
-template void correlate(const Call&, const Tiling&, const Kernels<double>&, const Pool&);
-template void correlate(const Call&, const Tiling&, const Kernels<int32_t>&, const Pool&);
+template void correlate(const ScaledCall&, const Tiling&, const Kernels<float>&, const Pool&);
+template void correlate(const ScaledCall&, const Tiling&, const Kernels<double>&, const Pool&);
+template void correlate(const ScaledCall&, const Tiling&, const Kernels<int32_t>&, const Pool&);
 
 }  // namespace jaxconv::cpu

@@ -83,7 +83,7 @@ class Gradient {
         kernels_.apply_epilogue({.epilogue = &call_.epilogue,
                                  .sums = totals + column,
                                  .sums_pitch = width,
-                                 .bias = nullptr,
+                                 .per_channel = {},
                                  .first = correlation_.column_offset(panel.column + column),
                                  .result_rows = filter_rows.data(),
                                  .rows = piece.rows,

@@ -1,4 +1,4 @@
-// The filter and the bias, rearranged so that a register tile reads them front to back.
+// The filter, rearranged so that a register tile reads it front to back.
 //
 // The layout is [panel][slice][tap][step][vector], with the taps sorted by phase. Those that meet
 // only padding are left out.
@@ -26,14 +26,7 @@ class PackedFilter {
         kernels_(kernels),
         taps_((tiling.unfolds ? taps_by_phase : live_taps_by_phase)(tiling.correlation.dims)),
         panel_size_(tiling.packed_panel_size()),
-        bias_offset_(tiling.shared_filter_size()),
-        memory_(Use::kShared, bias_offset_ + call.problem.result_channels()) {
-    if (call.epilogue.bias) {
-      bias_ = memory_.data() + bias_offset_;
-      const int64_t channels = call.problem.result_channels();
-      std::copy_n(static_cast<const Acc*>(call.epilogue.bias), channels, bias_);
-      std::fill_n(bias_ + channels, tiling.lane_count, Acc{0});
-    }
+        memory_(Use::kShared, tiling.shared_filter_size()) {
     if (tiling.lanes == Lanes::kGroups && tiling.correlation.target_pitch != 1 &&
         tiling.correlation.groups > 1 && !tiling.one_to_one()) {
       for (int64_t column = 0; column < tiling.group_columns(); ++column) {
@@ -41,7 +34,7 @@ class PackedFilter {
       }
     }
 
-    if (!tiling.packs_in_cache()) pack_all(pool.for_copying(bias_offset_));
+    if (!tiling.packs_in_cache()) pack_all(pool.for_copying(tiling.shared_filter_size()));
   }
 
   const std::vector<Tap>& taps() const { return taps_; }
@@ -51,8 +44,6 @@ class PackedFilter {
                          tap * tiling_.steps(sources.size());
     return memory_.data() + panel.index * panel_size_ + step * panel.vectors * tiling_.lane_count;
   }
-
-  const Acc* bias(const Panel& panel) const { return bias_ ? bias_ + panel.column : nullptr; }
 
   // Packs some taps of neighbouring panels as [panel][tap][step][vector], `pitch` apart. It takes a
   // few of fprop's rows at a time, so that w is read in order.
@@ -158,9 +149,7 @@ class PackedFilter {
   std::vector<Tap> taps_;
   std::vector<int64_t> column_offsets_;  // only where a panel's columns are unevenly spaced in w
   int64_t panel_size_;
-  int64_t bias_offset_;
   Scratch<Acc> memory_;
-  Acc* bias_ = nullptr;
 };
 
 }  // namespace jaxconv::cpu

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "cpu/algorithms/algorithms.h"
+#include "cpu/algorithms/channel_table.h"
 #include "cpu/algorithms/winograd/exactness.h"
 #include "cpu/algorithms/winograd/tiles.h"
 #include "cpu/runtime/scratch.h"
@@ -14,9 +15,10 @@ namespace {
 // What the threads share while they work on one group.
 template <class Acc>
 struct Shared {
-  const Call& call;
+  const ScaledCall& call;
   const Winograd& plan;
   const Kernels<Acc>& kernels;
+  const ChannelTable<Acc>& table;
   int64_t group;
   Points sources{plan, plan.batch, plan.slice, sizeof(Acc)};
   Points sums{plan, plan.batch, plan.block, sizeof(Acc)};
@@ -112,7 +114,7 @@ class BlockSums {
         transform_(plan_, shared.kernels, Matrix::kPointsToTarget),
         sums_(Use::kSums, shared.sums.part_pitch),
         rows_(TileTransform<Acc>::rows_at(sums_.data(), plan_.points, shared.sums.point_pitch)),
-        outputs_((finder_.points() + 1) * plan_.block) {
+        outputs_(finder_.points() * plan_.block) {
     for (int64_t i = 0; i < plan_.axis(kAxes - 1).targets(); ++i) {
       line_.push_back(i * finder_.pixel_step() * shared.call.problem.result_channels());
     }
@@ -147,8 +149,6 @@ class BlockSums {
     const Range columns = plan_.nth_block(block);
     const int64_t channels = shared_.call.problem.result_channels();
     const int64_t first = shared_.group * plan_.correlation.targets + columns.begin;
-    Acc* bias = epilogue.bias ? outputs_.data() + finder_.points() * plan_.block : nullptr;
-    if (bias) std::copy_n(static_cast<const Acc*>(epilogue.bias) + first, columns.size(), bias);
 
     for (int64_t row = 0; row < tiles.size(); ++row) {
       const int64_t start = shared_.sums.offset(0, 0, row);
@@ -160,7 +160,7 @@ class BlockSums {
         shared_.kernels.apply_epilogue({.epilogue = &epilogue,
                                         .sums = outputs_.data() + point * plan_.block,
                                         .sums_pitch = plan_.block,
-                                        .bias = bias,
+                                        .per_channel = shared_.table.from(first),
                                         .first = pixel * channels + first,
                                         .result_rows = line_.data(),
                                         .rows = count,
@@ -176,7 +176,7 @@ class BlockSums {
   TileTransform<Acc> transform_;
   Scratch<Acc> sums_;
   std::vector<const Acc*> rows_;
-  AlignedArray<Acc> outputs_;  // of one tile, and then the bias
+  AlignedArray<Acc> outputs_;  // of one tile
   std::vector<int64_t> line_;  // offsets in the result along a tile's last axis
 };
 
@@ -283,15 +283,16 @@ void share_tiles(const Shared<Acc>& shared, const Pool& pool) {
 }  // namespace
 
 template <class Acc>
-void correlate(const Call& call, const Winograd& plan, const Kernels<Acc>& kernels,
+void correlate(const ScaledCall& call, const Winograd& plan, const Kernels<Acc>& kernels,
                const Pool& pool) {
+  const ChannelTable<Acc> table(call);
   for (int64_t group = 0; group < plan.correlation.groups; ++group) {
-    const Shared<Acc> shared{call, plan, kernels, group};
+    const Shared<Acc> shared{call, plan, kernels, table, group};
     plan.shares_tiles ? share_tiles(shared, pool) : share_filter(shared, pool);
   }
 }
 
-template void correlate(const Call&, const Winograd&, const Kernels<float>&, const Pool&);
-template void correlate(const Call&, const Winograd&, const Kernels<double>&, const Pool&);
+template void correlate(const ScaledCall&, const Winograd&, const Kernels<float>&, const Pool&);
+template void correlate(const ScaledCall&, const Winograd&, const Kernels<double>&, const Pool&);
 
 }  // namespace jaxconv::cpu

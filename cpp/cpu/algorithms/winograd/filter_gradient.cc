@@ -176,7 +176,7 @@ class Gradient {
       kernels_.apply_epilogue({.epilogue = &call_.epilogue,
                                .sums = total + sums_.offset(0, tap),
                                .sums_pitch = sums_.row_pitch,
-                               .bias = nullptr,
+                               .per_channel = {},
                                .first = correlation.filter_offset(tap) +
                                         group_ * correlation.group_pitch + columns.begin,
                                .result_rows = rows.data(),

@@ -170,7 +170,7 @@ void filter_gradient(const Call& call, const AlongRows& plan, const Kernels<Acc>
   kernels.apply_epilogue({.epilogue = &call.epilogue,
                           .sums = sums.data(),
                           .sums_pitch = correlation.tap_pitch,
-                          .bias = nullptr,
+                          .per_channel = {},
                           .first = 0,
                           .result_rows = taps.data(),
                           .rows = correlation.taps,

@@ -1,8 +1,8 @@
 // The sliding fprop and dgrad. One thread owns a (block, region).
-#include <algorithm>
 #include <vector>
 
 #include "cpu/algorithms/algorithms.h"
+#include "cpu/algorithms/channel_table.h"
 #include "cpu/algorithms/depthwise/sliding/walker.h"
 #include "cpu/runtime/scratch.h"
 
@@ -10,7 +10,7 @@ namespace jaxconv::cpu {
 namespace {
 
 template <class Acc>
-void pack_filter(const Call& call, const Sliding& plan, const Kernels<Acc>& kernels,
+void pack_filter(const ScaledCall& call, const Sliding& plan, const Kernels<Acc>& kernels,
                  const std::vector<Tap>& taps, Acc* filter) {
   const Correlation& correlation = plan.correlation;
   const int64_t last = plan.vectors() - 1;
@@ -43,16 +43,15 @@ void pack_filter(const Call& call, const Sliding& plan, const Kernels<Acc>& kern
 }  // namespace
 
 template <class Acc>
-void correlate(const Call& call, const Sliding& plan, const Kernels<Acc>& kernels,
+void correlate(const ScaledCall& call, const Sliding& plan, const Kernels<Acc>& kernels,
                const Pool& pool) {
   const Correlation& correlation = plan.correlation;
   const int64_t channels = plan.channels();
   const std::vector<Tap> taps = taps_in_reading_order(correlation.dims);
-  const Scratch<Acc> filter(Use::kShared, plan.vectors() * plan.filter_pitch() + channels);
+  const Scratch<Acc> filter(Use::kShared, plan.vectors() * plan.filter_pitch());
   pack_filter(call, plan, kernels, taps, filter.data());
   const Epilogue& epilogue = call.epilogue;
-  Acc* bias = epilogue.bias ? filter.data() + plan.vectors() * plan.filter_pitch() : nullptr;
-  if (bias) std::copy_n(static_cast<const Acc*>(epilogue.bias), channels, bias);
+  const ChannelTable<Acc> table(call);
 
   const bool tile_can_store = epilogue.type == call.problem.type && fits_a_tile(epilogue);
   const auto sweeps = kernels_for(kernels.sliding, call, plan);
@@ -63,7 +62,7 @@ void correlate(const Call& call, const Sliding& plan, const Kernels<Acc>& kernel
     const std::vector<int64_t> rows = multiples_of(walker.target_step() * channels, kMaxRows);
     share.for_each([&](int64_t item) {
       auto [job, first] = sweep_of(plan, item / regions, filter.data());
-      job.bias = bias ? bias + first : nullptr;
+      job.per_channel = table.from(first);
       job.activation = nonlinearity_of(epilogue);
       job.sums = tile_can_store ? nullptr : sums.data();
       job.target_pitch = tile_can_store ? rows[1] : channels;
@@ -77,7 +76,7 @@ void correlate(const Call& call, const Sliding& plan, const Kernels<Acc>& kernel
                     kernels.apply_epilogue({.epilogue = &epilogue,
                                             .sums = tile.sums,
                                             .sums_pitch = channels,
-                                            .bias = tile.bias,
+                                            .per_channel = tile.per_channel,
                                             .first = at,
                                             .result_rows = rows.data(),
                                             .rows = tile.positions,
@@ -87,7 +86,7 @@ void correlate(const Call& call, const Sliding& plan, const Kernels<Acc>& kernel
   });
 }
 
-template void correlate(const Call&, const Sliding&, const Kernels<float>&, const Pool&);
-template void correlate(const Call&, const Sliding&, const Kernels<double>&, const Pool&);
+template void correlate(const ScaledCall&, const Sliding&, const Kernels<float>&, const Pool&);
+template void correlate(const ScaledCall&, const Sliding&, const Kernels<double>&, const Pool&);
 
 }  // namespace jaxconv::cpu

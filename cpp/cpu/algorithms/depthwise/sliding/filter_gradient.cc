@@ -89,7 +89,7 @@ void filter_gradient(const Call& call, const Sliding& plan, const Kernels<Acc>& 
           kernels.apply_epilogue({.epilogue = &call.epilogue,
                                   .sums = (plan.turns() > 1 ? ordered.data() : sums) + overlap,
                                   .sums_pitch = plan.lanes,
-                                  .bias = nullptr,
+                                  .per_channel = {},
                                   .first = vector * plan.lanes,
                                   .result_rows = rows.data(),
                                   .rows = std::ssize(rows),

@@ -212,9 +212,7 @@ std::pair<Sweep<Acc>, int64_t> sweep_of(const Sliding& plan, int64_t block, Acc*
 
 template <class Table>
 auto kernels_for(const Table& table, const Call& call, const Sliding& plan) {
-  const DType type = call.problem.type;
-  const int index = type == DType::kBFloat16 ? 1 : (type == DType::kFloat16 ? 2 : 0);
-  return table[index][plan.correlation.dims.back().source_step() - 1];
+  return table[type_index(call.problem.type)][plan.correlation.dims.back().source_step() - 1];
 }
 
 // The lane that ends up with the sum that `lane` holds in this turn.

@@ -1,0 +1,53 @@
+// A copy of a call's scale and bias, which kernels can read in whole vectors.
+#pragma once
+
+#include <algorithm>
+
+#include "core/scaled_call.h"
+#include "cpu/kernels/kernels.h"
+#include "cpu/runtime/scratch.h"
+
+namespace jaxconv::cpu {
+
+template <class Acc>
+class ChannelTable {
+ public:
+  // With all the channels, once.
+  explicit ChannelTable(const ScaledCall& call)
+      : ChannelTable(call, call.problem.result_channels()) {
+    fill(0, size_);
+  }
+
+  // It has yet to be filled.
+  ChannelTable(const ScaledCall& call, int64_t size)
+      : given_{static_cast<const Acc*>(call.scale), static_cast<const Acc*>(call.epilogue.bias)},
+        size_(size),
+        pitch_(size + kMaxVectorBytes / int64_t{sizeof(Acc)}),
+        memory_(given_.scale || given_.bias ? 2 * pitch_ : 0) {}
+
+  // With `count` channels from `first` on, again and again.
+  void fill(int64_t first, int64_t count) {
+    const auto repeat = [&](const Acc* from, Acc* to) {
+      std::copy_n(from + first, count, to);
+      for (int64_t done = count; done < size_; done *= 2) {
+        std::copy_n(to, std::min(done, size_ - done), to + done);
+      }
+      std::fill(to + size_, to + pitch_, Acc{0});
+    };
+    if (given_.scale) repeat(given_.scale, memory_.data());
+    if (given_.bias) repeat(given_.bias, memory_.data() + pitch_);
+  }
+
+  PerChannel<Acc> from(int64_t index) const {
+    return {given_.scale ? memory_.data() + index : nullptr,
+            given_.bias ? memory_.data() + pitch_ + index : nullptr};
+  }
+
+ private:
+  PerChannel<Acc> given_;
+  int64_t size_;
+  int64_t pitch_;
+  AlignedArray<Acc> memory_;
+};
+
+}  // namespace jaxconv::cpu
