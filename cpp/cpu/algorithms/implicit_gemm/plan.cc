@@ -58,6 +58,7 @@ class Blocker {
         volume(correlation_.positions) <= kFewPositions && problem_.w_size() > l2_ / 8 &&
         phase_taps * tiling_.steps(correlation_.sources) <= kMaxRounds * kRoundDepth) {
       choose_slice(kRoundDepth * (tiling_.lanes == Lanes::kReduction ? 4 : 1));
+      if (phase_taps > 1) thin_the_slice();
       tiling_.round_taps = even_piece(phase_taps, kRoundDepth / tiling_.steps(tiling_.slice));
     }
     const int64_t band_taps = tiling_.packs_in_cache() ? tiling_.round_taps : phase_taps;
@@ -127,6 +128,17 @@ class Blocker {
     const int64_t line = kLineBytes / element_bytes_;
     const bool whole = tiling_.lanes == Lanes::kGroups || tiling_.unfolds;
     tiling_.slice = whole ? correlation_.sources : even_piece(correlation_.sources, most, line);
+  }
+
+  // Where each region packs the filter again, the slice gives way to the halo before regions do.
+  void thin_the_slice() {
+    constexpr int64_t kThinEnough = 48;
+    set_pitches();
+    while (halo_size(tiling_.region) > l2_ / 4 && tiling_.slice > kThinEnough &&
+           tiling_.slices() < kMaxRounds / 4) {
+      choose_slice(tiling_.slice / 2);
+      set_pitches();
+    }
   }
 
   // Fills a cache with the weights of one panel and phase at a time: the panels of a group first,
@@ -290,7 +302,7 @@ int64_t Tiling::scratch_elements(const Problem& problem, int threads) const {
     if (splits > 1) shared = splits * blocks() * slices() * piece;
   } else {
     own += block_sums(resumes() ? positions : 1) + round_size();
-    shared = shared_filter_size() + problem.result_channels();
+    shared = shared_filter_size();
   }
   return shared + threads * own;
 }
