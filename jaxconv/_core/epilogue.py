@@ -34,7 +34,7 @@ EPILOGUE_ACTIVATIONS = backends.CPU.module.epilogue_activations  # of every back
 
 @dataclasses.dataclass(frozen=True)
 class Epilogue:
-    """activation(alpha * scale * sum + the other addends), in the accumulator's type, rounded to `dtype`."""
+    """activation(alpha * scale * sum + the rest), in the accumulator's type, rounded to `dtype`."""
 
     dtype: np.dtype  # the operands' or the accumulator's
     alpha: float = 1.0

@@ -39,7 +39,7 @@ def run_then_activate(
 
 
 def scale_apart(task: Task, a: Array, b: Array, scale: Array, *addends: Array) -> Array:
-    """A task with a scale, by one without. Only the CPU's kernels take a scale, and only forwards."""
+    """A task with a scale, by one without. Only the CPU's kernels take a scale."""
     epilogue = task.epilogue
     if task.pass_ is Pass.fprop and filter_takes_scale(b, known(task.y)):
         rest = dataclasses.replace(epilogue, addends=epilogue.addends[1:])

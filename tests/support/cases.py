@@ -54,7 +54,7 @@ GEOMETRY = [
     # So few positions that the filter streams past
     "1x1x1x77 o43",
     "2x3x2x13 k3 o35 s2x3 p1 flip",
-    "3x5x70 k5 o9",
+    "3x5x70 k5 o16",
     # Empty
     "2x0x3 k1 p2",
     "2x5x0 k3 o4",

@@ -181,7 +181,7 @@ class Expression:
 def _scaled(form: Convolution, dtype: np.dtype, activation: str | None) -> Callable[..., Array]:
     """A convolution with a scale, as a function of x, w, centre, scale, shift and residual.
 
-    It is one kernel, unless it is differentiated. The scale's gradient needs the sums or the filter.
+    It is one kernel unless it is differentiated: the scale's gradient needs what that one drops.
     """
 
     def run(is_whole: bool, x: Array, w: Array, *arrays: Any) -> Array:

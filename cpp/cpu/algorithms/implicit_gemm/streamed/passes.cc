@@ -97,6 +97,9 @@ void filter_gradient(const Call& call, const Streamed& plan, const Kernels<Acc>&
   const int64_t inputs = call.problem.inputs();
   const int64_t outputs = call.problem.outputs();
   const auto meetings = meetings_by_tap(call.problem);
+  const Epilogue& epilogue = call.epilogue;
+  const bool stores_sums = epilogue.is_simple() && epilogue.type == accumulator_of(epilogue.type) &&
+                           outputs == plan.pitch;
 
   with_operands(call, kernels, [&](const auto* x, const auto* dy, const auto& combine) {
     share_out(pool, plan.shares, [&](const Share& share) {
@@ -111,9 +114,11 @@ void filter_gradient(const Call& call, const Streamed& plan, const Kernels<Acc>&
             job.factors[terms] = widen(x[pixel * inputs + row % inputs]);
             job.rows[terms++] = dy + position * outputs;
           }
-          combine[terms](job);
           const int64_t first = row * outputs;
-          kernels.apply_epilogue({.epilogue = &call.epilogue,
+          if (stores_sums) job.sums = static_cast<Acc*>(epilogue.result) + first;
+          combine[terms](job);
+          if (stores_sums) continue;
+          kernels.apply_epilogue({.epilogue = &epilogue,
                                   .sums = sums.data(),
                                   .sums_pitch = 0,
                                   .per_channel = {},
