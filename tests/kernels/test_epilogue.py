@@ -51,7 +51,7 @@ def test_bias_residual_and_relu(target, text, dtype):
 
 @pytest.mark.sampled(3)
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
-@pytest.mark.parametrize("text", REPRESENTATIVE)
+@pytest.mark.parametrize("text", ["2x3x37 k3 o21", *REPRESENTATIVE])
 def test_a_scale_for_each_channel(target, text, dtype):
     case = Case.parse(text)
     x, w, dy = case.integers(dtype)

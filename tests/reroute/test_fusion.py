@@ -160,6 +160,39 @@ def test_a_scaled_convolution_can_be_transposed():
     assert_trees_exact(transposed(accelerate), transposed(lambda f: f))
 
 
+@pytest.mark.parametrize(
+    ("x_spec", "w_spec"),
+    [
+        (jax.P("data"), jax.P()),
+        (jax.P(None, None, "data"), jax.P()),
+        (jax.P(None, None, None, "data"), jax.P(None, None, "data")),
+        (jax.P(), jax.P(None, None, None, "data")),
+    ],
+    ids=["batch", "pixels", "inputs", "outputs"],
+)
+def test_a_scale_follows_its_shards(x_spec, w_spec):
+    def function(x, w, gamma, beta):
+        return jax.nn.relu(conv(x, w) * gamma + beta)
+
+    x, w, *rest = arrays = integers(0, *ARGUMENTS)
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
+    expected = function(*arrays)
+    with jax.set_mesh(mesh):
+        sharded = jax.device_put(x, x_spec), jax.device_put(w, w_spec)
+        assert_trees_exact(jax.jit(accelerate(function))(*sharded, *rest), expected)
+
+
+def test_a_scale_with_the_channels_first():
+    def function(x, w, gamma):
+        y = lax.conv_general_dilated(x, w, (1, 1), "SAME", feature_group_count=6)
+        return jax.nn.relu(y * gamma[:, None, None] - 1)
+
+    arrays = integers(0, (2, 6, 9, 40), (6, 1, 3, 3), 6)
+    with jax.checking_leaks():
+        assert check(function, *arrays) == {"fprop": 1}
+    assert "channels_first = true" in lowered(accelerate(function), *arrays)
+
+
 @pytest.mark.parametrize("batch", [1, 4])
 def test_on_a_gpu_the_scale_is_left_to_xla(backend, batch):
     arrays = integers(0, (batch, 5, 6, 4), *ARGUMENTS[1:])

@@ -143,10 +143,9 @@ class Expression:
             return convolution.run(None, self.shift, self.residual, self.activation)
         arrays = convolution.x, convolution.w, self.centre, self.scale, self.shift, self.residual
         # A rule that JAX keeps for later must hold no tracer.
-        rest: Any = {"x": None, "w": None}
-        return _scaled(dataclasses.replace(convolution, **rest), self.dtype, self.activation)(
-            *arrays
-        )
+        without_arrays: Any = {"x": None, "w": None}
+        form = dataclasses.replace(convolution, **without_arrays)
+        return _scaled(form, self.dtype, self.activation)(*arrays)
 
     @property
     def bias(self) -> Any:

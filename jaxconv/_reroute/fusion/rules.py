@@ -82,9 +82,8 @@ def _convert(state: State, node: Node) -> bool:
     if dtype == np.float32:
         # Its kernel stays narrow, unless running statistics are about to join the same epilogue.
         goes_on = value.uses == node.result.uses == 1 and node.result.first_user in ("sub", "mul")
-        if not expression.is_source and not (
-            goes_on and image.cell.is_free and expression.is_affine
-        ):
+        can_wait = goes_on and image.cell.is_free and expression.is_affine
+        if not expression.is_source and not can_wait:
             image.cell.evaluate()
     elif dtype != expression.source.dtype or expression.converted(dtype) is None:
         return False
