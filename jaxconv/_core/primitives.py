@@ -17,7 +17,7 @@ from jax import Array
 from jaxconv._compat import Primitive, ad, batching
 from jaxconv._core import activation, derived_rules, sharding
 from jaxconv._core.epilogue import Epilogue, scaled
-from jaxconv._core.problem import Pass, Shape, accumulator, known
+from jaxconv._core.problem import Pass, accumulator, known
 from jaxconv._core.task import Task
 
 PRIMITIVES = {pass_: Primitive(f"jaxconv_{pass_.name}") for pass_ in Pass}
@@ -49,7 +49,7 @@ def scale_apart(task: Task, a: Array, b: Array, scale: Array, *addends: Array) -
     return epilogue.apply(sums.astype(scale.dtype), (scale, *addends))
 
 
-def filter_takes_scale(w: Array, y: Shape) -> bool:
+def filter_takes_scale(w: Array, y: Sequence[int]) -> bool:
     """Scaling the filter must be cheaper than a pass over the result, and as exact."""
     return bool(w.dtype == jnp.float32 and 2 * w.size < math.prod(y))
 
