@@ -101,9 +101,11 @@ void check(const Problem& problem, const Values& a, const Values& b, const Value
     const std::string name = candidate.full_name();
     std::vector<Result> result(exact.size());
     const DType type = sizeof(T) == 1 ? DType::kInt32 : problem.type;
-    cpu::run(
-        {{problem, operands[0].data(), operands[1].data(), {.result = result.data(), .type = type}}},
-        {.algorithm = name, .insists = true}, pool);
+    cpu::run({{problem,
+               operands[0].data(),
+               operands[1].data(),
+               {.result = result.data(), .type = type}}},
+             {.algorithm = name, .insists = true}, pool);
 
     bool agrees = true;
     for (size_t i = 0; i < exact.size(); ++i) {
