@@ -69,9 +69,10 @@ def bind(eqn: Any, operands: Sequence[Any]) -> list[Any]:
 Scope = Callable[[], contextlib.AbstractContextManager[None]]
 
 
-def scope_of(eqn: Any) -> Scope:
+def scope_of(eqn: Any, has_full_name: bool = False) -> Scope:
     """Gives what is traced in it the equation's name and context, wherever it is entered later."""
-    names = _source_info.current_name_stack() + eqn.source_info.name_stack
+    names = eqn.source_info.name_stack
+    names = names if has_full_name else _source_info.current_name_stack() + names
 
     @contextlib.contextmanager
     def scope() -> Iterator[None]:
@@ -139,11 +140,12 @@ def checkpoint_as(primitive: Primitive, equivalent: Callable[[Any], Any]) -> Non
 
         pairs = zip(eqn.invars, at_hand, strict=True)
         needed = [each for each, has in pairs if not has and not isinstance(each, Literal)]
+        yes, no = ([answer] * len(eqn.outvars) for answer in (True, False))
         if any(unknown):
-            return None, eqn, [True], [True], needed
+            return None, eqn, yes, yes, needed
         if saves(eqn) or saves(equivalent(eqn)):
-            return eqn, None, [False], [False], []
-        return eqn, eqn, [False], [True], needed
+            return eqn, None, no, no, []
+        return eqn, eqn, no, yes, needed
 
     _partial.partial_eval_jaxpr_custom_rules[primitive] = rule
 

@@ -11,7 +11,8 @@ add_library(cpu_kernels STATIC
   algorithms/implicit_gemm/plan.cc algorithms/implicit_gemm/tiling.cc
   algorithms/implicit_gemm/streamed/passes.cc algorithms/implicit_gemm/streamed/plan.cc
   algorithms/logical/logical.cc
-  algorithms/normalization/affine.cc algorithms/normalization/moments.cc
+  algorithms/normalization/affine.cc algorithms/normalization/band_sums.cc
+  algorithms/normalization/moments.cc
   algorithms/pooling/max_pool.cc
   algorithms/winograd/correlate.cc algorithms/winograd/exactness.cc
   algorithms/winograd/filter_gradient.cc algorithms/winograd/plan.cc

@@ -28,7 +28,14 @@ std::vector<int64_t> with_channels_last(Extents shape, size_t rank) {
   return moved;
 }
 
-void add(const Addend& addend, ffi::AnyBuffer buffer, const Frame& frame, ScaledCall& call) {
+std::vector<int64_t> with_channels_exchanged(Extents shape) {
+  require(shape.size() >= 2, "w must have two channel axes");
+  std::vector<int64_t> exchanged(shape.begin(), shape.end());
+  std::swap(exchanged.rbegin()[0], exchanged.rbegin()[1]);
+  return exchanged;
+}
+
+void add(const Addend& addend, ffi::AnyBuffer buffer, const Frame& frame, FusedCall& call) {
   const Problem& problem = call.problem;
   Epilogue& epilogue = call.epilogue;
   const auto check = [&](bool holds, const char* expectation) {
@@ -54,7 +61,7 @@ void add(const Addend& addend, ffi::AnyBuffer buffer, const Frame& frame, Scaled
   epilogue.beta = addend.factor.empty() ? 1 : frame.get<double>(addend.factor);
 }
 
-void decode_epilogue(ScaledCall& call, int version, const Frame& frame, Names activations) {
+void decode_epilogue(FusedCall& call, int version, const Frame& frame, Names activations) {
   const Problem& problem = call.problem;
   Epilogue& epilogue = call.epilogue;
   const ffi::AnyBuffer result = frame.result(0);
@@ -109,14 +116,33 @@ DecodedCall decode(Pass pass, int version, const Frame& frame, Names activations
     request.x = x = with_channels_last(request.x, request.stride.size());
     request.y = y = with_channels_last(request.y, request.stride.size());
   }
+  const bool transposed_filter = version >= 2 && frame.get<bool>("transposed_filter");
+  std::vector<int64_t> w;
+  if (transposed_filter) request.w = w = with_channels_exchanged(request.w);
   const Problem problem = checked_problem(request);
+  require(!transposed_filter || (pass != Pass::kWgrad && problem.groups == 1 && !channels_first &&
+                                 problem.rank <= kTunedRank && !problem.empty()),
+          "a transposed filter needs fprop or dgrad of one group, with the channels last, at most "
+          "3 spatial axes and no empty array");
   const auto algorithm = frame.get<std::string_view>("algorithm");
   const bool insists = version >= 2 ? frame.get<bool>("insists") : algorithm != "auto";
-  ScaledCall call{{problem, a.untyped_data(), b.untyped_data(), {}}};
+  FusedCall call{{problem, a.untyped_data(), b.untyped_data(), {}}};
   decode_epilogue(call, version, frame, activations);
-  return {
-      call,
-      {algorithm, insists, is_causal(request), checked_borders(request, problem), channels_first}};
+  return {call,
+          {algorithm, insists, is_causal(request), checked_borders(request, problem),
+           channels_first, transposed_filter}};
+}
+
+float* decode_result_moments(const FusedCall& call, ffi::AnyBuffer moments) {
+  const Problem& problem = call.problem;
+  require(problem.pass == Pass::kFprop && accumulator_of(problem.type) == DType::kFloat32 &&
+              problem.result_size() > 0,
+          "moments need fprop of float32, bfloat16 or float16, with a result that is not empty");
+  const int64_t count = problem.replicas * problem.batch * 2 * problem.result_channels();
+  require(
+      moments.element_type() == ffi::F32 && moments.element_count() == static_cast<size_t>(count),
+      "the moments must be float32, with two for each sample and channel");
+  return moments.typed_data<float>();
 }
 
 }  // namespace jaxconv

@@ -4,7 +4,9 @@
 // instead, and each older one decodes into the same Call.
 //
 //   v1  the bias follows the two operands if `has_bias`, and c if `beta` is not zero
-//   v2  `addends` names what follows; adds `extension`, `borders`, `channels_first` and `insists`
+//   v2  `addends` names what follows; adds `extension`, `borders`, `channels_first`,
+//       `transposed_filter` and `insists`. On the CPU, fprop may give its moments as a second
+//       result
 #pragma once
 
 #include <string_view>

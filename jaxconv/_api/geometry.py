@@ -21,7 +21,8 @@ def describe(
     """`shape` is x's, or y's if `transposed`. Both shapes are in the user's layout."""
     sizes = layout.spatial(permuted(shape, layout.image_order(name, shape)))
     kernel = permuted(w_shape, layout.filter_order)[:-2]
-    options.setdefault("channels_first", layout.channels_first)  # lax's arrays come transposed
+    for each in ("channels_first", "transposed_filter"):  # lax's arrays come transposed
+        options.setdefault(each, layout.channels_first)
     problem = _from_extents(sizes, kernel, transposed=transposed, **options)
     layout.check_channels(name, shape, w_shape, problem.groups, outputs=transposed)
     return problem
@@ -48,6 +49,7 @@ def _from_extents(
     precision: Any,
     algorithm: Any,
     channels_first: bool,
+    transposed_filter: bool,
     rerouted: bool = False,
     transposed: bool = False,
     output_padding: PerAxis = 0,
@@ -100,6 +102,7 @@ def _from_extents(
         algorithms=arguments.algorithms(algorithm),
         rerouted=rerouted,
         channels_first=channels_first,
+        transposed_filter=transposed_filter,
     )
     if any(any(pair) and size == 0 for pair, size in zip(problem.widths, inputs, strict=True)):
         raise ValueError(f"padding_mode={mode!r} cannot extend an empty axis, got extents {inputs}")

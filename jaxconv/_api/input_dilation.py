@@ -23,11 +23,13 @@ def dilated_conv(
     dilation: tuple[int, ...],
     groups: int,
     is_gradient: bool = False,
+    transposed_filter: bool = False,
     **options: Any,
 ) -> Array:
     """`conv` with channels last, after `input_dilation - 1` zeros go between x's pixels.
 
     If it `is_gradient`, w is a transposed filter, and it runs as that filter's own gradient would.
+    `transposed_filter` says that w was made from an array with its outputs before its inputs.
     """
     options |= {"dilation": dilation, "groups": groups}
     options |= {"padding_mode": "zeros", "layout": "channels_last"}
@@ -37,6 +39,7 @@ def dilated_conv(
         x, input_dilation = lax.pad(x, x.dtype.type(0), gaps), (1,) * len(stride)
     if all(step == 1 for step in input_dilation) and (is_strided or not is_gradient):
         options |= {"stride": stride, "padding": padding, "flip": False}
+        options["transposed_filter"] = transposed_filter
         return convolve(Pass.fprop, x, w, bias, residual, **options)
 
     pads, outputs = [], []
@@ -50,6 +53,7 @@ def dilated_conv(
         pads.append((extent - 1 - low, window(size, step) + low - output))
     adjoint = adjoint_filter(w, groups)
     options |= {"stride": input_dilation, "padding": pads, "flip": True}
+    options["transposed_filter"] = not transposed_filter
     if not is_strided:
         return convolve(Pass.dgrad, x, adjoint, bias, residual, **options)
 

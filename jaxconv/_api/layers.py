@@ -12,10 +12,10 @@ from jaxconv._api import arguments
 from jaxconv._api.arguments import PaddingMode
 from jaxconv._api.arrays import as_array
 from jaxconv._api.causal import causal_conv
-from jaxconv._api.conv import conv, conv_transpose
+from jaxconv._api.conv import conv, convolve
 from jaxconv._api.input_dilation import adjoint_filter, dilated_conv
 from jaxconv._core.epilogue import ACTIVATIONS
-from jaxconv._core.problem import Pads, window
+from jaxconv._core.problem import Pads, Pass, window
 
 _MODES: dict[str, PaddingMode] = {"CIRCULAR": "circular", "REFLECT": "reflect"}
 
@@ -124,9 +124,9 @@ def apply_conv_transpose(
         ]
     flip = not layer.transpose_kernel
     w = adjoint_filter(w, layer.feature_group_count) if flip else w
-    return conv_transpose(
-        x, w, bias, residual=residual, stride=strides, padding=pads, flip=flip, **options
-    )
+    options = {"padding_mode": "zeros", "layout": "channels_last"} | options
+    options |= {"stride": strides, "padding": pads, "flip": flip, "transposed_filter": flip}
+    return convolve(Pass.dgrad, x, w, bias, residual, **options)
 
 
 def _dilated_input_pads(

@@ -85,6 +85,7 @@ _compiled = jax.jit(bind, static_argnums=0)
 
 
 def _impl(*operands: Array, task: Task) -> Array:
+    task = task.with_plain_filter()  # no transpose is left to cancel
     # Under any of these, jit would evaluate the primitive eagerly, and so call this again.
     with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
         result = _compiled(task, *operands)
@@ -104,6 +105,15 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, task: Task) -> tu
         given = derived_rules.without_zeros(tangents)
         return derived_rules.jvp(functools.partial(scale_apart, task), primals, given)
     result, saved = bind_and_save(task, *primals)
+    found = tangent(task, primals, saved, tangents)
+    return result, ad.Zero(jax.typeof(result).to_tangent_aval()) if found is None else found
+
+
+def tangent(
+    task: Task, primals: Sequence[Array], saved: Array, tangents: Sequence[Any]
+) -> Array | None:
+    """Of the result, from what `bind_and_save` saved. None stands for zero."""
+    result = task.result
     (a, b, *_), epilogue = primals, task.epilogue
     product = task.unrounded(epilogue.alpha)
 
@@ -114,11 +124,11 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, task: Task) -> tu
         if addend.per_channel:
             bias = each
         elif each is not None:
-            terms.append(epilogue.term(addend, each, result.ndim))
+            terms.append(epilogue.term(addend, each, len(result.shape)))
     if (not terms and bias is None) or not jnp.issubdtype(result.dtype, jnp.inexact):
-        return result, ad.Zero(jax.typeof(result).to_tangent_aval())
+        return None
     total = functools.reduce(jnp.add, terms) if terms else None
-    return result, activation.tangent(task, saved, total, bias).astype(result.dtype)
+    return activation.tangent(task, saved, total, bias).astype(result.dtype)
 
 
 def _transpose(cotangent: Any, *operands: Any, task: Task) -> list[Array | None]:
@@ -141,10 +151,18 @@ def _transpose(cotangent: Any, *operands: Any, task: Task) -> list[Array | None]
 def _batch(
     axis: Any, operands: Sequence[Array], dims: Sequence[int | None], *, task: Task
 ) -> tuple[Array, int | None]:
-    if all(dim is None for dim in dims):
-        return bind(task, *operands), None
+    task, moved, position = mapped(axis, operands, dims, task)
+    return bind(task, *moved), position
 
-    def mapped(index: int, position: int) -> Array:
+
+def mapped(
+    axis: Any, operands: Sequence[Array], dims: Sequence[int | None], task: Task
+) -> tuple[Task, Sequence[Array], int | None]:
+    """The task and the operands under vmap, and where its result has the mapped axis."""
+    if all(dim is None for dim in dims):
+        return task, operands, None
+
+    def placed(index: int, position: int) -> Array:
         front = batching.bdim_at_front(
             operands[index], dims[index], axis.size, axis.explicit_mesh_axis
         )
@@ -158,8 +176,8 @@ def _batch(
     else:
         shared, position = [], 0
         task = task.with_leading_axes((axis.size, *task.replicas), task.batch_axes)
-    moved = [each if i in shared else mapped(i, position) for i, each in enumerate(operands)]
-    return bind(task, *moved), position
+    moved = [each if i in shared else placed(i, position) for i, each in enumerate(operands)]
+    return task, moved, position
 
 
 for _primitive in PRIMITIVES.values():

@@ -61,6 +61,7 @@ class Problem:
     algorithms: Algorithms
     rerouted: bool = False  # whether the user wrote a call of lax
     channels_first: bool = False  # in the user's x and y, which are transposed on their way here
+    transposed_filter: bool = False  # the user's w has its outputs before its inputs, likewise
     replica_axes: int = 0
     extension: Pads = ()  # the padding that `input` holds already, from a mode or a halo
 

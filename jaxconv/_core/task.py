@@ -127,6 +127,19 @@ class Task:
         problem = dataclasses.replace(self.problem, channels_first=False)
         return dataclasses.replace(self, problem=problem)
 
+    @property
+    def may_transpose_filter(self) -> bool:
+        """Whether to take w as [*kernel, outputs, inputs], which XLA makes far sooner from the
+        user's.
+        """
+        problem = self.problem
+        is_dense = problem.groups == 1 and min(self.w[-2:]) > 1 and not self.is_symbolic
+        return problem.transposed_filter and is_dense and self.pass_ is not Pass.wgrad
+
+    def with_plain_filter(self) -> "Task":
+        problem = dataclasses.replace(self.problem, transposed_filter=False)
+        return dataclasses.replace(self, problem=problem)
+
     def planar_shape(self, operand: Operand) -> Shape:
         shape, first = operand.shape, -self.problem.rank - 1
         return (*shape[:first], shape[-1], *shape[first:-1]) if operand.has_batch else shape
@@ -176,7 +189,7 @@ class Task:
         dtype = np.finfo(self.dtype).dtype
         x, y = ((*shape[:-1], 2 * shape[-1]) for shape in (self.x, self.y))
         w = (*self.w[:-2], 2 * self.w[-2], 2 * self.w[-1])
-        problem = self.not_planar().problem  # the parts lie side by side
+        problem = self.not_planar().with_plain_filter().problem  # the parts lie side by side
         return Task(self.pass_, problem, dtype, Epilogue(dtype), x, w, y)
 
     def with_algorithm(self, name: str) -> "Task":

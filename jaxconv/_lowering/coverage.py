@@ -114,6 +114,12 @@ def takes_scale(platform: str) -> bool:
     return backend is not None and not backend.is_cuda
 
 
+def tallies(task: Task, route: Route) -> bool:
+    """Whether its custom call can give the moments too."""
+    is_ours = route.backend and not route.backend.is_cuda and route.algorithm != "xla"
+    return bool(is_ours) and task.problem.has_zeros and not task.may_be_planar
+
+
 def with_kernel(platform: str, target: str) -> Backend | None:
     """The back end that runs an operation there. None stands for `jax.numpy`."""
     backend = backends.for_platform(platform)

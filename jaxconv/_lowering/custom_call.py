@@ -13,40 +13,57 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxconv._core.operation import Operation
+from jaxconv._core.operation import Operation, Spec
 from jaxconv._core.problem import Pass, Shape, known
+from jaxconv._core.tallied import moments_of
 from jaxconv._core.task import Operand, Task
 from jaxconv._lowering import coverage, ffi
 from jaxconv._lowering.decision import Basis, Route
 from jaxconv._runtime.backend import Backend
 
 
+def _call(
+    route: Route, devices: int, task: Task, operands: Sequence[Array], extra: Sequence[Spec]
+) -> list[Array]:
+    """The result, and then the `extra` ones."""
+    assert route.backend is not None
+    planar = task.may_be_planar and coverage.holds("planar", task, route)
+    fact = "reads_transposed_filter"
+    transposed = task.may_transpose_filter and coverage.holds(fact, task, route)
+
+    # XLA cancels these transposes against those around the primitive.
+    arrays, shape = list(operands), task.result.shape
+    if planar:
+        arrays = list(map(task.to_planar, task.operands, arrays))
+        shape = task.planar_shape(task.result)
+    if transposed:
+        arrays[1] = arrays[1].swapaxes(-1, -2)
+    result, *rest = ffi.call(
+        route.backend.target(task.pass_.name),
+        arrays,
+        [(shape, task.result.dtype), *extra],
+        _attributes(task, route) | {"channels_first": planar, "transposed_filter": transposed},
+        split_axes=len(task.replicas) if devices > 1 and not task.is_symbolic else 0,
+        aliases={i: 0 for i, each in enumerate(task.epilogue.addends, 2) if each.in_place},
+    )
+    return [task.from_planar(task.result, result) if planar else result, *rest]
+
+
+def tallied(route: Route, task: Task, *operands: Array) -> list[Array]:
+    """The result and its moments, on one device."""
+    return _call(route, 1, task, operands, moments_of(task).results(task.result))
+
+
 def run(route: Route, devices: int, task: Task, *operands: Array) -> Array:
     backend, replicas = route.backend, task.replicas
     assert backend is not None
-    workspace = None
+    workspace = []
     if backend.is_cuda:  # the replicas share one budget, while each shard has a device to itself
-        workspace = backend.module.workspace_bytes(task.request, math.prod(known(replicas)))
-
-    planar = task.may_be_planar and coverage.holds("planar", task, route)
+        workspace = [backend.module.workspace_bytes(task.request, math.prod(known(replicas)))]
 
     def call(task: Task, arrays: Sequence[Array]) -> Array:
-        shape = task.result.shape
-        if planar:  # XLA cancels these transposes against those around the primitive
-            arrays = list(map(task.to_planar, task.operands, arrays))
-            shape = task.planar_shape(task.result)
-        results = [(shape, task.result.dtype)]
-        if workspace is not None:
-            results.append(((*task.replicas, workspace), np.dtype(np.uint8)))
-        result, *_ = ffi.call(
-            backend.target(task.pass_.name),
-            arrays,
-            results,
-            _attributes(task, route) | {"channels_first": planar},
-            split_axes=len(task.replicas) if devices > 1 and not task.is_symbolic else 0,
-            aliases={i: 0 for i, each in enumerate(task.epilogue.addends, 2) if each.in_place},
-        )
-        return task.from_planar(task.result, result) if planar else result
+        extra = [((*task.replicas, size), np.dtype(np.uint8)) for size in workspace]
+        return _call(route, devices, task, arrays, extra)[0]
 
     shards = task.shards(devices)
     if shards == 1:  # with no reshape, which would make XLA copy a donated c

@@ -11,6 +11,7 @@ import jax
 from jax.sharding import AxisType
 
 from jaxconv._compat import ShapedArray, mlir
+from jaxconv._core import tallied
 from jaxconv._core.operation import OPERATION, Operation
 from jaxconv._core.primitives import PRIMITIVES, scale_apart
 from jaxconv._core.task import Task
@@ -36,12 +37,21 @@ def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, task: T
     if task.epilogue.has_scale and not coverage.takes_scale(platform):
         return _inline(lambda *arrays: [scale_apart(task, *arrays)], ctx, operands)
     task, devices = _layout(ctx).settle(task), _partitioned_devices(ctx)
-    exports = ctx.module_context.lowering_parameters.for_export
-    decided = route(task, platform, Purpose.export if exports else Purpose.compile, devices)
+    decided = route(task, platform, _purpose(ctx), devices)
     if decided.algorithm != "xla" and not task.is_empty and partitioner.serves(ctx):
         return partitioner.lower(ctx, operands, SharedPass(task, decided))
     function = execution.function(task, decided, devices)
     return _inline(lambda *arrays: [function(*arrays)], ctx, operands)
+
+
+def _lower_tallied(ctx: mlir.LoweringRuleContext, *operands: Any, task: Task) -> Any:
+    _layout(ctx).note_operation()
+    task = _layout(ctx).settle(task)
+    if _partitioned_devices(ctx) == 1:
+        decided = route(task, "cpu", _purpose(ctx))
+        if coverage.tallies(task, decided):
+            return _inline(functools.partial(custom_call.tallied, decided, task), ctx, operands)
+    return mlir.lower_fun(tallied.in_two_steps, True)(ctx, *operands, task=task)
 
 
 def _lower_operation(platform: str, ctx: Any, *operands: Any, operation: Operation) -> Any:
@@ -56,6 +66,10 @@ def _lower_operation(platform: str, ctx: Any, *operands: Any, operation: Operati
     return _inline(
         functools.partial(custom_call.operation, backend, operation, devices), ctx, operands
     )
+
+
+def _purpose(ctx: mlir.LoweringRuleContext) -> Purpose:
+    return Purpose.export if ctx.module_context.lowering_parameters.for_export else Purpose.compile
 
 
 def _layout(ctx: mlir.LoweringRuleContext) -> ProgramLayout:
@@ -92,3 +106,4 @@ for _primitive in PRIMITIVES.values():
 for _platform in _PLATFORMS:
     _rule = functools.partial(_lower_operation, _platform)
     mlir.register_lowering(OPERATION, _rule, platform=_platform)
+mlir.register_lowering(tallied.TALLIED, _lower_tallied, platform="cpu")

@@ -145,6 +145,7 @@ def _convolve(
         dilation=params["rhs_dilation"],
         groups=params["feature_group_count"] * batch_groups,
         is_gradient=_is_dgrad(params),
+        transposed_filter=rhs_spec[0] < rhs_spec[1],
         scale=scale,
         activation=activation,
         forward_mode=True,

@@ -8,6 +8,7 @@ from jaxconv import _compat
 from jaxconv._compat import Primitive
 from jaxconv._core.operation import OPERATION
 from jaxconv._core.primitives import PRIMITIVES
+from jaxconv._core.tallied import TALLIED
 from jaxconv._reroute import convolution
 
 
@@ -33,7 +34,7 @@ def _in_lax(eqn: Any) -> Any:
     return eqn.replace(primitive=lax.conv_general_dilated_p, invars=eqn.invars[:2], params=params)
 
 
-for _primitive in PRIMITIVES.values():
+for _primitive in (*PRIMITIVES.values(), TALLIED):
     _compat.checkpoint_as(_primitive, _in_lax)
     _compat.check_for_nans(_primitive)
 _compat.check_for_nans(OPERATION)

@@ -15,6 +15,7 @@ from jaxconv._core.causal import Causal, CausalGradient
 from jaxconv._core.operation import OPERATION
 from jaxconv._core.primitives import PRIMITIVES
 from jaxconv._core.problem import Pass
+from jaxconv._core.tallied import TALLIED
 from jaxconv._core.task import Task
 from jaxconv._lowering import coverage, xla
 from jaxconv._lowering.layout import ProgramLayout
@@ -94,6 +95,10 @@ def _rows(jaxpr: Any, device: Any, outer: str, layout: ProgramLayout) -> Iterato
         name = "/".join(filter(None, (outer, str(eqn.source_info.name_stack))))
         if eqn.primitive in PRIMITIVES.values():
             yield _convolution(name, layout.settle(eqn.params["task"]), device)
+        elif eqn.primitive is TALLIED:
+            layout.note_operation()
+            row = _convolution(name, layout.settle(eqn.params["task"]), device)
+            yield dataclasses.replace(row, operation=f"{row.operation} + moments")
         elif eqn.primitive is OPERATION:
             layout.note_operation()
             yield _operation(name, eqn, device)

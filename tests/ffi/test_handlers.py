@@ -31,6 +31,7 @@ BY_VERSION = {
         "borders": np.array([], int),
         "insists": False,
         "channels_first": False,
+        "transposed_filter": False,
     },
 }
 
@@ -105,6 +106,16 @@ def test_fprop_fits_any_workspace(target, algorithm):
         ({"extension": np.array([1])}, "two widths per spatial axis"),
         ({"borders": np.array([1, 1])}, "borders must have one entry"),
         ({"borders": np.array([9])}, "border is unknown"),
+        ({"transposed_filter": True}, "w must end in"),
+        ({"transposed_filter": True, "operands": (X, W[0, 0])}, "two channel axes"),
+        (
+            {"transposed_filter": True, "operands": (X, W[:, :2]), "groups": np.int64(2)},
+            "transposed filter needs fprop or dgrad of one group",
+        ),
+        (
+            {"transposed_filter": True, "operands": (X, W.mT), "algorithm": "direct"},
+            "('direct' cannot run this|take no transposed filter)",
+        ),
         ({"channels_first": True, "shape": (3,)}, "spatial axes and a channel axis"),
         (
             {"channels_first": True, "operands": (X.mT, W), "shape": (1, 2, 3)},
@@ -115,3 +126,23 @@ def test_fprop_fits_any_workspace(target, algorithm):
 def test_invalid_calls_are_errors(backend, changes, message):
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=f"jaxconv: .*{message}"):
         call(backend, **changes)
+
+
+@pytest.mark.parametrize(
+    ("pass_", "operands", "results", "message"),
+    [
+        (Pass.fprop, (X, W), (Y, Y), "two for each sample and channel"),
+        (Pass.fprop, (X, W), (Y, Y[:, :2].astype(np.float16)), "must be float32"),
+        (Pass.dgrad, (Y, W), (X, X[:, :2]), "moments need fprop"),
+        (Pass.fprop, (X[:0], W), (Y[:0], Y[:0, :2]), "not empty"),
+        (Pass.fprop, (X, W), (Y, Y[:, :2], Y), "one result, and perhaps"),
+    ],
+)
+def test_invalid_moments_are_errors(pass_, operands, results, message):
+    specs = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in results]
+    function = jax.ffi.ffi_call(backends.CPU.target(pass_.name), specs, has_side_effect=True)
+    with (
+        jax.default_device(jax.devices("cpu")[0]),
+        pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=f"jaxconv: .*{message}"),
+    ):
+        jax.block_until_ready(function(*operands, **ATTRIBUTES, **BY_VERSION[2]))

@@ -16,6 +16,7 @@ from checks import (
     assert_exact,
     assert_right,
     channels_first,
+    check_moments,
     eligible_by_pass,
     in_one_program,
     one_pass,
@@ -84,12 +85,17 @@ def check_problem(data, on_cpu):
             data.draw(st.sampled_from(backends.CPU.module.isas()), label="isa")
         )
     able = eligible_by_pass(case, dtype, layout=layout)
-    if layout == "channels_first":  # the other kernels never see that layout
+    if layout == "channels_first" and data.draw(st.booleans()):  # the others read only its filter
         able = {name: [n for n in able[name] if n.endswith("/rows")] or able[name] for name in able}
     chosen = [data.draw(st.sampled_from(able[name][::-1]), label=name) for name in PASSES]
 
     arrays = case.integers(dtype)
     expected = case.expected(*arrays)
+    has_moments = (
+        accumulator(dtype) == np.float32 and expected[0].size and layout == "channels_last"
+    )
+    if on_cpu and has_moments and data.draw(st.booleans(), label="moments"):
+        check_moments(case.text, dtype, chosen[:1])
     if layout == "channels_first":
         arrays = list(map(channels_first, "xwy", arrays))
         expected = list(map(channels_first, "yxw", expected))

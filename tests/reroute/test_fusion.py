@@ -116,7 +116,37 @@ def block(*steps, shape=(3, 5, 6, 20), dtype=np.float32, **options):
 )
 def test_a_whole_block_is_at_most_three_kernels(norm, activation):
     kernels = check(*block("biased", norm, "residual", activation))
-    assert kernels == dict.fromkeys(["fprop", *["moments", "affine"] * (norm != "running")], 1)
+    by_pixel = norm.startswith(("layer", "rms"))  # the channels' moments come from the convolution
+    expected = ["fprop", *["moments"] * by_pixel, *["affine"] * (norm != "running")]
+    assert kernels == dict.fromkeys(expected, 1)
+
+
+@pytest.mark.parametrize(
+    ("steps", "has_own_pass"),
+    [
+        (("conv", "batch"), False),
+        (("biased", "residual", "group"), False),
+        (("biased", "relu", "batch"), False),
+        (("biased", "silu", "batch"), True),
+    ],
+)
+def test_the_moments_come_from_the_convolution_unless_its_activation_hides_the_sums(
+    steps, has_own_pass
+):
+    function, *arguments = block(*steps)
+    assert check(function, *arguments)["moments"] == has_own_pass
+    gradient = jax.grad(lambda *each: jnp.sin(accelerate(function)(*each)[0]).sum())
+    assert kernels_in(gradient, *arguments)["fprop"] == 1
+    first, *_ = jaxconv.report(accelerate(function), *arguments).rows
+    assert first.name.count("Block") == 1
+    assert first.operation.endswith("+ moments") != has_own_pass
+
+
+@pytest.mark.parametrize("policy", [None, jax.checkpoint_policies.dots_saveable])
+def test_a_checkpoint_policy_sees_a_convolution_with_moments(policy):
+    function = accelerate(jax.checkpoint(normalised, policy=policy))
+    kernels = kernels_in(jax.grad(loss(function), 1), *normal(0, *ARGUMENTS))
+    assert kernels["fprop"] == (1 if policy else 2)
 
 
 @pytest.mark.parametrize("norm", ["batch", "group", "layer"])
@@ -230,7 +260,8 @@ def test_generated_blocks(seed):
 def test_bfloat16_stays_narrow(norm):
     steps = "conv", norm, "residual", "silu"
     function, variables, x = block(*steps, dtype=jnp.bfloat16)
-    assert check(function, variables, x, tolerance=3e-2) == {"fprop": 1, "moments": 1, "affine": 1}
+    kernels = check(function, variables, x, tolerance=3e-2)
+    assert kernels == dict.fromkeys(["fprop", *["moments"] * (norm == "layer"), "affine"], 1)
     assert not re.search(r"@jaxconv_\w+\(.*x30x20xf32", lowered(accelerate(function), variables, x))
 
 
@@ -270,9 +301,7 @@ def test_equinox_with_channels_first(mapped_inside):
     arguments = perturbed(params), *normal(0, (3, 4, 8, 8))
     ours = accelerate(apply) if mapped_inside else functools.partial(apply, wrap=accelerate)
     assert_close(*(jax.jit(with_gradients(each))(*arguments) for each in (ours, apply)))
-    assert kernels_in(ours, *arguments) == dict.fromkeys(
-        ["fprop", "moments", "affine", "max_pool"], 1
-    )
+    assert kernels_in(ours, *arguments) == dict.fromkeys(["fprop", "affine", "max_pool"], 1)
 
 
 def as_keras(y, gamma, beta):
@@ -302,7 +331,8 @@ def test_other_spellings(norm):
         z = norm(conv(x, w), *params)
         return jax.nn.sigmoid(z) * z
 
-    assert check(function, *normal(0, *ARGUMENTS)) == {"fprop": 1, "moments": 1, "affine": 1}
+    kernels = check(function, *normal(0, *ARGUMENTS))
+    assert kernels == dict.fromkeys(["fprop", *["moments"] * (norm is as_haiku), "affine"], 1)
 
 
 straight_through = jax.custom_jvp(lambda x: jnp.maximum(x, 0))

@@ -13,8 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxconv
+from jaxconv._core import tallied
 from jaxconv._lowering import custom_call
 from jaxconv._runtime import backends
+from jaxconv._tools import reference
 from jaxconv._tools.case import Case
 
 ROOT = Path(__file__).parents[2]
@@ -158,6 +160,25 @@ def check_exact(text, dtype, algorithms=None, leave_out=()):
     )
     for (name, algorithm), result in results:
         assert_right(algorithm, result, expected[name], result_type, name)
+
+
+def check_moments(text, dtype, algorithms):
+    """Those that fprop gives with its result are that result's."""
+    case = Case.parse(text)
+    x, w, _ = case.integers(dtype)
+    expected = reference.fprop(x, w, case.geometry)
+    task = task_of("fprop", text, np.dtype(dtype).name)
+
+    def run(algorithm, x, w):
+        return tallied.bind(task.with_algorithm(algorithm), x, w)
+
+    for algorithm, (y, moments) in in_one_program(run, algorithms, x, w):
+        assert_right(algorithm, y, expected, dtype, "fprop")
+        pixels = np.asarray(y, float).reshape(*moments.shape[:-2], -1, y.shape[-1])
+        exact = pixels.sum(-2), pixels.var(-2) * pixels.shape[-2]
+        sizes = np.abs(pixels).sum(-2), exact[1]
+        for found, wanted, size in zip(np.moveaxis(moments, -2, 0), exact, sizes, strict=True):
+            np.testing.assert_allclose(found, wanted, 0, 1e-5 * size.max(), err_msg=algorithm)
 
 
 def in_one_program(function, items, *arrays):

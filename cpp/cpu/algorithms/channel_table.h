@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "core/scaled_call.h"
+#include "core/fused_call.h"
 #include "cpu/kernels/kernels.h"
 #include "cpu/runtime/scratch.h"
 
@@ -13,13 +13,13 @@ template <class Acc>
 class ChannelTable {
  public:
   // With all the channels, once.
-  explicit ChannelTable(const ScaledCall& call)
+  explicit ChannelTable(const FusedCall& call)
       : ChannelTable(call, call.problem.result_channels()) {
     fill(0, size_);
   }
 
   // It has yet to be filled.
-  ChannelTable(const ScaledCall& call, int64_t size)
+  ChannelTable(const FusedCall& call, int64_t size)
       : given_{static_cast<const Acc*>(call.scale), static_cast<const Acc*>(call.epilogue.bias)},
         size_(size),
         pitch_(size + kMaxVectorBytes / int64_t{sizeof(Acc)}),

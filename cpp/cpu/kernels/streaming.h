@@ -17,12 +17,22 @@ struct Rows {
   int64_t columns;
 };
 
-// sums[0][c] = k, sums[1][c] = the sum of x - k, and sums[2][c] = that of its square, where k is
-// near x, so that little cancels. By row, sums[0][r] and sums[1][r] are the moments themselves.
+// For each column c, with k = sums[0][c]: sums[1][c] += x - k, and sums[2][c] += (x - k)^2.
+struct ColumnMoments {
+  const void* x;
+  int64_t first;
+  const int64_t* rows;  // from `first`, in elements
+  int64_t count;
+  int64_t columns;
+  bool starts;  // from zero, and with k taken from the first row, so that little cancels
+  float* sums[3];
+};
+
+// sums[0][r] and sums[1][r] are the moments of row r.
 struct RowMoments {
   Rows rows;
   const void* x;
-  float* sums[3];
+  float* sums[2];
 };
 
 // result = y, as in core/affine.h. With dy, result = dz unless it is null, and for u = x - centres:
@@ -69,7 +79,7 @@ struct CausalPart {
 };
 
 struct StreamingKernels {
-  void (*column_moments)(const RowMoments&);
+  void (*column_moments)(const ColumnMoments&);
   void (*row_moments)(const RowMoments&);
   void (*affine)(const AffineRows&);
   void (*affine_gradient)(const AffineRows&);

@@ -82,6 +82,7 @@ struct Correlation {
         group_pitch(problem.group_outputs),
         source_pitch(transposed ? 1 : problem.outputs()),
         target_pitch(transposed ? problem.outputs() : 1),
+        sources_last(transposed),
         flip(problem.flip) {
     dims[0] = {{.input = problem.batch, .output = problem.batch}};
     for (int i = 0; i < kTunedRank; ++i) dims[i + 1] = {problem.axes[i], transposed};
@@ -98,6 +99,14 @@ struct Correlation {
 
   void set_borders(const Borders& borders) {
     for (int i = 0; i < kTunedRank; ++i) dims[i + 1].border = borders[i];
+  }
+
+  // For w as [*kernel, outputs, inputs], with one group.
+  void transpose_filter(const Problem& problem) {
+    const int64_t packed = sources_last ? source_pitch : source_pitch / problem.outputs();
+    sources_last = !sources_last;
+    source_pitch = packed * (sources_last ? 1 : problem.inputs());
+    target_pitch = sources_last ? problem.inputs() : 1;
   }
 
   // Where w holds a tap, counted in row-major order before any flip.
@@ -122,6 +131,7 @@ struct Correlation {
   int64_t group_pitch = 1;
   int64_t source_pitch = 1;
   int64_t target_pitch = 1;
+  bool sources_last = false;  // w's last axis holds the sources, and not the targets
   bool flip = false;
 };
 

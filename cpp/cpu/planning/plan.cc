@@ -163,14 +163,28 @@ std::vector<Candidate<Plan>> planar_candidates(const Problem& problem, const Har
   return {listing.take().back()};
 }
 
+void transpose_filter(std::vector<Candidate<Plan>>& listed, const Problem& problem) {
+  for (Candidate<Plan>& each : listed) {
+    if (auto* tiling = std::get_if<Tiling>(&each.plan.method)) {
+      tiling->correlation.transpose_filter(problem);
+    } else if (auto* winograd = std::get_if<Winograd>(&each.plan.method)) {
+      winograd->correlation.transpose_filter(problem);
+    } else if (each.refusal.empty()) {
+      each.refusal = "it needs the filter to be transposed first";
+    }
+  }
+}
+
 std::string describe(const Plan& plan) {
   return std::visit([](const auto& method) { return method.describe(); }, plan.method) + ", " +
          std::to_string(plan.threads) + (plan.threads > 1 ? " threads" : " thread");
 }
 
 Facts facts(const Plan& plan) {
-  Facts all{
-      {"threads", plan.threads}, {"items", plan.items}, {"reads_borders", plan.reads_borders}};
+  Facts all{{"threads", plan.threads},
+            {"items", plan.items},
+            {"reads_borders", plan.reads_borders},
+            {"reads_transposed_filter", plan.is_any_of<Tiling, Winograd>()}};
   for (const auto& [name, term] : {std::pair{"products", &Work::products},
                                    {"images", &Work::images},
                                    {"filter", &Work::filter},

@@ -30,6 +30,11 @@ struct Plan {
   int64_t items = 1;          // that the threads share out
   Work work = {};
   bool reads_borders = false;  // other than zeros
+
+  template <class... Methods>
+  bool is_any_of() const {
+    return (std::holds_alternative<Methods>(method) || ...);
+  }
 };
 
 // For one replica. With `plain_sums`, "auto" leaves out what transforms the operands.
@@ -39,6 +44,10 @@ std::vector<Candidate<Plan>> candidates(const Problem& problem, const Hardware& 
 // Likewise, where x and y have their channels first.
 std::vector<Candidate<Plan>> planar_candidates(const Problem& problem, const Hardware& hardware,
                                                const Borders& borders);
+
+// Adapts the candidates that can read a transposed filter, and refuses the others. Their costs
+// stay, so the choice is the one that `explain` tells.
+void transpose_filter(std::vector<Candidate<Plan>>& listed, const Problem& problem);
 
 std::string describe(const Plan& plan);
 Facts facts(const Plan& plan);

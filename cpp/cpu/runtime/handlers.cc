@@ -18,8 +18,14 @@ namespace {
 
 template <Pass kPass, int kVersion>
 void convolve(const Pool& pool, const Frame& frame) {
-  require(frame.results.size() == 1, "there must be one result");
-  const auto [call, selection] = decode(kPass, kVersion, frame, kNonlinearityNames);
+  const bool has_moments = kVersion >= 2 && frame.results.size() == 2;
+  require(frame.results.size() == 1 || has_moments,
+          "there must be one result, and perhaps its moments");
+  auto [call, selection] = decode(kPass, kVersion, frame, kNonlinearityNames);
+  if (has_moments) {
+    require(!selection.channels_first, "moments need the channels last");
+    call.moments = decode_result_moments(call, frame.result(1));
+  }
   run(call, selection, pool);
 }
 

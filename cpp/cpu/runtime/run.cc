@@ -8,6 +8,8 @@
 
 #include "core/recent.h"
 #include "cpu/algorithms/algorithms.h"
+#include "cpu/algorithms/normalization/tally.h"
+#include "cpu/algorithms/operations.h"
 #include "cpu/algorithms/winograd/exactness.h"
 
 namespace jaxconv::cpu {
@@ -30,7 +32,7 @@ Pointer advanced(Pointer pointer, int64_t count, DType type) {
   return pointer ? static_cast<Byte*>(pointer) + count * bytes_of(type) : nullptr;
 }
 
-ScaledCall nth_replica(ScaledCall call, int64_t n) {
+FusedCall nth_replica(FusedCall call, int64_t n) {
   Problem& problem = call.problem;
   Epilogue& epilogue = call.epilogue;
   problem.replicas = 1;
@@ -41,11 +43,12 @@ ScaledCall nth_replica(ScaledCall call, int64_t n) {
   }
   epilogue.c = advanced(epilogue.c, n * problem.result_size(), epilogue.type);
   epilogue.result = advanced(epilogue.result, n * problem.result_size(), epilogue.type);
+  if (call.moments) call.moments += n * problem.batch * 2 * problem.result_channels();
   return call;
 }
 
 template <class Method, class Acc>
-void run_method(const ScaledCall& call, const Method& method, const Kernels<Acc>& kernels,
+void run_method(const FusedCall& call, const Method& method, const Kernels<Acc>& kernels,
                 const Pool& pool) {
   constexpr bool kNeedsFloats = std::is_same_v<Method, Winograd> ||
                                 std::is_same_v<Method, Sliding> || std::is_same_v<Method, Streamed>;
@@ -61,7 +64,7 @@ void run_method(const ScaledCall& call, const Method& method, const Kernels<Acc>
   }
 }
 
-void run_replica(const ScaledCall& call, const Plan& plan, const Isa& isa, const Pool& all) {
+void run_replica(const FusedCall& call, const Plan& plan, const Isa& isa, const Pool& all) {
   const KernelSet& set = *isa.kernels;
   const Pool pool{plan.threads, all.schedule};
   std::visit(
@@ -73,24 +76,33 @@ void run_replica(const ScaledCall& call, const Plan& plan, const Isa& isa, const
         }
       },
       plan.method);
+  if (call.moments && !plan.is_any_of<Tiling, Winograd, Sliding>()) moments(moments_of(call), pool);
 }
 
 // Planning takes longer than a tiny call, so each thread remembers the plans that it used last.
-Plan plan_for(const Problem& problem, const Isa& isa, int threads, std::string_view algorithm,
-              bool plain_sums, const Borders& borders, bool planar = false) {
-  using Key = std::tuple<Problem, const Isa*, int, std::string, bool, Borders, bool>;
+Plan plan_for(const Problem& problem, const Isa& isa, int threads, const Selection& selection) {
+  using Key = std::tuple<Problem, const Isa*, int, std::string, bool, Borders, bool, bool>;
   thread_local Recent<Key, Plan> plans;
-  return plans.get(
-      {problem, &isa, threads, std::string(algorithm), plain_sums, borders, planar}, [&] {
-        const Hardware hardware = this_hardware(isa, threads);
-        if (!planar)
-          return choose(candidates(problem, hardware, plain_sums, borders), algorithm).plan;
-        const auto listed = planar_candidates(problem, hardware, borders);
-        if (const std::string_view refusal = listed.front().refusal; !refusal.empty()) {
-          throw std::invalid_argument("with the channels first, " + std::string(refusal));
-        }
-        return choose(listed, algorithm).plan;
-      });
+  const Key key{problem,
+                &isa,
+                threads,
+                selection.algorithm,
+                selection.is_causal,
+                selection.borders,
+                selection.channels_first,
+                selection.transposed_filter};
+  return plans.get(key, [&] {
+    const Hardware hardware = this_hardware(isa, threads);
+    auto listed = selection.channels_first
+                      ? planar_candidates(problem, hardware, selection.borders)
+                      : candidates(problem, hardware, selection.is_causal, selection.borders);
+    if (const std::string_view refusal = listed.front().refusal;
+        selection.channels_first && !refusal.empty()) {
+      throw std::invalid_argument("with the channels first, " + std::string(refusal));
+    }
+    if (selection.transposed_filter) transpose_filter(listed, problem);
+    return choose(listed, selection.algorithm).plan;
+  });
 }
 
 }  // namespace
@@ -107,28 +119,26 @@ Hardware this_hardware(const Isa& isa, int threads) {
           isa.fma_cost};
 }
 
-void run(const ScaledCall& call, const Selection& selection, const Pool& pool) {
+void run(const FusedCall& call, const Selection& selection, const Pool& pool) {
   const Isa& isa = current_isa();
   const int64_t replicas = call.problem.replicas;
-  const auto selected = [&](int threads) {
-    return plan_for(call.problem, isa, threads, selection.algorithm, selection.is_causal,
-                    selection.borders, selection.channels_first);
-  };
-  Plan plan = selected(pool.threads);
+  Plan plan = plan_for(call.problem, isa, pool.threads, selection);
   if (call.problem.result_size() == 0) return;
 
   // Many replicas, or small ones, are better shared out whole.
   const bool whole = replicas > plan.threads &&
                      (plan.threads < pool.threads || replicas >= 4 * int64_t{pool.threads});
   const int threads = whole ? 1 : pool.threads;
-  if (whole) plan = selected(threads);
-  const bool may_give_way = !selection.insists && std::holds_alternative<Winograd>(plan.method);
+  if (whole) plan = plan_for(call.problem, isa, threads, selection);
+  const bool may_give_way = !selection.insists && plan.is_any_of<Winograd>();
   parallel_for(whole ? pool : Pool{}, replicas, [&](int64_t begin, int64_t end) {
     for (int64_t n = begin; n < end; ++n) {
-      const ScaledCall replica = nth_replica(call, n);
+      const FusedCall replica = nth_replica(call, n);
       if (may_give_way && (selection.is_causal || needs_plain_sums(replica))) {
-        const Plan plain = plan_for(call.problem, isa, threads, "auto", true, selection.borders);
-        run_replica(replica, plain, isa, pool);
+        Selection plain = selection;
+        plain.algorithm = "auto";
+        plain.is_causal = true;  // which asks for plain sums
+        run_replica(replica, plan_for(call.problem, isa, threads, plain), isa, pool);
       } else {
         run_replica(replica, plan, isa, pool);
       }

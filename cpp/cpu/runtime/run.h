@@ -1,7 +1,7 @@
 // Plans a call for this machine, and runs its replicas.
 #pragma once
 
-#include "core/scaled_call.h"
+#include "core/fused_call.h"
 #include "core/selection.h"
 #include "cpu/planning/plan.h"
 #include "cpu/runtime/isa.h"
@@ -11,6 +11,6 @@ namespace jaxconv::cpu {
 
 Hardware this_hardware(const Isa& isa, int threads);
 
-void run(const ScaledCall& call, const Selection& selection, const Pool& pool);
+void run(const FusedCall& call, const Selection& selection, const Pool& pool);
 
 }  // namespace jaxconv::cpu

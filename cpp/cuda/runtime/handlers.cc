@@ -25,6 +25,7 @@ void convolve(Stream stream, const Frame& frame) {
   require(selection.borders == Borders{}, "the CUDA kernels pad only with zeros");
   require(!call.scale, "the CUDA kernels take no scale");
   require(!selection.channels_first, "the CUDA kernels need the channels last");
+  require(!selection.transposed_filter, "the CUDA kernels take no transposed filter");
   run(call, selection.algorithm,
       {static_cast<uint8_t*>(workspace.untyped_data()), workspace.size_bytes()}, stream);
 }

@@ -25,7 +25,7 @@ def as_timed(task: Task, backend: Backend, devices: int = 1) -> Task:
     On a GPU it is one device's share of the batch, and it keeps its epilogue, which is free in our
     kernels and can double XLA's time.
     """
-    batch = math.prod(task.batch_axes)
+    task, batch = task.with_plain_filter(), math.prod(task.batch_axes)
     if not backend.is_cuda:
         return task.with_leading_axes(task.replicas, (batch,)).plain(task.pass_)
     # The user's own factors might overflow a trial's result.

@@ -20,7 +20,6 @@ from jaxconv._core.affine import PIECEWISE_LINEAR, Affine, stacked, summed_axes
 from jaxconv._core.epilogue import ACTIVATIONS
 from jaxconv._core.primitives import filter_takes_scale
 from jaxconv._reroute.fusion.source import Convolution, Source
-from jaxconv._reroute.fusion.view import View
 
 
 def _times(a: Any, b: Any) -> Any:
@@ -126,17 +125,18 @@ class Expression:
             and all(each is None or len(each) == 1 for each in columns)
         )
 
-    def evaluated(self, owns_source: bool) -> "Expression":
+    def evaluated(self, owns_source: bool, tallies: bool = False) -> "Expression":
+        """It `tallies` if the moments of the channels are about to be needed."""
         convolution = self.source.waiting
         if self.is_source and self.dtype == self.source.dtype:
             return self
         if convolution and owns_source and self.fits_the_epilogue:
-            y = self._in_the_epilogue(convolution)
+            source = Source(lambda: self._in_the_epilogue(convolution), self.dtype)
+            source.array(tallies)
         else:
             y = self.applied_to(self.source.array().astype(self.dtype))
-        return Expression(
-            Source((View.of_image(y.shape, [0], y.ndim - 1), y), self.dtype), self.dtype
-        )
+            source = Source(lambda: y, self.dtype)
+        return Expression(source, self.dtype)
 
     def _in_the_epilogue(self, convolution: Convolution) -> Array:
         if self.scale is None:

@@ -156,7 +156,7 @@ def _sum(state: State, node: Node) -> bool:
         return False
     by_row = whole[0] is Role.channel
     if cell.is_free or not cell.expression.can_sum(by_row):
-        cell.evaluate()
+        cell.evaluate(tallies=not by_row)
     sums = view.only(set(Role) - {whole[0]}).restored(cell.expression.sums(by_row, is_squared))
     node.result.array = lax.reduce_sum(sums, axes).astype(node.result.aval.dtype)
     return True

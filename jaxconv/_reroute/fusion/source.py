@@ -1,6 +1,7 @@
 """The array that an expression starts from."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jax import Array
 from jaxconv._compat import Scope
 from jaxconv._core.affine import Moments
 from jaxconv._reroute.convolution import convolve
+from jaxconv._reroute.fusion.tally import with_moments
 from jaxconv._reroute.fusion.view import View
 
 
@@ -53,10 +55,10 @@ class Convolution:
 class Source:
     """Canonical. It is made when it is first needed, and so are its moments."""
 
-    def __init__(self, origin: Convolution | tuple[View, Array], dtype: np.dtype) -> None:
+    def __init__(self, origin: Convolution | Callable[[], Array], dtype: np.dtype) -> None:
         self._origin = origin
         self._array: Array | None = None
-        self._moments: dict[bool, Array] = {}
+        self._moments: dict[bool, Array | None] = {}
         self.dtype = dtype
 
     @property
@@ -64,20 +66,18 @@ class Source:
         origin = self._origin
         return origin if isinstance(origin, Convolution) and self._array is None else None
 
-    def array(self) -> Array:
+    def array(self, tallies: bool = False) -> Array:
+        """If it `tallies`, a convolution that runs now gives the channels' moments too."""
         if self._array is None:
-            if isinstance(self._origin, Convolution):
-                self._array = self._origin.run()
-            else:
-                view, array = self._origin
-                self._array = view.canonical(array)
+            make = self._origin.run if isinstance(self._origin, Convolution) else self._origin
+            self._array, self._moments[False] = with_moments(make) if tallies else (make(), None)
         return self._array
 
     def moments(self, by_row: bool) -> tuple[int, Array, Array]:
         """The count, the sums and the centred squares, with axes of 1 for what was summed."""
-        array = self.array()
-        operation = Moments(by_row, array.ndim - 2)
-        if by_row not in self._moments:
-            (self._moments[by_row],) = operation(array)
-        sums, squares = operation.spread(self._moments[by_row])
+        array = self.array(tallies=not by_row and self.waiting is not None)
+        operation, moments = Moments(by_row, array.ndim - 2), self._moments.get(by_row)
+        if moments is None:
+            moments = self._moments[by_row] = operation(array)[0]
+        sums, squares = operation.spread(moments)
         return operation.count(array.shape), sums, squares

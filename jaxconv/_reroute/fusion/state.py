@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -33,9 +34,9 @@ class Cell:
         """Whether a convolution's epilogue would evaluate it."""
         return self.owns_source and self.expression.fits_the_epilogue
 
-    def evaluate(self) -> None:
+    def evaluate(self, tallies: bool = False) -> None:
         with self.scope():
-            self.expression = self.expression.evaluated(self.owns_source)
+            self.expression = self.expression.evaluated(self.owns_source, tallies)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,7 +107,7 @@ class State:
             batch, channel = self.layouts[aval.ndim]
             view = View.of_image(aval.shape, [batch], channel)
             if view.axes(Role.pixel) and view.axes(Role.channel):
-                source = Source((view, jnp.asarray(self.read(value))), aval.dtype)
+                source = Source(partial(view.canonical, jnp.asarray(self.read(value))), aval.dtype)
                 self.images[value] = Image(Cell(Expression(source, aval.dtype), user.scope), view)
         return self.images.get(value)
 

@@ -10,6 +10,7 @@
 #include "cpu/algorithms/implicit_gemm/lookahead.h"
 #include "cpu/algorithms/implicit_gemm/packed_filter.h"
 #include "cpu/algorithms/long_tile.h"
+#include "cpu/algorithms/normalization/tally.h"
 #include "cpu/runtime/scratch.h"
 
 namespace jaxconv::cpu {
@@ -21,8 +22,7 @@ using AxisMask = unsigned;
 // What the threads of one call share.
 template <class Acc>
 struct Shared {
-  Shared(const ScaledCall& call, const Tiling& tiling, const Kernels<Acc>& kernels,
-         const Pool& pool)
+  Shared(const FusedCall& call, const Tiling& tiling, const Kernels<Acc>& kernels, const Pool& pool)
       : call(call),
         tiling(tiling),
         dims(tiling.correlation.dims),
@@ -53,7 +53,7 @@ struct Shared {
     tile_can_store = epilogue.type == accumulator_of(epilogue.type) && fits_a_tile(epilogue);
   }
 
-  const ScaledCall& call;
+  const FusedCall& call;
   const Tiling& tiling;
   const Dims& dims;
   const Kernels<Acc>& kernels;
@@ -85,7 +85,7 @@ struct Band {
 template <class Acc>
 class Worker {
  public:
-  explicit Worker(const Shared<Acc>& shared)
+  Worker(const Shared<Acc>& shared, Ledger& ledger)
       : shared_(shared),
         tiling_(shared.tiling),
         slices_(tiling_.slices()),
@@ -96,13 +96,16 @@ class Worker {
                   tiling_.unfolds ? volume(tiling_.region) * tiling_.unfolded_pitch() : 0),
         sums_(Use::kSums, resumes_ ? tiling_.block_sums(volume(tiling_.region)) : tile_size_),
         weights_(Use::kPanels, tiling_.round_size()),
-        lookahead_(shared.call, tiling_.correlation) {}
+        lookahead_(shared.call, tiling_.correlation),
+        tally_(ledger) {}
 
   void run(int64_t region_index, int64_t block_index) {
     const Region region = tiling_.nth_region(region_index);
     if (region.extents != extents_) list_rows(region.extents);
     if (block_index != block_index_) list_bands(block_index);
+    tally_.start(region_index, tiling_.columns_of(block_));
     for (int64_t slice = 0; slice < slices_; ++slice) run_slice(region, tiling_.nth_slice(slice));
+    tally_.finish();
   }
 
  private:
@@ -111,11 +114,21 @@ class Worker {
     halo_rows_.resize(volume(extents));
     target_rows_.resize(volume(extents));
     row_edges_.resize(volume(extents));
-    size_t row = 0;
-    for_each_point(extents, [&](const Coordinates& at) {
-      halo_rows_[row] = shared_.halo.position_offset(at);
-      target_rows_[row] = dot(at, shared_.position_pitches);
-      row_edges_[row++] = axes_where([&](int i) { return at[i] == extents[i] - 1; });
+    const int64_t width = extents.back();
+    const int64_t halo_step = shared_.halo.position_offset({0, 0, 0, 1});
+    const int64_t target_step = shared_.position_pitches.back();
+    int64_t first = 0;
+    for_each_row(extents, [&](const Coordinates& at) {
+      const int64_t halo = shared_.halo.position_offset(at);
+      const int64_t target = dot(at, shared_.position_pitches);
+      const AxisMask edges = axes_where([&](int i) { return at[i] == extents[i] - 1; });
+      for (int64_t i = 0; i < width; ++i) {
+        halo_rows_[first + i] = halo + i * halo_step;
+        target_rows_[first + i] = target + i * target_step;
+        row_edges_[first + i] = edges;
+      }
+      first += width;
+      row_edges_[first - 1] |= 1U << (kAxes - 1);
     });
     if (tiling_.unfolds) {
       windows_ = std::exchange(halo_rows_, multiples_of(tiling_.unfolded_pitch(), volume(extents)));
@@ -292,6 +305,7 @@ class Worker {
         if (is_last && !stores) apply_epilogue(band, rows, origin, missing);
         if (resumes_) sums += tile_size_;
       }
+      if (is_last) tally_.add(origin, std::span(target_rows_).subspan(rows.begin, rows.size()));
     }
   }
 
@@ -365,6 +379,7 @@ class Worker {
   Scratch<Acc> sums_;
   Scratch<Acc> weights_;  // of one round, if it packs them
   Lookahead lookahead_;
+  Tally tally_;
 
   Coordinates extents_{};
   std::vector<int64_t> halo_rows_;
@@ -383,13 +398,14 @@ class Worker {
 }  // namespace
 
 template <class Acc>
-void correlate(const ScaledCall& call, const Tiling& tiling, const Kernels<Acc>& kernels,
+void correlate(const FusedCall& call, const Tiling& tiling, const Kernels<Acc>& kernels,
                const Pool& pool) {
   const Shared<Acc> shared(call, tiling, kernels, pool);
   const int64_t regions = tiling.regions();
   const int64_t blocks = tiling.blocks();
+  Ledger ledger(call, tiling.region, tiling.correlation.positions);
   share_out(pool, regions * blocks, [&](const Share& share) {
-    Worker<Acc> worker(shared);
+    Worker<Acc> worker(shared, ledger);
     share.for_each([&](int64_t item) {
       if (tiling.blocks_outermost) {
         worker.run(item % regions, item / regions);
@@ -398,10 +414,11 @@ void correlate(const ScaledCall& call, const Tiling& tiling, const Kernels<Acc>&
       }
     });
   });
+  ledger.close(pool);
 }
 
-template void correlate(const ScaledCall&, const Tiling&, const Kernels<float>&, const Pool&);
-template void correlate(const ScaledCall&, const Tiling&, const Kernels<double>&, const Pool&);
-template void correlate(const ScaledCall&, const Tiling&, const Kernels<int32_t>&, const Pool&);
+template void correlate(const FusedCall&, const Tiling&, const Kernels<float>&, const Pool&);
+template void correlate(const FusedCall&, const Tiling&, const Kernels<double>&, const Pool&);
+template void correlate(const FusedCall&, const Tiling&, const Kernels<int32_t>&, const Pool&);
 
 }  // namespace jaxconv::cpu

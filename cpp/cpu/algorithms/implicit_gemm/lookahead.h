@@ -18,21 +18,23 @@ class Lookahead {
       : correlation_(correlation),
         w_(static_cast<const char*>(call.b)),
         element_bytes_(bytes_of(call.problem.type)),
-        pitch_(call.problem.outputs()) {}
+        pitch_(correlation.sources_last == (call.problem.pass == Pass::kDgrad)
+                   ? call.problem.outputs()
+                   : call.problem.inputs()) {}
 
   void clear() { count_ = taken_ = 0; }
 
   // `columns` count over all groups.
   void add(int64_t tap, Range sources, Range columns) {
-    const bool transposed = correlation_.dims.back().transposed;
+    const bool sources_last = correlation_.sources_last;
     const int64_t span = sources.size() * correlation_.source_pitch;
     const int64_t first = correlation_.filter_offset(tap) +
                           correlation_.column_offset(columns.begin) +
                           sources.begin * correlation_.source_pitch;
     const int64_t rows =
-        transposed ? std::min(columns.size(), correlation_.targets) : span / pitch_;
+        sources_last ? std::min(columns.size(), correlation_.targets) : span / pitch_;
     const int64_t row_lines =
-        ceil_div((transposed ? span : columns.size()) * element_bytes_, kLineBytes);
+        ceil_div((sources_last ? span : columns.size()) * element_bytes_, kLineBytes);
     lines_.resize(std::max(std::ssize(lines_), count_ + rows * row_lines));
     const char** next = &lines_[count_];
     for (int64_t row = 0; row < rows; ++row) {
@@ -59,7 +61,7 @@ class Lookahead {
   const Correlation& correlation_;
   const char* w_;
   int64_t element_bytes_;
-  int64_t pitch_;
+  int64_t pitch_;  // the length of w's last axis
   std::vector<const char*> lines_;
   int64_t count_ = 0;
   int64_t taken_ = 0;

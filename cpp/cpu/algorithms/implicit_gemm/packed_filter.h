@@ -46,10 +46,10 @@ class PackedFilter {
   }
 
   // Packs some taps of neighbouring panels as [panel][tap][step][vector], `pitch` apart. It takes a
-  // few of fprop's rows at a time, so that w is read in order.
+  // few rows at a time, so that w is read in order.
   void pack_round(std::span<const Panel> panels, Range sources, Range taps, Acc* target,
                   int64_t pitch) const {
-    const int64_t rows = tiling_.correlation.dims.back().transposed ? sources.size() : 16;
+    const int64_t rows = tiling_.correlation.sources_last ? sources.size() : 16;
     for (int64_t tap = 0; tap < taps.size(); ++tap) {
       for (int64_t row = 0; row < sources.size(); row += rows) {
         const Range part{sources.begin + row, std::min(sources.end, sources.begin + row + rows)};
@@ -63,11 +63,11 @@ class PackedFilter {
   }
 
  private:
-  // The inner loop follows w's last axis, which holds fprop's panels and dgrad's slices.
+  // The inner loop follows w's last axis, which holds either the panels or the slices.
   void pack_all(const Pool& pool) const {
     const std::vector<Panel> panels = tiling_.panels_of(tiling_.all_panels());
     const int64_t slices = tiling_.slices();
-    const bool slices_inner = tiling_.correlation.dims.back().transposed && slices > 1;
+    const bool slices_inner = tiling_.correlation.sources_last && slices > 1;
     const int64_t outer = slices_inner ? std::ssize(panels) : slices;
     const int64_t inner = slices_inner ? slices : std::ssize(panels);
     parallel_for(pool, std::ssize(taps_) * outer, [&](int64_t begin, int64_t end) {
@@ -127,7 +127,7 @@ class PackedFilter {
 
   void pack_terms(Copy<Acc> copy) const {
     const int64_t terms = packed_terms(copy.type);
-    if (tiling_.correlation.dims.back().transposed) {  // w holds them side by side already
+    if (tiling_.correlation.sources_last) {  // w holds them side by side already
       copy.type = accumulator_of(copy.type);
       copy.first /= terms;
       copy.row_pitch /= terms;

@@ -18,14 +18,19 @@ constexpr int64_t kMaxRounds = 192;  // their sums are added one by one, so more
 constexpr int64_t kPanelBytes = 8 << 10;       // wgrad: a region of one panel, which stays in L1
 constexpr int64_t kDepthwiseBytes = 12 << 10;  // a block of depthwise weights, likewise
 constexpr double kNewRowBytes = 2048;          // starting a row costs as much as copying this
+constexpr double kRaggedRowCycles = 25;        // its epilogue goes through memory, in pieces
+constexpr double kCopyCallCycles = 30;
+
+int64_t taps_used(const Tiling& tiling, Pass pass) {
+  const Correlation& correlation = tiling.correlation;
+  return pass == Pass::kWgrad || tiling.unfolds ? correlation.taps : correlation.live_taps();
+}
 
 Work panel_work(const Tiling& tiling, Pass pass, int64_t columns) {
   const Correlation& correlation = tiling.correlation;
   const double vectors = real(ceil_div(columns, tiling.vector_columns()));
   const double positions = real(volume(correlation.positions));
-  const int64_t taps =
-      pass == Pass::kWgrad || tiling.unfolds ? correlation.taps : correlation.live_taps();
-  const double depth = real(taps * tiling.steps(correlation.sources));
+  const double depth = real(taps_used(tiling, pass) * tiling.steps(correlation.sources));
   if (pass == Pass::kWgrad) {
     const double tiles = std::ceil(depth / tiling.rows);
     return {.products = positions * tiles * step_cycles(tiling.lanes, depth / tiles, vectors),
@@ -35,7 +40,7 @@ Work panel_work(const Tiling& tiling, Pass pass, int64_t columns) {
   const double tiles = real(tiling.regions() * ceil_div(volume(tiling.region), tiling.rows));
   const double rows = std::min(real(tiling.rows), real(volume(tiling.region)));
   double store_cycles = tiling.lanes == Lanes::kReduction ? 4 * vectors : vectors;
-  if (columns % tiling.vector_columns() != 0) store_cycles += 10;
+  if (columns % tiling.vector_columns() != 0) store_cycles += kRaggedRowCycles;
   return {.products = positions * depth * step_cycles(tiling.lanes, rows, vectors) / rows,
           .bookkeeping =
               real(correlation.phases) * (positions * store_cycles + tiles * kTileCallCycles)};
@@ -283,8 +288,11 @@ Work Tiling::work(const Problem& problem) const {
   // Packing a vector of weights takes a copy, its share of a transpose, or a load for each lane.
   const bool along_w = (lanes == Lanes::kReduction) == correlation.dims.back().transposed;
   const double scattered = lanes == Lanes::kReduction ? 2 * real(lane_count) : 4;
-  work.filter = real(groups() * group_panels() * packed_panel_size()) / real(lane_count) *
-                (along_w ? 2 : scattered) * real(packs_in_cache() ? regions() : splits);
+  const double tap_vectors = real(groups() * group_panels() * vectors * steps(correlation.sources));
+  const double tap_copies =
+      real(groups() * slices() * (lanes == Lanes::kReduction ? group_columns() : group_panels()));
+  work.filter = (tap_vectors * (along_w ? 2 : scattered) + tap_copies * kCopyCallCycles) *
+                real(taps_used(*this, problem.pass) * (packs_in_cache() ? regions() : splits));
   double pixels = real(regions());
   for (int i = 0; i < kAxes; ++i) pixels *= real(slots_for(correlation.dims[i], region[i]));
   work.images += in_place ? 0 : copies * pixels * (pixel + 1);

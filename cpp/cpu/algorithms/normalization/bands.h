@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "core/affine.h"
+#include "cpu/algorithms/normalization/band_sums.h"
 #include "cpu/kernels/streaming.h"
 #include "cpu/planning/ranges.h"
 
@@ -17,9 +18,8 @@ class Bands {
   // Bands that leave sums behind are taller, so that those are few beside their elements.
   Bands(const Activations& x, bool joins_pixels, bool leaves_sums)
       : x_(x), pixels_per_row_(joins_pixels ? pixels_to_join(x) : 1) {
-    constexpr int64_t kMaxRows = 256;  // keeps a running sum in float32 accurate
     const int64_t wanted =
-        std::clamp<int64_t>((1 << 15) / columns(), leaves_sums ? 64 : 1, kMaxRows);
+        std::clamp<int64_t>((1 << 15) / columns(), leaves_sums ? 64 : 1, kMaxBandRows);
     height_ = even_piece(rows_per_sample(), wanted);
   }
 

@@ -5,6 +5,7 @@
 
 #include "cpu/algorithms/algorithms.h"
 #include "cpu/algorithms/channel_table.h"
+#include "cpu/algorithms/normalization/tally.h"
 #include "cpu/algorithms/winograd/exactness.h"
 #include "cpu/algorithms/winograd/tiles.h"
 #include "cpu/runtime/scratch.h"
@@ -15,10 +16,11 @@ namespace {
 // What the threads share while they work on one group.
 template <class Acc>
 struct Shared {
-  const ScaledCall& call;
+  const FusedCall& call;
   const Winograd& plan;
   const Kernels<Acc>& kernels;
   const ChannelTable<Acc>& table;
+  Ledger& ledger;
   int64_t group;
   Points sources{plan, plan.batch, plan.slice, sizeof(Acc)};
   Points sums{plan, plan.batch, plan.block, sizeof(Acc)};
@@ -114,7 +116,8 @@ class BlockSums {
         transform_(plan_, shared.kernels, Matrix::kPointsToTarget),
         sums_(Use::kSums, shared.sums.part_pitch),
         rows_(TileTransform<Acc>::rows_at(sums_.data(), plan_.points, shared.sums.point_pitch)),
-        outputs_(finder_.points() * plan_.block) {
+        outputs_(finder_.points() * plan_.block),
+        tally_(shared.ledger) {
     for (int64_t i = 0; i < plan_.axis(kAxes - 1).targets(); ++i) {
       line_.push_back(i * finder_.pixel_step() * shared.call.problem.result_channels());
     }
@@ -144,12 +147,13 @@ class BlockSums {
     }
   }
 
-  void store(Range tiles, int64_t block, const OutputMask* blanks) const {
+  void store(Range tiles, int64_t block, const OutputMask* blanks) {
     const Epilogue& epilogue = shared_.call.epilogue;
     const Range columns = plan_.nth_block(block);
     const int64_t channels = shared_.call.problem.result_channels();
     const int64_t first = shared_.group * plan_.correlation.targets + columns.begin;
 
+    tally_.start(tiles.begin / plan_.batch, {first, first + columns.size()});
     for (int64_t row = 0; row < tiles.size(); ++row) {
       const int64_t start = shared_.sums.offset(0, 0, row);
       transform_(rows_.data(), {start, start + columns.size()}, outputs_.data(), plan_.block);
@@ -165,8 +169,10 @@ class BlockSums {
                                         .result_rows = line_.data(),
                                         .rows = count,
                                         .columns = columns.size()});
+        tally_.add(pixel * channels, std::span(line_).first(count));
       });
     }
+    tally_.finish();
   }
 
  private:
@@ -178,6 +184,7 @@ class BlockSums {
   std::vector<const Acc*> rows_;
   AlignedArray<Acc> outputs_;  // of one tile
   std::vector<int64_t> line_;  // offsets in the result along a tile's last axis
+  Tally tally_;
 };
 
 // Has the threads prepare something together and then work with it, unless the plan duplicates it.
@@ -221,7 +228,7 @@ void share_filter(const Shared<Acc>& shared, const Pool& pool) {
   prepare_then_work(
       shared, pool, prepare, [&](const FilterPoints<Acc>& filter, const Share& share) {
         const Scratch<Acc> sources(Use::kHalo, plan.slices() * shared.sources.part_pitch);
-        const BlockSums<Acc> sums(shared);
+        BlockSums<Acc> sums(shared);
         SourceReader<Acc> reader(shared);
         std::vector<OutputMask> blanks(plan.batch);
         Range read;
@@ -268,7 +275,7 @@ void share_tiles(const Shared<Acc>& shared, const Pool& pool) {
         shared, pool, prepare, [&](const TilePoints<Acc>& sources, const Share& share) {
           const Scratch<Acc> piece(Use::kPanels, shared.filter.part_pitch);
           const FilterReader<Acc> reader(shared);
-          const BlockSums<Acc> sums(shared);
+          BlockSums<Acc> sums(shared);
           share.for_each([&](int64_t block) {
             for (int64_t slice = 0; slice < plan.slices(); ++slice) {
               reader.read(block, slice, piece.data());
@@ -283,16 +290,20 @@ void share_tiles(const Shared<Acc>& shared, const Pool& pool) {
 }  // namespace
 
 template <class Acc>
-void correlate(const ScaledCall& call, const Winograd& plan, const Kernels<Acc>& kernels,
+void correlate(const FusedCall& call, const Winograd& plan, const Kernels<Acc>& kernels,
                const Pool& pool) {
   const ChannelTable<Acc> table(call);
+  const int64_t sample_tiles = plan.tiles() / call.problem.batch;
+  Ledger ledger(call, ceil_div(sample_tiles - 1, plan.batch) + 1,
+                std::min(sample_tiles, plan.batch) * volume(plan.tile));
   for (int64_t group = 0; group < plan.correlation.groups; ++group) {
-    const Shared<Acc> shared{call, plan, kernels, table, group};
+    const Shared<Acc> shared{call, plan, kernels, table, ledger, group};
     plan.shares_tiles ? share_tiles(shared, pool) : share_filter(shared, pool);
   }
+  ledger.close(pool);
 }
 
-template void correlate(const ScaledCall&, const Winograd&, const Kernels<float>&, const Pool&);
-template void correlate(const ScaledCall&, const Winograd&, const Kernels<double>&, const Pool&);
+template void correlate(const FusedCall&, const Winograd&, const Kernels<float>&, const Pool&);
+template void correlate(const FusedCall&, const Winograd&, const Kernels<double>&, const Pool&);
 
 }  // namespace jaxconv::cpu

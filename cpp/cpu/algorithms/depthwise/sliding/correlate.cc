@@ -4,13 +4,15 @@
 #include "cpu/algorithms/algorithms.h"
 #include "cpu/algorithms/channel_table.h"
 #include "cpu/algorithms/depthwise/sliding/walker.h"
+#include "cpu/algorithms/normalization/tally.h"
+#include "cpu/algorithms/row_epilogue.h"
 #include "cpu/runtime/scratch.h"
 
 namespace jaxconv::cpu {
 namespace {
 
 template <class Acc>
-void pack_filter(const ScaledCall& call, const Sliding& plan, const Kernels<Acc>& kernels,
+void pack_filter(const FusedCall& call, const Sliding& plan, const Kernels<Acc>& kernels,
                  const std::vector<Tap>& taps, Acc* filter) {
   const Correlation& correlation = plan.correlation;
   const int64_t last = plan.vectors() - 1;
@@ -40,11 +42,35 @@ void pack_filter(const ScaledCall& call, const Sliding& plan, const Kernels<Acc>
   }
 }
 
+// The sums of a filter that only scales each channel are x itself, with w as the epilogue's scale.
+template <class Acc>
+void scale_channels(FusedCall call, const Kernels<Acc>& kernels, const Pool& pool) {
+  constexpr int64_t kRunElements = 1024;
+  call.scale = call.b;
+  const int64_t channels = call.problem.result_channels();
+  const int64_t pixels = call.problem.result_size() / channels;
+  const int64_t run = ceil_div(kRunElements, channels);
+  const int64_t runs = ceil_div(pixels, run);
+  const RowEpilogue<Acc> epilogue(call, kernels, run, channels);
+  const AlignedArray<Acc> last(run * channels);  // the epilogue reads whole vectors
+  parallel_for(pool, runs, [&](int64_t begin, int64_t end) {
+    for (int64_t n = begin; n < end; ++n) {
+      const Range part = nth_piece(n, run, pixels);
+      const Acc* x = static_cast<const Acc*>(call.a) + part.begin * channels;
+      if (n + 1 == runs) std::copy_n(x, part.size() * channels, last.data());
+      epilogue(n + 1 == runs ? last.data() : x, part.begin, part.size());
+    }
+  });
+}
+
 }  // namespace
 
 template <class Acc>
-void correlate(const ScaledCall& call, const Sliding& plan, const Kernels<Acc>& kernels,
+void correlate(const FusedCall& call, const Sliding& plan, const Kernels<Acc>& kernels,
                const Pool& pool) {
+  if (plan.only_scales(call.problem) && !call.scale && !call.moments) {
+    return scale_channels(call, kernels, pool);
+  }
   const Correlation& correlation = plan.correlation;
   const int64_t channels = plan.channels();
   const std::vector<Tap> taps = taps_in_reading_order(correlation.dims);
@@ -56,8 +82,10 @@ void correlate(const ScaledCall& call, const Sliding& plan, const Kernels<Acc>& 
   const bool tile_can_store = epilogue.type == call.problem.type && fits_a_tile(epilogue);
   const auto sweeps = kernels_for(kernels.sliding, call, plan);
   const int64_t regions = plan.regions();
+  Ledger ledger(call, plan.region, correlation.positions);
   share_out(pool, plan.blocks * regions, [&](const Share& share) {
     Walker<Acc> walker(call, plan, taps, epilogue.result);
+    Tally tally(ledger);
     const Scratch<Acc> sums(Use::kSums, kMaxRows * channels);
     const std::vector<int64_t> rows = multiples_of(walker.target_step() * channels, kMaxRows);
     share.for_each([&](int64_t item) {
@@ -66,27 +94,32 @@ void correlate(const ScaledCall& call, const Sliding& plan, const Kernels<Acc>& 
       job.activation = nonlinearity_of(epilogue);
       job.sums = tile_can_store ? nullptr : sums.data();
       job.target_pitch = tile_can_store ? rows[1] : channels;
+      const auto run_tile = [&, first = first](Sweep<Acc>& tile, int64_t pixel) {
+        const int64_t at = pixel * channels + first;
+        tile.target = static_cast<char*>(epilogue.result) + at * bytes_of(epilogue.type);
+        sweeps[Sliding::height_for(tile.positions)](tile);
+        if (!tile_can_store) {
+          kernels.apply_epilogue({.epilogue = &epilogue,
+                                  .sums = tile.sums,
+                                  .sums_pitch = channels,
+                                  .per_channel = tile.per_channel,
+                                  .first = at,
+                                  .result_rows = rows.data(),
+                                  .rows = tile.positions,
+                                  .columns = tile.channels});
+        }
+        tally.add(pixel * channels, std::span(rows).first(tile.positions));
+      };
+      tally.start(item % regions, {first, first + job.channels});
       walker.walk(nth_region(item % regions, plan.region, correlation.positions), job, first,
-                  [&, first = first](Sweep<Acc>& tile, int64_t pixel) {
-                    const int64_t at = pixel * channels + first;
-                    tile.target =
-                        static_cast<char*>(epilogue.result) + at * bytes_of(epilogue.type);
-                    sweeps[Sliding::height_for(tile.positions)](tile);
-                    if (tile_can_store) return;
-                    kernels.apply_epilogue({.epilogue = &epilogue,
-                                            .sums = tile.sums,
-                                            .sums_pitch = channels,
-                                            .per_channel = tile.per_channel,
-                                            .first = at,
-                                            .result_rows = rows.data(),
-                                            .rows = tile.positions,
-                                            .columns = tile.channels});
-                  });
+                  run_tile);
+      tally.finish();
     });
   });
+  ledger.close(pool);
 }
 
-template void correlate(const ScaledCall&, const Sliding&, const Kernels<float>&, const Pool&);
-template void correlate(const ScaledCall&, const Sliding&, const Kernels<double>&, const Pool&);
+template void correlate(const FusedCall&, const Sliding&, const Kernels<float>&, const Pool&);
+template void correlate(const FusedCall&, const Sliding&, const Kernels<double>&, const Pool&);
 
 }  // namespace jaxconv::cpu

@@ -1,14 +1,24 @@
 #include "cpu/algorithms/depthwise/sliding/plan.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 namespace jaxconv::cpu {
 namespace {
 
 constexpr int64_t kMaxRegionWidth = 256;
+constexpr double kMissCycles = 2;  // of a load from L2, among many
 
 }  // namespace
+
+bool Sliding::only_scales(const Problem& problem) const {
+  const auto keeps_pixels = [](const Axis& axis) {
+    return axis.kernel == 1 && axis.stride == 1 && axis.pad == 0 && axis.input == axis.output;
+  };
+  return turns() == 1 && problem.type == accumulator_of(problem.type) &&
+         std::ranges::all_of(problem.axes, keeps_pixels);
+}
 
 int64_t Sliding::tap_spacing() const {
   const Dim& dim = correlation.dims.back();
@@ -63,7 +73,17 @@ Sliding Sliding::cheapest(const Problem& problem, const Hardware& hardware) {
   return plan;
 }
 
-Work Sliding::work(const Problem& /*problem*/) const {
+// A tile reads a cache line of each of its pixels, and with narrow vectors needs the same lines for
+// the next vector. Pixels whose size has a large power of two in it share few of L1's sets.
+double Sliding::lines_in_l1(const Problem& problem) const {
+  constexpr int64_t kWays = 8;
+  constexpr int64_t kWayBytes = 4096;
+  const int64_t element = bytes_of(problem.type);
+  if (lanes * element >= kLineBytes) return HUGE_VAL;
+  return real(kWays * kWayBytes / std::max(kLineBytes, std::gcd(channels() * element, kWayBytes)));
+}
+
+Work Sliding::work(const Problem& problem) const {
   const Dim& row = correlation.dims.back();
   const int64_t spacing = std::min(tap_spacing(), region.back());
   const int64_t line = ceil_div(region.back(), spacing);
@@ -78,14 +98,16 @@ Work Sliding::work(const Problem& /*problem*/) const {
   const double all_tiles = lines * real(vectors() * turns()) * tiles;
   const double tables =
       real(blocks) * (tap_rows * (real(line + row.taps()) + 20) + phases * (60 + 40 * tiles));
-  return {all_tiles * tile, all_tiles * (4 * tap_rows + phases * height),
+  const double pixels = real(live_rows) * (height * real(row.source_step()) + real(row.taps() - 1));
+  const double misses = pixels + height > lines_in_l1(problem) ? kMissCycles * pixels : 0;
+  return {all_tiles * tile, all_tiles * (4 * tap_rows + phases * height + misses),
           real(vectors() * turns() * correlation.taps * splits) * 4, kSetupCycles + lines * tables};
 }
 
 int64_t Sliding::scratch_elements(const Problem& problem, int threads) const {
   const int64_t filter = vectors() * filter_pitch();
   if (problem.pass == Pass::kWgrad) return splits * filter + 2 * filter / blocks * threads;
-  return filter + (kMaxRows + 2) * channels() * threads;
+  return filter + kMaxRows * channels() * threads;
 }
 
 std::string Sliding::describe() const {

@@ -27,6 +27,7 @@ struct Sliding {
   int64_t items(Pass pass) const { return blocks * (pass == Pass::kWgrad ? splits : regions()); }
   std::string describe() const;
 
+  bool only_scales(const Problem& problem) const;
   int64_t tap_spacing() const;
   static int64_t height_for(int64_t positions) {
     return std::max<int64_t>(positions, kMinSlidingRows);
@@ -42,6 +43,9 @@ struct Sliding {
   int64_t first_channel(int64_t vector) const {
     return std::min(vector * lanes, channels() - lanes);
   }
+
+ private:
+  double lines_in_l1(const Problem& problem) const;
 };
 
 }  // namespace jaxconv::cpu
