@@ -85,8 +85,11 @@ class Listing {
   Work work_of(const auto& method, std::string_view kernel) const {
     Work work = method.work(problem_);
     work.products *= hardware_.fma_cost * (kernel == "pairs" ? hardware_.pair_cost : 1);
+    // Taps that meet only padding are not read.
+    const Correlation forward(problem_, false);
+    const int64_t taps = problem_.pass == Pass::kWgrad ? forward.taps : forward.live_taps();
     const double elements =
-        real(problem_.x_size()) + real(problem_.w_size()) + real(problem_.y_size());
+        real(problem_.x_size()) + real(taps * forward.tap_pitch) + real(problem_.y_size());
     work.memory = elements * real(bytes_of(problem_.type)) / kBytesPerCycle;
     return work;
   }

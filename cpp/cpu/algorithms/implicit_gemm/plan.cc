@@ -18,7 +18,7 @@ constexpr int64_t kMaxRounds = 192;  // their sums are added one by one, so more
 constexpr int64_t kPanelBytes = 8 << 10;       // wgrad: a region of one panel, which stays in L1
 constexpr int64_t kDepthwiseBytes = 12 << 10;  // a block of depthwise weights, likewise
 constexpr double kNewRowBytes = 2048;          // starting a row costs as much as copying this
-constexpr double kRaggedRowCycles = 25;        // its epilogue goes through memory, in pieces
+constexpr double kRaggedRowCycles = 8;         // its epilogue goes through memory, in pieces
 constexpr double kCopyCallCycles = 30;
 
 int64_t taps_used(const Tiling& tiling, Pass pass) {
@@ -39,9 +39,10 @@ Work panel_work(const Tiling& tiling, Pass pass, int64_t columns) {
   }
   const double tiles = real(tiling.regions() * ceil_div(volume(tiling.region), tiling.rows));
   const double rows = std::min(real(tiling.rows), real(volume(tiling.region)));
-  double store_cycles = tiling.lanes == Lanes::kReduction ? 4 * vectors : vectors;
-  if (columns % tiling.vector_columns() != 0) store_cycles += kRaggedRowCycles;
+  const double store_cycles = tiling.lanes == Lanes::kReduction ? 4 * vectors : vectors;
+  const double ragged_cycles = columns % tiling.vector_columns() == 0 ? 0 : kRaggedRowCycles;
   return {.products = positions * depth * step_cycles(tiling.lanes, rows, vectors) / rows,
+          .images = real(correlation.phases) * positions * ragged_cycles,
           .bookkeeping =
               real(correlation.phases) * (positions * store_cycles + tiles * kTileCallCycles)};
 }
@@ -291,7 +292,8 @@ Work Tiling::work(const Problem& problem) const {
   const double tap_vectors = real(groups() * group_panels() * vectors * steps(correlation.sources));
   const double tap_copies =
       real(groups() * slices() * (lanes == Lanes::kReduction ? group_columns() : group_panels()));
-  work.filter = (tap_vectors * (along_w ? 2 : scattered) + tap_copies * kCopyCallCycles) *
+  const double calls = problem.pass == Pass::kWgrad ? 0 : tap_copies * kCopyCallCycles;
+  work.filter = (tap_vectors * (along_w ? 2 : scattered) + calls) *
                 real(taps_used(*this, problem.pass) * (packs_in_cache() ? regions() : splits));
   double pixels = real(regions());
   for (int i = 0; i < kAxes; ++i) pixels *= real(slots_for(correlation.dims[i], region[i]));

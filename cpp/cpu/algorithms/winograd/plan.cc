@@ -191,8 +191,13 @@ Work Winograd::work(const Problem& problem) const {
   const double filter = filters * real(correlation.sources) * targets * transform;
   const double calls = real(tiles()) * (6 * filtered_axes(correlation) + 200 / real(points));
   const double all = real(correlation.groups * points);
-  return {all * products, all * real(tiles()) * (sources + targets) * transform, all * filter,
-          all * calls + real(correlation.groups) * 4 * kSetupCycles};
+  // A thread's own batch is written and read again, which is slow once it outgrows any L2.
+  const int64_t channels =
+      correlation.sources + (problem.pass == Pass::kWgrad ? correlation.targets : block);
+  const double batch_bytes = real(points * batch * channels) * sizeof(float);
+  const double spill = !shares_tiles && batch_bytes > (2 << 20) ? 2 : 1;
+  return {all * products, all * real(tiles()) * (sources + targets) * transform * spill,
+          all * filter, all * calls + real(correlation.groups) * 4 * kSetupCycles};
 }
 
 int64_t Winograd::scratch_elements(const Problem& problem, int threads) const {

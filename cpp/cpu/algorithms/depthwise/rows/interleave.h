@@ -6,8 +6,10 @@
 
 namespace jaxconv::cpu {
 
+inline constexpr int64_t kMaxShuffledPlanes = 4;
+
 // The compiler vectorises the loops below only if it knows the number of planes.
-template <int64_t kMost = 4, class Body>
+template <int64_t kMost = kMaxShuffledPlanes, class Body>
 void with_constant(int64_t count, const Body& body) {
   if constexpr (kMost == 1) {
     body(count);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "cpu/algorithms/depthwise/rows/interleave.h"
+
 namespace jaxconv::cpu {
 namespace {
 
@@ -88,7 +90,10 @@ Work AlongRows::work(const Problem& problem) const {
       step_cycles(Lanes::kPositions, height, real(width)) / height + 0.2 / real(width);
   const double tile_rows = real(region_vectors()) * panels;
 
-  const auto move_cycles = [&](int64_t planes) { return planes > 1 ? 1.2 : 2 / real(lanes); };
+  const auto move_cycles = [&](int64_t planes) {
+    if (planes == 1) return 2 / real(lanes);
+    return planes <= kMaxShuffledPlanes ? 0.6 : 1.2;
+  };
   const int64_t position_size = side_by_side(target_channels()) * correlation.dims.back().phases();
   const double rows = real(volume(region) / region.back() * correlation.phases) *
                       (planar ? real(source_channels() + target_channels()) / 2 : 1);

@@ -8,7 +8,7 @@ namespace jaxconv::cpu {
 namespace {
 
 constexpr int64_t kMaxRegionWidth = 256;
-constexpr double kMissCycles = 2;  // of a load from L2, among many
+constexpr double kMissCycles = 3;  // of a load from L2, among many
 
 }  // namespace
 
@@ -99,7 +99,7 @@ Work Sliding::work(const Problem& problem) const {
   const double tables =
       real(blocks) * (tap_rows * (real(line + row.taps()) + 20) + phases * (60 + 40 * tiles));
   const double pixels = real(live_rows) * (height * real(row.source_step()) + real(row.taps() - 1));
-  const double misses = pixels + height > lines_in_l1(problem) ? kMissCycles * pixels : 0;
+  const double misses = kMissCycles * std::max(pixels + height - lines_in_l1(problem), 0.0);
   return {all_tiles * tile, all_tiles * (4 * tap_rows + phases * height + misses),
           real(vectors() * turns() * correlation.taps * splits) * 4, kSetupCycles + lines * tables};
 }
