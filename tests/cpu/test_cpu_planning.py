@@ -6,9 +6,10 @@ import jax
 import numpy as np
 import pytest
 from cases import BLOCKED, FILTERS
-from checks import PASSES, best, candidates_for, one_pass, output_of
+from checks import PASSES, best, candidates_for, one_pass, output_of, task_of
 
 import jaxconv
+from jaxconv._lowering import coverage
 from jaxconv._runtime import backends
 from jaxconv._tools.case import Case
 
@@ -78,9 +79,9 @@ def test_a_call_borrows_no_more_scratch_than_its_plan_says(text):
     case = Case.parse(text)
     arrays = case.floats()
     explanation = jaxconv.explain(*arrays[:2], **case.options)
-    hardware = backends.CPU.hardware(jax.devices("cpu")[0])
+    device = jax.devices("cpu")[0]
     for name in PASSES:
-        for each in candidates_for(backends.CPU, name, text, hardware)[1:]:
+        for each in coverage.candidates(task_of(name, text), backends.CPU, device)[1:]:
             if each.full_name in getattr(explanation, name).able:
                 backends.CPU.module.take_peak_scratch_bytes()
                 np.asarray(one_pass(name, case, *arrays, algorithm=each.full_name))
