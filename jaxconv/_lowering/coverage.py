@@ -116,8 +116,7 @@ def takes_scale(platform: str) -> bool:
 
 def tallies(task: Task, route: Route) -> bool:
     """Whether its custom call can give the moments too."""
-    is_ours = route.backend and not route.backend.is_cuda and route.algorithm != "xla"
-    return bool(is_ours) and task.problem.has_zeros and not task.may_be_planar
+    return route.is_ours_on_cpu and task.problem.has_zeros and not task.may_be_planar
 
 
 def with_kernel(platform: str, target: str) -> Backend | None:

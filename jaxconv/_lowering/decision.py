@@ -26,3 +26,7 @@ class Route:
     algorithm: str  # "xla", "fft", the name of a kernel, or "auto" for the planner's choice
     basis: Basis
     reason: str = ""  # for a planned route, why nothing was measured; empty on the CPU
+
+    @property
+    def is_ours_on_cpu(self) -> bool:
+        return self.backend is not None and not self.backend.is_cuda and self.algorithm != "xla"

@@ -25,7 +25,6 @@ def function(task: Task, route: Route, devices: int = 1) -> Callable[..., Array]
         run = functools.partial(symbolic.padded_first, run)
     if not task.problem.has_zeros and not coverage.holds("reads_borders", task, route):
         run = functools.partial(padding_modes.run, run)
-    is_ours_on_cpu = route.backend and not route.backend.is_cuda and route.algorithm != "xla"
-    if is_ours_on_cpu or task.epilogue.activation in (None, *EPILOGUE_ACTIVATIONS):
+    if route.is_ours_on_cpu or task.epilogue.activation in (None, *EPILOGUE_ACTIVATIONS):
         return functools.partial(run, task)
     return lambda *operands: run_then_activate(run, task, *operands)[0]
