@@ -80,8 +80,9 @@ struct Correlation {
         targets(transposed ? problem.group_inputs : problem.group_outputs),
         tap_pitch(problem.group_inputs * problem.outputs()),
         group_pitch(problem.group_outputs),
-        source_pitch(transposed ? 1 : problem.outputs()),
-        target_pitch(transposed ? problem.outputs() : 1),
+        row_pitch(problem.outputs()),
+        source_pitch(transposed ? 1 : row_pitch),
+        target_pitch(transposed ? row_pitch : 1),
         sources_last(transposed),
         flip(problem.flip) {
     dims[0] = {{.input = problem.batch, .output = problem.batch}};
@@ -103,10 +104,11 @@ struct Correlation {
 
   // For w as [*kernel, outputs, inputs], with one group.
   void transpose_filter(const Problem& problem) {
-    const int64_t packed = sources_last ? source_pitch : source_pitch / problem.outputs();
+    const int64_t packed = sources_last ? source_pitch : source_pitch / row_pitch;
     sources_last = !sources_last;
-    source_pitch = packed * (sources_last ? 1 : problem.inputs());
-    target_pitch = sources_last ? problem.inputs() : 1;
+    row_pitch = problem.inputs();
+    source_pitch = packed * (sources_last ? 1 : row_pitch);
+    target_pitch = sources_last ? row_pitch : 1;
   }
 
   // Where w holds a tap, counted in row-major order before any flip.
@@ -129,6 +131,7 @@ struct Correlation {
   // Of w, in elements.
   int64_t tap_pitch = 1;
   int64_t group_pitch = 1;
+  int64_t row_pitch = 1;  // the length of its last axis
   int64_t source_pitch = 1;
   int64_t target_pitch = 1;
   bool sources_last = false;  // w's last axis holds the sources, and not the targets

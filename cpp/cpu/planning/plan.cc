@@ -167,11 +167,12 @@ std::vector<Candidate<Plan>> planar_candidates(const Problem& problem, const Har
 }
 
 void transpose_filter(std::vector<Candidate<Plan>>& listed, const Problem& problem) {
+  const auto transpose = [&](auto& method) {
+    if constexpr (requires { method.correlation; }) method.correlation.transpose_filter(problem);
+  };
   for (Candidate<Plan>& each : listed) {
-    if (auto* tiling = std::get_if<Tiling>(&each.plan.method)) {
-      tiling->correlation.transpose_filter(problem);
-    } else if (auto* winograd = std::get_if<Winograd>(&each.plan.method)) {
-      winograd->correlation.transpose_filter(problem);
+    if (each.plan.reads_transposed_filter()) {
+      std::visit(transpose, each.plan.method);
     } else if (each.refusal.empty()) {
       each.refusal = "it needs the filter to be transposed first";
     }
@@ -187,7 +188,7 @@ Facts facts(const Plan& plan) {
   Facts all{{"threads", plan.threads},
             {"items", plan.items},
             {"reads_borders", plan.reads_borders},
-            {"reads_transposed_filter", plan.is_any_of<Tiling, Winograd>()}};
+            {"reads_transposed_filter", plan.reads_transposed_filter()}};
   for (const auto& [name, term] : {std::pair{"products", &Work::products},
                                    {"images", &Work::images},
                                    {"filter", &Work::filter},

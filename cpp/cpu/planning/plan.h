@@ -35,6 +35,9 @@ struct Plan {
   bool is_any_of() const {
     return (std::holds_alternative<Methods>(method) || ...);
   }
+
+  // These pack the filter, so they can read it in either order.
+  bool reads_transposed_filter() const { return is_any_of<Tiling, Winograd>(); }
 };
 
 // For one replica. With `plain_sums`, "auto" leaves out what transforms the operands.

@@ -17,10 +17,7 @@ class Lookahead {
   Lookahead(const Call& call, const Correlation& correlation)
       : correlation_(correlation),
         w_(static_cast<const char*>(call.b)),
-        element_bytes_(bytes_of(call.problem.type)),
-        pitch_(correlation.sources_last == (call.problem.pass == Pass::kDgrad)
-                   ? call.problem.outputs()
-                   : call.problem.inputs()) {}
+        element_bytes_(bytes_of(call.problem.type)) {}
 
   void clear() { count_ = taken_ = 0; }
 
@@ -31,14 +28,14 @@ class Lookahead {
     const int64_t first = correlation_.filter_offset(tap) +
                           correlation_.column_offset(columns.begin) +
                           sources.begin * correlation_.source_pitch;
-    const int64_t rows =
-        sources_last ? std::min(columns.size(), correlation_.targets) : span / pitch_;
+    const int64_t rows = sources_last ? std::min(columns.size(), correlation_.targets)
+                                      : span / correlation_.row_pitch;
     const int64_t row_lines =
         ceil_div((sources_last ? span : columns.size()) * element_bytes_, kLineBytes);
     lines_.resize(std::max(std::ssize(lines_), count_ + rows * row_lines));
     const char** next = &lines_[count_];
     for (int64_t row = 0; row < rows; ++row) {
-      const char* start = w_ + (first + row * pitch_) * element_bytes_;
+      const char* start = w_ + (first + row * correlation_.row_pitch) * element_bytes_;
       for (int64_t line = 0; line < row_lines; ++line) *next++ = start + line * kLineBytes;
     }
     count_ += rows * row_lines;
@@ -61,7 +58,6 @@ class Lookahead {
   const Correlation& correlation_;
   const char* w_;
   int64_t element_bytes_;
-  int64_t pitch_;  // the length of w's last axis
   std::vector<const char*> lines_;
   int64_t count_ = 0;
   int64_t taken_ = 0;

@@ -23,7 +23,6 @@ class Bands {
     height_ = even_piece(rows_per_sample(), wanted);
   }
 
-  int64_t pixels_per_row() const { return pixels_per_row_; }
   int64_t columns() const { return pixels_per_row_ * x_.channels; }
   int64_t padded_columns() const { return round_up(columns(), kLine); }
   int64_t per_sample() const { return ceil_div(rows_per_sample(), height_); }

@@ -7,6 +7,7 @@
 namespace jaxconv::cpu {
 namespace {
 
+// Exports with their channels first rely on it, through `Task.may_be_planar`: never lower it.
 constexpr int64_t kMaxChannels = 16;
 
 Correlation of_one_image(Correlation correlation) {
