@@ -34,6 +34,22 @@ print(usage_after([128] * 10)[0] - before)
     assert 4 * int(kept) < int(output_of("-c", PRELUDE + code))
 
 
+def test_a_loop_keeps_to_one_block_however_the_heap_is_aligned():
+    code = """
+jax.config.update("jax_cpu_enable_async_dispatch", False)  # so a result is freed at once
+jaxconv.keep_memory()
+widen = jax.jit(lambda x: jaxconv.conv(x, jnp.ones((1, 1, 64))))
+held = []
+for mebibytes in range(33, 49):
+    x = jnp.ones((mebibytes << 12, 1))
+    held.append(widen(x).block_until_ready())  # so the next size starts elsewhere
+    addresses = [widen(x).block_until_ready().unsafe_buffer_pointer() for _ in range(20)]
+    print(len(set(addresses[10:])))
+"""
+    blocks = [int(line) for line in output_of("-c", PRELUDE + code).split()]
+    assert blocks == [1] * 16
+
+
 def test_memory_stays_bounded_over_many_shapes():
     code = """
 jaxconv.keep_memory()

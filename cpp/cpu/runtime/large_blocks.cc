@@ -31,10 +31,23 @@ T* at(uintptr_t address) {
   return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr): ELF holds integers
 }
 
-// malloc takes the best fit, which is aligned already if it is the block of the step before.
+size_t gap_before_aligned(void* block, size_t alignment) {
+  return -reinterpret_cast<uintptr_t>(block) % alignment;
+}
+
+// malloc takes the best fit, which is normally the block of the step before. posix_memalign would
+// pass over that hole, because it asks for some bytes more.
 uintptr_t best_fit(size_t alignment, size_t bytes) {
+  constexpr size_t kChunkHeader = 8;
+  constexpr size_t kLeastChunk = 32;
   void* block = std::malloc(bytes);
-  if (reinterpret_cast<uintptr_t>(block) % alignment != 0) {
+  if (const size_t gap = gap_before_aligned(block, alignment)) {
+    // The hole has merged with a sliver before it. Holding that back leaves the rest aligned.
+    void* sliver = std::realloc(block, (gap < kLeastChunk ? gap + alignment : gap) - kChunkHeader);
+    block = std::malloc(bytes);
+    std::free(sliver);
+  }
+  if (gap_before_aligned(block, alignment) != 0) {
     std::free(block);
     if (posix_memalign(&block, alignment, bytes) != 0) return 0;
   }
