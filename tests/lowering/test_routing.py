@@ -101,6 +101,7 @@ def test_the_planner_picks_a_fitting_algorithm(text, algorithm):
         ("2x90x90x64 k5 o2 p2", "fprop", "implicit_gemm/reduction"),
         ("1x5x5x300 k5 o700", "fprop", "implicit_gemm/streamed"),
         ("2x1x1x900 o600", "wgrad", "implicit_gemm/streamed"),
+        ("1x2x2x640 o384", "wgrad", "implicit_gemm/streamed"),
         ("2x90x90x64 k5 o2 p2", "wgrad", "implicit_gemm/exchanged"),
         ("2x200x200x3 k7 g3 p3", "fprop", "depthwise/rows"),
         ("4x50x50x128 k3 g32 p1", "wgrad", "depthwise/sliding"),

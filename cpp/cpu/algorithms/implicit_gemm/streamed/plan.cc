@@ -35,8 +35,13 @@ Work Streamed::work(const Problem& problem) const {
   const double terms =
       positions * real(Correlation(problem, false).live_taps() * problem.group_inputs);
   if (problem.pass == Pass::kWgrad) {
-    return {.products = (terms + 2 * real(rows)) * vectors,
-            .bookkeeping = kSetupCycles + 3 * kTileCallCycles * real(rows)};
+    // A row that is ragged or must be rounded is stored again, by the epilogue.
+    const bool is_final =
+        pitch == problem.group_outputs && problem.type == accumulator_of(problem.type);
+    const double stored_rows = real(is_final ? rows : 2 * rows);
+    return {.products = terms * vectors / 2,
+            .filter = stored_rows * vectors,
+            .bookkeeping = kSetupCycles + kTileCallCycles * stored_rows};
   }
   return {.products = (terms + 2 * positions * real(shares)) * vectors,
           .bookkeeping = kSetupCycles + 2 * kTileCallCycles * terms / kMaxCombined};
