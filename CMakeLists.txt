@@ -5,7 +5,6 @@ string(COMPARE EQUAL "${CMAKE_SYSTEM_NAME}" Linux ON_LINUX)
 option(JAXCONV_CUDA "Build the CUDA kernels" ${ON_LINUX})
 option(JAXCONV_EMULATOR "Build the CUDA emulator, which is test equipment" OFF)
 option(JAXCONV_SANITIZE "Build the host code with AddressSanitizer and UBSan" OFF)
-option(JAXCONV_TRUST_WGMMA "Let auto pick wgmma before it has passed, as gpu-check does" OFF)
 option(JAXCONV_WERROR "Treat warnings as errors" OFF)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module

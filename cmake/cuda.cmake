@@ -37,22 +37,4 @@ function(add_wgmma module)
   target_include_directories(wgmma PRIVATE cpp/cuda/kernels)
   target_link_libraries(wgmma PRIVATE settings)
   target_sources(${module} PRIVATE $<TARGET_OBJECTS:wgmma>)
-
-  # "auto" picks it only if `make gpu-check` has seen this very source pass on a card.
-  set(record "${PROJECT_SOURCE_DIR}/gpu-check.json")
-  set(trusted ${JAXCONV_TRUST_WGMMA})
-  if(EXISTS "${record}" AND NOT trusted)
-    file(GLOB_RECURSE sources "${PROJECT_SOURCE_DIR}/cpp/*")
-    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${record}" ${sources})
-    execute_process(COMMAND "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/tools/source_digest.py"
-                    OUTPUT_VARIABLE digest OUTPUT_STRIP_TRAILING_WHITESPACE
-                    COMMAND_ERROR_IS_FATAL ANY)
-    file(READ "${record}" results)
-    string(JSON passed ERROR_VARIABLE ignored GET "${results}" wgmma_passed)
-    string(COMPARE EQUAL "${passed}" "${digest}" trusted)
-  endif()
-  if(trusted)
-    set_property(SOURCE cpp/cuda/planning/gemm_plan.cc APPEND
-                 PROPERTY COMPILE_DEFINITIONS JAXCONV_WGMMA_PASSED)
-  endif()
 endfunction()

@@ -14,23 +14,6 @@
 
 namespace jaxconv {
 
-// The first four are those of Activation, which every back end's epilogue can apply.
-enum class Nonlinearity : uint8_t {
-  kNone,
-  kRelu,
-  kSilu,
-  kGelu,
-  kRelu6,
-  kLeakyRelu,
-  kHardSwish,
-  kGeluExact,
-};
-
-// On the CPU, an epilogue's activation may hold any of these.
-static constexpr Nonlinearity nonlinearity_of(const Epilogue& epilogue) {
-  return static_cast<Nonlinearity>(epilogue.activation);
-}
-
 // An array [samples, pixels, channels] of float32, bfloat16 or float16.
 struct Activations {
   const void* data;
@@ -50,7 +33,7 @@ struct Affine {
   const float* coefficients;      // [samples, kCoefficients, channels]
   const float* row_coefficients;  // [samples, kRowCoefficients, pixels], or null
   const void* residual;           // like x, or null
-  Nonlinearity activation;
+  Activation activation;
 };
 
 // The cotangents of z and of the coefficients. That of x is dz times the scales.

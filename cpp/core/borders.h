@@ -1,16 +1,12 @@
-// What a kernel finds beyond the ends of an axis: the padding modes, as numpy.pad has them.
+// What a kernel finds beyond the ends of an axis.
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <cstdint>
 
 #include "core/problem.h"
 
 namespace jaxconv {
-
-enum class Border : uint8_t { kZeros, kCircular, kReflect, kReplicate, kSymmetric };
-using Borders = std::array<Border, kTunedRank>;
 
 inline constexpr int64_t kZeroPixel = -1;
 

@@ -8,7 +8,7 @@
 
 #include <cstdint>
 
-#include "core/affine.h"
+#include "core/problem.h"
 
 namespace jaxconv {
 
@@ -27,7 +27,7 @@ struct Causal {
   int64_t history;  // (taps - 1) * dilation
   int64_t bands;
   bool channels_first;
-  Nonlinearity activation;
+  Activation activation;
 
   const void* x;
   const float* weights;  // [samples, taps + 1, channels], with the bias last

@@ -17,9 +17,9 @@ inline constexpr std::string_view kTypeNames[] = {"float32", "float64", "bfloat1
                                                   "int8"};
 inline constexpr std::string_view kBorderNames[] = {"zeros", "circular", "reflect", "replicate",
                                                     "symmetric"};
-inline constexpr std::string_view kNonlinearityNames[] = {
+inline constexpr std::string_view kActivationNames[] = {
     "none", "relu", "silu", "gelu", "relu6", "leaky_relu", "hard_swish", "gelu_exact"};
-inline constexpr Names kActivationNames = Names(kNonlinearityNames).first(4);
+inline constexpr Names kCudaActivationNames = Names(kActivationNames).first(4);
 
 // Of all back ends, whichever of them are built. Each has a folder in cpu/algorithms or
 // cuda/algorithms.

@@ -2,8 +2,9 @@
 //
 //   y[n, o, g, k] = sum over t, c of x[n, o * stride + t * dilation - pad, g, c] * w[t, c, g, k]
 //
-// x is zero outside its extent. dgrad and wgrad are the transposes in x and in w. All three arrays
-// are dense and row-major, and hold `replicas` independent problems one after another.
+// Outside its extent, x is what the axis's border says. dgrad and wgrad are the transposes in x and
+// in w. All three arrays are dense and row-major, and hold `replicas` independent problems one
+// after another.
 #pragma once
 
 #include <cstdint>
@@ -24,7 +25,19 @@ inline constexpr int64_t kMaxExtent = INT32_MAX;
 
 enum class Pass : uint8_t { kFprop, kDgrad, kWgrad };
 enum class DType : uint8_t { kFloat32, kFloat64, kBFloat16, kFloat16, kInt8, kInt32 };
-enum class Activation : uint8_t { kNone, kRelu, kSilu, kGelu };
+// The padding modes, as numpy.pad has them.
+enum class Border : uint8_t { kZeros, kCircular, kReflect, kReplicate, kSymmetric };
+
+enum class Activation : uint8_t {
+  kNone,
+  kRelu,
+  kSilu,
+  kGelu,
+  kRelu6,
+  kLeakyRelu,
+  kHardSwish,
+  kGeluExact,
+};
 
 // GELU's tanh form equals z * sigmoid(kGeluLinear * z + kGeluCubic * z^3).
 inline constexpr double kGeluLinear = 1.5957691216057308;  // sqrt(8 / pi)
@@ -66,6 +79,7 @@ struct Axis {
   int64_t stride = 1;
   int64_t dilation = 1;
   int64_t pad = 0;
+  Border border = Border::kZeros;
 
   int64_t reach() const { return (kernel - 1) * dilation; }  // from the first tap to the last
   bool operator==(const Axis&) const = default;
@@ -76,6 +90,9 @@ struct Problem {
   DType type = DType::kFloat32;
   bool flip = false;
   bool highest_precision = false;
+  bool is_causal = false;  // along some axis, a later input must not even round an earlier result
+  bool channels_first = false;     // x and y are [*batch, channels, *pixels], which few can read
+  bool transposed_filter = false;  // w is [*kernel, outputs, inputs], likewise
   int rank = kTunedRank;  // kTunedRank or kMaxRank: lower ranks get leading axes of extent 1
   Axis axes[kMaxRank];
   int64_t replicas = 1;
@@ -106,6 +123,11 @@ struct Problem {
 
   bool operator==(const Problem&) const = default;
   bool empty() const { return replicas == 0 || x_size() == 0 || y_size() == 0; }
+  bool pads_with_zeros() const {
+    bool zeros = true;
+    for (const Axis& axis : axes) zeros &= axis.border == Border::kZeros;
+    return zeros;
+  }
   double multiplies() const {
     return static_cast<double>(output_pixels()) * static_cast<double>(w_size());
   }
@@ -119,15 +141,18 @@ struct Problem {
   }
 };
 
-// result = activation(alpha * sum + bias + beta * c), in the accumulator's type, rounded once.
+// result = activation(alpha * scale * sum + bias + beta * c), in the accumulator's type, rounded
+// once. Only the CPU has the scale, the moments and the activations after kGelu.
 struct Epilogue {
   void* result = nullptr;
-  const void* bias = nullptr;  // per replica and result channel, in the accumulator's type
-  const void* c = nullptr;     // like the result, and may be the same memory
+  const void* bias = nullptr;   // per replica and result channel, in the accumulator's type
+  const void* scale = nullptr;  // likewise
+  const void* c = nullptr;      // like the result, and may be the same memory
   double alpha = 1;
   double beta = 0;
   Activation activation = Activation::kNone;
   DType type = DType::kFloat32;  // of the result: the operands' or the accumulator's
+  float* moments = nullptr;      // of each sample and channel of the result, as in Moments
 
   // Nothing but a bias and ReLU.
   bool is_simple() const {

@@ -18,6 +18,54 @@ bool addressable(Extents shape) {
   });
 }
 
+// The pass must be a plain gather across them.
+void set_borders(const Request& request, Problem& problem) {
+  const size_t rank = request.borders.size();
+  require(rank == 0 || (rank == request.stride.size() && rank <= kTunedRank && !problem.empty()),
+          "borders must have one entry for each of at most 3 axes, of arrays that are not empty");
+  for (size_t i = kTunedRank - rank; i < kTunedRank; ++i) {
+    const int64_t number = request.borders[i + rank - kTunedRank];
+    require(number >= 0 && number <= static_cast<int64_t>(Border::kSymmetric),
+            "a border is unknown");
+    Axis& axis = problem.axes[i];
+    axis.border = static_cast<Border>(number);
+    const bool dy_wraps =
+        axis.border == Border::kCircular && axis.input == axis.output * axis.stride;
+    require(problem.pass != Pass::kDgrad || axis.border == Border::kZeros || dy_wraps,
+            "a border of dgrad must be circular, around whole strides");
+  }
+}
+
+// Whether the padding suggests that one of the axes is time.
+//
+// Flax pads first and convolves with no padding, and PyTorch's users pad fully and cut the end off.
+// So where an axis is likely to be time, only SAME's padding on both sides rules that out.
+bool is_causal(const Request& request) {
+  const size_t rank = request.stride.size();
+  const Extents input = request.x.last(rank + 1);
+  const Extents output = request.y.last(rank + 1);
+  const Extents kernel = request.w.last(rank + 2).first(rank);
+  const bool is_line = std::ranges::count_if(kernel, [](int64_t taps) { return taps > 1; }) == 1;
+  for (size_t i = 0; i < rank; ++i) {
+    if (kernel[i] == 1) continue;
+    const int64_t reach = (kernel[i] - 1) * request.dilation[i];
+    const int64_t step = request.stride[i];
+    int64_t low = request.pad[i];
+    int64_t high = (output[i] - 1) * step + reach + 1 - input[i] - low;
+    if (!request.extension.empty()) {
+      low += request.extension[2 * i];
+      high += request.extension[2 * i + 1];
+    }
+    if (std::abs(low - high) > reach % 2 + step - 1) return true;
+    const bool is_same = reach - step < low + high && low + high <= reach;
+    const bool is_one_sided = (low > 0) != (high > 0);
+    const bool is_likely_time = is_line || (i == 0 && rank != 2);
+    if (is_one_sided && std::max(low, high) >= reach) return true;
+    if (is_likely_time && (is_one_sided || !is_same)) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 Problem checked_problem(const Request& request) {
@@ -77,54 +125,16 @@ Problem checked_problem(const Request& request) {
   problem.type = request.type;
   problem.flip = request.flip;
   problem.highest_precision = request.highest_precision;
+  problem.is_causal = is_causal(request);
+  problem.channels_first = request.channels_first;
+  problem.transposed_filter = request.transposed_filter;
+  require(!problem.transposed_filter ||
+              (problem.pass != Pass::kWgrad && problem.groups == 1 && !problem.channels_first &&
+               problem.rank <= kTunedRank && !problem.empty()),
+          "a transposed filter needs fprop or dgrad of one group, with the channels last, at most "
+          "3 spatial axes and no empty array");
+  set_borders(request, problem);
   return problem;
-}
-
-Borders checked_borders(const Request& request, const Problem& problem) {
-  Borders borders{};
-  const size_t rank = request.borders.size();
-  require(rank == 0 || (rank == request.stride.size() && rank <= kTunedRank && !problem.empty()),
-          "borders must have one entry for each of at most 3 axes, of arrays that are not empty");
-  for (size_t i = kTunedRank - rank; i < kTunedRank; ++i) {
-    const int64_t number = request.borders[i + rank - kTunedRank];
-    require(number >= 0 && number <= static_cast<int64_t>(Border::kSymmetric),
-            "a border is unknown");
-    borders[i] = static_cast<Border>(number);
-    const Axis& axis = problem.axes[i];
-    const bool dy_wraps =
-        borders[i] == Border::kCircular && axis.input == axis.output * axis.stride;
-    require(problem.pass != Pass::kDgrad || borders[i] == Border::kZeros || dy_wraps,
-            "a border of dgrad must be circular, around whole strides");
-  }
-  return borders;
-}
-
-// Flax pads first and convolves with no padding, and PyTorch's users pad fully and cut the end off.
-// So where an axis is likely to be time, only SAME's padding on both sides rules that out.
-bool is_causal(const Request& request) {
-  const size_t rank = request.stride.size();
-  const Extents input = request.x.last(rank + 1);
-  const Extents output = request.y.last(rank + 1);
-  const Extents kernel = request.w.last(rank + 2).first(rank);
-  const bool is_line = std::ranges::count_if(kernel, [](int64_t taps) { return taps > 1; }) == 1;
-  for (size_t i = 0; i < rank; ++i) {
-    if (kernel[i] == 1) continue;
-    const int64_t reach = (kernel[i] - 1) * request.dilation[i];
-    const int64_t step = request.stride[i];
-    int64_t low = request.pad[i];
-    int64_t high = (output[i] - 1) * step + reach + 1 - input[i] - low;
-    if (!request.extension.empty()) {
-      low += request.extension[2 * i];
-      high += request.extension[2 * i + 1];
-    }
-    if (std::abs(low - high) > reach % 2 + step - 1) return true;
-    const bool is_same = reach - step < low + high && low + high <= reach;
-    const bool is_one_sided = (low > 0) != (high > 0);
-    const bool is_likely_time = is_line || (i == 0 && rank != 2);
-    if (is_one_sided && std::max(low, high) >= reach) return true;
-    if (is_likely_time && (is_one_sided || !is_same)) return true;
-  }
-  return false;
 }
 
 }  // namespace jaxconv

@@ -4,7 +4,6 @@
 #include <span>
 #include <stdexcept>
 
-#include "core/borders.h"
 #include "core/problem.h"
 
 namespace jaxconv {
@@ -25,16 +24,13 @@ struct Request {
   int64_t groups = 1;
   bool flip = false;
   bool highest_precision = false;
+  // Of the arrays. The shapes above are in the usual order even so.
+  bool channels_first = false;
+  bool transposed_filter = false;
 };
 
 // Throws std::invalid_argument, naming the cause.
 Problem checked_problem(const Request& request);
-
-// Those of a checked request. Throws unless its pass is a plain gather across them.
-Borders checked_borders(const Request& request, const Problem& problem);
-
-// Whether the padding of a checked request suggests that one of its axes is time.
-bool is_causal(const Request& request);
 
 inline void require(bool condition, const char* expectation) {
   if (!condition) throw std::invalid_argument(expectation);

@@ -18,22 +18,22 @@ namespace jaxconv {
 
 namespace nb = nanobind;
 
-// Reads the dictionary that Task.request gives. The request points into this object.
+// Reads the dictionary that Task.request gives.
 class PythonRequest {
  public:
   explicit PythonRequest(nb::dict entries) : entries_(std::move(entries)) {
-    request_ = with_geometry({.pass = named<Pass>("pass", get<std::string>("pass"), kPassNames),
-                              .type = named<DType>("type", get<std::string>("dtype"), kTypeNames),
-                              .x = per_axis("x"),
-                              .w = per_axis("w"),
-                              .y = per_axis("y")},
-                             *this, kNewestVersion);
-    problem_ = checked_problem(request_);
+    const Request request =
+        with_geometry({.pass = named<Pass>("pass", get<std::string>("pass"), kPassNames),
+                       .type = named<DType>("type", get<std::string>("dtype"), kTypeNames),
+                       .x = per_axis("x"),
+                       .w = per_axis("w"),
+                       .y = per_axis("y"),
+                       .channels_first = entries_.contains("channels_first")},
+                      *this, kNewestVersion);
+    problem_ = checked_problem(request);
   }
 
   const Problem& problem() const { return problem_; }
-  Borders borders() const { return checked_borders(request_, problem_); }
-  bool is_causal() const { return jaxconv::is_causal(request_); }
 
   template <class T>
   T get(const char* name) const {
@@ -46,7 +46,6 @@ class PythonRequest {
  private:
   nb::dict entries_;
   std::deque<std::vector<int64_t>> lists_;
-  Request request_{};
   Problem problem_;
 };
 
@@ -94,8 +93,8 @@ inline void define_common(nb::module_& module, const std::vector<Target>& target
   module.attr("passes") = to_tuple(kPassNames);
   module.attr("borders") = to_tuple(kBorderNames);
   module.attr("types") = to_tuple(kTypeNames);
-  module.attr("activations") = to_tuple(Names(kNonlinearityNames).subspan(1));
-  module.attr("epilogue_activations") = to_tuple(kActivationNames.subspan(1));
+  module.attr("activations") = to_tuple(Names(kActivationNames).subspan(1));
+  module.attr("epilogue_activations") = to_tuple(kCudaActivationNames.subspan(1));
   module.attr("algorithms") = to_tuple(kAlgorithmNames);
   module.attr("max_rank") = kMaxRank;
   module.attr("jaxlib_version") = JAXCONV_JAXLIB_VERSION;

@@ -35,13 +35,13 @@ std::vector<int64_t> with_channels_exchanged(Extents shape) {
   return exchanged;
 }
 
-void add(const Addend& addend, ffi::AnyBuffer buffer, const Frame& frame, FusedCall& call) {
+void add(const Addend& addend, ffi::AnyBuffer buffer, const Frame& frame, Call& call) {
   const Problem& problem = call.problem;
   Epilogue& epilogue = call.epilogue;
   const auto check = [&](bool holds, const char* expectation) {
     if (!holds) throw std::invalid_argument(std::string(addend.name) + " must " + expectation);
   };
-  const void*& slot = addend.multiplies    ? call.scale
+  const void*& slot = addend.multiplies    ? epilogue.scale
                       : addend.per_channel ? epilogue.bias
                                            : epilogue.c;
   check(!slot, "not come with another addend of its shape");
@@ -61,7 +61,7 @@ void add(const Addend& addend, ffi::AnyBuffer buffer, const Frame& frame, FusedC
   epilogue.beta = addend.factor.empty() ? 1 : frame.get<double>(addend.factor);
 }
 
-void decode_epilogue(FusedCall& call, int version, const Frame& frame, Names activations) {
+void decode_epilogue(Call& call, int version, const Frame& frame, Names activations) {
   const Problem& problem = call.problem;
   Epilogue& epilogue = call.epilogue;
   const ffi::AnyBuffer result = frame.result(0);
@@ -109,35 +109,29 @@ DecodedCall decode(Pass pass, int version, const Frame& frame, Names activations
                                    .w = shape_of(pass == Pass::kWgrad ? result : b),
                                    .y = shape_of(pass == Pass::kFprop ? result : dy)},
                                   frame, version);
-  const bool channels_first = version >= 2 && frame.get<bool>("channels_first");
+  request.channels_first = version >= 2 && frame.get<bool>("channels_first");
   std::vector<int64_t> x;
   std::vector<int64_t> y;
-  if (channels_first) {
+  if (request.channels_first) {
     request.x = x = with_channels_last(request.x, request.stride.size());
     request.y = y = with_channels_last(request.y, request.stride.size());
   }
-  const bool transposed_filter = version >= 2 && frame.get<bool>("transposed_filter");
+  request.transposed_filter = version >= 2 && frame.get<bool>("transposed_filter");
   std::vector<int64_t> w;
-  if (transposed_filter) request.w = w = with_channels_exchanged(request.w);
-  const Problem problem = checked_problem(request);
-  require(!transposed_filter || (pass != Pass::kWgrad && problem.groups == 1 && !channels_first &&
-                                 problem.rank <= kTunedRank && !problem.empty()),
-          "a transposed filter needs fprop or dgrad of one group, with the channels last, at most "
-          "3 spatial axes and no empty array");
+  if (request.transposed_filter) request.w = w = with_channels_exchanged(request.w);
   const auto algorithm = frame.get<std::string_view>("algorithm");
   const bool insists = version >= 2 ? frame.get<bool>("insists") : algorithm != "auto";
-  FusedCall call{{problem, a.untyped_data(), b.untyped_data(), {}}};
+  Call call{checked_problem(request), a.untyped_data(), b.untyped_data(), {}};
   decode_epilogue(call, version, frame, activations);
-  return {call,
-          {algorithm, insists, is_causal(request), checked_borders(request, problem),
-           channels_first, transposed_filter}};
+  return {call, algorithm, insists};
 }
 
-float* decode_result_moments(const FusedCall& call, ffi::AnyBuffer moments) {
+float* decode_result_moments(const Call& call, ffi::AnyBuffer moments) {
   const Problem& problem = call.problem;
   require(problem.pass == Pass::kFprop && accumulator_of(problem.type) == DType::kFloat32 &&
               problem.result_size() > 0,
           "moments need fprop of float32, bfloat16 or float16, with a result that is not empty");
+  require(!problem.channels_first, "moments need the channels last");
   const int64_t count = problem.replicas * problem.batch * 2 * problem.result_channels();
   require(
       moments.element_type() == ffi::F32 && moments.element_count() == static_cast<size_t>(count),

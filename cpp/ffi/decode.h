@@ -1,21 +1,21 @@
 // Decodes the custom call of a pass, in any of its versions. See table.h.
 #pragma once
 
-#include "core/fused_call.h"
 #include "core/names.h"
-#include "core/selection.h"
+#include "core/problem.h"
 #include "ffi/frame.h"
 
 namespace jaxconv {
 
 struct DecodedCall {
-  FusedCall call;
-  Selection selection;
+  Call call;
+  std::string_view algorithm;
+  bool insists;  // the user named it; a measured winner gives way to keep a promise
 };
 
 DecodedCall decode(Pass pass, int version, const Frame& frame, Names activations);
 
 // The second result that fprop may have on the CPU.
-float* decode_result_moments(const FusedCall& call, ffi::AnyBuffer moments);
+float* decode_result_moments(const Call& call, ffi::AnyBuffer moments);
 
 }  // namespace jaxconv

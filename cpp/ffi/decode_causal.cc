@@ -22,8 +22,8 @@ Causal decode_causal(const Frame& frame, bool is_gradient) {
   Causal job{};
   job.type = type_of(x);
   job.channels_first = frame.get<bool>("channels_first");
-  job.activation = named<Nonlinearity>("activation", frame.get<std::string_view>("activation"),
-                                       kNonlinearityNames);
+  job.activation =
+      named<Activation>("activation", frame.get<std::string_view>("activation"), kActivationNames);
   job.steps = shape[leading.size() + job.channels_first];
   job.channels = shape[leading.size() + !job.channels_first];
   require(job.steps > 0 && job.channels > 0, "x must have steps and channels");

@@ -63,8 +63,8 @@ Affine affine_of(const Frame& frame, size_t& next) {
       .row_coefficients =
           frame.get<bool>("has_rows") ? row_coefficients_in(frame.operand(next++), x) : nullptr,
       .residual = frame.get<bool>("has_residual") ? like(first, frame.operand(next++)) : nullptr,
-      .activation = named<Nonlinearity>("activation", frame.get<std::string_view>("activation"),
-                                        kNonlinearityNames)};
+      .activation = named<Activation>("activation", frame.get<std::string_view>("activation"),
+                                      kActivationNames)};
 }
 
 }  // namespace

@@ -96,16 +96,14 @@ void check(const Problem& problem, const Values& a, const Values& b, const Value
   const double largest =
       std::abs(std::ranges::max(exact, {}, [](double v) { return std::abs(v); }));
   for (const auto& candidate :
-       cpu::candidates(problem, cpu::this_hardware(cpu::current_isa(), pool.threads), false)) {
+       cpu::candidates(problem, cpu::this_hardware(cpu::current_isa(), pool.threads))) {
     if (!candidate.refusal.empty()) continue;
     const std::string name = candidate.full_name();
     std::vector<Result> result(exact.size());
     const DType type = sizeof(T) == 1 ? DType::kInt32 : problem.type;
-    cpu::run({{problem,
-               operands[0].data(),
-               operands[1].data(),
-               {.result = result.data(), .type = type}}},
-             {.algorithm = name, .insists = true}, pool);
+    cpu::run(
+        {problem, operands[0].data(), operands[1].data(), {.result = result.data(), .type = type}},
+        name, true, pool);
 
     bool agrees = true;
     for (size_t i = 0; i < exact.size(); ++i) {

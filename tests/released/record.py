@@ -9,6 +9,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from jax import lax
 
 import jaxconv
 
@@ -37,13 +38,93 @@ PROGRAMS = {
 }
 
 
+def with_gradients(function):
+    """Each element of the result has a cotangent of its own."""
+
+    def both(*operands):
+        y, pullback = jax.vjp(function, *operands)
+        return y, *pullback(np.cos(np.arange(y.size, dtype=np.float32)).reshape(y.shape))
+
+    return both
+
+
+def stock_conv(x, w):
+    return lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"))
+
+
+def batch_norm_block(x, w, gain):
+    y = stock_conv(x, w)
+    y = (y - y.mean((0, 1, 2))) * (lax.rsqrt(y.var((0, 1, 2)) + 1e-3) * gain)
+    return lax.reduce_window(jax.nn.silu(y), -np.inf, lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")
+
+
+def layer_norm_block(x, w, gain):
+    y = stock_conv(x, w)
+    y = (y - y.mean(-1, keepdims=True)) * lax.rsqrt(y.var(-1, keepdims=True) + 1e-3) * gain
+    return jax.nn.gelu(y + x, approximate=False)
+
+
+def served_block(x, w, gain):
+    return jax.nn.relu6(stock_conv(x, w) * gain + gain + x)
+
+
+def ported(x, w):
+    return lax.conv(x, w, (1, 1), "SAME")
+
+
+def wrapped_around(x, w):
+    return stock_conv(jax.numpy.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)], "wrap"), w)[:, 1:-1, 1:-1]
+
+
+IDS = np.repeat([[0, 1, 2]], 3, 1).repeat(2, 0)
+
+
+def stream(x, w, state):
+    steps = jax.numpy.concatenate([state, x], 1)
+    ids = np.pad(IDS, [(0, 0), (3, 0)], "edge")
+    terms = ((ids[:, k : k + 9] == IDS)[..., None] * steps[:, k : k + 9] * w[k] for k in range(4))
+    return jax.nn.silu(sum(terms))
+
+
+def own_stream(x, w, state):
+    """Without the ids of the state, which not every release takes."""
+    ids = np.pad(IDS, [(0, 0), (3, 0)], "edge")
+    steps = jax.numpy.concatenate([state, x], 1)
+    return jaxconv.causal_conv(steps, w, segment_ids=ids, groups=16, activation="silu")[0][:, 3:]
+
+
+def rerouted(function, *shapes):
+    return function, jaxconv.accelerate(function), shapes
+
+
+SQUARE = (3, 3, 16, 16)
+# By name: the function in stock JAX, the same in jaxconv, and the shapes of their operands.
+BLOCKS = {
+    "batch_norm": rerouted(batch_norm_block, X, SQUARE, (16,)),
+    "layer_norm": rerouted(layer_norm_block, X, SQUARE, (16,)),
+    "served": rerouted(served_block, X, SQUARE, (16,)),
+    "transposed_filter": rerouted(ported, (2, 32, 9, 8), (24, 32, 3, 3)),
+    "planar": rerouted(ported, (2, 2, 9, 40), (3, 2, 3, 3)),
+    "borders": (
+        wrapped_around,
+        lambda x, w: jaxconv.conv(x, w, padding_mode="circular"),
+        (X, SQUARE),
+    ),
+    "causal": (stream, own_stream, ((2, 9, 16), (4, 1, 16), (2, 3, 16))),
+}
+
+
 def main(folder):
-    jax.config.update(
-        "jax_traceback_in_locations_limit", 0
-    )  # which would record this machine's paths
-    for name, (function, *shapes) in PROGRAMS.items():
+    # Tracebacks would record this machine's paths.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    both = ("cpu", "cuda")
+    programs = [(name, function, shapes, both) for name, (function, *shapes) in PROGRAMS.items()]
+    for name, (_, function, shapes) in BLOCKS.items():
+        function = function if name == "served" else with_gradients(function)
+        programs.append((name, function, shapes, both if name == "causal" else ["cpu"]))
+    for name, function, shapes, platforms in programs:
         shapes = [jax.export.symbolic_shape(s) if isinstance(s, str) else s for s in shapes]
-        for platform in ("cpu", "cuda"):
+        for platform in platforms:
             export = jax.export.export(
                 jax.jit(function), platforms=[platform], disabled_checks=jaxconv.export_checks()
             )

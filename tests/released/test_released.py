@@ -2,14 +2,15 @@
 
 import dataclasses
 import json
+import re
 from pathlib import Path
 
 import jax
 import jax.extend.mlir
 import numpy as np
 import pytest
-from checks import assert_exact, calls_in, integers
-from record import GEOMETRY, PROBLEM, PROGRAMS
+from checks import assert_exact, assert_trees_close, calls_in, integers
+from record import BLOCKS, GEOMETRY, PROBLEM, PROGRAMS, with_gradients
 
 import jaxconv
 from jaxconv._lowering.trials import winners
@@ -43,39 +44,76 @@ EXPECTED = {
 
 
 def for_the_emulator(program):
-    text = program.mlir_module().replace("_v1(", "_v1_emulated(")
+    text = re.sub(r"(@jaxconv_\w+_v\d)\(", r"\1_emulated(", program.mlir_module())
     module = jax.extend.mlir.serialize_portable_artifact(text, "1.10.0")
     return dataclasses.replace(program, platforms=("cpu",), mlir_module_serialized=module)
+
+
+def stored(release, name, backend="cpu"):
+    platform = "cpu" if backend == "cpu" else "cuda"
+    program = jax.export.deserialize(bytearray((release / f"{name}.{platform}.jax").read_bytes()))
+    return for_the_emulator(program) if backend == "emulator" else program
 
 
 @every_release
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_exported_programs_run(backend, release, name):
-    platform = "cpu" if backend.backend == "cpu" else "cuda"
-    program = jax.export.deserialize(bytearray((release / f"{name}.{platform}.jax").read_bytes()))
+    program = stored(release, name, backend.backend)
     assert calls_in(program.mlir_module()).total() == 1
-    if backend.backend == "emulator":
-        program = for_the_emulator(program)
     _, *shapes = PROGRAMS[name]
     arrays = integers(0, *((5, *CASE.x[1:]) if isinstance(s, str) else s for s in shapes))
     assert_exact(program.call(*arrays), EXPECTED[name](*arrays))
+
+
+def check_block(release, name, backend="cpu"):
+    stock, _, shapes = BLOCKS[name]
+    rng = np.random.default_rng(0)
+    arrays = [rng.standard_normal(shape, np.float32) for shape in shapes]
+    expected = jax.jit(stock if name == "served" else with_gradients(stock))(*arrays)
+    assert_trees_close(stored(release, name, backend).call(*arrays), expected)
+
+
+with_blocks = pytest.mark.parametrize(
+    "release", [each for each in RELEASES if each.name != "d3a82b5"], ids=lambda each: each.name
+)
+
+
+@with_blocks
+@pytest.mark.parametrize("name", [name for name in BLOCKS if name != "causal"])
+def test_exported_blocks_run(release, name):
+    check_block(release, name)
+
+
+@with_blocks
+def test_exported_streams_run(backend, release):
+    check_block(release, "causal", backend.backend)
+
+
+def test_the_stored_programs_name_every_target_and_option_that_an_export_can():
+    files = Path(__file__).parent.glob("*/*.cpu.jax")
+    text = "".join(stored(each.parent, each.name.split(".")[0]).mlir_module() for each in files)
+    offered = {backends.CPU.target(*key) for key in backends.CPU.module.handlers}
+    assert offered - set(re.findall(r"@(jaxconv_\w+)", text)) == {"jaxconv_threads_v1"}
+    for option in ("channels_first", "transposed_filter", "has_rows", "has_residual", "has_ids"):
+        assert f"{option} = true" in text
+    assert 'addends = "scale bias residual"' in text
 
 
 @every_release
 def test_a_file_of_winners_is_read_used_and_kept(release, autotune_file, monkeypatch):
     autotune_file.parent.mkdir(parents=True)
     autotune_file.write_bytes((release / "autotune.json").read_bytes())
-    stored = store.winners()
-    assert len(stored) == len(json.loads(autotune_file.read_text())["winners"]) * 3
+    kept = store.winners()
+    assert len(kept) == len(json.loads(autotune_file.read_text())["winners"]) * 3
     store.remember(store.Key("another device", "build", "problem"), store.Winner("direct", 1))
-    assert store.winners().items() > stored.items()
+    assert store.winners().items() > kept.items()
 
     # As on the machine and the build that measured them.
-    device, build, _ = next(iter(stored))
+    device, build, _ = next(iter(kept))
     monkeypatch.setattr(backends.CPU, "describe", lambda _: device)
     monkeypatch.setattr(winners, "_build", lambda _: build)
     explanation = jaxconv.explain(*CASE.integers()[:2], **GEOMETRY)
-    for key, winner in stored.items():
+    for key, winner in kept.items():
         choice = getattr(explanation, key.problem.split()[0])
         assert "autotune measured" in choice.reason
         assert winner.algorithm in (choice.algorithm, f"{choice.algorithm}/{choice.variant}")

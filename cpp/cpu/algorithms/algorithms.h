@@ -1,8 +1,8 @@
 // The CPU algorithms, chosen by the type of the plan. Each runs one replica.
 #pragma once
 
-#include "core/fused_call.h"
 #include "core/logical.h"
+#include "core/problem.h"
 #include "cpu/kernels/kernels.h"
 #include "cpu/runtime/parallel.h"
 
@@ -17,21 +17,21 @@ struct Winograd;
 
 // Any pass, rank and type, empty tensors included.
 template <class Acc>
-void direct(const FusedCall&, const Kernels<Acc>&, const Pool&);
+void direct(const Call&, const Kernels<Acc>&, const Pool&);
 
 // fprop and dgrad.
 template <class Acc>
-void correlate(const FusedCall&, const Tiling&, const Kernels<Acc>&, const Pool&);
+void correlate(const Call&, const Tiling&, const Kernels<Acc>&, const Pool&);
 template <class Acc>
-void correlate(const FusedCall&, const Winograd&, const Kernels<Acc>&, const Pool&);
+void correlate(const Call&, const Winograd&, const Kernels<Acc>&, const Pool&);
 template <class Acc>
-void correlate(const FusedCall&, const Sliding&, const Kernels<Acc>&, const Pool&);
+void correlate(const Call&, const Sliding&, const Kernels<Acc>&, const Pool&);
 template <class Acc>
-void correlate(const FusedCall&, const AlongRows&, const Kernels<Acc>&, const Pool&);
+void correlate(const Call&, const AlongRows&, const Kernels<Acc>&, const Pool&);
 template <class Acc>
-void correlate(const FusedCall&, const Col2im&, const Kernels<Acc>&, const Pool&);
+void correlate(const Call&, const Col2im&, const Kernels<Acc>&, const Pool&);
 template <class Acc>
-void correlate(const FusedCall&, const Streamed&, const Kernels<Acc>&, const Pool&);
+void correlate(const Call&, const Streamed&, const Kernels<Acc>&, const Pool&);
 
 // wgrad.
 template <class Acc>

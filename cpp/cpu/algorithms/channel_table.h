@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "core/fused_call.h"
+#include "core/problem.h"
 #include "cpu/kernels/kernels.h"
 #include "cpu/runtime/scratch.h"
 
@@ -13,14 +13,14 @@ template <class Acc>
 class ChannelTable {
  public:
   // With all the channels, once.
-  explicit ChannelTable(const FusedCall& call)
-      : ChannelTable(call, call.problem.result_channels()) {
+  explicit ChannelTable(const Call& call) : ChannelTable(call, call.problem.result_channels()) {
     fill(0, size_);
   }
 
   // It has yet to be filled.
-  ChannelTable(const FusedCall& call, int64_t size)
-      : given_{static_cast<const Acc*>(call.scale), static_cast<const Acc*>(call.epilogue.bias)},
+  ChannelTable(const Call& call, int64_t size)
+      : given_{static_cast<const Acc*>(call.epilogue.scale),
+               static_cast<const Acc*>(call.epilogue.bias)},
         size_(size),
         pitch_(size + kMaxVectorBytes / int64_t{sizeof(Acc)}),
         memory_(given_.scale || given_.bias ? 2 * pitch_ : 0) {}

@@ -113,7 +113,8 @@ class Halo {
           region_(region),
           channels_(channels),
           memory_(memory),
-          has_dense_rows_(!halo.per_tap_.back() && halo.dims_.back().border == Border::kZeros &&
+          has_dense_rows_(!halo.per_tap_.back() &&
+                          halo.dims_.back().axis.border == Border::kZeros &&
                           channels.picks.empty() && channels.count == source.channels &&
                           channels.count == halo.pitches_.back()) {
       for (int i = 0; i < kAxes; ++i) first_runs_[i] = halo.nth_run(i, region, 0);
@@ -128,7 +129,7 @@ class Halo {
         const Run run = n == 0 ? first_runs_[kAxis] : halo_.nth_run(kAxis, region_, n);
         const int64_t slots = offset + n * halo_.region_[kAxis] * pitch;
         for (const Range outside : {Range{0, run.inside.begin}, Range{run.inside.end, run.count}}) {
-          if (dim.border == Border::kZeros) {
+          if (dim.axis.border == Border::kZeros) {
             clear(slots + outside.begin * pitch, outside.size() * pitch);
             continue;
           }

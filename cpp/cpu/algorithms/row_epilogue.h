@@ -12,8 +12,7 @@ template <class Acc>
 class RowEpilogue {
  public:
   // A pixel holds `channels` of the result's channels.
-  RowEpilogue(const FusedCall& call, const Kernels<Acc>& kernels, int64_t max_pixels,
-              int64_t channels)
+  RowEpilogue(const Call& call, const Kernels<Acc>& kernels, int64_t max_pixels, int64_t channels)
       : epilogue_(call.epilogue),
         kernels_(kernels),
         channels_(channels),

@@ -8,7 +8,7 @@
 namespace jaxconv::cpu::JAXCONV_ISA {
 
 // The activation is a constant, so that the loop holds no other's code and keeps its registers.
-template <class Result, Nonlinearity kActivation, class Acc>
+template <class Result, Activation kActivation, class Acc>
 void apply_epilogue_with(const Store<Acc>& description) {
   constexpr int kWidth = kLanes<Acc>;
   const Store<Acc> job = description;  // a copy cannot alias the stores
@@ -44,10 +44,10 @@ void apply_epilogue_with(const Store<Acc>& description) {
 
 template <class Result, int kIndex = 0, class Acc>
 void apply_epilogue_as(const Store<Acc>& job) {
-  constexpr auto kActivation = static_cast<Nonlinearity>(kIndex);
-  constexpr auto kLast = std::is_integral_v<Acc> ? Nonlinearity::kRelu : Nonlinearity::kGeluExact;
+  constexpr auto kActivation = static_cast<Activation>(kIndex);
+  constexpr auto kLast = std::is_integral_v<Acc> ? Activation::kRelu : Activation::kGeluExact;
   if constexpr (kActivation != kLast) {
-    if (nonlinearity_of(*job.epilogue) != kActivation) {
+    if (job.epilogue->activation != kActivation) {
       return apply_epilogue_as<Result, kIndex + 1>(job);
     }
   }

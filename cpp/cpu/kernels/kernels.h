@@ -6,7 +6,6 @@
 
 #include <cstdint>
 
-#include "core/affine.h"
 #include "core/problem.h"
 
 namespace jaxconv::cpu {
@@ -34,8 +33,8 @@ static constexpr int max_rows(int registers, int vectors) {
 
 // Whether a tile can apply the epilogue itself, while its sums are in registers.
 static constexpr bool fits_a_tile(const Epilogue& epilogue) {
-  using enum Nonlinearity;
-  const Nonlinearity activation = nonlinearity_of(epilogue);
+  using enum Activation;
+  const Activation activation = epilogue.activation;
   return epilogue.alpha == 1 && !epilogue.c &&
          (activation == kNone || activation == kRelu || activation == kRelu6);
 }
@@ -78,7 +77,7 @@ struct Tile {
   const int64_t* result_rows;
   int64_t plane_pitch;
   PerChannel<Acc> per_channel;
-  Nonlinearity activation;
+  Activation activation;
 };
 
 // c[m * c_pitch + n] = sum over s < depth of a[m * a_pitch + s * a_step] * b[s * b_pitch + n]
@@ -189,7 +188,7 @@ struct Sweep {
   Acc* sums;
   int64_t target_pitch;
   PerChannel<Acc> per_channel;
-  Nonlinearity activation;
+  Activation activation;
   const Stream* streams;
   int stream_count;
 };

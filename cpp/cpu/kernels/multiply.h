@@ -39,8 +39,8 @@ JAXCONV_INLINE void store_tile(const Tile<Acc>& tile, Sum (&sums)[kRows][kVector
     each([&](Sum& sum, int, int at) { sum *= read<Sum>(scale + at); });
   if (const Acc* bias = tile.per_channel.bias)
     each([&](Sum& sum, int, int at) { sum += read<Sum>(bias + at); });
-  if (tile.activation != Nonlinearity::kNone) each([](Sum& sum, int, int) { sum = relu(sum); });
-  if (tile.activation == Nonlinearity::kRelu6) each([](Sum& sum, int, int) { sum = capped(sum); });
+  if (tile.activation != Activation::kNone) each([](Sum& sum, int, int) { sum = relu(sum); });
+  if (tile.activation == Activation::kRelu6) each([](Sum& sum, int, int) { sum = capped(sum); });
   Acc* rows[kRows];
   JAXCONV_UNROLL
   for (int m = 0; m < kRows; ++m) rows[m] = tile.result + tile.result_rows[m];

@@ -50,27 +50,27 @@ JAXCONV_INLINE Vector<double> normal_distribution(Vector<double> z) {
   return z;
 }
 
-JAXCONV_INLINE Vector<int32_t> apply(Nonlinearity activation, Vector<int32_t> z) {
-  return activation == Nonlinearity::kRelu ? relu(z) : z;
+JAXCONV_INLINE Vector<int32_t> apply(Activation activation, Vector<int32_t> z) {
+  return activation == Activation::kRelu ? relu(z) : z;
 }
 
 template <class V>
-JAXCONV_INLINE V apply(Nonlinearity activation, V z) {
+JAXCONV_INLINE V apply(Activation activation, V z) {
   switch (activation) {
-    case Nonlinearity::kNone: return z;
-    case Nonlinearity::kRelu: return relu(z);
-    case Nonlinearity::kSilu: return z * sigmoid(z);
-    case Nonlinearity::kGelu: return z * gelu_gate(z);
-    case Nonlinearity::kRelu6: return relu6(z);
-    case Nonlinearity::kLeakyRelu: return z >= 0 ? z : Lane<V>(kLeak) * z;
-    case Nonlinearity::kHardSwish: return z * (relu6(z + 3) / 6);
-    case Nonlinearity::kGeluExact: return z * normal_distribution(z);
+    case Activation::kNone: return z;
+    case Activation::kRelu: return relu(z);
+    case Activation::kSilu: return z * sigmoid(z);
+    case Activation::kGelu: return z * gelu_gate(z);
+    case Activation::kRelu6: return relu6(z);
+    case Activation::kLeakyRelu: return z >= 0 ? z : Lane<V>(kLeak) * z;
+    case Activation::kHardSwish: return z * (relu6(z + 3) / 6);
+    case Activation::kGeluExact: return z * normal_distribution(z);
   }
   __builtin_unreachable();
 }
 
 // dy times the derivative at z. Where that is zero, so is the result, whatever dy holds.
-JAXCONV_INLINE Floats pull_back(Nonlinearity activation, Floats z, Floats dy) {
+JAXCONV_INLINE Floats pull_back(Activation activation, Floats z, Floats dy) {
   const auto on_ramp = [](Floats at, Floats value) {
     return ((at > 0) & (at < 6)) ? value : Floats{};
   };
@@ -78,16 +78,16 @@ JAXCONV_INLINE Floats pull_back(Nonlinearity activation, Floats z, Floats dy) {
     return dy * (gate + z * (gate * (1.0F - gate)) * slope);
   };
   switch (activation) {
-    case Nonlinearity::kNone: return dy;
-    case Nonlinearity::kRelu: return z > 0 ? dy : Floats{};
-    case Nonlinearity::kSilu: return gated(sigmoid(z), broadcast(1.0F));
-    case Nonlinearity::kGelu:
+    case Activation::kNone: return dy;
+    case Activation::kRelu: return z > 0 ? dy : Floats{};
+    case Activation::kSilu: return gated(sigmoid(z), broadcast(1.0F));
+    case Activation::kGelu:
       return gated(gelu_gate(z),
                    static_cast<float>(kGeluLinear) + static_cast<float>(3 * kGeluCubic) * z * z);
-    case Nonlinearity::kRelu6: return on_ramp(z, dy);
-    case Nonlinearity::kLeakyRelu: return z >= 0 ? dy : static_cast<float>(kLeak) * dy;
-    case Nonlinearity::kHardSwish: return dy * ((relu6(z + 3.0F) + on_ramp(z + 3.0F, z)) / 6.0F);
-    case Nonlinearity::kGeluExact: {
+    case Activation::kRelu6: return on_ramp(z, dy);
+    case Activation::kLeakyRelu: return z >= 0 ? dy : static_cast<float>(kLeak) * dy;
+    case Activation::kHardSwish: return dy * ((relu6(z + 3.0F) + on_ramp(z + 3.0F, z)) / 6.0F);
+    case Activation::kGeluExact: {
       const Normal normal = standard_normal(z);
       return dy * (normal.distribution + z * normal.density);
     }

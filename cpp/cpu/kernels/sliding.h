@@ -111,8 +111,8 @@ template <class T, class Acc, int kStride, int kRows>
       }
       if (job.per_channel.scale) sums[m] *= load(job.per_channel.scale + channel);
       if (job.per_channel.bias) sums[m] += load(job.per_channel.bias + channel);
-      if (job.activation != Nonlinearity::kNone) sums[m] = relu(sums[m]);
-      if (job.activation == Nonlinearity::kRelu6) sums[m] = capped(sums[m]);
+      if (job.activation != Activation::kNone) sums[m] = relu(sums[m]);
+      if (job.activation == Activation::kRelu6) sums[m] = capped(sums[m]);
       store(static_cast<T*>(job.target) + m * job.target_pitch + channel, sums[m]);
     }
   });

@@ -42,7 +42,7 @@ struct RowMoments {
 //   column_sums[2] += dz
 struct AffineRows {
   Rows rows;
-  Nonlinearity activation;
+  Activation activation;
   const void* x;
   const void* residual;
   const void* dy;

@@ -20,7 +20,6 @@ namespace jaxconv::cpu {
 struct Dim {
   Axis axis;
   bool transposed = false;
-  Border border = Border::kZeros;  // of the source
 
   int64_t source() const { return transposed ? axis.output : axis.input; }
   int64_t target() const { return transposed ? axis.input : axis.output; }
@@ -38,14 +37,14 @@ struct Dim {
   }
   int64_t least_offset() const { return offset(transposed ? axis.kernel - 1 : 0); }
   int64_t greatest_offset() const { return offset(transposed ? 0 : axis.kernel - 1); }
-  int64_t pixel_at(int64_t at) const { return jaxconv::pixel_at(at, source(), border); }
+  int64_t pixel_at(int64_t at) const { return jaxconv::pixel_at(at, source(), axis.border); }
   bool reads_padding() const {
     return least_offset() < 0 || (positions() - 1) * source_step() + greatest_offset() >= source();
   }
 
   // The taps outside this range meet only zeros, at every position.
   Range live_taps() const {
-    if (border != Border::kZeros) return {0, axis.kernel};
+    if (axis.border != Border::kZeros) return {0, axis.kernel};
     const int64_t last_window = (axis.output - 1) * axis.stride;
     const auto taps_before = [&](int64_t gap) {
       return std::min(axis.kernel, ceil_div(std::max<int64_t>(gap, 0), axis.dilation));
@@ -96,10 +95,6 @@ struct Correlation {
     int64_t count = 1;
     for (const Dim& dim : dims) count *= dim.live_taps().size();
     return count;
-  }
-
-  void set_borders(const Borders& borders) {
-    for (int i = 0; i < kTunedRank; ++i) dims[i + 1].border = borders[i];
   }
 
   // For w as [*kernel, outputs, inputs], with one group.

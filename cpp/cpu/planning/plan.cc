@@ -39,8 +39,8 @@ std::string_view im2col_refusal(const Problem& problem) {
 
 class Listing {
  public:
-  Listing(const Problem& problem, const Hardware& hardware, const Borders& borders)
-      : problem_(problem), hardware_(hardware), borders_(borders) {
+  Listing(const Problem& problem, const Hardware& hardware)
+      : problem_(problem), hardware_(hardware) {
     const double cycles = 3 * problem.multiplies() + 40 * real(problem.result_size());
     const int threads = hardware.worth_using(cycles).threads;
     candidates_.push_back(
@@ -49,7 +49,7 @@ class Listing {
 
   // The refusal of an algorithm that cannot read other borders.
   std::string_view only_zeros() const {
-    return borders_ == Borders{} ? "" : "it needs the borders to be copied first";
+    return problem_.pads_with_zeros() ? "" : "it needs the borders to be copied first";
   }
 
   // Plans once to learn how many threads the work is worth, and again if that is not all of them.
@@ -67,14 +67,13 @@ class Listing {
       const Work rates = fitted_rates(hardware_, kernel, problem_.pass);
       const Hardware used = hardware_.worth_using(work_of(method, kernel).cycles(rates));
       if (used.threads < hardware_.threads) method = Method::cheapest(problem_, used, options...);
-      if constexpr (requires { method.correlation; }) method.correlation.set_borders(borders_);
       const int64_t scratch = method.scratch_elements(problem_, used.threads);
       const int64_t items = method.items(problem_.pass);
       const double idle = std::max(1.0, real(used.threads) / real(items));
       const Work work = work_of(method, kernel);
       candidate.cycles = work.cycles(rates) * idle;
       candidate.plan = {method, used.threads, scratch * bytes_of(accumulator_of(problem_.type)),
-                        items,  work,         borders_ != Borders{}};
+                        items,  work,         !problem_.pads_with_zeros()};
     }
     candidates_.push_back(std::move(candidate));
   }
@@ -96,23 +95,41 @@ class Listing {
 
   const Problem& problem_;
   const Hardware& hardware_;
-  Borders borders_;
   std::vector<Candidate<Plan>> candidates_;
 };
 
-void offer_rows(Listing& listing, const Problem& problem, const Hardware& hardware, bool planar) {
+void offer_rows(Listing& listing, const Problem& problem, const Hardware& hardware) {
+  const bool planar = problem.channels_first;
   listing.offer<AlongRows>(problem.group_inputs == 1 ? "depthwise" : "implicit_gemm", "rows",
                            AlongRows::refusal(problem, hardware, planar), planar);
 }
 
+// Adapts the candidates that can read a transposed filter, and refuses the others. Their costs
+// stay, so the choice is the one that `explain` tells.
+void transpose_filter(std::vector<Candidate<Plan>>& listed, const Problem& problem) {
+  const auto transpose = [&](auto& method) {
+    if constexpr (requires { method.correlation; }) method.correlation.transpose_filter(problem);
+  };
+  for (Candidate<Plan>& each : listed) {
+    if (each.plan.reads_transposed_filter()) {
+      std::visit(transpose, each.plan.method);
+    } else if (each.refusal.empty()) {
+      each.refusal = "it needs the filter to be transposed first";
+    }
+  }
+}
+
 }  // namespace
 
-std::vector<Candidate<Plan>> candidates(const Problem& problem, const Hardware& hardware,
-                                        bool plain_sums, const Borders& borders) {
+std::vector<Candidate<Plan>> candidates(const Problem& problem, const Hardware& hardware) {
   using Form = Tiling::Form;
   const bool dgrad = problem.pass == Pass::kDgrad;
   const bool wgrad = problem.pass == Pass::kWgrad;
-  Listing listing(problem, hardware, borders);
+  Listing listing(problem, hardware);
+  if (problem.channels_first) {
+    offer_rows(listing, problem, hardware);
+    return {listing.take().back()};
+  }
 
   listing.offer<Tiling>("implicit_gemm", "channels", "", Form{Lanes::kOutputs, dgrad});
   if (hardware.has_pairs && problem.type == DType::kBFloat16) {
@@ -142,7 +159,7 @@ std::vector<Candidate<Plan>> candidates(const Problem& problem, const Hardware& 
   listing.offer<Tiling>("depthwise", "groups", narrow_refusal(problem),
                         Form{Lanes::kGroups, dgrad});
   listing.offer<Sliding>("depthwise", "sliding", Sliding::refusal(problem, hardware));
-  offer_rows(listing, problem, hardware, false);
+  offer_rows(listing, problem, hardware);
   if (dgrad) {
     const std::string_view refusal = im2col_refusal(problem);
     listing.offer<Col2im>("im2col", "", refusal.empty() ? listing.only_zeros() : refusal);
@@ -155,28 +172,9 @@ std::vector<Candidate<Plan>> candidates(const Problem& problem, const Hardware& 
   // Those who ask for float64 want its last digits, so Winograd runs there only by name.
   std::vector<Candidate<Plan>> listed = listing.take();
   listed.back().cycles += kLeastWinogradGain;
-  listed.back().automatic = !plain_sums && problem.type != DType::kFloat64;
+  listed.back().automatic = !problem.is_causal && problem.type != DType::kFloat64;
+  if (problem.transposed_filter) transpose_filter(listed, problem);
   return listed;
-}
-
-std::vector<Candidate<Plan>> planar_candidates(const Problem& problem, const Hardware& hardware,
-                                               const Borders& borders) {
-  Listing listing(problem, hardware, borders);
-  offer_rows(listing, problem, hardware, true);
-  return {listing.take().back()};
-}
-
-void transpose_filter(std::vector<Candidate<Plan>>& listed, const Problem& problem) {
-  const auto transpose = [&](auto& method) {
-    if constexpr (requires { method.correlation; }) method.correlation.transpose_filter(problem);
-  };
-  for (Candidate<Plan>& each : listed) {
-    if (each.plan.reads_transposed_filter()) {
-      std::visit(transpose, each.plan.method);
-    } else if (each.refusal.empty()) {
-      each.refusal = "it needs the filter to be transposed first";
-    }
-  }
 }
 
 std::string describe(const Plan& plan) {

@@ -40,17 +40,8 @@ struct Plan {
   bool reads_transposed_filter() const { return is_any_of<Tiling, Winograd>(); }
 };
 
-// For one replica. With `plain_sums`, "auto" leaves out what transforms the operands.
-std::vector<Candidate<Plan>> candidates(const Problem& problem, const Hardware& hardware,
-                                        bool plain_sums, const Borders& borders = {});
-
-// Likewise, where x and y have their channels first.
-std::vector<Candidate<Plan>> planar_candidates(const Problem& problem, const Hardware& hardware,
-                                               const Borders& borders);
-
-// Adapts the candidates that can read a transposed filter, and refuses the others. Their costs
-// stay, so the choice is the one that `explain` tells.
-void transpose_filter(std::vector<Candidate<Plan>>& listed, const Problem& problem);
+// For one replica. Where the channels are first, there is only the one that can read them so.
+std::vector<Candidate<Plan>> candidates(const Problem& problem, const Hardware& hardware);
 
 std::string describe(const Plan& plan);
 Facts facts(const Plan& plan);

@@ -21,12 +21,9 @@ void convolve(const Pool& pool, const Frame& frame) {
   const bool has_moments = kVersion >= 2 && frame.results.size() == 2;
   require(frame.results.size() == 1 || has_moments,
           "there must be one result, and perhaps its moments");
-  auto [call, selection] = decode(kPass, kVersion, frame, kNonlinearityNames);
-  if (has_moments) {
-    require(!selection.channels_first, "moments need the channels last");
-    call.moments = decode_result_moments(call, frame.result(1));
-  }
-  run(call, selection, pool);
+  auto [call, algorithm, insists] = decode(kPass, kVersion, frame, kActivationNames);
+  if (has_moments) call.epilogue.moments = decode_result_moments(call, frame.result(1));
+  run(call, algorithm, insists, pool);
 }
 
 void combine(const Pool& pool, const Frame& frame) { logical(decode_logical(frame), pool); }

@@ -38,11 +38,7 @@ NB_MODULE(cpu, module) {
         require(name.empty() || isa != built_isas().end(), "the build has no such instruction set");
         const PythonRequest request(entries);
         const Hardware hardware = this_hardware(name.empty() ? current_isa() : *isa, threads);
-        if (entries.contains("channels_first")) {
-          return to_python(planar_candidates(request.problem(), hardware, request.borders()));
-        }
-        return to_python(
-            candidates(request.problem(), hardware, request.is_causal(), request.borders()));
+        return to_python(candidates(request.problem(), hardware));
       },
       nb::arg("request"), nb::arg("threads"), nb::arg("isa") = "");
 }

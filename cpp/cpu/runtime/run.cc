@@ -32,23 +32,23 @@ Pointer advanced(Pointer pointer, int64_t count, DType type) {
   return pointer ? static_cast<Byte*>(pointer) + count * bytes_of(type) : nullptr;
 }
 
-FusedCall nth_replica(FusedCall call, int64_t n) {
+Call nth_replica(Call call, int64_t n) {
   Problem& problem = call.problem;
   Epilogue& epilogue = call.epilogue;
   problem.replicas = 1;
   call.a = advanced(call.a, n * problem.a_size(), problem.type);
   call.b = advanced(call.b, n * problem.b_size(), problem.type);
-  for (const void** each : {&call.scale, &epilogue.bias}) {
+  for (const void** each : {&epilogue.scale, &epilogue.bias}) {
     *each = advanced(*each, n * problem.result_channels(), accumulator_of(problem.type));
   }
   epilogue.c = advanced(epilogue.c, n * problem.result_size(), epilogue.type);
   epilogue.result = advanced(epilogue.result, n * problem.result_size(), epilogue.type);
-  if (call.moments) call.moments += n * problem.batch * 2 * problem.result_channels();
+  if (epilogue.moments) epilogue.moments += n * problem.batch * 2 * problem.result_channels();
   return call;
 }
 
 template <class Method, class Acc>
-void run_method(const FusedCall& call, const Method& method, const Kernels<Acc>& kernels,
+void run_method(const Call& call, const Method& method, const Kernels<Acc>& kernels,
                 const Pool& pool) {
   constexpr bool kNeedsFloats = std::is_same_v<Method, Winograd> ||
                                 std::is_same_v<Method, Sliding> || std::is_same_v<Method, Streamed>;
@@ -64,7 +64,7 @@ void run_method(const FusedCall& call, const Method& method, const Kernels<Acc>&
   }
 }
 
-void run_replica(const FusedCall& call, const Plan& plan, const Isa& isa, const Pool& all) {
+void run_replica(const Call& call, const Plan& plan, const Isa& isa, const Pool& all) {
   const KernelSet& set = *isa.kernels;
   const Pool pool{plan.threads, all.schedule};
   std::visit(
@@ -76,32 +76,20 @@ void run_replica(const FusedCall& call, const Plan& plan, const Isa& isa, const 
         }
       },
       plan.method);
-  if (call.moments && !plan.is_any_of<Tiling, Winograd, Sliding>()) moments(moments_of(call), pool);
+  if (call.epilogue.moments && !plan.is_any_of<Tiling, Winograd, Sliding>())
+    moments(moments_of(call), pool);
 }
 
 // Planning takes longer than a tiny call, so each thread remembers the plans that it used last.
-Plan plan_for(const Problem& problem, const Isa& isa, int threads, const Selection& selection) {
-  using Key = std::tuple<Problem, const Isa*, int, std::string, bool, Borders, bool, bool>;
-  thread_local Recent<Key, Plan> plans;
-  const Key key{problem,
-                &isa,
-                threads,
-                selection.algorithm,
-                selection.is_causal,
-                selection.borders,
-                selection.channels_first,
-                selection.transposed_filter};
-  return plans.get(key, [&] {
-    const Hardware hardware = this_hardware(isa, threads);
-    auto listed = selection.channels_first
-                      ? planar_candidates(problem, hardware, selection.borders)
-                      : candidates(problem, hardware, selection.is_causal, selection.borders);
+Plan plan_for(const Problem& problem, const Isa& isa, int threads, std::string_view algorithm) {
+  thread_local Recent<std::tuple<Problem, const Isa*, int, std::string>, Plan> plans;
+  return plans.get({problem, &isa, threads, std::string(algorithm)}, [&] {
+    const auto listed = candidates(problem, this_hardware(isa, threads));
     if (const std::string_view refusal = listed.front().refusal;
-        selection.channels_first && !refusal.empty()) {
+        problem.channels_first && !refusal.empty()) {
       throw std::invalid_argument("with the channels first, " + std::string(refusal));
     }
-    if (selection.transposed_filter) transpose_filter(listed, problem);
-    return choose(listed, selection.algorithm).plan;
+    return choose(listed, algorithm).plan;
   });
 }
 
@@ -119,26 +107,25 @@ Hardware this_hardware(const Isa& isa, int threads) {
           isa.fma_cost};
 }
 
-void run(const FusedCall& call, const Selection& selection, const Pool& pool) {
+void run(const Call& call, std::string_view algorithm, bool insists, const Pool& pool) {
   const Isa& isa = current_isa();
   const int64_t replicas = call.problem.replicas;
-  Plan plan = plan_for(call.problem, isa, pool.threads, selection);
+  Plan plan = plan_for(call.problem, isa, pool.threads, algorithm);
   if (call.problem.result_size() == 0) return;
 
   // Many replicas, or small ones, are better shared out whole.
   const bool whole = replicas > plan.threads &&
                      (plan.threads < pool.threads || replicas >= 4 * int64_t{pool.threads});
   const int threads = whole ? 1 : pool.threads;
-  if (whole) plan = plan_for(call.problem, isa, threads, selection);
-  const bool may_give_way = !selection.insists && plan.is_any_of<Winograd>();
+  if (whole) plan = plan_for(call.problem, isa, threads, algorithm);
+  const bool may_give_way = !insists && plan.is_any_of<Winograd>();
   parallel_for(whole ? pool : Pool{}, replicas, [&](int64_t begin, int64_t end) {
     for (int64_t n = begin; n < end; ++n) {
-      const FusedCall replica = nth_replica(call, n);
-      if (may_give_way && (selection.is_causal || needs_plain_sums(replica))) {
-        Selection plain = selection;
-        plain.algorithm = "auto";
+      const Call replica = nth_replica(call, n);
+      if (may_give_way && (call.problem.is_causal || needs_plain_sums(replica))) {
+        Problem plain = call.problem;
         plain.is_causal = true;  // which asks for plain sums
-        run_replica(replica, plan_for(call.problem, isa, threads, plain), isa, pool);
+        run_replica(replica, plan_for(plain, isa, threads, "auto"), isa, pool);
       } else {
         run_replica(replica, plan, isa, pool);
       }

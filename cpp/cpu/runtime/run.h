@@ -1,8 +1,9 @@
 // Plans a call for this machine, and runs its replicas.
 #pragma once
 
-#include "core/fused_call.h"
-#include "core/selection.h"
+#include <string_view>
+
+#include "core/problem.h"
 #include "cpu/planning/plan.h"
 #include "cpu/runtime/isa.h"
 #include "cpu/runtime/parallel.h"
@@ -11,6 +12,7 @@ namespace jaxconv::cpu {
 
 Hardware this_hardware(const Isa& isa, int threads);
 
-void run(const FusedCall& call, const Selection& selection, const Pool& pool);
+// Unless the user `insists` on the algorithm, it gives way where it would break a promise.
+void run(const Call& call, std::string_view algorithm, bool insists, const Pool& pool);
 
 }  // namespace jaxconv::cpu

@@ -8,13 +8,6 @@
 namespace jaxconv::cuda {
 namespace {
 
-// cmake/cuda.cmake sets this once `make gpu-check` has passed wgmma on a card.
-#if defined(JAXCONV_WGMMA_PASSED) || defined(JAXCONV_EMULATED)
-constexpr bool kTrustsWgmma = true;
-#else
-constexpr bool kTrustsWgmma = false;
-#endif
-
 std::string_view refusal_of(const Planner& planner, const GemmTile& tile) {
   if (tile.engine == Engine::kWgmma && planner.device.compute_capability != kHopper)
     return "it needs compute capability 9.0";
@@ -135,7 +128,7 @@ Candidate<Plan> plan_gemm(const Planner& planner, int tile_index) {
     candidate = substitution.empty() ? plan_tile(planner, tile_index, shape)
                                      : substituted(planner, substitution);
   }
-  candidate.automatic &= !is_wgmma || kTrustsWgmma;
+  candidate.automatic &= !is_wgmma;  // it runs by name, once a trial on the card has checked it
   candidate.variant = std::to_string(tile.rows) + "x" + std::to_string(tile.columns);
   return candidate;
 }

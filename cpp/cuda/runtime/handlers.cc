@@ -21,13 +21,13 @@ void convolve(Stream stream, const Frame& frame) {
   require(frame.results.size() == 2, "the results must be an array and the workspace");
   const ffi::AnyBuffer workspace = frame.result(1);
   require(workspace.element_type() == ffi::U8, "the workspace must be of type uint8");
-  const auto [call, selection] = decode(kPass, kVersion, frame, kActivationNames);
-  require(selection.borders == Borders{}, "the CUDA kernels pad only with zeros");
-  require(!call.scale, "the CUDA kernels take no scale");
-  require(!selection.channels_first, "the CUDA kernels need the channels last");
-  require(!selection.transposed_filter, "the CUDA kernels take no transposed filter");
-  run(call, selection.algorithm,
-      {static_cast<uint8_t*>(workspace.untyped_data()), workspace.size_bytes()}, stream);
+  const auto [call, algorithm, insists] = decode(kPass, kVersion, frame, kCudaActivationNames);
+  require(call.problem.pads_with_zeros(), "the CUDA kernels pad only with zeros");
+  require(!call.epilogue.scale, "the CUDA kernels take no scale");
+  require(!call.problem.channels_first, "the CUDA kernels need the channels last");
+  require(!call.problem.transposed_filter, "the CUDA kernels take no transposed filter");
+  run(call, algorithm, {static_cast<uint8_t*>(workspace.untyped_data()), workspace.size_bytes()},
+      stream);
 }
 
 void combine(Stream stream, const Frame& frame) { logical(decode_logical(frame), stream); }

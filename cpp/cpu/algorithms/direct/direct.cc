@@ -11,9 +11,9 @@ namespace {
 constexpr int64_t kMaxPiece = 64;  // whole vectors of any instruction set
 
 template <class T, int kRank, class Acc>
-void sum_piece(const FusedCall& call, const Kernels<Acc>& kernels, Range piece) {
+void sum_piece(const Call& call, const Kernels<Acc>& kernels, Range piece) {
   const Problem& problem = call.problem;
-  const auto* scale = static_cast<const Acc*>(call.scale);
+  const auto* scale = static_cast<const Acc*>(call.epilogue.scale);
   const auto* bias = static_cast<const Acc*>(call.epilogue.bias);
   Acc sums[kMaxPiece] = {};
   Acc scales[kMaxPiece] = {};
@@ -38,7 +38,7 @@ void sum_piece(const FusedCall& call, const Kernels<Acc>& kernels, Range piece) 
 }  // namespace
 
 template <class Acc>
-void direct(const FusedCall& call, const Kernels<Acc>& kernels, const Pool& pool) {
+void direct(const Call& call, const Kernels<Acc>& kernels, const Pool& pool) {
   const int64_t size = call.problem.result_size();
   const int64_t piece = std::clamp<int64_t>(size / 256, 1, kMaxPiece);  // few sums may be long ones
   with_type_and_rank(call.problem, [&]<class T, int kRank>() {
@@ -52,8 +52,8 @@ void direct(const FusedCall& call, const Kernels<Acc>& kernels, const Pool& pool
   });
 }
 
-template void direct(const FusedCall&, const Kernels<float>&, const Pool&);
-template void direct(const FusedCall&, const Kernels<double>&, const Pool&);
-template void direct(const FusedCall&, const Kernels<int32_t>&, const Pool&);
+template void direct(const Call&, const Kernels<float>&, const Pool&);
+template void direct(const Call&, const Kernels<double>&, const Pool&);
+template void direct(const Call&, const Kernels<int32_t>&, const Pool&);
 
 }  // namespace jaxconv::cpu

@@ -22,8 +22,8 @@ Range positions_over(const Axis& axis, Range pixels) {
 
 // The filter as [group][panel][channel of dy][column], where a column is a (tap, channel of x).
 template <class Acc>
-void pack_filter(const FusedCall& call, const Col2im& plan, const Kernels<Acc>& kernels,
-                 Acc* packed, const Pool& pool) {
+void pack_filter(const Call& call, const Col2im& plan, const Kernels<Acc>& kernels, Acc* packed,
+                 const Pool& pool) {
   const Correlation& forward = plan.forward;
   const int64_t panels = ceil_div(plan.columns(), plan.gemm.panel());
   parallel_for(pool, forward.groups * panels, [&](int64_t begin, int64_t end) {
@@ -51,7 +51,7 @@ void pack_filter(const FusedCall& call, const Col2im& plan, const Kernels<Acc>& 
 template <class Acc>
 class Worker {
  public:
-  Worker(const FusedCall& call, const Col2im& plan, const Kernels<Acc>& kernels, const Acc* filter)
+  Worker(const Call& call, const Col2im& plan, const Kernels<Acc>& kernels, const Acc* filter)
       : call_(call),
         plan_(plan),
         forward_(plan.forward),
@@ -189,7 +189,7 @@ class Worker {
     return {dy_.data(), dy_pitch_};
   }
 
-  const FusedCall& call_;
+  const Call& call_;
   const Col2im& plan_;
   const Correlation& forward_;
   const Kernels<Acc>& kernels_;
@@ -211,7 +211,7 @@ class Worker {
 }  // namespace
 
 template <class Acc>
-void correlate(const FusedCall& call, const Col2im& plan, const Kernels<Acc>& kernels,
+void correlate(const Call& call, const Col2im& plan, const Kernels<Acc>& kernels,
                const Pool& pool) {
   const Scratch<Acc> filter(Use::kShared, plan.padded_columns() * call.problem.outputs());
   pack_filter(call, plan, kernels, filter.data(), pool.for_copying(call.problem.w_size()));
@@ -222,8 +222,8 @@ void correlate(const FusedCall& call, const Col2im& plan, const Kernels<Acc>& ke
   });
 }
 
-template void correlate(const FusedCall&, const Col2im&, const Kernels<float>&, const Pool&);
-template void correlate(const FusedCall&, const Col2im&, const Kernels<double>&, const Pool&);
-template void correlate(const FusedCall&, const Col2im&, const Kernels<int32_t>&, const Pool&);
+template void correlate(const Call&, const Col2im&, const Kernels<float>&, const Pool&);
+template void correlate(const Call&, const Col2im&, const Kernels<double>&, const Pool&);
+template void correlate(const Call&, const Col2im&, const Kernels<int32_t>&, const Pool&);
 
 }  // namespace jaxconv::cpu

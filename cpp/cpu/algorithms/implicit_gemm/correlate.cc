@@ -22,7 +22,7 @@ using AxisMask = unsigned;
 // What the threads of one call share.
 template <class Acc>
 struct Shared {
-  Shared(const FusedCall& call, const Tiling& tiling, const Kernels<Acc>& kernels, const Pool& pool)
+  Shared(const Call& call, const Tiling& tiling, const Kernels<Acc>& kernels, const Pool& pool)
       : call(call),
         tiling(tiling),
         dims(tiling.correlation.dims),
@@ -53,7 +53,7 @@ struct Shared {
     tile_can_store = epilogue.type == accumulator_of(epilogue.type) && fits_a_tile(epilogue);
   }
 
-  const FusedCall& call;
+  const Call& call;
   const Tiling& tiling;
   const Dims& dims;
   const Kernels<Acc>& kernels;
@@ -213,7 +213,7 @@ class Worker {
                    .result_rows = nullptr,
                    .plane_pitch = 0,
                    .per_channel = shared_.table.from(band.panel.column),
-                   .activation = nonlinearity_of(shared_.call.epilogue)};
+                   .activation = shared_.call.epilogue.activation};
     }
   }
 
@@ -398,7 +398,7 @@ class Worker {
 }  // namespace
 
 template <class Acc>
-void correlate(const FusedCall& call, const Tiling& tiling, const Kernels<Acc>& kernels,
+void correlate(const Call& call, const Tiling& tiling, const Kernels<Acc>& kernels,
                const Pool& pool) {
   const Shared<Acc> shared(call, tiling, kernels, pool);
   const int64_t regions = tiling.regions();
@@ -417,8 +417,8 @@ void correlate(const FusedCall& call, const Tiling& tiling, const Kernels<Acc>& 
   ledger.close(pool);
 }
 
-template void correlate(const FusedCall&, const Tiling&, const Kernels<float>&, const Pool&);
-template void correlate(const FusedCall&, const Tiling&, const Kernels<double>&, const Pool&);
-template void correlate(const FusedCall&, const Tiling&, const Kernels<int32_t>&, const Pool&);
+template void correlate(const Call&, const Tiling&, const Kernels<float>&, const Pool&);
+template void correlate(const Call&, const Tiling&, const Kernels<double>&, const Pool&);
+template void correlate(const Call&, const Tiling&, const Kernels<int32_t>&, const Pool&);
 
 }  // namespace jaxconv::cpu

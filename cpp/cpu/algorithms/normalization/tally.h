@@ -9,35 +9,35 @@
 #include <optional>
 #include <span>
 
-#include "core/fused_call.h"
+#include "core/affine.h"
 #include "cpu/algorithms/normalization/band_sums.h"
 #include "cpu/runtime/isa.h"
 
 namespace jaxconv::cpu {
 
-inline Moments moments_of(const FusedCall& call) {
+inline Moments moments_of(const Call& call) {
   const Problem& problem = call.problem;
   const int64_t channels = problem.result_channels();
   return {{call.epilogue.result, call.epilogue.type, problem.batch,
            problem.result_size() / (problem.batch * channels), channels},
           false,
-          call.moments};
+          call.epilogue.moments};
 }
 
 // What the threads share. It does nothing if the call wants no moments.
 class Ledger {
  public:
   // A sample lies in at most `pieces` consecutive pieces, with at most `pixels` in each.
-  Ledger(const FusedCall& call, int64_t pieces, int64_t pixels)
+  Ledger(const Call& call, int64_t pieces, int64_t pixels)
       : pieces_(pieces), piece_bands_(ceil_div(pixels, kMaxBandRows)) {
-    if (!call.moments) return;
+    if (!call.epilogue.moments) return;
     const Moments job = moments_of(call);
     result_ = job.x;
     bands_.emplace(job, pieces_ * piece_bands_, result_.channels);
   }
 
   // The pieces are regions.
-  Ledger(const FusedCall& call, const Coordinates& region, const Coordinates& positions)
+  Ledger(const Call& call, const Coordinates& region, const Coordinates& positions)
       : Ledger(call, volume(grid_of(positions, region)) / ceil_div(positions[0], region[0]),
                volume(region) / region[0]) {}
 

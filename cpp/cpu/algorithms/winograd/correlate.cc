@@ -16,7 +16,7 @@ namespace {
 // What the threads share while they work on one group.
 template <class Acc>
 struct Shared {
-  const FusedCall& call;
+  const Call& call;
   const Winograd& plan;
   const Kernels<Acc>& kernels;
   const ChannelTable<Acc>& table;
@@ -290,7 +290,7 @@ void share_tiles(const Shared<Acc>& shared, const Pool& pool) {
 }  // namespace
 
 template <class Acc>
-void correlate(const FusedCall& call, const Winograd& plan, const Kernels<Acc>& kernels,
+void correlate(const Call& call, const Winograd& plan, const Kernels<Acc>& kernels,
                const Pool& pool) {
   const ChannelTable<Acc> table(call);
   const int64_t sample_tiles = plan.tiles() / call.problem.batch;
@@ -303,7 +303,7 @@ void correlate(const FusedCall& call, const Winograd& plan, const Kernels<Acc>& 
   ledger.close(pool);
 }
 
-template void correlate(const FusedCall&, const Winograd&, const Kernels<float>&, const Pool&);
-template void correlate(const FusedCall&, const Winograd&, const Kernels<double>&, const Pool&);
+template void correlate(const Call&, const Winograd&, const Kernels<float>&, const Pool&);
+template void correlate(const Call&, const Winograd&, const Kernels<double>&, const Pool&);
 
 }  // namespace jaxconv::cpu

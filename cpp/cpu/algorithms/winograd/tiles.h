@@ -112,7 +112,7 @@ class TileFinder {
       const Dim& dim = plan.correlation.dims[i];
       shifts_[i] = in_source ? dim.least_offset() : 0;
       dilations_[i] = dim.axis.dilation;
-      borders_[i] = in_source ? dim.border : Border::kZeros;
+      borders_[i] = in_source ? dim.axis.border : Border::kZeros;
     }
   }
 

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <ptx.cuh>
 
-#include "core/affine.h"
+#include "core/problem.h"
 
 namespace jaxconv::cuda {
 
@@ -23,21 +23,21 @@ JAXCONV_DEVICE Activated self_gated(float z, float gate, float gate_slope) {
   return {z * open, open + z * (open * (1 - open)) * gate_slope};
 }
 
-JAXCONV_DEVICE Activated activated(Nonlinearity activation, float z) {
+JAXCONV_DEVICE Activated activated(Activation activation, float z) {
   constexpr auto kLinear = static_cast<float>(kGeluLinear);
   constexpr auto kCubic = static_cast<float>(kGeluCubic);
   switch (activation) {
-    case Nonlinearity::kRelu: return {z < 0 ? 0 : z, z > 0 ? 1.0F : 0.0F};
-    case Nonlinearity::kSilu: return self_gated(z, z, 1);
-    case Nonlinearity::kGelu:
+    case Activation::kRelu: return {z < 0 ? 0 : z, z > 0 ? 1.0F : 0.0F};
+    case Activation::kSilu: return self_gated(z, z, 1);
+    case Activation::kGelu:
       return self_gated(z, z * (kLinear + kCubic * z * z), kLinear + 3 * kCubic * z * z);
-    case Nonlinearity::kRelu6: return ramp(z, 6);
-    case Nonlinearity::kLeakyRelu: return z >= 0 ? Activated{z, 1} : Activated{0.01F * z, 0.01F};
-    case Nonlinearity::kHardSwish: {
+    case Activation::kRelu6: return ramp(z, 6);
+    case Activation::kLeakyRelu: return z >= 0 ? Activated{z, 1} : Activated{0.01F * z, 0.01F};
+    case Activation::kHardSwish: {
       const Activated gate = ramp(z + 3, 6);
       return {z * (gate.value / 6), (gate.value + z * gate.slope) / 6};
     }
-    case Nonlinearity::kGeluExact: {
+    case Activation::kGeluExact: {
       const float distribution = 0.5F * erfcf(-0.70710678F * z);
       return {z * distribution, distribution + z * 0.39894228F * expf(-0.5F * z * z)};
     }

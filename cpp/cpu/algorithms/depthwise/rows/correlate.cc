@@ -16,7 +16,7 @@ template <class Acc>
 class Correlator {
  public:
   // `filter` is [group][tap][source channel][target channel], with `taps` sorted by phase.
-  Correlator(const FusedCall& call, const AlongRows& plan, const Kernels<Acc>& kernels,
+  Correlator(const Call& call, const AlongRows& plan, const Kernels<Acc>& kernels,
              const std::vector<Tap>& taps, const Acc* filter)
       : problem_(call.problem),
         plan_(plan),
@@ -139,7 +139,7 @@ class Correlator {
 }  // namespace
 
 template <class Acc>
-void correlate(const FusedCall& call, const AlongRows& plan, const Kernels<Acc>& kernels,
+void correlate(const Call& call, const AlongRows& plan, const Kernels<Acc>& kernels,
                const Pool& pool) {
   const Correlation& correlation = plan.correlation;
   const std::vector<Tap> taps = taps_by_phase(correlation.dims);
@@ -171,8 +171,8 @@ void correlate(const FusedCall& call, const AlongRows& plan, const Kernels<Acc>&
   });
 }
 
-template void correlate(const FusedCall&, const AlongRows&, const Kernels<float>&, const Pool&);
-template void correlate(const FusedCall&, const AlongRows&, const Kernels<double>&, const Pool&);
-template void correlate(const FusedCall&, const AlongRows&, const Kernels<int32_t>&, const Pool&);
+template void correlate(const Call&, const AlongRows&, const Kernels<float>&, const Pool&);
+template void correlate(const Call&, const AlongRows&, const Kernels<double>&, const Pool&);
+template void correlate(const Call&, const AlongRows&, const Kernels<int32_t>&, const Pool&);
 
 }  // namespace jaxconv::cpu

@@ -12,7 +12,7 @@ namespace jaxconv::cpu {
 namespace {
 
 template <class Acc>
-void pack_filter(const FusedCall& call, const Sliding& plan, const Kernels<Acc>& kernels,
+void pack_filter(const Call& call, const Sliding& plan, const Kernels<Acc>& kernels,
                  const std::vector<Tap>& taps, Acc* filter) {
   const Correlation& correlation = plan.correlation;
   const int64_t last = plan.vectors() - 1;
@@ -44,9 +44,9 @@ void pack_filter(const FusedCall& call, const Sliding& plan, const Kernels<Acc>&
 
 // The sums of a filter that only scales each channel are x itself, with w as the epilogue's scale.
 template <class Acc>
-void scale_channels(FusedCall call, const Kernels<Acc>& kernels, const Pool& pool) {
+void scale_channels(Call call, const Kernels<Acc>& kernels, const Pool& pool) {
   constexpr int64_t kRunElements = 1024;
-  call.scale = call.b;
+  call.epilogue.scale = call.b;
   const int64_t channels = call.problem.result_channels();
   const int64_t pixels = call.problem.result_size() / channels;
   const int64_t run = ceil_div(kRunElements, channels);
@@ -66,9 +66,9 @@ void scale_channels(FusedCall call, const Kernels<Acc>& kernels, const Pool& poo
 }  // namespace
 
 template <class Acc>
-void correlate(const FusedCall& call, const Sliding& plan, const Kernels<Acc>& kernels,
+void correlate(const Call& call, const Sliding& plan, const Kernels<Acc>& kernels,
                const Pool& pool) {
-  if (plan.only_scales(call.problem) && !call.scale && !call.moments) {
+  if (plan.only_scales(call.problem) && !call.epilogue.scale && !call.epilogue.moments) {
     return scale_channels(call, kernels, pool);
   }
   const Correlation& correlation = plan.correlation;
@@ -91,7 +91,7 @@ void correlate(const FusedCall& call, const Sliding& plan, const Kernels<Acc>& k
     share.for_each([&](int64_t item) {
       auto [job, first] = sweep_of(plan, item / regions, filter.data());
       job.per_channel = table.from(first);
-      job.activation = nonlinearity_of(epilogue);
+      job.activation = epilogue.activation;
       job.sums = tile_can_store ? nullptr : sums.data();
       job.target_pitch = tile_can_store ? rows[1] : channels;
       const auto run_tile = [&, first = first](Sweep<Acc>& tile, int64_t pixel) {
@@ -119,7 +119,7 @@ void correlate(const FusedCall& call, const Sliding& plan, const Kernels<Acc>& k
   ledger.close(pool);
 }
 
-template void correlate(const FusedCall&, const Sliding&, const Kernels<float>&, const Pool&);
-template void correlate(const FusedCall&, const Sliding&, const Kernels<double>&, const Pool&);
+template void correlate(const Call&, const Sliding&, const Kernels<float>&, const Pool&);
+template void correlate(const Call&, const Sliding&, const Kernels<double>&, const Pool&);
 
 }  // namespace jaxconv::cpu

@@ -124,7 +124,7 @@ class Walker {
       return std::min(used, ceil_div(std::max<int64_t>(pixel - start, 0), spacing_));
     };
     const Range inside{slots_before(0), slots_before(row_.source())};
-    const Range read = row_.border == Border::kZeros ? inside : Range{0, used};
+    const Range read = row_.axis.border == Border::kZeros ? inside : Range{0, used};
     if (read.size() == 0) return;
     const int64_t slots = used + (kMinSlidingRows - 1) * stride_;  // the last tile may be too tall
     const int64_t width = even_piece(taps, kMaxSegmentTaps);

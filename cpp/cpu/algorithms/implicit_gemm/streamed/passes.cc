@@ -43,7 +43,7 @@ void with_operands(const Call& call, const Kernels<Acc>& kernels, const Body& bo
 }  // namespace
 
 template <class Acc>
-void correlate(const FusedCall& call, const Streamed& plan, const Kernels<Acc>& kernels,
+void correlate(const Call& call, const Streamed& plan, const Kernels<Acc>& kernels,
                const Pool& pool) {
   const int64_t inputs = call.problem.inputs();
   const int64_t outputs = call.problem.outputs();
@@ -132,8 +132,8 @@ void filter_gradient(const Call& call, const Streamed& plan, const Kernels<Acc>&
   });
 }
 
-template void correlate(const FusedCall&, const Streamed&, const Kernels<float>&, const Pool&);
-template void correlate(const FusedCall&, const Streamed&, const Kernels<double>&, const Pool&);
+template void correlate(const Call&, const Streamed&, const Kernels<float>&, const Pool&);
+template void correlate(const Call&, const Streamed&, const Kernels<double>&, const Pool&);
 template void filter_gradient(const Call&, const Streamed&, const Kernels<float>&, const Pool&);
 template void filter_gradient(const Call&, const Streamed&, const Kernels<double>&, const Pool&);
 
