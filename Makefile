@@ -5,7 +5,7 @@ PYTEST_ARGS ?=
 
 CXX_FILES := $(shell find cpp tests -name '*.h' -o -name '*.cc' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 SOURCES := $(CXX_FILES) $(shell find jaxconv -name '*.py' -o -name '*.csv') \
-           $(wildcard CMakeLists.txt cmake/* cpp/*/*/*.inc cpp/*/CMakeLists.txt cpp/*/*.cmake gpu-check.json) \
+           $(wildcard CMakeLists.txt cmake/* cpp/*/*/*.inc cpp/*/CMakeLists.txt cpp/*/*.cmake) \
            tests/emulator/CMakeLists.txt tests/emulator/emulator_backend.py
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 ^GPU)
 WITH_CUDA := $(or $(JAXCONV_CUDA),$(if $(filter Linux,$(shell uname)),ON,OFF))
@@ -14,7 +14,7 @@ PYTEST := -m pytest -n auto --maxprocesses 8 $(PYTEST_ARGS)
 QUICK_XLA := --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1
 QUICK_ASAN := detect_leaks=0:malloc_context_size=0:quarantine_size_mb=4
 IF_CUDA = $(if $(filter ON,$(WITH_CUDA)),$(1))
-REQUIRE := --require=emulator $(call IF_CUDA,--require=cuda_build --require=cuda_tools)
+REQUIRE := --require=emulator $(call IF_CUDA,--require=cuda_build --require=cuda_tools --require=described_card)
 # Most of what pip installs is never imported, so Python compiles what is, once.
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := install --quiet --no-compile
@@ -23,7 +23,7 @@ INSTALL := install --quiet --no-compile
 export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
 export CCACHE_BASEDIR ?= $(CURDIR)
 
-.PHONY: demo resnet bench test test-long test-sanitized test-newest test-wheel test-packaging \
+.PHONY: demo resnet bench count test test-long test-sanitized test-newest test-wheel test-packaging \
         test-arm lint lint-workflows format docs wheel gpu-check clean
 
 demo: .venv-demo/installed
@@ -37,7 +37,11 @@ bench: .venv/installed
 	.venv/bin/python -m jaxconv bench models --chart docs/models.svg
 	for each in benchmarks/*.py; do .venv/bin/python $$each || exit; done
 
-test: .venv/installed
+# For example: make count MODELS="resnet18 training"
+count: .venv/installed build/described-card/installed
+	PYTHONPATH=build/described-card .venv/bin/python -m jaxconv count $(MODELS)
+
+test: .venv/installed $(call IF_CUDA,build/described-card/installed)
 	XLA_FLAGS="$(QUICK_XLA)" .venv/bin/python $(PYTEST) $(REQUIRE)
 
 test-long: .venv/installed build/sanitized/built
@@ -137,6 +141,12 @@ endef
 .venv/installed: .venv/requirements $(SOURCES)
 	PATH="$(CURDIR)/$(@D)/bin:$$PATH" JAXCONV_CUDA=$(WITH_CUDA) JAXCONV_EMULATOR=ON \
 	  $(@D)/bin/pip install --no-build-isolation --no-deps -Cbuild-dir=build/dev -Cinstall.strip=false .
+	touch $@
+
+# XLA's compiler for GPUs. In .venv, it would complain to every process that finds no card.
+build/described-card/installed: .venv/requirements
+	rm -rf $(@D)
+	.venv/bin/pip $(INSTALL) --no-deps --target $(@D) --group described-card
 	touch $@
 
 # Only the emulator is built this way. Ahead of the installed one on the path, it takes its place.

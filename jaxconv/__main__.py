@@ -6,6 +6,7 @@ import sys
 from jaxconv._tools import info
 from jaxconv._tools.bench import command as bench
 from jaxconv._tools.check import command as check
+from jaxconv._tools.count import command as count
 
 
 def main() -> None:
@@ -15,6 +16,7 @@ def main() -> None:
         ("info", info, "Print what a bug report needs."),
         ("check", check, "Run every algorithm of this machine against exact results."),
         ("bench", bench, "Time the layers of real networks against stock JAX and PyTorch."),
+        ("count", count, "Count what whole models would launch and move on an H100, with no card."),
     ):
         command = commands.add_parser(name, help=about, description=about)
         command.set_defaults(run=module.run)

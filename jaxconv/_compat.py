@@ -23,6 +23,7 @@ from jax._src.lib import xla_client as _client
 
 # A primitive and its rules have no stable interface.
 from jax.core import ShapedArray, Tracer, max_dim
+from jax.experimental import layout as _layout
 from jax.extend import source_info_util as _source_info
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive, jaxpr_as_fun, jaxprs_in_params
 from jax.interpreters import ad, batching, mlir
@@ -220,6 +221,19 @@ def linen_collections(scope: Any) -> dict[str, Any]:
 def coordination_client() -> Any:
     """The key-value store that the processes of a distributed job share."""
     return _distributed.global_state.client
+
+
+def any_layout(sharding: Any) -> Any:
+    """Lets XLA choose the layout of an argument or a result."""
+    return _layout.Format(_layout.Layout.AUTO, sharding)
+
+
+def described_device(name: str, description: str) -> Any:
+    """A card for which programs can be compiled, but on which none can run."""
+    from jax.experimental import topologies
+
+    found = topologies.get_topology_desc(name, "cuda", target_config=description, topology="1x1x1")
+    return found.devices[0]
 
 
 def cuda_profiler() -> Any:

@@ -14,7 +14,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share
 
 import jax
 import pytest
-from checks import CUDA, EMULATOR, SANITIZED
+from checks import CUDA, DESCRIBED_CARD, EMULATOR, SANITIZED
 
 from jaxconv._lowering import routing, xla
 from jaxconv._runtime import backends
@@ -37,6 +37,7 @@ def equipment():
         "cuda_build": CUDA,
         "emulator": EMULATOR,
         "cuda_tools": importlib.util.find_spec("cutlass_library"),
+        "described_card": CUDA and (DESCRIBED_CARD / "installed").exists(),
         "sanitized_emulator": (
             SANITIZED / "_jaxconv" / f"emulator{EXTENSION_SUFFIXES[0]}"
         ).exists(),
@@ -67,6 +68,7 @@ def pytest_addoption(parser):
         choices=[
             "cuda_build",
             "cuda_tools",
+            "described_card",
             "emulator",
             "frameworks",
             "gpu",

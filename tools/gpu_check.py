@@ -1,7 +1,7 @@
 """Checks jaxconv on a GPU machine, offline, with the Python and the packages that it has.
 
-After the build, the stages that time nothing run side by side, and then the benchmark. Each also
-runs alone. The last one, autotune, runs only by name.
+After the build, the stages that time nothing run side by side, and then the models and the layers
+are timed. Each also runs alone. The last one, autotune, runs only by name.
 """
 
 import argparse
@@ -13,16 +13,16 @@ import time
 from pathlib import Path
 
 import gpu_bench
+import gpu_models
 import gpu_stages
-from gpu_results import Record, Result, table
+from gpu_results import ROOT, Record, Result, table
 from gpu_setting import Setting
-from source_digest import ROOT
 
 SIDE_BY_SIDE = ["wgmma", "check", "tests", "sanitizer", "demo"]
-TIMED = ["bench", "autotune"]
+TIMED = {"models": gpu_models.models, "bench": gpu_bench.bench, "autotune": gpu_bench.autotune}
 STAGES = ["build", *SIDE_BY_SIDE, *TIMED]
-BENCH_SHARE = 0.25  # of the time, which earlier stages must leave to the benchmark
-COMMITTED = ROOT / "gpu-check.json"
+TIMED_SHARE = 0.25  # of the time, which earlier stages must leave to the timed ones
+COMMITTED = ROOT / "benchmarks" / "gpu-check.json"
 
 
 def find_card() -> tuple[str, str] | None:
@@ -46,10 +46,11 @@ def parse_arguments() -> argparse.Namespace:
         "stages", nargs="*", help=f"any of {', '.join(STAGES)} (default: all but autotune)"
     )
     parser.add_argument(
-        "--results", type=Path, help="default: gpu-check.json, under $OUT if that is set"
+        "--results", type=Path, help="default: gpu-check.json in $OUT, or else in benchmarks"
     )
     parser.add_argument("--seconds", type=float, default=540, help="for all stages (default: 540)")
     parser.add_argument("--layers", type=Path, default=ROOT / "jaxconv/_tools/bench/layers.csv")
+    parser.add_argument("--models", nargs="+", default=gpu_models.MODELS, choices=gpu_models.MODELS)
     parser.add_argument("--work", type=Path, default=ROOT / "build" / "gpu-check")
     parser.add_argument("--emulate", action="store_true", help="rehearse in the emulator, as sm_90")
     arguments = parser.parse_args()
@@ -60,9 +61,8 @@ def parse_arguments() -> argparse.Namespace:
 
 def run_stage(name: str, setting: Setting, deadline: float) -> Result:
     start = time.monotonic()
-    result = getattr(gpu_bench if name in TIMED else gpu_stages, name)(setting, deadline) | {
-        "seconds": round(time.monotonic() - start)
-    }
+    stage = TIMED.get(name) or getattr(gpu_stages, name)
+    result = stage(setting, deadline) | {"seconds": round(time.monotonic() - start)}
     setting.record.add(name, result)
     print(f"{name}: {result['status']}", flush=True)
     return result
@@ -71,20 +71,13 @@ def run_stage(name: str, setting: Setting, deadline: float) -> Result:
 def run_stages(wanted: list[str], setting: Setting, seconds: float) -> dict[str, Result]:
     results: dict[str, Result] = {}
     end = time.monotonic() + seconds
-    early_end = end - BENCH_SHARE * seconds * ("bench" in wanted)
-
-    def is_built(deadline: float, anyway: bool = False) -> bool:
-        stamp = setting.site / "built_from"
-        inputs = f"{setting.record.digests['source']} {gpu_stages.wgmma_failed(setting)}"
-        if anyway or not stamp.exists() or stamp.read_text() != inputs:
-            results["build"] = run_stage("build", setting, deadline)
-            if results["build"]["status"] != "passed":
-                return False
-            stamp.write_text(inputs)
-        return True
-
-    if not is_built(early_end, anyway="build" in wanted):
-        return results
+    early_end = end - TIMED_SHARE * seconds * any(name in wanted for name in TIMED)
+    stamp, source = setting.site / "built_from", setting.record.source
+    if "build" in wanted or not stamp.exists() or stamp.read_text() != source:
+        results["build"] = run_stage("build", setting, early_end)
+        if results["build"]["status"] != "passed":
+            return results
+        stamp.write_text(source)
     with concurrent.futures.ThreadPoolExecutor(len(SIDE_BY_SIDE)) as pool:
         running = {
             name: pool.submit(run_stage, name, setting, early_end)
@@ -93,7 +86,7 @@ def run_stages(wanted: list[str], setting: Setting, seconds: float) -> dict[str,
         }
     results |= {name: each.result() for name, each in running.items()}
     for name in TIMED:
-        if name in wanted and is_built(end):  # again, if wgmma has failed meanwhile
+        if name in wanted:
             results[name] = run_stage(name, setting, end)
     return results
 
@@ -106,11 +99,10 @@ def main() -> None:
     name, capability = card or ("none", "90")
 
     # $OUT may be all that a remote job keeps, and it starts empty.
-    file = arguments.results or Path(os.environ.get("OUT") or ROOT, COMMITTED.name)
+    file = arguments.results or Path(os.environ.get("OUT") or COMMITTED.parent, COMMITTED.name)
     record = Record([file] if arguments.results else [COMMITTED, file], file, name)
-    setting = Setting(
-        record, arguments.work.resolve(), arguments.layers.resolve(), capability, arguments.emulate
-    )
+    work, layers = arguments.work.resolve(), arguments.layers.resolve()
+    setting = Setting(record, work, layers, arguments.models, capability, arguments.emulate)
     for folder in (setting.work, file.parent):
         folder.mkdir(parents=True, exist_ok=True)
 

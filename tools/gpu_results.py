@@ -1,29 +1,34 @@
 """The file in which `make gpu-check` gathers its results, over any number of calls.
 
-    {"wgmma_passed": digest, "cards": {card: {stage: result}}}
+    {"cards": {card: {stage: result}}}
 
-A result has `status`, `detail`, `seconds`, and the digests of the sources that it is about.
+A result has `status`, `detail`, `seconds`, and `source`, a digest of the code that it is about.
 """
 
+import hashlib
 import json
 import statistics
 import threading
 from pathlib import Path
 from typing import Any
 
-import source_digest
+ROOT = Path(__file__).resolve().parent.parent
+FLOOR = 0.98  # of stock JAX's speed, for a whole model
 
 Result = dict[str, Any]
 PASSES = ("fprop", "dgrad", "wgrad")
 
 
+def source_digest() -> str:
+    """Tells the results from which a call may go on from those of other code."""
+    files = [*filter(Path.is_file, ROOT.glob("cpp/**/*")), *ROOT.glob("jaxconv/**/*.py")]
+    return hashlib.sha256(b"".join(each.read_bytes() for each in sorted(files))).hexdigest()
+
+
 class Record:
     def __init__(self, earlier: list[Path], file: Path, card: str) -> None:
         self.file, self.card = file, card
-        self.digests = {
-            "source": source_digest.of_everything(),
-            "wgmma_source": source_digest.of_wgmma(),
-        }
+        self.source = source_digest()
         self._lock = threading.Lock()
         self.cards: dict[str, dict[str, Result]] = {}
         for path in filter(Path.exists, earlier):
@@ -33,38 +38,17 @@ class Record:
     def current(self, stage: str) -> Result:
         """What is known of today's sources on this card; empty if nothing is."""
         result = self.cards.get(self.card, {}).get(stage, {})
-        return result if result.get("source") == self.digests["source"] else {}
+        return result if result.get("source") == self.source else {}
 
     def add(self, stage: str, result: Result) -> None:
         """Running out of time says nothing about the code, so it does not undo a verdict on it."""
         with self._lock:
             settled = self.current(stage).get("status") in ("passed", "failed")
-            if result["status"] != "timed out" or not settled or "runs" in result:
-                self.cards.setdefault(self.card, {})[stage] = result | self.digests
-            document: dict[str, Any] = {"cards": self.cards}
-            if self.wgmma_has_passed():
-                document = {"wgmma_passed": self.digests["wgmma_source"]} | document
+            if result["status"] != "timed out" or not settled or result.keys() & {"runs", "cases"}:
+                self.cards.setdefault(self.card, {})[stage] = result | {"source": self.source}
             draft = self.file.with_suffix(".draft")
-            draft.write_text(json.dumps(document, indent=1) + "\n")
+            draft.write_text(json.dumps({"cards": self.cards}, indent=1) + "\n")
             draft.replace(self.file)
-
-    def wgmma_has_passed(self) -> bool:
-        """cmake/cuda.cmake lets "auto" pick wgmma if so. The emulator's word does not count."""
-
-        def status(stages: dict[str, Result], name: str) -> str | None:
-            result = stages.get(name, {})
-            return (
-                result["status"]
-                if result.get("wgmma_source") == self.digests["wgmma_source"]
-                else None
-            )
-
-        cards = [stages for name, stages in self.cards.items() if not name.startswith("emulated")]
-        return all(status(stages, "wgmma") != "failed" for stages in cards) and any(
-            status(stages, "wgmma") == status(stages, "tests") == "passed"
-            and status(stages, "sanitizer") in ("passed", "unavailable")
-            for stages in cards
-        )
 
 
 def summary_of(layer: dict[str, Any]) -> dict[str, Any]:
@@ -126,6 +110,29 @@ def speeds(run: dict[str, Any]) -> list[str]:
     return lines
 
 
+def model_speedups(cases: dict[str, Any], peer: str) -> dict[str, float]:
+    return {
+        case: found[peer]["ms"] / found["jaxconv"]["ms"]
+        for case, found in cases.items()
+        if all(each in found and "failure" not in found[each] for each in (peer, "jaxconv"))
+    }
+
+
+def model_lines(cases: dict[str, Any]) -> list[str]:
+    def entry(case: str, name: str, found: dict[str, Any]) -> str:
+        if "failure" in found:
+            return f"{name} failed: {found['failure']}"
+        ratio = model_speedups(cases, name).get(case) if name != "jaxconv" else None
+        words = f"{name} {found['ms']:.2f} ms, first {found['first_step_seconds']:.0f} s"
+        words += f", ours {ratio:.2f}x" if ratio else ""
+        return words + ", held up by the host" * (found["host_ms"] > 0.9 * found["ms"])
+
+    return [
+        f"{case}: {'; '.join(entry(case, *pair) for pair in found.items())}"
+        for case, found in cases.items()
+    ]
+
+
 def table(card: str, results: dict[str, Result]) -> str:
     lines = [f"GPU: {card}"]
     for name, stage in results.items():
@@ -135,4 +142,5 @@ def table(card: str, results: dict[str, Result]) -> str:
             for dtype, run in stage.get("runs", {}).items()
             for line in speeds(run)
         ]
+        lines += [f"  {line}" for line in model_lines(stage.get("cases", {}))]
     return "\n".join(lines)

@@ -11,8 +11,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from gpu_results import Record, Result
-from source_digest import ROOT
+from gpu_results import ROOT, Record, Result
 
 PYTHON = sys.executable
 
@@ -22,6 +21,7 @@ class Setting:
     record: Record
     work: Path
     layers: Path
+    models: list[str]
     capability: str  # as "90"
     emulated: bool
 

@@ -8,9 +8,8 @@ import re
 import shutil
 from pathlib import Path
 
-from gpu_results import Result
+from gpu_results import ROOT, Result
 from gpu_setting import PYTHON, Setting, verdict
-from source_digest import ROOT
 
 CHECKED = ["direct", "implicit_gemm", "depthwise", "mma", "causal", "masks", "clock"]
 REFUSALS = ("Device not supported", "Failed to initialize", "Unable to initialize")
@@ -21,14 +20,13 @@ def wgmma_failed(setting: Setting) -> bool:
 
 
 def build(setting: Setting, deadline: float) -> Result:
-    """For this card alone. Unless wgmma has failed it is trusted, as it will be once it passes."""
+    """For this card alone."""
     shutil.rmtree(setting.site, ignore_errors=True)
     command = [
         PYTHON,
         *["-m", "pip", "install", "--no-build-isolation", "--no-index", "--no-deps", "."],
     ]
     command += [f"--target={setting.site}", f"-Cbuild-dir={setting.work / 'cmake'}"]
-    command += [f"-Ccmake.define.JAXCONV_TRUST_WGMMA={'OFF' if wgmma_failed(setting) else 'ON'}"]
     switches = (
         {"JAXCONV_CUDA": "OFF", "JAXCONV_EMULATOR": "ON"}
         if setting.emulated
@@ -52,7 +50,7 @@ def _check(setting: Setting, deadline: float, subjects: list[str]) -> Result:
 
 
 def wgmma(setting: Setting, deadline: float) -> Result:
-    """Apart from the others, since "auto" depends on this verdict."""
+    """Apart from the others, so that the benchmark can leave it out if it fails."""
     return _check(setting, deadline, ["wgmma"])
 
 

@@ -77,8 +77,8 @@ class Causal(Operation):
         return vars(self) | {"activation": self.activation or "none"}
 
     def gradient(self, operands: Sequence[Array], _: Any, dy: Sequence[Array]) -> list[Any]:
-        dx, partials, dstate = CausalGradient(self)(*operands, *dy)
-        return [dx, partials.sum(-3), dstate, *[None] * self.has_ids]
+        gradient = CausalGradient(self)
+        return [*gradient.totals(gradient(*operands, *dy)), *[None] * self.has_ids]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,6 +109,10 @@ class CausalGradient(Operation):
 
     def attributes(self) -> dict[str, Any]:
         return self.of.attributes()
+
+    def totals(self, results: Sequence[Array]) -> Sequence[Array]:
+        dx, partials, dstate = results
+        return dx, partials.sum(-3), dstate
 
     def _bands(self, x: Any) -> int:
         return int(-(-x.shape[-1 if self.of.channels_first else -2] // _KERNELS.causal_band))

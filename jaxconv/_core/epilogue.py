@@ -41,6 +41,7 @@ class Epilogue:
     beta: float = 0.0
     addends: tuple[Addend, ...] = ()  # they follow a pass's two operands
     activation: str | None = None
+    is_widened: bool = False  # whether the user's result has 16 bits, and only this step has more
 
     @classmethod
     def plain(cls, operands: np.dtype) -> "Epilogue":
@@ -60,10 +61,10 @@ class Epilogue:
         return scaled(value.astype(accumulator(self.dtype)), self.factor(addend))
 
     def apply(self, sums: Array, addends: Sequence[Array]) -> Array:
-        """For the few cases in which it cannot happen inside a kernel."""
+        """In the type of the sums, where it cannot happen inside a kernel."""
         value = scaled(sums, self.alpha)
         for addend, array in zip(self.addends, addends, strict=True):
-            term = self.term(addend, array, sums.ndim)
+            term = self.term(addend, array, sums.ndim).astype(sums.dtype)
             value = value * term if addend.multiplies else value + term
         if self.activation:
             value = ACTIVATIONS[self.activation](value)

@@ -66,6 +66,10 @@ class Operation(abc.ABC):
     @abc.abstractmethod
     def attributes(self) -> dict[str, Any]: ...
 
+    def totals(self, results: Sequence[Array]) -> Sequence[Array]:
+        """Adds up any partial sums, which a kernel may share out as it likes."""
+        return results
+
     def layouts(self, *operands: Any) -> list[sharding.Axes]:
         """Of the operands, and then of the results."""
         first = operands[0].ndim - self.rank - 1

@@ -165,12 +165,16 @@ class Task:
 
     def unrounded(self, alpha: float = 1.0) -> "Task":
         """The sums alone, in the accumulator's type."""
-        return self.with_epilogue(Epilogue(accumulator(self.dtype), alpha))
+        return self._widened(Epilogue(self.epilogue.dtype, alpha))
 
     def before_activation(self) -> "Task":
         """Its addends must then have the accumulator's type."""
+        return self._widened(dataclasses.replace(self.epilogue, activation=None))
+
+    def _widened(self, epilogue: Epilogue) -> "Task":
         wide = accumulator(self.dtype)
-        return self.with_epilogue(dataclasses.replace(self.epilogue, activation=None, dtype=wide))
+        is_widened = self.epilogue.is_widened or epilogue.dtype != wide
+        return self.with_epilogue(dataclasses.replace(epilogue, dtype=wide, is_widened=is_widened))
 
     def with_leading_axes(self, replicas: Shape, batch: Shape) -> "Task":
         rank = self.problem.rank

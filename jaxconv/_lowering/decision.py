@@ -26,6 +26,18 @@ class Route:
     algorithm: str  # "xla", "fft", the name of a kernel, or "auto" for the planner's choice
     basis: Basis
     reason: str = ""  # for a planned route, why nothing was measured; empty on the CPU
+    is_for_gpu: bool = False  # of an uncovered one
+
+    def bare(self) -> "Route":
+        """Only what shapes the program, on which the processes of a job agree."""
+        basis = Basis.asked if self.basis is Basis.asked else Basis.planned
+        return dataclasses.replace(self, basis=basis, reason="")
+
+    @property
+    def is_cudnns(self) -> bool:
+        return self.algorithm == "xla" and (
+            self.backend.is_cuda if self.backend else self.is_for_gpu
+        )
 
     @property
     def is_ours_on_cpu(self) -> bool:

@@ -16,7 +16,9 @@ from jaxconv._lowering.fft import passes as fft
 
 def function(task: Task, route: Route, devices: int = 1) -> Callable[..., Array]:
     run: Callable[..., Array] = functools.partial(custom_call.run, route, devices)
-    if route.algorithm in ("xla", "fft"):
+    if route.is_cudnns:
+        run = functools.partial(xla.in_the_operands_type, xla.run)
+    elif route.algorithm in ("xla", "fft"):
         run = xla.run if route.algorithm == "xla" else fft.run
     elif task.dtype.kind == "c":
         run = functools.partial(complex_parts.run, run)

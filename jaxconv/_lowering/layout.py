@@ -7,6 +7,7 @@ between those two would bring them back. So after the first such layer, all othe
 import dataclasses
 
 from jaxconv._core.task import Task
+from jaxconv._runtime import backends
 
 
 @dataclasses.dataclass
@@ -15,7 +16,10 @@ class ProgramLayout:
 
     has_channels_last: bool = False
 
-    def settle(self, task: Task) -> Task:
+    def settle(self, task: Task, platform: str) -> Task:
+        backend = backends.for_platform(platform)
+        if backend is None or backend.is_cuda:  # no kernel keeps them first, and trials must know
+            return task
         self.has_channels_last |= task.problem.channels_first and not task.may_be_planar
         insists = task.algorithm.endswith("/rows")  # which may be unable to run it otherwise
         return task.not_planar() if self.has_channels_last and not insists else task

@@ -1,16 +1,21 @@
-"""Decides what runs a task. Lowering, `explain` and `autotune` all go through `route`."""
+"""Decides what runs a task or an operation. Lowering, `explain` and `autotune` all ask here."""
 
 import dataclasses
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxconv._core.operation import Operation
+from jaxconv._core.problem import is_known
 from jaxconv._core.task import Task
 from jaxconv._lowering import coverage
 from jaxconv._lowering.decision import Basis, Purpose, Route
 from jaxconv._lowering.fft import gain
 from jaxconv._lowering.trials import agreement, first_compile, winners
+from jaxconv._lowering.trials.subjects import OperationSubject, PassSubject, Subject
 from jaxconv._runtime import backends
 from jaxconv._runtime.backend import Backend
 
@@ -34,7 +39,8 @@ def route(
     if refusal := coverage.refusal(platform, task):
         if wanted != "xla" and purpose is not Purpose.inspect:
             refusal.warn()
-        return Route(None, "xla", Basis.uncovered, f"{refusal.reason}, so it goes to lax")
+        reason = f"{refusal.reason}, so it goes to lax"
+        return Route(None, "xla", Basis.uncovered, reason, is_for_gpu=platform == "cuda")
     assert backend is not None
     if wanted == "fastest":
         plain = task.with_algorithm("auto")
@@ -52,16 +58,54 @@ def route(
     if purpose is Purpose.export or task.is_symbolic:
         return _unmeasured(task, backend, device, "an exported program is not measured")
 
-    task = winners.as_timed(task, backend, devices)
-    if winners.note(task):  # for autotune, which does its own measuring
+    subject = PassSubject.of(task, backend, devices)
+    if winners.note(task := subject.task):  # for autotune, which does its own measuring
         purpose = Purpose.inspect
-    if not backend.is_cuda or not jax.distributed.is_initialized():
-        return _own_route(task, backend, device, purpose)
+    unmeasured = functools.partial(_unmeasured, task, backend, device)
+    return _agreed(subject, device, purpose, unmeasured, wanted, task.problem.rerouted)
 
-    question = f"{backend.describe(device)}/{task}/{wanted}/{task.problem.rerouted}"
+
+def route_operation(
+    operation: Operation,
+    avals: Sequence[Any],
+    platform: str,
+    purpose: Purpose,
+    devices: int = 1,
+    device: Any = None,
+) -> Route:
+    backend = coverage.with_kernel(platform, operation.target)
+    if backend is None:
+        return Route(None, "xla", Basis.uncovered, "it has no kernel for this device")
+    planned = Route(backend, operation.target, Basis.planned, "it has one kernel")
+    is_symbolic = not all(is_known(each.shape) for each in avals)
+    if not backend.is_cuda or purpose is Purpose.export or is_symbolic or 0 in avals[0].shape:
+        return planned
+
+    def unmeasured(why: str) -> Route:
+        return dataclasses.replace(planned, reason=f"{planned.reason}; {why}")
+
+    subject = OperationSubject.of(operation, avals, backend, devices)
+    return _agreed(subject, device, purpose, unmeasured, "auto", False)
+
+
+def _agreed(
+    subject: Subject,
+    device: Any,
+    purpose: Purpose,
+    unmeasured: Callable[[str], Route],
+    wanted: str,
+    is_rerouted: bool,
+) -> Route:
+    """This process's own route, unless another process of its job has settled one."""
+    backend = subject.backend
+    own_route = functools.partial(_own_route, subject, device, purpose, unmeasured, wanted)
+    if not backend.is_cuda or not jax.distributed.is_initialized():
+        return own_route()
+
+    question = f"{backend.describe(device)}/{subject}/{wanted}/{is_rerouted}"
     answer = agreement.look_up(question)
     if answer is None:
-        own = _own_route(task, backend, device, purpose)
+        own = own_route()
         if purpose is Purpose.inspect:
             return own
         answer = agreement.propose(question, own.algorithm)
@@ -83,28 +127,28 @@ def _less_exact(task: Task, backend: Backend, device: Any) -> Route | None:
     return None
 
 
-def _own_route(task: Task, backend: Backend, device: Any, purpose: Purpose) -> Route:
-    winner = winners.stored(task, backend, device)
+def _own_route(
+    subject: Subject, device: Any, purpose: Purpose, unmeasured: Callable[[str], Route], wanted: str
+) -> Route:
+    backend, winner = subject.backend, winners.stored(subject, device)
     if winner is None and backend.is_cuda:
         try:
-            first_compile.check_possible(task, backend)
+            first_compile.check_possible(subject)
             if purpose is Purpose.inspect:
-                return _unmeasured(
-                    task, backend, device, "it will be timed beside XLA when it is first compiled"
-                )
-            winner = first_compile.measure(task, backend, device)
+                return unmeasured("it will be timed beside XLA when it is first compiled")
+            winner = first_compile.measure(subject, device)
         except first_compile.CannotMeasureError as error:
-            return _unmeasured(task, backend, device, f"it is not measured, since {error}")
+            return unmeasured(f"it is not measured, since {error}")
     if winner is None:
         return Route(backend, "auto", Basis.planned)
 
     fastest = "autotune measured it to be the fastest"
-    if winner.algorithm != "xla" or task.algorithm == "auto":
+    if winner.algorithm != "xla" or wanted == "auto":
         reason = f"{fastest}, at {1e6 * winner.seconds:.0f} us"
         return Route(backend, winner.algorithm, Basis.measured, reason)
     if winner.native is None:
         raise ValueError(
-            f"algorithm='native' cannot run {task}: every kernel that was tried gave a wrong "
+            f"algorithm='native' cannot run {subject}: every kernel that was tried gave a wrong "
             "result here. Run `python -m jaxconv check`"
         )
     return Route(backend, winner.native, Basis.measured, f"{fastest} of our own")

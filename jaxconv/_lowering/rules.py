@@ -21,7 +21,7 @@ from jaxconv._lowering.layout import ProgramLayout
 from jaxconv._lowering.partitioning import partitioner
 from jaxconv._lowering.partitioning.operations import SharedOperation
 from jaxconv._lowering.partitioning.passes import SharedPass
-from jaxconv._lowering.routing import route
+from jaxconv._lowering.routing import route, route_operation
 from jaxconv._runtime import backends
 
 _PLATFORMS = ("cpu", "cuda")
@@ -36,17 +36,17 @@ def own_platforms() -> list[str]:
 def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, task: Task) -> Any:
     if task.epilogue.has_scale and not coverage.takes_scale(platform):
         return _inline(lambda *arrays: [scale_apart(task, *arrays)], ctx, operands)
-    task, devices = _layout(ctx).settle(task), _partitioned_devices(ctx)
+    task, devices = _layout(ctx).settle(task, platform), _partitioned_devices(ctx)
     decided = route(task, platform, _purpose(ctx), devices)
     if decided.algorithm != "xla" and not task.is_empty and partitioner.serves(ctx):
-        return partitioner.lower(ctx, operands, SharedPass(task, decided))
+        return partitioner.lower(ctx, operands, SharedPass(task, decided.bare()))
     function = execution.function(task, decided, devices)
     return _inline(lambda *arrays: [function(*arrays)], ctx, operands)
 
 
 def _lower_tallied(ctx: mlir.LoweringRuleContext, *operands: Any, task: Task) -> Any:
     _layout(ctx).note_operation()
-    task = _layout(ctx).settle(task)
+    task = _layout(ctx).settle(task, "cpu")
     if _partitioned_devices(ctx) == 1:
         decided = route(task, "cpu", _purpose(ctx))
         if coverage.tallies(task, decided):
@@ -55,14 +55,14 @@ def _lower_tallied(ctx: mlir.LoweringRuleContext, *operands: Any, task: Task) ->
 
 
 def _lower_operation(platform: str, ctx: Any, *operands: Any, operation: Operation) -> Any:
-    backend = coverage.with_kernel(platform, operation.target)
-    if backend is None:
+    devices = _partitioned_devices(ctx)
+    decided = route_operation(operation, ctx.avals_in, platform, _purpose(ctx), devices)
+    if (backend := decided.backend) is None or decided.algorithm == "xla":
         return _inline(operation.reference, ctx, operands)
     _layout(ctx).note_operation()
     if partitioner.serves(ctx):
         specs = tuple(ShapedArray(each.shape, each.dtype) for each in ctx.avals_in)
         return partitioner.lower(ctx, operands, SharedOperation(backend, operation, specs))
-    devices = _partitioned_devices(ctx)
     return _inline(
         functools.partial(custom_call.operation, backend, operation, devices), ctx, operands
     )

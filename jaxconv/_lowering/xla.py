@@ -25,6 +25,23 @@ def run(task: Task, *operands: Array) -> Array:
     return by_replica(_sums, task, *operands)
 
 
+def in_the_operands_type(run: Callable[..., Array], task: Task, *operands: Array) -> Array:
+    """Rounds the sums to 16 bits before the epilogue, as a program in stock JAX does.
+
+    For float32 sums XLA converts both operands, and has cuDNN convolve in float32.
+    """
+    a, b, *addends = operands
+    epilogue = task.epilogue
+    is_wanted = epilogue.dtype == a.dtype or epilogue.is_widened
+    is_scaled = epilogue.alpha != 1 or epilogue.has_scale
+    may_overflow = a.dtype == jnp.float16 and is_scaled
+    if a.dtype not in (jnp.bfloat16, jnp.float16) or not is_wanted or may_overflow:
+        return run(task, *operands)
+    sums = run(task.plain(task.pass_), a, b)
+    # XLA gives cuDNN only a bias and a ReLU that have the convolution's type.
+    return epilogue.apply(sums.astype(jnp.float32) if is_scaled else sums, addends)
+
+
 def by_replica(sums: Callable[..., Array], task: Task, *operands: Array) -> Array:
     """A whole task, from `sums(task, a, b)` of one replica."""
     a, b, *addends = operands

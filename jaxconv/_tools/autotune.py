@@ -11,10 +11,9 @@ from tqdm import tqdm
 
 from jaxconv._core.problem import Pass
 from jaxconv._core.task import Task
-from jaxconv._lowering import coverage
 from jaxconv._lowering.trials import trial, winners
+from jaxconv._lowering.trials.subjects import PassSubject
 from jaxconv._runtime import backends, store
-from jaxconv._runtime.backend import Backend
 from jaxconv._tools import tracing
 
 
@@ -71,14 +70,15 @@ def _autotune(fn: Any, args: Any, kwargs: Any, again: bool) -> list[Tuned]:
         )
         return []
 
-    known = {task: None if again else winners.stored(task, backend, device) for task in tasks}
+    subjects = {str(each): each for each in (PassSubject.of(task, backend) for task in tasks)}
+    known = {each: None if again else winners.stored(each, device) for each in subjects.values()}
     progress = tqdm(known.items(), "jaxconv.autotune", unit="pass", disable=all(known.values()))
     try:
         return [
-            Tuned(str(task), winner.algorithm, {winner.algorithm: winner.seconds}, {})
+            Tuned(str(subject), winner.algorithm, {winner.algorithm: winner.seconds}, {})
             if winner
-            else _tune(task, backend, device)
-            for task, winner in progress
+            else _tune(subject, device)
+            for subject, winner in progress
         ]
     finally:
         jax.clear_caches()  # or functions that have run already would keep their algorithms
@@ -89,23 +89,21 @@ def _find_tasks(fn: Any, args: Any, kwargs: Any) -> tuple[list[Task], Any]:
     call, arrays, device = tracing.of_its_arrays("autotune", fn, args, kwargs)
     with winners.noting_tasks() as found:
         jax.jit(call).lower(arrays)
-    tasks = {
-        str(each): each
+    tasks = [
+        each
         for task in found
         for each in (task if pass_ is task.pass_ else task.plain(pass_) for pass_ in Pass)
         if each.pass_ is task.pass_ or task.dtype != np.int8  # which has no gradients
-    }
-    return list(tasks.values()), device
+    ]
+    return tasks, device
 
 
-def _tune(task: Task, backend: Backend, device: Any) -> Tuned:
-    # What "auto" leaves out is less exact than it promises, but for wgmma, which is checked here.
-    eligible = coverage.eligible(task, backend, device)
-    names = [each.full_name for each in eligible if each.automatic or each.algorithm == "wgmma"]
-    outcome = trial.run(task, backend, device, [*names, "xla"], judge="direct")
-    outcome.warn_of_dropped(task)
+def _tune(subject: PassSubject, device: Any) -> Tuned:
+    costs = subject.candidates(device)
+    outcome = trial.run(subject, device, [*costs, "xla"], judge="direct")
+    outcome.warn_of_dropped(subject)
     if not outcome.seconds:
-        raise RuntimeError(f"no algorithm gave a sound result for {task}: {outcome.dropped}")
-    winner = outcome.winner(coverage.planned(task, backend, device).full_name)
-    store.remember(winners.key(task, backend, device), winner)
-    return Tuned(str(task), winner.algorithm, outcome.seconds, outcome.dropped)
+        raise RuntimeError(f"no algorithm gave a sound result for {subject}: {outcome.dropped}")
+    winner = outcome.winner(min(costs, key=costs.__getitem__))
+    store.remember(winners.key(subject, device), winner)
+    return Tuned(str(subject), winner.algorithm, outcome.seconds, outcome.dropped)

@@ -17,8 +17,10 @@ from jaxconv._core.primitives import PRIMITIVES
 from jaxconv._core.problem import Pass
 from jaxconv._core.tallied import TALLIED
 from jaxconv._core.task import Task
-from jaxconv._lowering import coverage, xla
+from jaxconv._lowering import xla
+from jaxconv._lowering.decision import Purpose
 from jaxconv._lowering.layout import ProgramLayout
+from jaxconv._lowering.routing import route_operation
 from jaxconv._reroute import table
 from jaxconv._reroute.rewrite import STAND_INS
 from jaxconv._runtime import devices
@@ -91,13 +93,14 @@ def report(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
 
 
 def _rows(jaxpr: Any, device: Any, outer: str, layout: ProgramLayout) -> Iterator[Row]:
+    platform = devices.platform(device)
     for eqn in jaxpr.eqns:
         name = "/".join(filter(None, (outer, str(eqn.source_info.name_stack))))
         if eqn.primitive in PRIMITIVES.values():
-            yield _convolution(name, layout.settle(eqn.params["task"]), device)
+            yield _convolution(name, layout.settle(eqn.params["task"], platform), device)
         elif eqn.primitive is TALLIED:
             layout.note_operation()
-            row = _convolution(name, layout.settle(eqn.params["task"]), device)
+            row = _convolution(name, layout.settle(eqn.params["task"], platform), device)
             yield dataclasses.replace(row, operation=f"{row.operation} + moments")
         elif eqn.primitive is OPERATION:
             layout.note_operation()
@@ -154,9 +157,9 @@ def _operation(name: str, eqn: Any, device: Any) -> Row:
     if isinstance(operation, Causal | CausalGradient):
         x, weights, *_ = (each.aval for each in eqn.invars)
         flops = 2 * x.size * (weights.shape[-2] - 1) * (1 if isinstance(operation, Causal) else 2)
-    if coverage.with_kernel(devices.platform(device), operation.target) is None:
-        return Row(name, kind, _shapes(eqn), "lax", "it has no kernel for this device", flops)
-    return Row(name, kind, _shapes(eqn), operation.target, "it has one kernel", flops)
+    avals = [each.aval for each in eqn.invars]
+    route = route_operation(operation, avals, devices.platform(device), Purpose.inspect, 1, device)
+    return Row(name, kind, _shapes(eqn), route.algorithm.replace("xla", "lax"), route.reason, flops)
 
 
 def _in_lax(name: str, eqn: Any) -> Row:

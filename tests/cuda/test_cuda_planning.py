@@ -1,12 +1,10 @@
 """Plans, for cards and sizes that are not here."""
 
 import collections
-import json
 
 import pytest
-import source_digest
 from cases import FILTERS
-from checks import CUDA, EMULATOR, PASSES, ROOT, best, candidates_for, task_of
+from checks import CUDA, EMULATOR, PASSES, best, candidates_for, task_of
 
 from jaxconv._tools.bench import layers
 from jaxconv._tools.check.problems import PROBLEMS
@@ -86,8 +84,7 @@ def test_no_layer_is_predicted_far_from_its_roofline(layer, dtype):
     predicted = roofline = 0
     for name in PASSES:
         asked = task_of(name, layer.case.text, dtype).request
-        candidates = EMULATOR.candidates(asked, CARDS["H100"])
-        predicted += min(each.cycles for each in candidates if each.automatic and not each.refusal)
+        predicted += best(EMULATOR, name, layer.case.text, CARDS["H100"], dtype).cycles
         roofline += EMULATOR.module.roofline_cycles(asked, *CARDS["H100"])
     assert roofline < predicted <= (4 if (layer.name, dtype) in SHORT_OF_THE_AIM else 3) * roofline
 
@@ -114,11 +111,10 @@ def test_wgmma_is_for_large_layers_on_hopper(card, name):
 
 
 @pytest.mark.needs("cuda_build")
-def test_auto_waits_until_wgmma_has_passed_on_a_card():
-    record = ROOT / "gpu-check.json"
-    passed = record.exists() and json.loads(record.read_text()).get("wgmma_passed")
-    chosen = best(CUDA, "fprop", "128x28x28x256 k3 p1", CARDS["H100"], "bfloat16")
-    assert chosen.algorithm == ("wgmma" if passed == source_digest.of_wgmma() else "mma")
+def test_without_a_trial_auto_takes_mma():
+    listed = candidates_for(CUDA, "fprop", "128x28x28x256 k3 p1", CARDS["H100"], "bfloat16")
+    automatic = [each for each in listed if each.automatic and not each.refusal]
+    assert min(automatic, key=lambda each: each.cycles).algorithm == "mma"
 
 
 @needs_planner

@@ -206,7 +206,7 @@ def test_a_measured_winner_keeps_the_promises_and_a_name_insists(monkeypatch):
     case = Case.parse("2x16x16x32 k3 p1")
     x, w, dy = case.integers()
     monkeypatch.setattr(
-        trial, "_take_turns", lambda calls, *_: {name: 2 - (name == "winograd") for name in calls}
+        trial, "_take_turns", lambda calls, *_: {name: [2 - (name == "winograd")] for name in calls}
     )
     assert {each.algorithm for each in jaxconv.autotune(jaxconv.conv, x, w)} == {"winograd"}
     assert "takes over for a masked or integer filter" in jaxconv.explain(x, w).fprop.reason

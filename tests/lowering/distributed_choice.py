@@ -12,7 +12,7 @@ from jaxconv._lowering.trials import trial
 
 address, rank = sys.argv[1], int(sys.argv[2])
 jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
-trial._take_turns = lambda calls, *_: dict.fromkeys(calls, 1.0) | {"xla": 0.5 + rank}
+trial._take_turns = lambda calls, *_: {key: [1.0] for key in calls} | {"xla": [0.5 + rank]}
 
 
 def route(length):

@@ -2,6 +2,7 @@
 the card, and the clock is the test's own.
 """
 
+import collections
 import concurrent.futures
 import functools
 import json
@@ -12,12 +13,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import EMULATOR, assert_exact, calls_in, lowered, python, spoil
+from checks import (
+    EMULATOR,
+    assert_exact,
+    calls_in,
+    channels_first,
+    integers,
+    lowered,
+    python,
+    spoil,
+)
 
 import jaxconv
+from jaxconv._lowering import custom_call, rules
 from jaxconv._lowering import xla as xla_route
+from jaxconv._lowering.decision import Basis, Route
 from jaxconv._lowering.trials import first_compile, trial
+from jaxconv._reroute import switch
 from jaxconv._runtime import backends, store
+from jaxconv._tools.bench.models import in_flax, networks
 from jaxconv._tools.case import Case
 
 pytestmark = [pytest.mark.on_emulator, pytest.mark.uses_lax]
@@ -39,13 +53,19 @@ def _measuring(autotune_file, monkeypatch):
 
 @pytest.fixture
 def clock(monkeypatch):
-    """Gives XLA and our last candidate their seconds. Returns a list of each trial's candidates."""
+    """Gives XLA its seconds, and our last candidate one. Returns each trial's candidates."""
 
-    def set_clock(xla, last=1.0):
+    def set_clock(xla, one_more_pass=0.25):
         def take_turns(calls, *_):
+            if trial.ONE_MORE_PASS in calls:
+                return {trial.ONE_MORE_PASS: [one_more_pass]}
             trials.append(list(calls))
             own = [name for name in calls if name != "xla"]
-            return dict.fromkeys(own, 2.0) | dict.fromkeys(own[-1:], last) | {"xla": xla}
+            return (
+                {key: [2.0] for key in own}
+                | {key: [1.0] for key in own[-1:]}
+                | {"xla": np.ravel(xla)}
+            )
 
         trials = []
         monkeypatch.setattr(trial, "_take_turns", take_turns)
@@ -79,19 +99,110 @@ def reason(**options):
 
 
 @pytest.mark.parametrize(
-    ("xla", "ours_wins"), [(3.0, True), (1.0, True), (0.995, True), (0.9, False)]
+    ("xla", "ours_wins"),
+    [(1.03, True), (1.01, False), (0.9, False), ([1.1, 1.1, 9], True), ([1.0, 1.1, 1.2], False)],
 )
-def test_the_fastest_runs_and_ours_wins_ties(clock, capfd, xla, ours_wins):
+def test_ours_runs_if_it_wins_by_more_than_the_noise(clock, capfd, xla, ours_wins):
     trials = clock(xla)
     assert "will be timed" in reason()
     assert not trials
-    routes = [route_of(each, X, W) for each in (conv, rerouted(CASE))]
+    route = route_of(conv, X, W)
     ((*_, fastest, _),) = trials
-    assert routes == [fastest if ours_wins else "xla"] * 2
+    assert route == (fastest if ours_wins else "xla")
     assert route_of(functools.partial(conv, algorithm="native"), X, W) == fastest
     assert "measured" in reason()
     assert len(trials) == 1
     assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(("xla", "fprop_wins"), [(1.2, False), (1.3, True)])
+def test_a_rerouted_fprop_must_also_win_one_more_pass(clock, xla, fprop_wins):
+    clock(xla, one_more_pass=0.25)
+    lowered(lambda x, w: (*jax.vjp(rerouted(CASE), x, w)[1](DY), rerouted(CASE)(x, w)), X, W)
+    won = {key.problem.split()[0]: each.algorithm != "xla" for key, each in store.winners().items()}
+    assert won == {"fprop": fprop_wins, "dgrad": True, "wgrad": True}
+    assert route_of(conv, X, W) != "xla"
+
+
+def test_wgmma_runs_only_where_a_trial_has_checked_it(clock, monkeypatch):
+    EMULATOR.emulate("sm_90")
+    large = jax.ShapeDtypeStruct((128, 28, 28, 256), jnp.bfloat16)
+    assert jaxconv.explain(large, large.update(shape=(3, 3, 256, 256))).fprop.algorithm == "mma"
+    trials = clock(xla=3.0)
+    route_of(jaxconv.conv, *Case.parse("2x16x16x64 k3 p1").integers(jnp.bfloat16)[:2])
+    assert any(name.startswith("wgmma") for name in trials[0])
+
+
+def test_a_pass_is_timed_in_the_layout_that_the_program_has(monkeypatch):
+    shapes = []
+
+    def take_turns(calls, *_):
+        shapes.extend([each.shape for each in call.args] for call in calls.values())
+        return {key: [1.0] for key in calls} | {"xla": [3.0]}
+
+    monkeypatch.setattr(trial, "_take_turns", take_turns)
+    x, w = channels_first("x", X), channels_first("w", W)
+    assert_exact(conv(x, w, layout="channels_first"), channels_first("y", conv(X, W)))
+    assert {tuple(each) for each in shapes} == {(x.shape, w.shape), (X.shape, W.shape)}
+    assert sorted("channels_first" in key.problem for key in store.winners()) == [False, True]
+
+
+STREAM = [*integers(0, (2, 300, 8), (4, 1, 8)), np.arange(600).reshape(2, 300) // 7]
+
+
+def stream_and_gradients(x, w, ids):
+    def loss(x, w):
+        return jaxconv.causal_conv(x, w, segment_ids=ids, groups=8, activation="relu")[0].sum()
+
+    return jax.value_and_grad(loss, (0, 1))(x, w)
+
+
+@pytest.mark.parametrize(("xla", "calls"), [(3.0, 2), (1.0, 0)])
+def test_the_causal_kernels_are_timed_too(clock, xla, calls):
+    trials = clock(xla)
+    assert lowered(stream_and_gradients, *STREAM).count("@jaxconv_causal") == calls
+    assert trials == [["causal", "xla"], ["causal_gradient", "xla"]]
+    assert all(
+        "measured" in row.reason for row in jaxconv.report(stream_and_gradients, *STREAM).rows
+    )
+
+
+@pytest.mark.parametrize("index", range(3), ids=["dx", "dw", "dstate"])
+def test_a_wrong_causal_kernel_is_dropped(clock, monkeypatch, index):
+    clock(xla=3.0)
+    run = custom_call.operation
+
+    def spoiled(*arguments):
+        results = run(*arguments)
+        if len(results) == 3:
+            results[index] = results[index].at[(0,) * results[index].ndim].add(4)
+        return results
+
+    monkeypatch.setattr(custom_call, "operation", spoiled)
+    with pytest.warns(UserWarning, match="dropped causal_gradient .* from XLA's result"):
+        assert lowered(stream_and_gradients, *STREAM).count("@jaxconv_causal") == 1
+
+
+def test_an_unchanged_flax_resnet_trains_on_the_cuda_kernels_as_in_stock_jax():
+    def resnet(nn, x):
+        def branch(x, width, stride):
+            x = nn.activate("relu", nn.batch_norm(nn.conv(x, width, 3, stride)))
+            return nn.batch_norm(nn.conv(x, width, 3))
+
+        return networks._resnet(nn, x, (1, 1), branch)
+
+    def losses():
+        images = np.random.default_rng(0).standard_normal((2, 16, 16, 3), np.float32)
+        step = in_flax.step(networks.Network(resnet, 2, 16, 2), images, trains=True)
+        return step.program, [float(step.run()) for _ in range(4)]
+
+    _, stock = losses()
+    with pytest.MonkeyPatch.context() as patch, switch.rerouting("native"):
+        patch.setenv("JAXCONV_AUTOTUNE", "off")
+        program, ours = losses()
+    calls = re.findall(r'custom_call_target="jaxconv_(\w+)_v2_emulated', program)
+    assert collections.Counter(calls) == {"fprop": 6, "dgrad": 5, "wgrad": 6}
+    np.testing.assert_allclose(ours, stock, rtol=0, atol=(stock[0] - stock[-1]) / 20)  # in TF32
 
 
 def test_it_works_inside_any_transformation_and_context(clock):
@@ -116,6 +227,24 @@ def test_a_device_times_its_own_share_of_the_batch(clock):
     (key,) = store.winners()
     assert "x=1x6x7x8" in key.problem
     assert "measured" in jaxconv.explain(x, W, **CASE.options).fprop.reason
+
+
+def test_how_a_route_was_found_does_not_show_in_a_sharded_program(clock, monkeypatch):
+    """Or the processes of a job would miss each other's programs in the persistent cache."""
+    mesh = jax.make_mesh(
+        (2,), ("a",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2]
+    )
+    x = jax.device_put(X, jax.NamedSharding(mesh, jax.P("a")))
+
+    def program(algorithm, basis, reason):
+        monkeypatch.setattr(rules, "route", lambda *_: Route(EMULATOR, algorithm, basis, reason))
+        return lowered(lambda x: conv(x, W), x)
+
+    measured = program("mma", Basis.measured, "at 12 us")
+    assert (
+        measured == program("mma", Basis.measured, "at 13 us") == program("mma", Basis.agreed, "")
+    )
+    assert measured not in (program("direct", Basis.agreed, ""), program("mma", Basis.asked, ""))
 
 
 def test_a_wrong_kernel_is_dropped_however_fast(clock, monkeypatch):

@@ -2,17 +2,18 @@
 
 import json
 import os
-import shutil
 import sys
 
 import gpu_bench
+import gpu_models
 import gpu_results
 import gpu_stages
 import pytest
-import source_digest
-from checks import ROOT, python
+from checks import python
+from gpu_setting import Setting
 
 from jaxconv._tools.bench import layers
+from jaxconv._tools.bench.models.networks import NETWORKS
 
 
 @pytest.mark.parametrize(
@@ -43,58 +44,54 @@ def recorded(file, statuses, card="Test card", earlier=()):
     return json.loads(file.read_text())
 
 
-ALL_PASSED = {"wgmma": "passed", "tests": "passed", "sanitizer": "passed"}
-
-
-@pytest.mark.parametrize(
-    ("statuses", "trusted"),
-    [
-        (ALL_PASSED, True),
-        (ALL_PASSED | {"sanitizer": "unavailable"}, True),
-        (ALL_PASSED | {"sanitizer": "failed"}, False),
-        (ALL_PASSED | {"sanitizer": "timed out"}, False),
-        (ALL_PASSED | {"wgmma": "unavailable"}, False),
-        (ALL_PASSED | {"tests": "timed out"}, False),
-        ({"wgmma": "passed", "tests": "passed"}, False),
-    ],
-)
-def test_wgmma_is_trusted_only_after_it_has_run_and_passed(tmp_path, statuses, trusted):
-    assert ("wgmma_passed" in recorded(tmp_path / "results.json", statuses)) == trusted
-
-
 def test_verdicts_outlast_later_calls_but_not_later_sources(tmp_path, monkeypatch):
     committed, fresh = tmp_path / "committed.json", tmp_path / "fresh.json"
-    recorded(committed, ALL_PASSED)
-    assert "wgmma_passed" in recorded(
-        fresh, {"build": "passed", "tests": "timed out"}, earlier=[committed]
+    recorded(committed, {"tests": "passed"})
+    results = recorded(fresh, {"tests": "timed out"}, earlier=[committed])
+    assert results["cards"]["Test card"]["tests"]["status"] == "passed"
+    assert list(recorded(fresh, {"tests": "failed"}, card="Other")["cards"]) == [
+        "Test card",
+        "Other",
+    ]
+
+    monkeypatch.setattr(gpu_results, "source_digest", lambda: "edited")
+    assert gpu_results.Record([committed], committed, "Test card").current("tests") == {}
+
+
+def test_every_model_meets_stock_jax_before_any_meets_pytorch():
+    jobs = gpu_models.jobs(gpu_models.MODELS, has_torch=True)
+    assert sorted(gpu_models.MODELS) == sorted(NETWORKS)
+    assert len(set(jobs)) == 6 * 2 * 2 * 3
+    assert {(case[2], contenders) for case, contenders in jobs[:12]} == {
+        ("bfloat16", ("jax", "jaxconv"))
+    }
+
+
+def test_the_models_go_on_from_where_a_call_stopped_and_must_keep_up_with_stock(
+    tmp_path, monkeypatch
+):
+    def call(answers):
+        def measure(_setting, _deadline, case, contender):
+            asked.append((*case[1:], contender))
+            return answers.pop(0) if answers else None
+
+        asked = []
+        monkeypatch.setattr(gpu_models, "_measure", measure)
+        record = gpu_results.Record([tmp_path / "results.json"], tmp_path / "results.json", "Card")
+        result = gpu_models.models(Setting(record, tmp_path, tmp_path, ["vgg"], "90", False), 0)
+        return asked, result
+
+    def took(ms):
+        return {"ms": ms, "host_ms": 1.95, "first_step_seconds": 9}
+
+    assert call([took(3), took(2), took(1)])[1]["status"] == "timed out"
+    asked, result = call([took(1), took(1.03)])
+    assert asked[:2] == [("inference", "bfloat16", each) for each in ("jax", "jaxconv")]
+    assert result["status"] == "failed"
+    assert gpu_results.model_lines(result["cases"])[0] == (
+        "vgg training bfloat16: jax 3.00 ms, first 9 s, ours 1.50x; "
+        "jaxconv 2.00 ms, first 9 s, held up by the host"
     )
-    results = recorded(fresh, {"wgmma": "unavailable"}, card="Older card")
-    assert (list(results["cards"]), "wgmma_passed" in results) == (
-        ["Test card", "Older card"],
-        True,
-    )
-    assert "wgmma_passed" not in recorded(fresh, {"wgmma": "failed"}, card="Another card")
-
-    monkeypatch.setattr(source_digest, "of_wgmma", lambda: "edited")
-    assert "wgmma_passed" not in recorded(committed, {"build": "passed"})
-
-
-@pytest.mark.parametrize(
-    ("file", "addition", "counts"),
-    [
-        ("cuda/algorithms/wgmma/wgmma.cu", "int more;", True),
-        ("cuda/kernels/hopper.cuh", "int more;", True),
-        ("cuda/kernels/phase.cuh", "int more;", True),
-        ("cuda/algorithms/wgmma/tensor_map.cc", "int more;", True),
-        ("cuda/kernels/hopper.cuh", "\n  // A remark.", False),
-        ("cuda/algorithms/direct/direct.cu", "int more;", False),
-    ],
-)
-def test_wgmmas_digest_covers_what_it_includes(tmp_path, file, addition, counts):
-    shutil.copytree(ROOT / "cpp", tmp_path / "cpp")
-    with (tmp_path / "cpp" / file).open("a") as source:
-        source.write(addition)
-    assert (source_digest.of_wgmma(tmp_path) != source_digest.of_wgmma()) == counts
 
 
 def test_subjects_whose_packages_are_missing_are_named(monkeypatch):
@@ -117,8 +114,22 @@ import os, sys
 words = " ".join(sys.orig_argv)
 if "-m pip install" in words:
     os.makedirs(words.split("--target=")[1].split()[0])
-    print(words.split()[-1], flush=True)
     os._exit(0)
+if "gpu_check.py" in words:
+    import gpu_models
+    gpu_models.jobs = lambda *_: [
+        (("vgg", "training", "bfloat16"), gpu_models.IN_JAX),
+        (("vgg", "inference", "float32"), gpu_models.IN_JAX),
+    ]
+if "gpu_step.py" in words:
+    from jaxconv._tools.bench.models import networks
+    layer = lambda nn, x, width: nn.conv(x, width, 3, 2, bias=True)
+    tiny = lambda nn, x: layer(nn, nn.activate("relu", layer(nn, x, 8)), 4)
+    networks.NETWORKS["vgg"] = networks.NETWORKS["vgg"]._replace(apply=tiny)
+    if "float32" in words and "MENDED" not in os.environ:
+        from jaxconv._lowering import custom_call
+        run = custom_call.run
+        custom_call.run = lambda *arguments: 1.02 * run(*arguments)
 if "denoise.py" in words:
     print("20.0 dB noisy, 21.0 dB denoised", flush=True)
     os._exit(0)
@@ -167,9 +178,19 @@ def test_a_rehearsal_keeps_what_it_learns_whatever_fails(tmp_path):
 
     run, stages, statuses = rehearse()
     passed = dict.fromkeys(["build", "wgmma", "check", "tests"], "passed")
-    assert statuses == passed | dict.fromkeys(["sanitizer", "demo", "bench"], "failed"), run.stdout
+    assert statuses == passed | dict.fromkeys(["sanitizer", "demo", "models", "bench"], "failed"), (
+        run.stdout
+    )
     assert run.returncode == 1
     assert "timed as queued calls" in run.stdout
+    trained, served = stages["models"]["cases"].values()
+    assert trained["jaxconv"]["calls"] == {
+        "jaxconv_fprop": 2,
+        "jaxconv_dgrad": 1,
+        "jaxconv_wgrad": 2,
+    }
+    assert "wgrad" in trained["jaxconv"]["kernel_ms"]
+    assert served["jaxconv"]["failure"] == "its results are 4.0e-02 from stock JAX's"
     whole, broken = stages["bench"]["runs"].values()
     assert (list(whole["layers"]), list(broken["layers"]), list(broken["failures"])) == (
         ["dense", "crashes"],
@@ -186,14 +207,15 @@ def test_a_rehearsal_keeps_what_it_learns_whatever_fails(tmp_path):
     assert run.returncode == 1
     assert "sanitizer timed out" in run.stdout
 
-    # A later call goes on with the benchmark, and without a wgmma that has failed.
-    run, later, statuses = rehearse("wgmma", "bench", MENDED="1", BROKEN_WGMMA="1")
-    assert [statuses[name] for name in ("wgmma", "bench", "check")] == [
+    # A later call goes on with the models and the layers, and without a wgmma that has failed.
+    run, later, statuses = rehearse("wgmma", "models", "bench", MENDED="1", BROKEN_WGMMA="1")
+    assert [statuses[name] for name in ("wgmma", "models", "bench", "check")] == [
         "failed",
         "passed",
         "passed",
+        "passed",
     ]
-    assert [each["build"]["detail"][-3:] for each in (stages, later)] == ["=ON", "OFF"]
+    assert later["models"]["cases"]["vgg training bfloat16"] == trained
     assert later["bench"]["runs"]["bfloat16"] == whole
     timed = later["bench"]["runs"]["float32"]["layers"]["dense"]["microseconds"]
     assert ("mma/64x64" in timed, "wgmma/64x64" in timed) == (True, False)

@@ -22,6 +22,7 @@ from jaxconv._tools.case import Case
 ROOT = Path(__file__).parents[2]
 CUDA, EMULATOR = map(backends.BUILT.get, ("cuda", "emulator"))  # None where they are not built
 SANITIZED = ROOT / "build" / "sanitized" / "site"  # where `make test` puts that emulator
+DESCRIBED_CARD = ROOT / "build" / "described-card"  # and XLA's compiler for GPUs
 PASSES = ("fprop", "dgrad", "wgrad")
 FLOAT_TYPES = [np.float32, np.float64, jnp.bfloat16, np.float16]
 EVERY_TILE = False  # conftest.py sets it for the tests that are marked long
@@ -99,7 +100,8 @@ def candidates_for(backend, name, text, hardware, dtype="float32"):
 
 def best(backend, *problem):
     listed = [each for each in candidates_for(backend, *problem) if not each.refusal]
-    return min((each for each in listed if each.automatic), key=lambda each: each.cycles)
+    tried = (each for each in listed if each.automatic or each.algorithm == "wgmma")
+    return min((each for each in tried if not each.is_substitute), key=lambda each: each.cycles)
 
 
 def own_algorithms(case, dtype=np.float32, **options):

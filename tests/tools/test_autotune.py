@@ -36,7 +36,9 @@ def favour(monkeypatch):
 
     def set_clock(*names):
         def take_turns(calls, *_):
-            return {name: 1e-6 * (1 + names.index(name)) if name in names else 1 for name in calls}
+            return {
+                name: [1e-6 * (1 + names.index(name)) if name in names else 1] for name in calls
+            }
 
         monkeypatch.setattr(trial, "_take_turns", take_turns)
 
@@ -45,8 +47,8 @@ def favour(monkeypatch):
 
 @pytest.fixture
 def no_trials(monkeypatch):
-    def run(_task, _backend, _device, algorithms, judge):
-        return trial.Outcome(dict.fromkeys(algorithms, 1.0), {})
+    def run(_subject, _device, algorithms, judge):
+        return trial.Outcome({key: [1.0] for key in algorithms} | {"xla": [2.0]}, {})
 
     monkeypatch.setattr(trial, "run", run)
 
@@ -63,7 +65,9 @@ def test_every_candidate_of_every_pass_is_timed(backend, capsys):
         names = getattr(able, each.problem.split()[0]).able
         assert each.seconds.keys() | each.dropped.keys() == set(names)
         assert each.dropped.keys() <= {"xla"}
-        assert each.seconds[each.algorithm] * 0.98 <= min(each.seconds.values())
+        assert each.algorithm == "xla" or each.seconds[each.algorithm] * 0.98 <= min(
+            each.seconds.values()
+        )
     assert "| 3/3 [" in capsys.readouterr().err
     for result, expected in zip(three_passes(CASE, X, W, DY), CASE.expected(X, W, DY), strict=True):
         assert_exact(result, expected)

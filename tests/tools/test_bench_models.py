@@ -2,13 +2,14 @@
 
 import json
 import sys
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 from checks import output_of, python
 
-from jaxconv._tools.bench.models import command, in_flax
+from jaxconv._tools.bench.models import command, in_flax, profile
 from jaxconv._tools.bench.models.networks import NETWORKS
 
 PUBLISHED_PARAMETERS = {"resnet18": 11_689_512, "resnet50": 25_557_032, "mobilenet_v2": 3_504_872}
@@ -33,7 +34,7 @@ def test_pytorch_trains_the_same_network(name):
     from jaxconv._tools.bench.models import in_torch
 
     images = np.random.default_rng(0).standard_normal((2, 64, 64, 3), np.float32)
-    step = in_torch._step(NETWORKS[name], images, True, torch.channels_last)
+    step = in_torch.step_in(NETWORKS[name], images, True, torch.channels_last)
     assert step.parameters == flax_parameters(name)
     assert step.run() > step.run()
 
@@ -68,3 +69,16 @@ def test_a_contender_that_fails_or_differs_is_not_timed(monkeypatch, code, error
 def test_an_unknown_model_lists_the_known_ones():
     run = python("-m", "jaxconv", "bench", "models", "alexnet")
     assert (run.returncode, "resnet18, resnet50" in run.stderr) == (1, True)
+
+
+def test_on_a_gpu_a_profile_lists_kernels_by_name():
+    def line(name, *kernels):
+        events = [SimpleNamespace(name=each, duration_ns=3e9) for each in kernels]
+        return SimpleNamespace(name=name, events=events)
+
+    ours = "void jaxconv::cuda::(anonymous namespace)::mma_kernel<float, 128>(jaxconv::Job)"
+    lines = [line("Stream #13(Compute)", ours, "loop_add_fusion_3", "loop_add_fusion")]
+    card = SimpleNamespace(name="/device:GPU:0", lines=[*lines, line("XLA Ops", "add")])
+    host = SimpleNamespace(name="/host:CPU", lines=[line("python", "main")])
+    found = profile.by_kind(SimpleNamespace(planes=[host, card]), "")
+    assert list(found.items()) == [("loop_add_fusion", 2), ("jaxconv::cuda::mma_kernel", 1)]

@@ -9,84 +9,79 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jaxconv._core.problem import Shape, accumulator
-from jaxconv._core.task import Operand, Task
-from jaxconv._lowering import execution, xla
-from jaxconv._lowering.decision import Basis, Route
+from jaxconv._compat import any_layout
+from jaxconv._core.operation import Spec
+from jaxconv._lowering import xla
 from jaxconv._lowering.trials import samples
-from jaxconv._runtime.backend import Backend
+from jaxconv._lowering.trials.subjects import Function, Subject
 
-Program = Callable[..., Array]
-
-
-def bytes_needed(task: Task) -> int:
-    """For the operands and three results, XLA's copy of each, and our workspace."""
-    arrays = 2 * task.operands + 4 * (task.result,)
-    return sum(math.prod(each.shape) * each.dtype.itemsize for each in arrays) + (64 << 20)
+Call = Callable[[], Sequence[Array]]
 
 
-def _on_planes(task: Task, function: Program, *arrays: Array) -> Array:
-    result = function(*map(task.from_planar, task.operands, arrays))
-    return task.to_planar(task.result, result)
+def bytes_needed(subject: Subject) -> int:
+    """For the operands and three results, XLA's copies of them, and our workspace."""
+    arrays = 3 * subject.operands + 4 * subject.results
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in arrays) + (64 << 20)
 
 
 @dataclasses.dataclass(frozen=True)
 class Rig:
-    task: Task
-    backend: Backend
+    subject: Subject
     device: Any
 
     def context(self) -> Any:
         """Each thread that works on the trial must enter it."""
-        return jax.enable_x64(self.task.dtype == np.float64)
+        return jax.enable_x64(self.subject.operands[0][1] == np.float64)
 
     def prepare(
         self, algorithms: Sequence[str]
-    ) -> tuple[list[Array], dict[str, "concurrent.futures.Future[Program]"]]:
+    ) -> tuple[list[Array], dict[str, "concurrent.futures.Future[Any]"]]:
         """Compiling is most of a trial's time, so everything is compiled side by side."""
-        specs = self.task.operands
-        with concurrent.futures.ThreadPoolExecutor(len(algorithms) + len(specs) + 1) as pool:
-            programs = {name: pool.submit(self._compiled, self.task, name) for name in algorithms}
+        indices = range(len(self.subject.operands))
+        with concurrent.futures.ThreadPoolExecutor(len(algorithms) + len(indices) + 1) as pool:
+            programs = {name: pool.submit(self._program, name) for name in algorithms}
             pool.submit(self._compile_comparison)
-            return list(pool.map(self._random, range(len(specs)), specs)), programs
+            return list(pool.map(self._sample, indices)), programs
 
-    def precise_result(self, algorithm: str, operands: Sequence[Array]) -> Array:
-        """Without TF32, and not rounded to a 16-bit type."""
-        task, wide = self.task, accumulator(self.task.dtype)
-        precise = dataclasses.replace(
-            task,
-            problem=dataclasses.replace(task.problem, precision=lax.Precision.HIGHEST),
-            epilogue=dataclasses.replace(task.epilogue, dtype=wide),
-        )
-        addends = [each.astype(wide) for each in operands[2:]]
-        return self._compiled(precise, algorithm)(*operands[:2], *addends)
+    def lowered(self, algorithm: str) -> Any:
+        """In a model on a GPU, XLA lays the arrays out as cuDNN wants them, and so it may here."""
+        is_free = algorithm == "xla" and self.subject.backend.is_cuda
+        return self._lowered(self.subject.function(algorithm), is_free)
 
-    @property
-    def _is_planar(self) -> bool:
-        """Then the arrays have the user's layout, so that the transposes are timed too."""
-        return self.task.may_be_planar and not self.backend.is_cuda
+    def precise_results(self, algorithm: str, operands: Sequence[Array]) -> Sequence[Array]:
+        program = self._lowered(self.subject.precise(algorithm), False).compile()
+        return self.call(program, operands)()
 
-    def _shape(self, spec: Operand) -> Shape:
-        return self.task.planar_shape(spec) if self._is_planar else spec.shape
+    def call(self, program: Any, operands: Sequence[Array]) -> Call:
+        """Any change of layout happens now, and is not timed."""
+        wanted, _ = program.input_formats
+        return functools.partial(program, *map(_laid_out, operands, wanted))
 
-    def _random(self, seed: int, spec: Operand) -> Array:
+    def _program(self, algorithm: str) -> Any:
+        return self.lowered(algorithm).compile()
+
+    def _sample(self, index: int) -> Array:
         with self.context():
-            return samples.random(seed, self._shape(spec), spec.dtype, self.device)
+            return self.subject.sample(index, self.device)
 
-    def _abstract(self, spec: Operand) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(
-            self._shape(spec), spec.dtype, sharding=jax.sharding.SingleDeviceSharding(self.device)
-        )
+    def _abstract(self, specs: Sequence[Spec], is_placed: bool = True) -> list[Any]:
+        sharding = jax.sharding.SingleDeviceSharding(self.device) if is_placed else None
+        return [jax.ShapeDtypeStruct(*each, sharding=sharding) for each in specs]
 
-    def _compiled(self, task: Task, algorithm: str) -> Program:
-        function = execution.function(task, Route(self.backend, algorithm, Basis.asked))
-        if self._is_planar:
-            function = functools.partial(_on_planes, task, function)
+    def _lowered(self, function: Function, chooses_layouts: bool) -> Any:
+        place = jax.sharding.SingleDeviceSharding(self.device)
+        place = any_layout(place) if chooses_layouts else place
         with self.context(), xla.rerouting(None):
-            return jax.jit(function).lower(*map(self._abstract, task.operands)).compile()
+            jitted = jax.jit(function, in_shardings=place, out_shardings=place, keep_unused=True)
+            return jitted.lower(*self._abstract(self.subject.operands, False))
 
     def _compile_comparison(self) -> None:
         with self.context():
-            samples.compare.lower(*3 * [self._abstract(self.task.result)]).compile()
+            for result in self._abstract(self.subject.results):
+                samples.compare.lower(result, result, result).compile()
+
+
+def _laid_out(array: Any, wanted: Any) -> Any:
+    return array if array.format.layout == wanted.layout else jax.device_put(array, wanted)

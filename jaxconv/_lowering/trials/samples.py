@@ -31,6 +31,22 @@ def _hashed(seed: Array, shape: Shape, dtype: np.dtype) -> Array:
 
 
 @jax.jit
+def coarse(values: Array) -> Array:
+    return jnp.round(32 * values) / 32
+
+
+@jax.jit
+def runs(integers: Array) -> Array:
+    """Ids that change at about every eighth step."""
+    return jnp.cumsum(integers > 11, -1, integers.dtype)
+
+
+@jax.jit
+def rectified(values: Array) -> Array:
+    return jnp.maximum(values, 0)
+
+
+@jax.jit
 def compare(result: Array, again: Array, reference: Array) -> tuple[Array, Array]:
     """How far a result is from the reference, and whether a second one has the same values.
 

@@ -1,8 +1,7 @@
-"""Runs the candidates of one task on random data: checks each, and then times the sound ones."""
+"""Runs a subject's candidates on random data: checks each, and then times the sound ones."""
 
 import dataclasses
 import functools
-import math
 import statistics
 import warnings
 from collections.abc import Callable, Sequence
@@ -10,70 +9,82 @@ from typing import Any, Literal
 
 import jax
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jaxconv._core.task import Task
 from jaxconv._lowering.trials import samples
-from jaxconv._lowering.trials.rig import Rig
+from jaxconv._lowering.trials.rig import Call, Rig
+from jaxconv._lowering.trials.subjects import LOOSEST, Subject
 from jaxconv._runtime import clock, store
 from jaxconv._runtime.backend import Backend
 
-_LOOSEST = 1e-3
+ONE_MORE_PASS = "one more pass"  # over the result, which is timed like a candidate
+
 _MAX_CALLS_PER_TURN = 50
 _HOPELESS = 3  # a candidate this many times slower than the best gets no more turns
-_PLANNED_MARGIN = 0.98  # a smaller gain over the planner's choice is likely to be noise
-_XLA_MARGIN = 0.99  # and XLA must win by this much
-
-Call = Callable[[], Array]
+_LEAST_NOISE = 0.02  # of a time, however well its turns agree
 
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    seconds: dict[str, float]
+    turns: dict[str, list[float]]  # the seconds of one call, in each
     dropped: dict[str, str]  # and why
+    surcharge: float = 0  # the seconds that a program spends more if one of our kernels wins
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        return {name: statistics.median_low(times) for name, times in self.turns.items()}
 
     def winner(self, planned: str) -> store.Winner:
+        """A gain within the noise is none: not over the planner's choice, and not over XLA."""
         seconds = self.seconds
         own = min(
             (name for name in seconds if name != "xla"),
-            key=lambda name: seconds[name] * (_PLANNED_MARGIN if name == planned else 1),
+            key=lambda name: seconds[name] * (1 - _LEAST_NOISE * (name == planned)),
             default=None,
         )
-        if own and seconds.get("xla", math.inf) >= _XLA_MARGIN * seconds[own]:
+        if own and ("xla" not in seconds or self._beats_xla(own)):
             return store.Winner(own, float(f"{seconds[own]:.3g}"))
         return store.Winner("xla", float(f"{seconds['xla']:.3g}"), own)
 
-    def warn_of_dropped(self, task: Task) -> None:
+    def warn_of_dropped(self, subject: Subject) -> None:
         for name, reason in self.dropped.items():
             if name != "xla":
-                warnings.warn(f"jaxconv dropped {name} for {task}, because {reason}", stacklevel=4)
+                message = f"jaxconv dropped {name} for {subject}, because {reason}"
+                warnings.warn(message, stacklevel=4)
+
+    def _beats_xla(self, own: str) -> bool:
+        seconds = self.seconds
+        scatter = sum(
+            statistics.median(abs(each - seconds[name]) for each in self.turns[name])
+            for name in (own, "xla")
+        )
+        noise = max(2 * scatter, _LEAST_NOISE * seconds["xla"])
+        return seconds[own] + self.surcharge + noise < seconds["xla"]
 
 
 def run(
-    task: Task,
-    backend: Backend,
-    device: Any,
-    algorithms: Sequence[str],
-    judge: Literal["direct", "xla"],
+    subject: Subject, device: Any, algorithms: Sequence[str], judge: Literal["direct", "xla"]
 ) -> Outcome:
     """With XLA as the judge, its ordinary result serves, and a precise one settles disputes."""
-    rig = Rig(task, backend, device)
+    rig = Rig(subject, device)
     operands, programs = rig.prepare(algorithms)
-    precise = functools.cache(functools.partial(rig.precise_result, judge, operands))
-    bound = _promised_error(task, backend.is_cuda)
+    precise = functools.cache(functools.partial(rig.precise_results, judge, operands))
+    bound = subject.promised_error
     if judge == "xla":  # which makes no such promise itself
-        bound = min(10 * bound, _LOOSEST)
+        bound = min(10 * bound, LOOSEST)
 
     calls: dict[str, Call] = {}
     dropped: dict[str, str] = {}
     with rig.context():
-        quick = programs["xla"].result()(*operands) if judge == "xla" else precise()
+        stock = rig.call(programs["xla"].result(), operands) if judge == "xla" else None
+        quick = stock() if stock else precise()
         for name, program in programs.items():
+            if stock and name == "xla":
+                calls[name] = stock
+                continue
             try:
-                call = functools.partial(program.result(), *operands)
-                fault = (
-                    None if name == judge == "xla" else _fault(call, quick, precise, bound, judge)
-                )
+                call = rig.call(program.result(), operands)
+                fault = _fault(call, quick, precise, bound, judge)
             except jax.errors.JaxRuntimeError as error:
                 if "RESOURCE_EXHAUSTED" in str(error) and judge == "xla":
                     raise  # which says nothing about the kernel
@@ -83,33 +94,45 @@ def run(
             else:
                 calls[name] = call
         del quick, precise
-        return Outcome(_take_turns(calls, backend, device), dropped)
+        turns = _take_turns(calls, subject.backend, device)
+        return Outcome(turns, dropped, _surcharge(subject, device))
 
 
 def first_line(error: Exception) -> str:
     return (str(error).splitlines() or [type(error).__name__])[0]
 
 
-def _fault(call: Call, quick: Array, precise: Call, bound: float, judge: str) -> str | None:
-    result, again = call(), call()
-    distance, repeats = jax.device_get(samples.compare(result, again, quick))
+def _fault(
+    call: Call, quick: Sequence[Array], precise: Call, bound: float, judge: str
+) -> str | None:
+    results, again = call(), call()
+
+    def compared(references: Sequence[Array]) -> tuple[float, bool]:
+        found = jax.device_get(list(map(samples.compare, results, again, references)))
+        return np.max([distance for distance, _ in found]), all(same for _, same in found)
+
+    distance, repeats = compared(quick)
     if not distance <= bound:
-        distance, _ = jax.device_get(samples.compare(result, again, precise()))
+        distance, _ = compared(precise())
     if not distance <= bound:
         reference = "XLA's result" if judge == "xla" else "the direct kernel"
         return f"it is {distance:.1e} from {reference}, above {bound:.0e}"
     return None if repeats else "two calls gave different bits"
 
 
-def _promised_error(task: Task, on_cuda: bool) -> float:
-    if task.dtype == np.int8:
+def _surcharge(subject: Subject, device: Any) -> float:
+    if not subject.costs_a_pass:
         return 0
-    if task.dtype == np.float64:
-        return 1e-13
-    return _LOOSEST if on_cuda and task.problem.precision != lax.Precision.HIGHEST else 1e-5
+    result = samples.random(0, *subject.results[0], device)
+    call = functools.partial(samples.rectified.lower(result).compile(), result)
+    jax.block_until_ready(call())
+    (times,) = _take_turns({ONE_MORE_PASS: call}, subject.backend, device).values()
+    return statistics.median_low(times)
 
 
-def _take_turns(calls: dict[str, Call], backend: Backend, device: Any) -> dict[str, float]:
+def _take_turns(
+    calls: dict[str, Callable[[], Any]], backend: Backend, device: Any
+) -> dict[str, list[float]]:
     """Calls go in batches, since waiting for each one would hide a short kernel."""
     turns, turn_seconds = (3, 0.001) if backend.is_cuda else (7, 0.005)
     seconds = {
@@ -123,4 +146,4 @@ def _take_turns(calls: dict[str, Call], backend: Backend, device: Any) -> dict[s
                 continue
             count = int(np.clip(turn_seconds / min(times), 1, _MAX_CALLS_PER_TURN))
             times.append(clock.seconds_per_call(calls[name], count, backend, device))
-    return {name: statistics.median_low(times[1:] or times) for name, times in seconds.items()}
+    return {name: times[1:] or times for name, times in seconds.items()}

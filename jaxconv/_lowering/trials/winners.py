@@ -1,11 +1,9 @@
-"""Which winner belongs to a task."""
+"""Which winner belongs to a subject."""
 
 import contextlib
 import contextvars
-import dataclasses
 import functools
 import hashlib
-import math
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,40 +12,24 @@ from typing import Any
 import jaxlib
 
 from jaxconv._core.task import Task
-from jaxconv._lowering import coverage
+from jaxconv._lowering.trials.subjects import Subject
 from jaxconv._runtime import store
 from jaxconv._runtime.backend import Backend
 
 
-def as_timed(task: Task, backend: Backend, devices: int = 1) -> Task:
-    """It has one batch axis, so that `vmap` and several batch axes share a winner.
-
-    On a GPU it is one device's share of the batch, and it keeps its epilogue, which is free in our
-    kernels and can double XLA's time.
-    """
-    task, batch = task.with_plain_filter(), math.prod(task.batch_axes)
-    if not backend.is_cuda:
-        return task.with_leading_axes(task.replicas, (batch,)).plain(task.pass_)
-    # The user's own factors might overflow a trial's result.
-    alpha, beta = 1.0 + (task.epilogue.alpha != 1), float(task.epilogue.beta != 0)
-    epilogue = dataclasses.replace(task.epilogue, alpha=alpha, beta=beta)
-    share = task.with_leading_axes(task.replicas, (batch // task.shards(devices),))
-    return share.with_epilogue(epilogue)
+def key(subject: Subject, device: Any) -> store.Key:
+    return store.Key(subject.backend.describe(device), _build(subject.backend), str(subject))
 
 
-def key(task: Task, backend: Backend, device: Any) -> store.Key:
-    return store.Key(backend.describe(device), _build(backend), str(task))
-
-
-def stored(task: Task, backend: Backend, device: Any) -> store.Winner | None:
+def stored(subject: Subject, device: Any) -> store.Winner | None:
     winners = store.winners()
-    winner = winners.get(key(task, backend, device)) if winners else None
+    winner = winners.get(key(subject, device)) if winners else None
     if winner is None:
         return None
-    known = {None, "xla", *(each.full_name for each in coverage.eligible(task, backend, device))}
-    for name in {winner.algorithm, winner.native} - known:
+    for name in {winner.algorithm, winner.native} - {None, "xla", *subject.able(device)}:
         warnings.warn(
-            f"{store.path()} names {name!r} for {task}, which it cannot run; the entry is ignored",
+            f"{store.path()} names {name!r} for {subject}, which it cannot run; "
+            "the entry is ignored",
             stacklevel=2,
         )
         return None

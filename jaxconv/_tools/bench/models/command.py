@@ -16,11 +16,10 @@ from typing import Any
 
 from jaxconv._runtime import backends
 from jaxconv._tools.bench import chart
-from jaxconv._tools.bench.models.networks import NETWORKS
+from jaxconv._tools.bench.models.networks import chosen
 
 WORKER = [sys.executable, "-m", f"{__package__}.worker"]
 PEERS = {"jax": ["flax"], "torch": ["torch"], "onnxruntime": ["torch", "onnx", "onnxruntime"]}
-MODES = ("training", "inference")
 
 _TITLES = {"jax": "stock Flax", "torch": "PyTorch", "onnxruntime": "ONNX Runtime"}
 _PAUSE_SECONDS = 0.1  # lets the last contender's threads stop spinning
@@ -96,11 +95,7 @@ def _row(name: str, result: dict[str, Any], peers: Sequence[str]) -> str:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    names = arguments.names[1:]
-    if unknown := [name for name in names if name not in (*NETWORKS, *MODES)]:
-        raise ValueError(
-            f"models takes any of {', '.join((*NETWORKS, *MODES))}; got {unknown[0]!r}"
-        )
+    names, modes = chosen("models", arguments.names[1:])
     wanted = (
         [each for each in PEERS if not _missing(each)]
         if arguments.peers is None
@@ -116,7 +111,7 @@ def run(arguments: argparse.Namespace) -> None:
     document: dict[str, Any] = {"device": backends.CPU.describe(), "versions": versions}
     print(f"{document['device']}; float32; {', '.join(map(' '.join, versions.items()))}")
     print("Milliseconds per step. Every contender keeps its memory.")
-    for mode in [each for each in MODES if each in names] or MODES:
+    for mode in modes:
         peers = [
             each for each in PEERS if each in wanted and (each, mode) != ("onnxruntime", "training")
         ]
@@ -124,7 +119,7 @@ def run(arguments: argparse.Namespace) -> None:
         ratios = "".join(f"{'vs ' + each:>16}" for each in peers)
         print(f"\n{mode:<16}{columns}{ratios}   peak MiB")
         results = document[mode] = {}
-        for name in [each for each in NETWORKS if each in names] or NETWORKS:
+        for name in names:
             results[name] = measure(name, mode, peers, arguments.rounds, arguments.profile)
             print(_row(name, results[name], peers), flush=True)
             if arguments.json:

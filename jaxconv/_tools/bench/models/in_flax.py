@@ -1,6 +1,5 @@
 """The networks in stock Flax layers."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,12 +20,14 @@ class Model(linen.Module):
 
     @linen.compact
     def __call__(self, x: Array) -> Array:
-        return self.network.apply(_Layers(self), x)
+        return self.network.apply(_Layers(self, x.dtype), x)
 
 
 class _Layers:
-    def __init__(self, model: Model) -> None:
-        self.model = model
+    """They compute in the images' type, whatever the parameters have."""
+
+    def __init__(self, model: Model, dtype: np.dtype) -> None:
+        self.model, self.dtype = model, dtype
         self.scales = 0
 
     def channels(self, x: Array) -> int:
@@ -36,26 +37,29 @@ class _Layers:
         self, x: Array, width: int, size: int, stride: int = 1, groups: int = 1, bias: bool = False
     ) -> Array:
         options: Any = {"padding": size // 2 * (size % 2), "feature_group_count": groups}
-        return linen.Conv(width, (size, size), stride, use_bias=bias, **options)(x)
+        return linen.Conv(width, (size, size), stride, use_bias=bias, dtype=self.dtype, **options)(
+            x
+        )
 
     def upsample(self, x: Array, width: int) -> Array:
-        return linen.ConvTranspose(width, (2, 2), (2, 2))(x)
+        return linen.ConvTranspose(width, (2, 2), (2, 2), dtype=self.dtype)(x)
 
     def dense(self, x: Array, width: int) -> Array:
-        return linen.Dense(width)(x)
+        return linen.Dense(width, dtype=self.dtype)(x)
 
     def batch_norm(self, x: Array) -> Array:
-        return linen.BatchNorm(use_running_average=not self.model.trains)(x)
+        return linen.BatchNorm(use_running_average=not self.model.trains, dtype=self.dtype)(x)
 
     def group_norm(self, x: Array, groups: int) -> Array:
-        return linen.GroupNorm(groups)(x)
+        return linen.GroupNorm(groups, dtype=self.dtype)(x)
 
     def layer_norm(self, x: Array) -> Array:
-        return linen.LayerNorm()(x)
+        return linen.LayerNorm(dtype=self.dtype)(x)
 
     def layer_scale(self, x: Array) -> Array:
         self.scales += 1
-        return x * self.model.param(f"scale_{self.scales}", linen.initializers.ones, x.shape[-1:])
+        scale = self.model.param(f"scale_{self.scales}", linen.initializers.ones, x.shape[-1:])
+        return x * scale.astype(self.dtype)
 
     def activate(self, name: str, x: Array) -> Array:
         return getattr(jax.nn, name)(x)
@@ -70,51 +74,65 @@ class _Layers:
         return jnp.concatenate([a, b], -1)
 
 
-def _variables(model: Model, images: Array) -> Any:
+def program(network: Network, images: Any, trains: bool, accelerates: bool) -> tuple[Any, Any]:
+    """The jitted function of a state and the images, and that state's shapes.
+
+    Training keeps its parameters in float32, and serving has them in the images' type.
+    """
+    model = Model(network, trains)
+    apply: Callable[..., Any] = jaxconv.accelerate(model.apply) if accelerates else model.apply
+    statistics = jax.eval_shape(model.init, jax.random.key(0), images)
+    params = statistics.pop("params")
+    if not trains:
+        params = jax.tree.map(lambda each: each.update(dtype=images.dtype), params)
+        return jax.jit(apply), {"params": params, **statistics}
+
+    def loss(params: Any, statistics: Any, inputs: Array) -> tuple[Array, Any]:
+        outputs, statistics = apply({"params": params, **statistics}, inputs, mutable="batch_stats")
+        return jnp.square(outputs.astype(np.float32) - 1).mean(), statistics
+
+    def update(state: Any, inputs: Array) -> tuple[Array, Any]:
+        (value, statistics), gradients = jax.value_and_grad(loss, has_aux=True)(
+            state["params"], state["statistics"], inputs
+        )
+        momenta = jax.tree.map(lambda old, new: MOMENTUM * old + new, state["momenta"], gradients)
+        params = jax.tree.map(lambda old, by: old - LEARNING_RATE * by, state["params"], momenta)
+        return value, {"params": params, "statistics": statistics, "momenta": momenta}
+
+    state = {"params": params, "statistics": statistics, "momenta": params}
+    return jax.jit(update, donate_argnums=0), state
+
+
+def _filled(shapes: Any) -> Any:
     """From NumPy, since compiling Flax's initialisers would take longer than the benchmark."""
     rng = np.random.default_rng(0)
 
     def fill(path: Any, like: Any) -> Array:
-        name = path[-1].key
+        name = "bias" if path[0].key == "momenta" else path[-1].key
         if name == "kernel":
             values = rng.standard_normal(like.shape, np.float32) / np.prod(like.shape[:-1]) ** 0.5
-            return jax.device_put(values.astype(np.float32))
-        return jax.device_put(np.full(like.shape, name not in ("bias", "mean"), np.float32))
+            return jax.device_put(values.astype(like.dtype))
+        return jax.device_put(np.full(like.shape, name not in ("bias", "mean"), like.dtype))
 
-    return jax.tree.map_with_path(fill, jax.eval_shape(model.init, jax.random.key(0), images))
+    return jax.tree.map_with_path(fill, shapes)
 
 
-def step(network: Network, images: np.ndarray, trains: bool, accelerates: bool) -> Step:
-    model, inputs = Model(network, trains), jax.device_put(images)
-    apply: Callable[..., Any] = jaxconv.accelerate(model.apply) if accelerates else model.apply
-    variables = _variables(model, inputs)
-    params = variables.pop("params")
-    parameters = sum(each.size for each in jax.tree.leaves(params))
+def _ready(value: Array) -> Array:
+    """All results of a program are ready together."""
+    return value.block_until_ready()
+
+
+def step(network: Network, images: np.ndarray, trains: bool, accelerates: bool = False) -> Step:
+    function, shapes = program(network, images, trains, accelerates)
+    state, inputs = _filled(shapes), jax.device_put(images)
+    parameters = sum(each.size for each in jax.tree.leaves(shapes["params"]))
+    compiled = function.lower(state, inputs).compile()
     if not trains:
-        arguments = {"params": params, **variables}, inputs
-        infer = jax.jit(apply).lower(*arguments).compile()
-        return Step(lambda: np.asarray(infer(*arguments)), parameters, infer.as_text())
+        return Step(lambda: compiled(state, inputs), parameters, _ready, compiled.as_text())
 
-    def loss(params: Any, statistics: Any, inputs: Array) -> tuple[Array, Any]:
-        outputs, statistics = apply({"params": params, **statistics}, inputs, mutable="batch_stats")
-        return jnp.square(outputs - 1).mean(), statistics
-
-    @functools.partial(jax.jit, donate_argnums=0)
-    def update(state: Any, inputs: Array) -> tuple[Array, Any]:
-        params, statistics, momenta = state
-        (value, statistics), gradients = jax.value_and_grad(loss, has_aux=True)(
-            params, statistics, inputs
-        )
-        momenta = jax.tree.map(lambda old, new: MOMENTUM * old + new, momenta, gradients)
-        params = jax.tree.map(lambda old, move: old - LEARNING_RATE * move, params, momenta)
-        return value, (params, statistics, momenta)
-
-    state = params, variables, jax.device_put(jax.tree.map(np.zeros_like, params))
-    compiled = update.lower(state, inputs).compile()
-
-    def train() -> np.ndarray:
+    def train() -> Array:
         nonlocal state
-        value, state = jax.block_until_ready(compiled(state, inputs))
-        return np.asarray(value)
+        value, state = compiled(state, inputs)
+        return value
 
-    return Step(train, parameters, compiled.as_text())
+    return Step(train, parameters, _ready, compiled.as_text(), lambda: state["momenta"])

@@ -1,4 +1,4 @@
-"""The networks in eager PyTorch, and exported from there to ONNX Runtime."""
+"""The networks in PyTorch, and exported from there to ONNX Runtime."""
 
 import functools
 import io
@@ -82,32 +82,50 @@ def _along_channels(layer: Any, x: Any) -> Any:
 
 def _model(network: Network, images: np.ndarray, memory_format: Any) -> tuple[Model, Any, int]:
     torch.manual_seed(0)
-    x = torch.from_numpy(images).permute(0, 3, 1, 2).contiguous(memory_format=memory_format)
+    x = torch.from_numpy(images.astype(np.float32)).permute(0, 3, 1, 2)
     model = Model(network, torch.cat([x[:1], -x[:1]])).to(memory_format=memory_format)
-    return model, x, sum(each.numel() for each in model.parameters())
+    parameters = sum(each.numel() for each in model.parameters())
+    return model, x.contiguous(memory_format=memory_format), parameters
 
 
-def _step(network: Network, images: np.ndarray, trains: bool, memory_format: Any) -> Step:
+def step_in(
+    network: Network,
+    images: np.ndarray,
+    trains: bool,
+    memory_format: Any,
+    device: str = "cpu",
+    compiles: bool = False,
+) -> Step:
+    """As in Flax, training keeps its parameters in float32."""
     model, x, parameters = _model(network, images, memory_format)
-    optimizer = torch.optim.SGD(model.train(trains).parameters(), LEARNING_RATE, MOMENTUM)
+    dtype = getattr(torch, images.dtype.name)
+    model = model.to(device, torch.float32 if trains else dtype).train(trains)
+    x = x.to(device, dtype)
+    optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE, MOMENTUM)
+    forward = torch.compile(model) if compiles else model
 
-    def train() -> np.ndarray:
+    def train() -> Any:
         optimizer.zero_grad()
-        loss = (model(x) - 1).square().mean()
+        with torch.autocast(device, dtype, enabled=dtype != torch.float32):
+            loss = (forward(x).float() - 1).square().mean()
         loss.backward()
         optimizer.step()
-        return np.asarray(loss.detach())
+        return loss.detach()
 
-    return Step(
-        train if trains else torch.inference_mode()(lambda: np.asarray(model(x))), parameters
-    )
+    def wait(value: Any) -> Any:
+        if device == "cuda":
+            torch.cuda.synchronize()
+        return value
+
+    enqueue = train if trains else torch.inference_mode()(lambda: forward(x))
+    return Step(enqueue, parameters, wait)
 
 
 def step(network: Network, images: np.ndarray, trains: bool) -> Step:
-    """In the faster of the two memory formats."""
+    """On the CPU, in the faster of the two memory formats."""
     torch.set_flush_denormal(True)  # as XLA does
     backends.CPU.module.wrap_aligned_allocation(torch.__path__[0])  # as keep_memory does for XLA
-    make = functools.partial(_step, network, images, trains)
+    make = functools.partial(step_in, network, images, trains)
 
     def seconds(memory_format: Any) -> float:
         return clock.median_seconds(make(memory_format).run, rounds=2 if trains else 5)[0]

@@ -1,6 +1,6 @@
 """The six networks. Each is written once, against the layers that Flax and PyTorch both provide."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 
@@ -112,13 +112,24 @@ class Network(NamedTuple):
     apply: Callable[[Layers, Any], Any]
     batch: int  # in training
     size: int
+    gpu_batch: int  # which fills a card
 
 
 NETWORKS = {
-    "resnet18": Network(resnet18, 8, 224),
-    "resnet50": Network(resnet50, 4, 224),
-    "mobilenet_v2": Network(mobilenet_v2, 8, 224),
-    "convnext": Network(convnext, 8, 224),
-    "unet": Network(unet, 8, 64),
-    "vgg": Network(vgg, 64, 32),
+    "resnet18": Network(resnet18, 8, 224, 128),
+    "resnet50": Network(resnet50, 4, 224, 64),
+    "mobilenet_v2": Network(mobilenet_v2, 8, 224, 128),
+    "convnext": Network(convnext, 8, 224, 128),
+    "unet": Network(unet, 8, 64, 128),
+    "vgg": Network(vgg, 64, 32, 1024),
 }
+MODES = ("training", "inference")
+
+
+def chosen(command: str, words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The networks and the modes that a command line names. Naming none stands for all."""
+    if unknown := [word for word in words if word not in (*NETWORKS, *MODES)]:
+        known = ", ".join((*NETWORKS, *MODES))
+        raise ValueError(f"{command} takes any of {known}; got {unknown[0]!r}")
+    names, modes = ([word for word in each if word in words] for each in (NETWORKS, MODES))
+    return names or list(NETWORKS), modes or list(MODES)

@@ -1,0 +1,1 @@
+"""`python -m jaxconv count`: the GPU's program without a card."""

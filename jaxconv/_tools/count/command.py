@@ -1,0 +1,94 @@
+"""Compiles the benchmark's models in stock JAX and under `enable`, and prints what they do."""
+
+import argparse
+import importlib.util
+import json
+import logging
+import statistics
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxconv._reroute import switch
+from jaxconv._tools.bench.models.networks import MODES, NETWORKS, chosen
+from jaxconv._tools.count import card, traffic
+
+_COLUMNS = {"launches": 1, "convolution_bytes": 1e9, "other_bytes": 1e9, "temporary_bytes": 1e9}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "names", nargs="*", help=f"any of {', '.join((*NETWORKS, *MODES))} (default: all)"
+    )
+    parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
+    parser.add_argument("--batch", type=int, help="default: one that fills the card")
+    parser.add_argument(
+        "--algorithm",
+        default="native",
+        choices=["native", "auto"],
+        help="for enable; with no card to measure on, auto leaves most layers to cuDNN",
+    )
+    parser.add_argument("--json", type=Path, help="also write the counts to this file")
+
+
+def counts(name: str, mode: str, dtype: str, batch: int | None) -> dict[str, int]:
+    from jaxconv._tools.bench.models import in_flax
+
+    network = NETWORKS[name]
+    shape = (batch or network.gpu_batch, network.size, network.size, 3)
+    images = jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
+    function, state = in_flax.program(network, images, mode == "training", accelerates=False)
+    found = traffic.of(card.compiled(function, state, images))
+    convolving = sum(each.bytes for each in found.launches if each.is_convolution)
+    return {
+        "launches": len(found.launches),
+        "our_launches": sum(each.is_ours for each in found.launches),
+        "convolution_bytes": convolving,
+        "other_bytes": found.bytes - convolving,
+        "temporary_bytes": found.temporary_bytes,
+    }
+
+
+def _ratio(stock: dict[str, int], ours: dict[str, int]) -> float:
+    moved = [each["convolution_bytes"] + each["other_bytes"] for each in (stock, ours)]
+    return moved[1] / moved[0]
+
+
+def _row(name: str, stock: dict[str, int], ours: dict[str, int]) -> str:
+    pairs = (
+        "".join(f"{each[column] / unit:10.{0 if unit == 1 else 2}f}" for each in (stock, ours))
+        for column, unit in _COLUMNS.items()
+    )
+    return f"{name:<14}{''.join(pairs)}{_ratio(stock, ours):14.2f}"
+
+
+def run(arguments: argparse.Namespace) -> None:
+    names, modes = chosen("count", arguments.names)
+    if arguments.batch is not None and arguments.batch < 1:
+        raise ValueError(f"--batch must be at least 1, got {arguments.batch}")
+    if (path := arguments.json) and (path.is_dir() or not path.parent.is_dir()):
+        raise ValueError(f"--json must name a file in a folder that exists, got {path}")
+    if not importlib.util.find_spec("flax"):
+        raise ValueError("count needs `pip install flax`")
+    jax.config.update("jax_platforms", "cpu")  # a real card would run trials
+    logging.getLogger("jax").setLevel(logging.CRITICAL)  # the plugin complains that it has none
+
+    document: dict[str, Any] = {"card": card.NAME, "dtype": arguments.dtype, "jax": jax.__version__}
+    print(f"Compiled for an {card.NAME} in {arguments.dtype}. These are counts, and not times.")
+    for mode in modes:
+        titles = ("launches", "convolutions' GB", "other GB", "temporary GB")
+        print(f"\n{mode:<14}{''.join(f'{each:>20}' for each in titles)}    our bytes")
+        print(f"{'':<14}{'     stock      ours' * len(titles)}  over stock's")
+        results = document[mode] = {}
+        for name in names:
+            stock = counts(name, mode, arguments.dtype, arguments.batch)
+            with switch.rerouting(arguments.algorithm):
+                ours = counts(name, mode, arguments.dtype, arguments.batch)
+            results[name] = {"stock": stock, "ours": ours}
+            print(_row(name, stock, ours), flush=True)
+            if path:
+                path.write_text(json.dumps(document, indent=1) + "\n")
+        mean = statistics.geometric_mean(_ratio(**each) for each in results.values())
+        print(f"{'geometric mean':<{14 + 20 * len(titles)}}{mean:14.2f}")

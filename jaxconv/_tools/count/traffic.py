@@ -1,0 +1,59 @@
+"""The kernels that a compiled program launches, and the bytes that they read and write."""
+
+import math
+import re
+from typing import Any, NamedTuple
+
+_FREE = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "after-all"}
+_CONTROL_FLOW = {"while", "conditional", "call"}
+_INSTRUCTION = re.compile(r"^ +(?:ROOT )?%(\S+) = (.+?) ([a-z][\w-]*)\((.*?)\)(.*)", re.MULTILINE)
+
+
+class Launch(NamedTuple):
+    kind: str  # a custom call's target, or XLA's name for the operation
+    result: str  # as HLO writes its type
+    bytes: int  # of each operand and result, once
+
+    @property
+    def is_ours(self) -> bool:
+        return self.kind.startswith("jaxconv_")
+
+    @property
+    def is_convolution(self) -> bool:
+        return bool(re.match(r"__cudnn\$conv|jaxconv_(fprop|dgrad|wgrad)", self.kind))
+
+
+class Traffic(NamedTuple):
+    launches: list[Launch]
+    temporary_bytes: int
+
+    @property
+    def bytes(self) -> int:
+        return sum(each.bytes for each in self.launches)
+
+
+def of(compiled: Any) -> Traffic:
+    return Traffic(launches(compiled.as_text()), compiled.memory_analysis().temp_size_in_bytes)
+
+
+def launches(text: str) -> list[Launch]:
+    """In order. A library's call counts as one, and its workspace as nothing."""
+    sizes: dict[str, int] = {}
+    found = []
+    for name, result, operation, operands, rest in _INSTRUCTION.findall(text.split("\nENTRY")[1]):
+        if operation in _CONTROL_FLOW:
+            raise ValueError(f"the kernels inside a {operation} cannot be counted")
+        target = re.search(r'custom_call_target="(.*?)"', rest)
+        sizes[name] = _bytes(re.sub(r", [su]8\[[\d,]*\]\S*\)$", ")", result) if target else result)
+        if operation not in _FREE:
+            read = sum(sizes[each] for each in set(re.findall(r"%([\w.-]+)", operands)))
+            found.append(Launch(target[1] if target else operation, result, read + sizes[name]))
+    return found
+
+
+def _bytes(shapes: str) -> int:
+    arrays = re.findall(r"\b[a-z]+(\d*)\w*\[([\d,]*)\]", shapes)
+    return sum(
+        int(bits or 8) * math.prod(map(int, re.findall(r"\d+", extents))) // 8
+        for bits, extents in arrays
+    )

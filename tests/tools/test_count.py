@@ -1,0 +1,99 @@
+"""What programs launch and move when they are compiled for an H100. Nothing runs."""
+
+import json
+
+import pytest
+from checks import DESCRIBED_CARD, output_of, python
+
+from jaxconv._tools.count import traffic
+from jaxconv._tools.count.traffic import Launch
+
+IMAGE, FILTER = 2 * 8 * 16 * 16 * 64, 2 * 3 * 3 * 64 * 64
+WITH_CARD = {"PYTHONPATH": f".:{DESCRIBED_CARD}", "XLA_FLAGS": ""}
+
+PROGRAM = """
+%fused (p: f32[9]) -> f32[9] {
+  ROOT %p = f32[9]{0} parameter(0)
+}
+
+ENTRY %main (x: bf16[2,8]) -> f32[] {
+  %x = bf16[2,8]{1,0} parameter(0), metadata={op_name="x"}
+  %view = bf16[16]{0} bitcast(%x)
+  %conv.1 = (bf16[4]{0}, u8[999]{0}) custom-call(%view, %view), custom_call_target="__cudnn$convForward"
+  %y = bf16[4]{0} get-tuple-element(%conv.1), index=0
+  ROOT %sum = (f32[], pred[3]{0}) fusion(%y, /*index=1*/%x), kind=kLoop, calls=%fused
+}
+"""  # noqa: E501
+
+
+def test_each_operand_and_result_counts_once_and_a_workspace_not_at_all():
+    found = [(each.kind, each.bytes) for each in traffic.launches(PROGRAM)]
+    assert found == [("__cudnn$convForward", 32 + 8), ("fusion", 8 + 32 + 4 + 3)]
+
+
+def test_a_loop_is_not_counted_as_one_kernel():
+    with pytest.raises(ValueError, match="inside a while"):
+        traffic.launches(PROGRAM.replace("fusion(", "while("))
+
+
+@pytest.fixture(scope="module")
+def blocks():
+    printed = output_of("tests/tools/on_the_card.py", **WITH_CARD)
+    found = json.loads(printed.splitlines()[-1])
+    return {name: [Launch(*each) for each in launches] for name, launches in found.items()}
+
+
+def convolutions(launches):
+    return [each for each in launches if each.is_convolution]
+
+
+def moved(launches):
+    return sum(each.bytes for each in launches)
+
+
+@pytest.mark.needs("described_card")
+class TestBlocks:
+    def test_all_three_passes_are_ours_and_need_no_transposes(self, blocks):
+        kinds = sorted(each.kind for each in convolutions(blocks["native step"]))
+        assert kinds == [f"jaxconv_{name}_v2" for name in ("dgrad", "fprop", "wgrad")]
+        assert {each.bytes for each in convolutions(blocks["native step"])} == {2 * IMAGE + FILTER}
+        assert len(blocks["native step"]) <= len(blocks["stock step"])
+
+    def test_a_layer_that_cudnn_fuses_costs_us_the_pass_that_trials_charge(self, blocks):
+        (fused,) = convolutions(blocks["stock layer"])
+        assert fused.kind == "__cudnn$convBiasActivationForward"
+        assert moved(blocks["native layer"]) == fused.bytes + 2 * IMAGE
+
+    @pytest.mark.parametrize("name", ["unmeasured layer", "xla route"])
+    def test_what_stays_in_xla_is_stocks_program(self, blocks, name):
+        assert blocks[name] == blocks["stock layer"]
+
+    def test_only_a_float32_result_makes_cudnn_convolve_in_float32(self, blocks):
+        assert [each.result[:5] for each in convolutions(blocks["xla route, step"])] == [
+            "(bf16"
+        ] * 3
+        assert convolutions(blocks["xla route, to float32"])[0].result.startswith("(f32")
+
+    def test_a_trial_charges_us_for_transposes_and_not_xla(self, blocks):
+        assert moved(blocks["xla in a trial"]) == 2 * IMAGE + FILTER
+        assert moved(blocks["ours in a trial"]) == 3 * (2 * IMAGE + FILTER)
+
+
+@pytest.mark.needs("described_card")
+def test_the_command_prints_and_stores_both_sides(tmp_path):
+    arguments = ["vgg", "inference", "--batch=4", f"--json={tmp_path / 'counts.json'}"]
+    printed = output_of("-m", "jaxconv", "count", *arguments, **WITH_CARD)
+    counts = json.loads((tmp_path / "counts.json").read_text())["inference"]["vgg"]
+    assert [each["our_launches"] for each in counts.values()] == [0, 6]
+    row = next(line for line in printed.splitlines() if line.startswith("vgg"))
+    assert row.split()[1:3] == [str(each["launches"]) for each in counts.values()]
+
+
+def test_without_the_compiler_the_command_says_what_to_install(tmp_path):
+    code = (
+        "import importlib.metadata as m, runpy, sys, jaxconv; m.distributions = lambda **_: [];"
+        "sys.argv[1:] = ['count', 'vgg']; runpy.run_module('jaxconv', run_name='__main__')"
+    )
+    run = python("-c", code)
+    assert run.returncode == 1
+    assert "pip install --no-deps 'jax-cuda13-plugin==" in run.stderr
