@@ -157,20 +157,17 @@ def test_the_epilogue(isa, text, dtype):
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
-def test_a_non_finite_value_stays_in_its_tiles(isa, poison):
+def test_a_non_finite_value_reaches_just_its_windows(isa, poison):
     case = Case.parse("2x20x20x16 k3 g2 p1")
     for place in range(8, 12):
         x, w, dy = case.integers()
         x[0, place, place, 0] = dy[0, place, place, 0] = poison
         with np.errstate(invalid="ignore"):
-            expected = case.expected(x, w, dy)
+            y, dx, dw = case.expected(x, w, dy)
         results = three_passes(case, x, w, dy, algorithm="winograd")
-        for result, wanted in zip(results, expected, strict=True):
-            assert not np.isfinite(result)[~np.isfinite(wanted)].any()
-        for result in results[:2]:
-            samples, rows, columns, channels = np.nonzero(~np.isfinite(result))
-            assert samples.max() == channels.max() // 8 == 0
-            assert np.abs(np.array([rows, columns]) - place).max() <= 4
+        for result, wanted in zip(results[:2], (y, dx), strict=True):
+            np.testing.assert_allclose(result, wanted, rtol=0, atol=1e-3)
+        assert not np.isfinite(results[2])[~np.isfinite(dw)].any()
 
 
 @pytest.mark.parametrize("text", ["1x12x12x16 k4 s2 p0:-1", "1x15x15x16 k5 s3", "1x40x16 k7 p0:-2"])

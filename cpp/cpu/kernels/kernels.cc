@@ -4,6 +4,7 @@
 #include "cpu/kernels/combine.h"
 #include "cpu/kernels/copy.h"
 #include "cpu/kernels/epilogue.h"
+#include "cpu/kernels/magnitudes.h"
 #include "cpu/kernels/multiply.h"
 #include "cpu/kernels/product.h"
 #include "cpu/kernels/sliding.h"
@@ -77,6 +78,8 @@ consteval Kernels<Acc> kernels_for() noexcept {
   enter_tiles(kernels);
   if constexpr (std::is_floating_point_v<Acc>) {
     enter_transforms(kernels);
+    kernels.largest = largest<Acc>;
+    kernels.weigh = weigh<Acc>;
     enter_sliding<Acc, 0>(kernels);
     enter_combinations<Acc, 0>(kernels);
   }

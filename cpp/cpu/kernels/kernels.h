@@ -134,6 +134,19 @@ struct Transform {
   bool adds;  // to what the target holds. Only kPointsToTarget can.
 };
 
+// Adds the magnitudes of values[plane * plane_pitch + r * columns + c] to totals[c], and keeps the
+// greatest in largest[c]. The columns are whole vectors.
+template <class Acc>
+struct Weighing {
+  const Acc* values;
+  int64_t planes;
+  int64_t plane_pitch;
+  int64_t rows;
+  int64_t columns;
+  Acc* totals;
+  Acc* largest;
+};
+
 // Matches unfolded[r * unfolded_pitch + k * length + i] with halo[rows[r] + runs[k] + i], for i <
 // length. Both may be touched up to a vector past their ends.
 template <class Acc>
@@ -254,6 +267,9 @@ struct Kernels {
   void (*product[kMaxVectors + 1][kMaxRows + 1])(const Product<Acc>&);
   // By the matrix, m and r.
   void (*transform[kMatrices][kMaxWinogradTile + 1][kMaxWinogradPoints])(const Transform<Acc>&);
+  // The greatest magnitude in these rows, or NaN if they hold one. It reads whole vectors.
+  Acc (*largest)(const Acc* const* rows, int64_t count, int64_t columns);
+  void (*weigh)(const Weighing<Acc>&);
   SlidingTable<Acc> sliding;
   SlidingTable<Acc> sliding_gradient;
   // By the type and the terms.

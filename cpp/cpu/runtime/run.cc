@@ -80,6 +80,14 @@ void run_replica(const Call& call, const Plan& plan, const Isa& isa, const Pool&
     moments(moments_of(call), pool);
 }
 
+// Whether Winograd would break a promise, or be slow in keeping one.
+bool should_give_way(const Call& call, const Winograd& plan, const KernelSet& kernels) {
+  if (call.problem.is_causal || needs_plain_sums(call)) return true;
+  if (call.problem.pass == Pass::kWgrad) return false;
+  return call.problem.type == DType::kFloat64 ? is_mostly_rough(call, plan, kernels.float64)
+                                              : is_mostly_rough(call, plan, kernels.float32);
+}
+
 // Planning takes longer than a tiny call, so each thread remembers the plans that it used last.
 Plan plan_for(const Problem& problem, const Isa& isa, int threads, std::string_view algorithm) {
   thread_local Recent<std::tuple<Problem, const Isa*, int, std::string>, Plan> plans;
@@ -118,11 +126,11 @@ void run(const Call& call, std::string_view algorithm, bool insists, const Pool&
                      (plan.threads < pool.threads || replicas >= 4 * int64_t{pool.threads});
   const int threads = whole ? 1 : pool.threads;
   if (whole) plan = plan_for(call.problem, isa, threads, algorithm);
-  const bool may_give_way = !insists && plan.is_any_of<Winograd>();
+  const Winograd* winograd = insists ? nullptr : std::get_if<Winograd>(&plan.method);
   parallel_for(whole ? pool : Pool{}, replicas, [&](int64_t begin, int64_t end) {
     for (int64_t n = begin; n < end; ++n) {
       const Call replica = nth_replica(call, n);
-      if (may_give_way && (call.problem.is_causal || needs_plain_sums(replica))) {
+      if (winograd && should_give_way(replica, *winograd, *isa.kernels)) {
         Problem plain = call.problem;
         plain.is_causal = true;  // which asks for plain sums
         run_replica(replica, plan_for(plain, isa, threads, "auto"), isa, pool);

@@ -1,5 +1,6 @@
 // Winograd's fprop and dgrad. The rows of each product are tiles, and its depth is a slice.
 #include <bit>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -7,6 +8,7 @@
 #include "cpu/algorithms/channel_table.h"
 #include "cpu/algorithms/normalization/tally.h"
 #include "cpu/algorithms/winograd/exactness.h"
+#include "cpu/algorithms/winograd/plain_sums.h"
 #include "cpu/algorithms/winograd/tiles.h"
 #include "cpu/runtime/scratch.h"
 
@@ -18,6 +20,7 @@ template <class Acc>
 struct Shared {
   const Call& call;
   const Winograd& plan;
+  const TileWindows& windows;
   const Kernels<Acc>& kernels;
   const ChannelTable<Acc>& table;
   Ledger& ledger;
@@ -28,28 +31,24 @@ struct Shared {
   Points filter{plan, plan.slice, plan.block, sizeof(Acc)};
 };
 
-// Transforms tiles of the source, and notes their blank windows. For one thread.
+// Transforms tiles of the source, and notes their exceptions. For one thread.
 template <class Acc>
 class SourceReader {
  public:
   explicit SourceReader(const Shared<Acc>& shared)
-      : reader_(shared.plan, shared.kernels, Matrix::kSourceToPoints, source_of(shared),
-                shared.group, shared.sources),
-        windows_(shared.plan, shared.plan.correlation.sources) {}
+      : reader_(shared.plan, shared.kernels, Matrix::kSourceToPoints,
+                source_of(shared.call, shared.plan), shared.group, shared.sources),
+        inspector_(shared.plan, shared.windows, shared.kernels) {}
 
-  void read(Range tiles, Acc* points, OutputMask* blanks) {
-    reader_.read(tiles, points,
-                 [&](const Acc* const* pixels) { *blanks++ = windows_.find(pixels); });
+  void read(Range tiles, Acc* points, Exceptions* exceptions) {
+    reader_.read(tiles, points, [&](int64_t tile, const Acc* const* pixels) {
+      *exceptions++ = inspector_.inspect(tile, pixels);
+    });
   }
 
  private:
-  static Operand source_of(const Shared<Acc>& shared) {
-    const Correlation& correlation = shared.plan.correlation;
-    return {shared.call.a, shared.call.problem.type, correlation.groups * correlation.sources};
-  }
-
   TileReader<Acc> reader_;
-  BlankWindows<Acc> windows_;
+  TileInspector<Acc> inspector_;
 };
 
 template <class Acc>
@@ -57,52 +56,51 @@ class FilterReader {
  public:
   explicit FilterReader(const Shared<Acc>& shared)
       : shared_(shared),
-        correlation_(shared.plan.correlation),
-        transform_(shared.plan, shared.kernels, Matrix::kFilterToPoints),
-        tap_pitch_(spread(kSources * shared.plan.gemm.panel(), sizeof(Acc))),
-        staged_(correlation_.taps * tap_pitch_),
-        rows_(TileTransform<Acc>::rows_at(staged_.data(), correlation_.taps, tap_pitch_)) {}
+        plan_(shared.plan),
+        transform_(plan_, shared.kernels, Matrix::kFilterToPoints),
+        tap_pitch_(spread(kSources * plan_.gemm.panel(), sizeof(Acc))),
+        staged_(plan_.correlation.taps * tap_pitch_),
+        rows_(TileTransform<Acc>::rows_at(staged_.data(), plan_.correlation.taps, tap_pitch_)),
+        weights_(2 * plan_.block) {}
 
-  void read(int64_t block, int64_t slice, Acc* piece) const {
-    const GemmTile& gemm = shared_.plan.gemm;
-    const Range columns = shared_.plan.nth_block(block);
-    const Range sources = shared_.plan.nth_slice(slice);
-    for (int64_t source = 0; source < sources.size(); source += kSources) {
-      const int64_t count = std::min(kSources, sources.size() - source);
+  // Returns whether Winograd's sums are accurate enough with these weights.
+  bool read(int64_t block, int64_t slice, Acc* piece) const {
+    const GemmTile& gemm = plan_.gemm;
+    const Range columns = plan_.nth_block(block);
+    const Range sources = plan_.nth_slice(slice);
+    Acc* totals = weights_.data();
+    Acc* largest = totals + plan_.block;
+    std::fill_n(totals, 2 * plan_.block, Acc{0});
+    for (int64_t source = sources.begin; source < sources.end; source += kSources) {
+      const Range some{source, std::min(source + kSources, sources.end)};
       for (int64_t column = 0; column < columns.size(); column += gemm.panel()) {
-        const int64_t panel = std::min(gemm.panel(), columns.size() - column);
-        const int64_t width = round_up(panel, gemm.lanes);
-        const int64_t first = shared_.group * correlation_.group_pitch +
-                              (sources.begin + source) * correlation_.source_pitch +
-                              (columns.begin + column) * correlation_.target_pitch;
-        for (int64_t tap = 0; tap < correlation_.taps; ++tap) {
-          shared_.kernels.copy({.source = shared_.call.b,
-                                .type = shared_.call.problem.type,
-                                .first = first + correlation_.filter_offset(tap),
-                                .row_pitch = correlation_.source_pitch,
-                                .column_pitch = correlation_.target_pitch,
-                                .picks = nullptr,
-                                .target = staged_.data() + tap * tap_pitch_,
-                                .target_pitch = width,
-                                .rows = count,
-                                .columns = panel,
-                                .padded_columns = width});
+        const Range panel{columns.begin + column,
+                          std::min(columns.begin + column + gemm.panel(), columns.end)};
+        const int64_t width = round_up(panel.size(), gemm.lanes);
+        for (int64_t tap = 0; tap < plan_.correlation.taps; ++tap) {
+          shared_.kernels.copy(filter_copy(shared_.call, plan_, shared_.group, tap, some, panel,
+                                           staged_.data() + tap * tap_pitch_));
         }
-        transform_(rows_.data(), {0, count * width},
-                   piece + column * sources.size() + source * width, shared_.filter.point_pitch);
+        shared_.kernels.weigh({staged_.data(), plan_.correlation.taps, tap_pitch_, some.size(),
+                               width, totals + column, largest + column});
+        transform_(rows_.data(), {0, some.size() * width},
+                   piece + column * sources.size() + (source - sources.begin) * width,
+                   shared_.filter.point_pitch);
       }
     }
+    return suits_winograd(totals, largest, columns.size());
   }
 
  private:
   static constexpr int64_t kSources = 16;  // at a time: a cache line of each of dgrad's rows
 
   const Shared<Acc>& shared_;
-  const Correlation& correlation_;
+  const Winograd& plan_;
   TileTransform<Acc> transform_;
   int64_t tap_pitch_;
   AlignedArray<Acc> staged_;
   std::vector<const Acc*> rows_;
+  AlignedArray<Acc> weights_;
 };
 
 // Sums a block over a batch of tiles, and stores it. For one thread.
@@ -147,19 +145,27 @@ class BlockSums {
     }
   }
 
-  void store(Range tiles, int64_t block, const OutputMask* blanks) {
+  // Unless the filter `suits` Winograd, all outputs take plain sums.
+  void store(Range tiles, int64_t block, const Exceptions* exceptions, bool suits) {
     const Epilogue& epilogue = shared_.call.epilogue;
     const Range columns = plan_.nth_block(block);
     const int64_t channels = shared_.call.problem.result_channels();
     const int64_t first = shared_.group * plan_.correlation.targets + columns.begin;
 
+    rough_.resize(tiles.size());
+    for (int64_t row = 0; row < tiles.size(); ++row) {
+      const auto [blank, rough] = exceptions[row];
+      rough_[row] = suits ? rough : finder_.mask_of(tiles.begin + row) & ~blank;
+    }
+    summed_ = 0;
+
     tally_.start(tiles.begin / plan_.batch, {first, first + columns.size()});
     for (int64_t row = 0; row < tiles.size(); ++row) {
       const int64_t start = shared_.sums.offset(0, 0, row);
       transform_(rows_.data(), {start, start + columns.size()}, outputs_.data(), plan_.block);
-      for (OutputMask left = blanks[row]; left != 0; left &= left - 1) {
-        std::fill_n(outputs_.data() + std::countr_zero(left) * plan_.block, columns.size(), Acc{0});
-      }
+      for_each_output(exceptions[row].blank,
+                      [&](Acc* sums) { std::fill_n(sums, columns.size(), Acc{0}); });
+      if (rough_[row] != 0) sum_plainly(tiles, row, block);
       finder_.for_each_line(tiles.begin + row, [&](int64_t point, int64_t pixel, int64_t count) {
         shared_.kernels.apply_epilogue({.epilogue = &epilogue,
                                         .sums = outputs_.data() + point * plan_.block,
@@ -176,6 +182,22 @@ class BlockSums {
   }
 
  private:
+  void for_each_output(OutputMask mask, const auto& visit) const {
+    for (; mask != 0; mask &= mask - 1)
+      visit(outputs_.data() + std::countr_zero(mask) * plan_.block);
+  }
+
+  void sum_plainly(Range tiles, int64_t row, int64_t block) {
+    if (!plain_)
+      plain_.emplace(shared_.call, plan_, shared_.windows, shared_.kernels, shared_.group);
+    PlainSums<Acc>& plain = *plain_;
+    if (row >= summed_) {
+      summed_ = row + plain.sum(tiles.begin + row, std::span(rough_).subspan(row), block);
+    }
+    const int64_t columns = plan_.nth_block(block).size();
+    for_each_output(rough_[row], [&](Acc* sums) { std::copy_n(plain.next(), columns, sums); });
+  }
+
   const Shared<Acc>& shared_;
   const Winograd& plan_;
   TileFinder finder_;
@@ -185,6 +207,9 @@ class BlockSums {
   AlignedArray<Acc> outputs_;  // of one tile
   std::vector<int64_t> line_;  // offsets in the result along a tile's last axis
   Tally tally_;
+  std::vector<OutputMask> rough_;  // of each tile
+  std::optional<PlainSums<Acc>> plain_;
+  int64_t summed_ = 0;  // the tiles that `plain_` has covered
 };
 
 // Has the threads prepare something together and then work with it, unless the plan duplicates it.
@@ -204,11 +229,13 @@ struct FilterPoints {
   FilterPoints(const Shared<Acc>& shared, const Pool& pool)
       : slices(shared.plan.slices()),
         pitch(shared.filter.part_pitch),
-        memory(Use::kShared, shared.plan.blocks() * slices * pitch) {
+        memory(Use::kShared, shared.plan.blocks() * slices * pitch),
+        suiting(shared.plan.blocks() * slices) {
     share_out(pool, shared.plan.blocks() * slices, [&](const Share& share) {
       const FilterReader<Acc> reader(shared);
-      share.for_each(
-          [&](int64_t i) { reader.read(i / slices, i % slices, memory.data() + i * pitch); });
+      share.for_each([&](int64_t i) {
+        suiting[i] = reader.read(i / slices, i % slices, memory.data() + i * pitch);
+      });
     });
   }
 
@@ -216,9 +243,14 @@ struct FilterPoints {
     return memory.data() + (block * slices + slice) * pitch;
   }
 
+  bool suits(int64_t block) const {
+    return std::ranges::all_of(std::span(suiting).subspan(block * slices, slices), std::identity{});
+  }
+
   int64_t slices;
   int64_t pitch;
   Scratch<Acc> memory;
+  std::vector<uint8_t> suiting;  // of each piece
 };
 
 template <class Acc>
@@ -230,17 +262,17 @@ void share_filter(const Shared<Acc>& shared, const Pool& pool) {
         const Scratch<Acc> sources(Use::kHalo, plan.slices() * shared.sources.part_pitch);
         BlockSums<Acc> sums(shared);
         SourceReader<Acc> reader(shared);
-        std::vector<OutputMask> blanks(plan.batch);
+        std::vector<Exceptions> exceptions(plan.batch);
         Range read;
         share.for_each([&](int64_t item) {
           const Range tiles = nth_piece(item / plan.blocks(), plan.batch, plan.tiles());
           const int64_t block = item % plan.blocks();
           if (std::exchange(read, tiles) != tiles)
-            reader.read(tiles, sources.data(), blanks.data());
+            reader.read(tiles, sources.data(), exceptions.data());
           for (int64_t slice = 0; slice < plan.slices(); ++slice) {
             sums.add(sources.data(), tiles.size(), block, slice, filter.piece(block, slice));
           }
-          sums.store(tiles, block, blanks.data());
+          sums.store(tiles, block, exceptions.data(), filter.suits(block));
         });
       });
 }
@@ -249,18 +281,19 @@ template <class Acc>
 struct TilePoints {
   TilePoints(const Shared<Acc>& shared, const Pool& pool, Range tiles)
       : memory(Use::kShared, shared.plan.slices() * shared.sources.part_pitch),
-        blanks(tiles.size()) {
+        exceptions(tiles.size()) {
     share_out(pool, tiles.size(), [&](const Share& share) {
       SourceReader<Acc> reader(shared);
       share.for_each_range([&](Range rows) {
         reader.read({tiles.begin + rows.begin, tiles.begin + rows.end},
-                    memory.data() + shared.sources.offset(0, 0, rows.begin), &blanks[rows.begin]);
+                    memory.data() + shared.sources.offset(0, 0, rows.begin),
+                    &exceptions[rows.begin]);
       });
     });
   }
 
   Scratch<Acc> memory;
-  std::vector<OutputMask> blanks;
+  std::vector<Exceptions> exceptions;
 };
 
 template <class Acc>
@@ -277,11 +310,12 @@ void share_tiles(const Shared<Acc>& shared, const Pool& pool) {
           const FilterReader<Acc> reader(shared);
           BlockSums<Acc> sums(shared);
           share.for_each([&](int64_t block) {
+            bool suits = true;
             for (int64_t slice = 0; slice < plan.slices(); ++slice) {
-              reader.read(block, slice, piece.data());
+              suits &= reader.read(block, slice, piece.data());
               sums.add(sources.memory.data(), tiles.size(), block, slice, piece.data());
             }
-            sums.store(tiles, block, sources.blanks.data());
+            sums.store(tiles, block, sources.exceptions.data(), suits);
           });
         });
   }
@@ -293,11 +327,12 @@ template <class Acc>
 void correlate(const Call& call, const Winograd& plan, const Kernels<Acc>& kernels,
                const Pool& pool) {
   const ChannelTable<Acc> table(call);
+  const TileWindows windows(plan);
   const int64_t sample_tiles = plan.tiles() / call.problem.batch;
   Ledger ledger(call, ceil_div(sample_tiles - 1, plan.batch) + 1,
                 std::min(sample_tiles, plan.batch) * volume(plan.tile));
   for (int64_t group = 0; group < plan.correlation.groups; ++group) {
-    const Shared<Acc> shared{call, plan, kernels, table, ledger, group};
+    const Shared<Acc> shared{call, plan, windows, kernels, table, ledger, group};
     plan.shares_tiles ? share_tiles(shared, pool) : share_filter(shared, pool);
   }
   ledger.close(pool);

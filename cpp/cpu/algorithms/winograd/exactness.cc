@@ -1,5 +1,6 @@
 #include "cpu/algorithms/winograd/exactness.h"
 
+#include <bit>
 #include <cmath>
 #include <span>
 
@@ -55,5 +56,25 @@ bool needs_plain_sums(const Call& call) {
   });
   return needs;
 }
+
+template <class Acc>
+bool is_mostly_rough(const Call& call, const Winograd& plan, const Kernels<Acc>& kernels) {
+  constexpr double kGoldenRatio = 0.6180339887;  // its multiples fall in step with no period
+  const TileWindows windows(plan);
+  const Points layout(plan, 1, plan.slice, sizeof(Acc));
+  TileReader<Acc> reader(plan, kernels, Matrix::kSourceToPoints, source_of(call, plan), 0, layout);
+  TileInspector<Acc> inspector(plan, windows, kernels);
+  const int64_t samples = std::clamp<int64_t>(plan.tiles() / 32, 2, 24);
+  int64_t rough = 0;
+  for (int64_t n = 1; n <= samples; ++n) {
+    const auto tile =
+        static_cast<int64_t>(std::fmod(real(n) * kGoldenRatio, 1) * real(plan.tiles()));
+    rough += std::popcount(inspector.inspect(tile, reader.pixels_of(tile)).rough);
+  }
+  return 3 * rough > samples * std::ssize(windows.outputs);
+}
+
+template bool is_mostly_rough(const Call&, const Winograd&, const Kernels<float>&);
+template bool is_mostly_rough(const Call&, const Winograd&, const Kernels<double>&);
 
 }  // namespace jaxconv::cpu

@@ -1,103 +1,100 @@
-// Winograd mixes the pixels of a tile, so rounding noise appears where plain sums have none. These
-// find the places where users would notice.
+// Winograd mixes the pixels of a tile, so every output has a rounding error in proportion to the
+// tile's largest pixel, where a plain sum's goes by its own window. These find the places where
+// that would break a promise.
+//
+// As a share of the largest pixel times the sum of the weights' magnitudes, the error reaches
+// 1.5e-6 if all terms have one sign, and 6e-6 * sqrt(largest weight / that sum) otherwise. The
+// two limits below keep both under 1e-5 of the same figure for the output's own window.
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
+#include <span>
 #include <vector>
 
-#include "cpu/algorithms/winograd/plan.h"
+#include "cpu/algorithms/winograd/tiles.h"
+#include "cpu/algorithms/winograd/windows.h"
 
 namespace jaxconv::cpu {
+
+inline constexpr int kMaxSpread = 4;       // a tile's largest pixel over a window's
+inline constexpr int kMinWeightShare = 6;  // the sum of an output's weights over the largest
 
 // Whether one replica counts, or has a mask in its filter. Ordinary weights show within a few
 // elements that it does not.
 bool needs_plain_sums(const Call& call);
 
-// A bit for each output of a tile, in row-major order.
-using OutputMask = uint64_t;
-
-// Finds the outputs of a tile whose windows hold only zeros.
+// Whether so many of a few sampled tiles need plain sums that another algorithm is faster.
 template <class Acc>
-class BlankWindows {
- public:
-  BlankWindows(const Winograd& plan, int64_t channels) : channels_(channels) {
-    const Dims& dims = plan.correlation.dims;
-    const Coordinates window = plan.each(&TiledAxis::window);
-    const Coordinates pitches = row_major_pitches(window, 1);
-    const Coordinates phases = dims.each(&Dim::target_step);
-    const Coordinates phase_pitches = row_major_pitches(phases, 1);
-    const auto sum_over_axes = [](const Coordinates& at, const auto& term) {
-      int64_t sum = 0;
-      for (int i = 0; i < kAxes; ++i) sum += term(i, at[i]);
-      return sum;
-    };
+bool is_mostly_rough(const Call& call, const Winograd& plan, const Kernels<Acc>& kernels);
 
-    is_blank_.resize(volume(window));
-    taps_.resize(volume(phases));
-    for_each_point(dims.each(&Dim::taps), [&](const Coordinates& at) {
-      const auto phase = [&](int i, int64_t tap) { return dims[i].phase(tap) * phase_pitches[i]; };
-      const auto pixel = [&](int i, int64_t tap) {
-        return plan.axis(i).in_window(tap) * pitches[i];
-      };
-      taps_[sum_over_axes(at, phase)].push_back(sum_over_axes(at, pixel));
-    });
-    for_each_point(plan.each(&TiledAxis::targets), [&](const Coordinates& at) {
-      const auto phase = [&](int i, int64_t n) { return n % phases[i] * phase_pitches[i]; };
-      const auto origin = [&](int i, int64_t n) {
-        return n / phases[i] * dims[i].source_step() * pitches[i];
-      };
-      outputs_.push_back({sum_over_axes(at, origin), sum_over_axes(at, phase)});
-    });
+// Within this range, no transform or product overflows or comes near the subnormal numbers.
+template <class Acc>
+bool is_moderate(Acc magnitude) {
+  return magnitude >= Acc{0x1p-70} && magnitude <= Acc{0x1p50};
+}
 
-    // Probes lie a shortest window apart, and keep away from the edge, which is often padding.
-    Coordinates gaps{};
-    Coordinates counts{};
-    for (int i = 0; i < kAxes; ++i) {
-      gaps[i] = dims[i].taps() / phases[i];
-      counts[i] = window[i] / gaps[i];
-    }
-    for_each_point(counts, [&](const Coordinates& at) {
-      probes_.push_back(sum_over_axes(at, [&](int i, int64_t n) {
-        return std::min((n + 1) * gaps[i] - 1, window[i] - gaps[i]) * pitches[i];
-      }));
-    });
+// From the sums and the maxima of the weights' magnitudes, for each output channel.
+template <class Acc>
+bool suits_winograd(const Acc* totals, const Acc* largest, int64_t count) {
+  bool suits = true;
+  for (int64_t i = 0; i < count; ++i) {
+    const bool is_even = totals[i] >= kMinWeightShare * largest[i] && is_moderate(largest[i]);
+    suits &= is_even || largest[i] == 0;
   }
+  return suits;
+}
+
+// The outputs of a tile that Winograd's sums do not serve.
+struct Exceptions {
+  OutputMask blank = 0;  // their windows hold only zeros
+  OutputMask rough = 0;  // they need plain sums
+};
+
+// For one thread.
+template <class Acc>
+class TileInspector {
+ public:
+  TileInspector(const Winograd& plan, const TileWindows& windows, const Kernels<Acc>& kernels)
+      : windows_(windows),
+        kernels_(kernels),
+        targets_(plan, false),
+        channels_(plan.correlation.sources),
+        sizes_(windows.pixels) {}
 
   // `pixels` points to the channels of each pixel that the tile reads.
-  OutputMask find(const Acc* const* pixels) {
-    if (std::ranges::none_of(probes_, [&](int64_t at) { return all_zero(pixels[at]); })) return 0;
-    for (size_t at = 0; at < is_blank_.size(); ++at) is_blank_[at] = all_zero(pixels[at]);
-    OutputMask mask = 0;
-    for (size_t n = 0; n < outputs_.size(); ++n) {
-      const auto blank = [&](int64_t tap) { return is_blank_[outputs_[n].origin + tap] != 0; };
-      mask |= OutputMask{std::ranges::all_of(taps_[outputs_[n].phase], blank)} << n;
+  Exceptions inspect(int64_t tile, const Acc* const* pixels) {
+    const Acc top = kernels_.largest(pixels, windows_.pixels, channels_);
+    const bool is_safe = is_moderate(top);
+    const auto keeps_up = [&](Acc size) { return is_safe && kMaxSpread * size >= top; };
+    const auto size_of = [&](int64_t at) { return kernels_.largest(pixels + at, 1, channels_); };
+    if (top == 0) return {.blank = ~OutputMask{0} >> (64 - windows_.outputs.size())};
+    if (std::ranges::all_of(windows_.probes, keeps_up, size_of)) return {};
+
+    for (int64_t at = 0; at < windows_.pixels; ++at) sizes_[at] = size_of(at);
+    Exceptions found;
+    for (size_t n = 0; n < windows_.outputs.size(); ++n) {
+      const auto [origin, phase] = windows_.outputs[n];
+      Acc size = 0;
+      bool has_nan = false;  // then any algorithm gives NaN
+      for (const TileWindows::Tap& tap : windows_.taps[phase]) {
+        size = std::max(size, sizes_[origin + tap.pixel]);
+        has_nan |= std::isnan(sizes_[origin + tap.pixel]);
+      }
+      if (!has_nan && !keeps_up(size))
+        (size == 0 ? found.blank : found.rough) |= OutputMask{1} << n;
     }
-    return mask;
+    if (found.rough != 0) found.rough &= targets_.mask_of(tile);
+    return found;
   }
 
  private:
-  struct Output {
-    int64_t origin;  // of its window
-    int64_t phase;
-  };
-
-  // A branch per channel would be a coin toss after a ReLU.
-  bool all_zero(const Acc* pixel) const {
-    constexpr int64_t kStep = 16;
-    int nonzero = 0;
-    int64_t at = 0;
-    for (; at + kStep <= channels_ && nonzero == 0; at += kStep) {
-      for (int64_t i = 0; i < kStep; ++i) nonzero += pixel[at + i] != 0;
-    }
-    return nonzero == 0 && std::all_of(pixel + at, pixel + channels_, [](Acc v) { return v == 0; });
-  }
-
+  const TileWindows& windows_;
+  const Kernels<Acc>& kernels_;
+  TileFinder targets_;
   int64_t channels_;
-  std::vector<Output> outputs_;
-  std::vector<std::vector<int64_t>> taps_;  // of each phase, as pixels past an origin
-  std::vector<int64_t> probes_;             // every window holds one of these
-  std::vector<uint8_t> is_blank_;
+  std::vector<Acc> sizes_;  // of each pixel
 };
 
 }  // namespace jaxconv::cpu

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <limits>
 
-#include "cpu/algorithms/winograd/exactness.h"
+#include "cpu/algorithms/winograd/windows.h"
 
 namespace jaxconv::cpu {
 namespace {

@@ -6,6 +6,7 @@
 
 #include "cpu/algorithms/halo.h"
 #include "cpu/algorithms/winograd/plan.h"
+#include "cpu/algorithms/winograd/windows.h"
 #include "cpu/runtime/scratch.h"
 
 namespace jaxconv::cpu {
@@ -157,6 +158,15 @@ class TileFinder {
     }
   }
 
+  // The outputs of a tile that lie inside the target.
+  OutputMask mask_of(int64_t tile) const {
+    OutputMask mask = 0;
+    for_each_line(tile, [&](int64_t point, int64_t /*pixel*/, int64_t count) {
+      mask |= ~OutputMask{0} >> (64 - count) << point;
+    });
+    return mask;
+  }
+
  private:
   const Winograd& plan_;
   Coordinates grid_;
@@ -169,6 +179,32 @@ class TileFinder {
   Coordinates dilations_{};
   std::array<Border, kAxes> borders_{};
 };
+
+// The source of fprop or dgrad.
+inline Operand source_of(const Call& call, const Winograd& plan) {
+  return {call.a, call.problem.type, plan.correlation.groups * plan.correlation.sources};
+}
+
+// Brings one tap's weights for fprop or dgrad into rows of whole vectors, one for each source.
+template <class Acc>
+Copy<Acc> filter_copy(const Call& call, const Winograd& plan, int64_t group, int64_t tap,
+                      Range sources, Range columns, Acc* target) {
+  const Correlation& correlation = plan.correlation;
+  const int64_t width = round_up(columns.size(), plan.gemm.lanes);
+  return {.source = call.b,
+          .type = call.problem.type,
+          .first = correlation.filter_offset(tap) + group * correlation.group_pitch +
+                   sources.begin * correlation.source_pitch +
+                   columns.begin * correlation.target_pitch,
+          .row_pitch = correlation.source_pitch,
+          .column_pitch = correlation.target_pitch,
+          .picks = nullptr,
+          .target = target,
+          .target_pitch = width,
+          .rows = sources.size(),
+          .columns = columns.size(),
+          .padded_columns = width};
+}
 
 // Transforms one group's channels of an operand, a tile at a time. For one thread.
 template <class Acc>
@@ -190,24 +226,30 @@ class TileReader {
     std::fill_n(staged_.data(), padded_, Acc{0});  // the row that stands for padding
   }
 
+  // Points to the channels of each, in whole vectors.
+  const Acc* const* pixels_of(int64_t tile) {
+    std::ranges::fill(rows_, staged_.data());
+    finder_.for_each_line(tile, [&](int64_t point, int64_t pixel, int64_t count) {
+      find_line(point, pixel * operand_.channels + first_, count);
+    });
+    return rows_.data();
+  }
+
   // Fills the rows of `points` from the first on, and shows each tile's pixels to `inspect`.
   template <class Inspect>
   void read(Range tiles, Acc* points, const Inspect& inspect) {
     for (int64_t tile = tiles.begin; tile < tiles.end; ++tile, points += layout_.row_pitch) {
-      std::ranges::fill(rows_, staged_.data());
-      finder_.for_each_line(tile, [&](int64_t point, int64_t pixel, int64_t count) {
-        find_line(point, pixel * operand_.channels + first_, count);
-      });
+      pixels_of(tile);
       for (int64_t part = 0; part * layout_.channels < channels_; ++part) {
         transform_(rows_.data(), nth_piece(part, layout_.channels, channels_),
                    points + layout_.offset(part, 0), layout_.point_pitch);
       }
-      inspect(rows_.data());
+      inspect(tile, rows_.data());
     }
   }
 
   void read(Range tiles, Acc* points) {
-    read(tiles, points, [](const Acc* const* /*pixels*/) {});
+    read(tiles, points, [](int64_t /*tile*/, const Acc* const* /*pixels*/) {});
   }
 
  private:

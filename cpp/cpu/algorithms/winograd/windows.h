@@ -1,0 +1,76 @@
+// Which of a tile's source pixels each of its outputs reads, in fprop and dgrad.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+#include "cpu/algorithms/winograd/plan.h"
+
+namespace jaxconv::cpu {
+
+// A bit for each output of a tile, in row-major order.
+using OutputMask = uint64_t;
+
+struct TileWindows {
+  struct Output {
+    int64_t origin;  // of its window
+    int64_t phase;
+  };
+
+  struct Tap {
+    int64_t pixel;  // past a window's origin
+    int64_t number;
+  };
+
+  explicit TileWindows(const Winograd& plan) {
+    const Dims& dims = plan.correlation.dims;
+    const Coordinates window = plan.each(&TiledAxis::window);
+    const Coordinates pitches = row_major_pitches(window, 1);
+    const Coordinates phases = dims.each(&Dim::target_step);
+    const Coordinates phase_pitches = row_major_pitches(phases, 1);
+    const auto sum_over_axes = [](const Coordinates& at, const auto& term) {
+      int64_t sum = 0;
+      for (int i = 0; i < kAxes; ++i) sum += term(i, at[i]);
+      return sum;
+    };
+
+    pixels = volume(window);
+    taps.resize(volume(phases));
+    int64_t number = 0;
+    for_each_point(dims.each(&Dim::taps), [&](const Coordinates& at) {
+      const auto phase = [&](int i, int64_t tap) { return dims[i].phase(tap) * phase_pitches[i]; };
+      const auto pixel = [&](int i, int64_t tap) {
+        return plan.axis(i).in_window(tap) * pitches[i];
+      };
+      taps[sum_over_axes(at, phase)].push_back({sum_over_axes(at, pixel), number++});
+    });
+    for_each_point(plan.each(&TiledAxis::targets), [&](const Coordinates& at) {
+      const auto phase = [&](int i, int64_t n) { return n % phases[i] * phase_pitches[i]; };
+      const auto origin = [&](int i, int64_t n) {
+        return n / phases[i] * dims[i].source_step() * pitches[i];
+      };
+      outputs.push_back({sum_over_axes(at, origin), sum_over_axes(at, phase)});
+    });
+
+    // Probes lie a shortest window apart, and keep away from the edge, which is often padding.
+    Coordinates gaps{};
+    Coordinates counts{};
+    for (int i = 0; i < kAxes; ++i) {
+      gaps[i] = dims[i].taps() / phases[i];
+      counts[i] = window[i] / gaps[i];
+    }
+    for_each_point(counts, [&](const Coordinates& at) {
+      probes.push_back(sum_over_axes(at, [&](int i, int64_t n) {
+        return std::min((n + 1) * gaps[i] - 1, window[i] - gaps[i]) * pitches[i];
+      }));
+    });
+  }
+
+  int64_t pixels;
+  std::vector<Output> outputs;
+  std::vector<std::vector<Tap>> taps;  // of each phase
+  std::vector<int64_t> probes;         // every window holds one of these pixels
+};
+
+}  // namespace jaxconv::cpu
