@@ -145,5 +145,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    jaxconv.keep_memory()  # before JAX starts its threads
+    jaxconv.keep_memory()
     main()

@@ -1,6 +1,7 @@
 """Where tests run: on the CPU unless they ask for a `backend`, an `isa` or any `target`."""
 
 import collections
+import ctypes.util
 import dataclasses
 import functools
 import importlib.util
@@ -42,6 +43,7 @@ def equipment():
             SANITIZED / "_jaxconv" / f"emulator{EXTENSION_SUFFIXES[0]}"
         ).exists(),
         "glibc": platform.libc_ver()[0] == "glibc",
+        "jemalloc": ctypes.util.find_library("jemalloc"),
         "x86_symbols": "avx512" in backends.CPU.module.built_isas()
         and shutil.which("objdump")
         and b".symtab" in Path(backends.CPU.module.__file__).read_bytes(),

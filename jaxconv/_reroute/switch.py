@@ -16,7 +16,7 @@ from jaxconv._runtime import memory
 def enable(*, keep_memory: bool = True, algorithm: RerouteAlgorithm = "auto") -> None:
     """Reroutes every lax convolution and pooling of this process, with no other change to it.
 
-    It calls `keep_memory` unless told not to, so call it before JAX makes its first array. It acts
+    It calls `keep_memory` unless told not to. It acts
     when a program is compiled, after differentiation, and so fuses nothing: `accelerate` does.
     `algorithm` is as in `accelerate`.
 

@@ -1,72 +1,108 @@
 """`keep_memory` changes a whole process, so each test has its own."""
 
-import platform
+import ctypes.util
+import os
+import sys
 
 import pytest
-from checks import output_of
+from checks import ROOT, output_of
 
 import jaxconv
+from jaxconv._runtime import memory
 
 PRELUDE = """
-import resource, jax, jax.numpy as jnp, jaxconv
+import resource, threading, jax, jax.numpy as jnp, numpy as np, jaxconv
+from jaxconv._runtime.backends import CPU
 
 @jax.jit
 def step(x):
     y = jaxconv.conv(x, jnp.ones((1, 1, 64)))
     return jaxconv.conv(y, jnp.ones((1, 64, 1)))[0, 0]
 
-def usage_after(sizes):
+def run(sizes):
     for mebibytes in sizes:  # of the temporary y
         step(jnp.ones((mebibytes << 12, 1))).block_until_ready()
-    peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM"))
-    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt, int(peak.split()[1]) >> 10
+
+def faults_in_a_step(*sizes):
+    run(4 * sizes)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    run(10 * sizes)
+    return (resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before) // 10
+
+def mebibytes(name):
+    return next(int(x.split()[1]) >> 10 for x in open("/proc/self/status") if x.startswith(name))
+"""
+# Even with huge pages, a fresh block of 128 MiB takes over 64 faults.
+BEFORE_AND_AFTER = """
+threads = [threading.Thread(target=lambda: bytearray(1 << 12)) for _ in range(4)]
+[each.start() for each in threads]
+before = faults_in_a_step(128)
+assert jaxconv.keep_memory() and jaxconv.keep_memory()
+print(before, faults_in_a_step(128), faults_in_a_step(300, 100))
 """
 
 pytestmark = pytest.mark.needs("glibc")
 
 
-def test_a_step_takes_no_page_faults_and_importing_changes_nothing():
+def check_faults(printed):
+    before, alone, in_turns = map(int, printed.split())
+    assert max(alone, in_turns) < 16 < 64 <= before
+
+
+def test_steps_stop_faulting_although_threads_and_jax_have_started():
+    check_faults(output_of("-c", PRELUDE + BEFORE_AND_AFTER))
+
+
+@pytest.mark.needs("jemalloc")
+def test_it_works_beside_jemalloc():
+    preloaded = {"LD_PRELOAD": ctypes.util.find_library("jemalloc")}
+    check_faults(output_of("-c", PRELUDE + BEFORE_AND_AFTER, **preloaded))
+
+
+def test_it_works_in_an_ipython_kernel(tmp_path):
+    from jupyter_client import KernelManager
+
+    manager = KernelManager(transport="ipc", ip=str(tmp_path / "k"))
+    manager.kernel_spec.argv[0] = sys.executable
+    manager.start_kernel(cwd=ROOT, env=os.environ | {"JAX_PLATFORMS": "cpu"})
+    client, printed = manager.client(), []
+    try:
+        client.start_channels()
+        client.wait_for_ready(120)
+        reply = client.execute_interactive(
+            PRELUDE + BEFORE_AND_AFTER,
+            timeout=300,
+            output_hook=lambda message: printed.append(message["content"].get("text", "")),
+        )
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+    assert reply["content"]["status"] == "ok", reply["content"]
+    check_faults("".join(printed))
+
+
+def test_memory_stays_bounded_and_what_is_not_reused_goes_back():
     code = """
-before, _ = usage_after([128] * 4)
-print(usage_after([128] * 10)[0] - before)
+jaxconv.enable()
+run([1])
+start = mebibytes("VmRSS")
+run([*range(40, 257, 12), *range(250, 40, -30)] * 2)  # which add up to 8 GiB
+print(mebibytes("VmHWM") - start, CPU.module.kept_bytes() >> 20)
+
+for make in (lambda: [np.ones(1 << 23) for _ in range(16)], lambda: jnp.ones(1 << 28)):
+    before = mebibytes("VmRSS")
+    jax.block_until_ready(make())
+    run([1] * 3)
+    print(mebibytes("VmRSS") - before)
 """
-    kept = output_of("-c", f"{PRELUDE}assert jaxconv.keep_memory() and jaxconv.keep_memory(){code}")
-    assert 4 * int(kept) < int(output_of("-c", PRELUDE + code))
+    peak, kept, after_numpy, after_jax = map(int, output_of("-c", PRELUDE + code).split())
+    assert 40 < kept <= 2.1 * 256
+    assert 200 < peak < 2.5 * 256  # the programs themselves take some tens of MiB
+    assert max(after_numpy, after_jax) < 50
 
 
-def test_a_loop_keeps_to_one_block_however_the_heap_is_aligned():
-    code = """
-jax.config.update("jax_cpu_enable_async_dispatch", False)  # so a result is freed at once
-jaxconv.keep_memory()
-widen = jax.jit(lambda x: jaxconv.conv(x, jnp.ones((1, 1, 64))))
-held = []
-for mebibytes in range(33, 49):
-    x = jnp.ones((mebibytes << 12, 1))
-    held.append(widen(x).block_until_ready())  # so the next size starts elsewhere
-    addresses = [widen(x).block_until_ready().unsafe_buffer_pointer() for _ in range(20)]
-    print(len(set(addresses[10:])))
-"""
-    blocks = [int(line) for line in output_of("-c", PRELUDE + code).split()]
-    assert blocks == [1] * 16
-
-
-def test_memory_stays_bounded_over_many_shapes():
-    code = """
-jaxconv.keep_memory()
-_, before = usage_after([1])
-print(usage_after([*range(40, 257, 12), *range(250, 40, -30)] * 2)[1] - before)
-"""
-    # The sizes add up to 8 GiB. The programs themselves take some tens of MiB.
-    assert 200 < int(output_of("-c", PRELUDE + code)) < 2.5 * 256
-
-
-def test_it_says_when_it_is_too_late():
-    jaxconv.conv([1.0], [[1.0]])
-    with pytest.warns(UserWarning, match="no effect.* before JAX makes its first array"):
-        assert not jaxconv.keep_memory()
-
-
-def test_it_says_when_the_library_is_not_glibc(monkeypatch):
-    monkeypatch.setattr(platform, "libc_ver", lambda: ("", ""))
-    with pytest.warns(UserWarning, match="not glibc"):
+def test_it_says_when_it_does_not_work(monkeypatch):
+    monkeypatch.setattr("jaxlib.__path__", ["/no/such/folder"])
+    monkeypatch.setattr(memory, "_obstacle", memory._obstacle.__wrapped__)
+    with pytest.warns(UserWarning, match="no effect.* cannot be redirected"):
         assert not jaxconv.keep_memory()

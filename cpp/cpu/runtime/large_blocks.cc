@@ -1,169 +1,206 @@
 #include "cpu/runtime/large_blocks.h"
 
-#include <cstdint>
 #include <cstdlib>
 
 #if defined(__GLIBC__) && defined(__LP64__)
 
-#include <link.h>
+#include <dlfcn.h>
 #include <malloc.h>
-#include <sys/mman.h>
-#include <unistd.h>
+#include <pthread.h>
 
 #include <algorithm>
-#include <atomic>
-#include <cerrno>
 #include <chrono>
-#include <fstream>
-#include <span>
-#include <thread>
+#include <condition_variable>
+#include <mutex>
+#include <vector>
+
+#include "cpu/runtime/imports.h"
 
 namespace jaxconv::cpu {
 namespace {
 
-constexpr size_t kLargeBytes = 4 << 20;
+constexpr size_t kAlignment = 64;  // of XLA's buffers
+constexpr size_t kLargeBytes = 128 << 10;
+constexpr size_t kHugePageBytes = 4 << 20;
 constexpr size_t kWorthWaitingBytes = 32 << 20;
 
-uintptr_t page_of(uintptr_t address) { return address & -static_cast<uintptr_t>(getpagesize()); }
+// Holds up to kBudget, or twice its largest block, so that two programs can take turns.
+class Cache {
+ public:
+  Cache() { blocks_.reserve(kMaxBlocks + 1); }
 
-template <class T>
-T* at(uintptr_t address) {
-  return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr): ELF holds integers
-}
-
-size_t gap_before_aligned(void* block, size_t alignment) {
-  return -reinterpret_cast<uintptr_t>(block) % alignment;
-}
-
-// malloc takes the best fit, which is normally the block of the step before. posix_memalign would
-// pass over that hole, because it asks for some bytes more.
-uintptr_t best_fit(size_t alignment, size_t bytes) {
-  constexpr size_t kChunkHeader = 8;
-  constexpr size_t kLeastChunk = 32;
-  void* block = std::malloc(bytes);
-  if (const size_t gap = gap_before_aligned(block, alignment)) {
-    // The hole has merged with a sliver before it. Holding that back leaves the rest aligned.
-    void* sliver = std::realloc(block, (gap < kLeastChunk ? gap + alignment : gap) - kChunkHeader);
-    block = std::malloc(bytes);
-    std::free(sliver);
+  // Null if no block fits.
+  void* take(size_t bytes) {
+    std::unique_lock lock(mutex_);
+    ++requests_;
+    // XLA announces a step's results just before it frees the step's block. Waiting for that costs
+    // far less than the page faults of a second block would.
+    if (bytes >= kWorthWaitingBytes && has_come_back(bytes)) {
+      returned_.wait_for(lock, std::chrono::milliseconds(4),
+                         [&] { return best_fit(bytes) != blocks_.end(); });
+    }
+    void* memory = nullptr;
+    if (const auto block = best_fit(bytes); block != blocks_.end()) {
+      memory = block->memory;
+      blocks_.erase(block);
+    }
+    shrink(memory ? 0 : bytes);
+    return memory;
   }
-  if (gap_before_aligned(block, alignment) != 0) {
-    std::free(block);
-    if (posix_memalign(&block, alignment, bytes) != 0) return 0;
+
+  // A block beyond the budget is kept only from the second time, so a single array is not.
+  void give(void* memory, size_t bytes) {
+    const std::scoped_lock lock(mutex_);
+    const bool repeats = has_come_back(bytes);
+    if (bytes >= kWorthWaitingBytes && !repeats) sizes_[sizes_seen_++ % std::size(sizes_)] = bytes;
+    if (bytes > kBudget && !repeats) return std::free(memory);
+    blocks_.push_back({memory, bytes, requests_});
+    shrink(0);
+    returned_.notify_all();
   }
-  return reinterpret_cast<uintptr_t>(block);
-}
 
-bool is_resident(uintptr_t address) {
-  unsigned char state = 0;
-  return mincore(at<void>(page_of(address)), 1, &state) == 0 && (state & 1) != 0;
-}
-
-size_t resident_bytes() {
-  size_t total = 0;
-  size_t pages = 0;
-  std::ifstream("/proc/self/statm") >> total >> pages;
-  return pages * getpagesize();
-}
-
-// Gives the pages of free blocks back before a block takes new ones. Growing steps leave holes in
-// the heap, which smaller ones fill again: one such block may stay, so that two programs can take
-// turns.
-void make_room(size_t bytes, bool heap_grows) {
-  static std::atomic<size_t> limit = 0;
-  if (!heap_grows && resident_bytes() + bytes <= limit) return;
-  malloc_trim(0);
-  limit = std::max(limit.load(), resident_bytes() + 2 * bytes);
-}
-
-int allocate_aligned(void** result, size_t alignment, size_t bytes) {
-  if (bytes < kLargeBytes || alignment == 0) return posix_memalign(result, alignment, bytes);
-  static std::atomic<uintptr_t> highest_end = 0;
-  uintptr_t block = best_fit(alignment, bytes);
-  const auto is_new = [&] { return block != 0 && block + bytes / 2 > highest_end; };
-
-  // XLA announces a step's results just before it frees the step's block. Waiting for that costs
-  // far less than the page faults of a second block would.
-  if (is_new() && bytes >= kWorthWaitingBytes) {
-    std::free(at<void>(block));
-    std::this_thread::sleep_for(std::chrono::milliseconds(4));
-    block = best_fit(alignment, bytes);
+  size_t bytes() {
+    const std::scoped_lock lock(mutex_);
+    return total();
   }
-  if (block == 0) return ENOMEM;
-  if (bytes >= kWorthWaitingBytes && !is_resident(block + bytes / 2)) make_room(bytes, is_new());
-  if (is_new()) {
-    highest_end = block + bytes;
-    madvise(at<void>(page_of(block)), bytes, MADV_HUGEPAGE);
+
+  std::mutex& mutex() { return mutex_; }
+
+ private:
+  static constexpr size_t kBudget = 256 << 20;
+  static constexpr size_t kMaxBlocks = 512;
+  static constexpr uint64_t kMaxAge = 4096;  // in requests
+
+  struct Block {
+    void* memory;
+    size_t bytes;
+    uint64_t time;
+  };
+
+  // What gets a block may keep it for long, so little of it may be wasted.
+  static bool serves(size_t block, size_t bytes) {
+    return block >= bytes && block / 5 * 4 <= bytes;
   }
-  *at<char>(block + bytes / 2) = 0;  // the page that is looked at, even if XLA never uses it
-  *result = at<void>(block);
-  return 0;
-}
 
-// The entries of a library's dynamic section that say where it keeps the addresses of its imports.
-struct Imports {
-  const ElfW(Sym) * symbols = nullptr;
-  const char* names = nullptr;
-  const ElfW(Rela) * relocations = nullptr;
-  size_t bytes = 0;
+  // The most recent of the smallest, which the processor's caches may still hold.
+  std::vector<Block>::iterator best_fit(size_t bytes) {
+    auto best = blocks_.end();
+    for (auto each = blocks_.begin(); each != blocks_.end(); ++each) {
+      if (serves(each->bytes, bytes) && (best == blocks_.end() || each->bytes <= best->bytes)) {
+        best = each;
+      }
+    }
+    return best;
+  }
 
-  explicit Imports(const ElfW(Dyn) * entry) {
-    for (; entry->d_tag != DT_NULL; ++entry) {
-      if (entry->d_tag == DT_SYMTAB) symbols = at<ElfW(Sym)>(entry->d_un.d_ptr);
-      if (entry->d_tag == DT_STRTAB) names = at<char>(entry->d_un.d_ptr);
-      if (entry->d_tag == DT_JMPREL) relocations = at<ElfW(Rela)>(entry->d_un.d_ptr);
-      if (entry->d_tag == DT_PLTRELSZ) bytes = entry->d_un.d_val;
+  bool has_come_back(size_t bytes) const {
+    return std::ranges::any_of(sizes_, [&](size_t size) { return serves(size, bytes); });
+  }
+
+  size_t total() const {
+    size_t sum = 0;
+    for (const Block& block : blocks_) sum += block.bytes;
+    return sum;
+  }
+
+  // Frees the oldest blocks, until a new one of that size would have room.
+  void shrink(size_t incoming) {
+    for (; !blocks_.empty(); blocks_.erase(blocks_.begin())) {
+      const size_t largest = std::max(std::ranges::max(blocks_, {}, &Block::bytes).bytes, incoming);
+      const bool has_room =
+          total() + incoming <= std::max(kBudget, 2 * largest) && blocks_.size() <= kMaxBlocks;
+      if (has_room && requests_ - blocks_.front().time <= kMaxAge) return;
+      std::free(blocks_.front().memory);
     }
   }
 
-  // Of the address of that function within the library, or zero.
-  uintptr_t offset_of(std::string_view name) const {
-    for (const ElfW(Rela) & each : std::span(relocations, bytes / sizeof(ElfW(Rela)))) {
-      if (name == names + symbols[ELF64_R_SYM(each.r_info)].st_name) return each.r_offset;
-    }
-    return 0;
-  }
+  std::mutex mutex_;
+  std::condition_variable returned_;
+  std::vector<Block> blocks_;  // the oldest first
+  size_t sizes_[16] = {};      // of the last very large ones that came back
+  size_t sizes_seen_ = 0;
+  uint64_t requests_ = 0;
 };
 
-bool wrap_in(const dl_phdr_info& library) {
-  uintptr_t slot = 0;
-  uintptr_t read_only_end = 0;
-  for (const ElfW(Phdr) & header : std::span(library.dlpi_phdr, library.dlpi_phnum)) {
-    const uintptr_t start = library.dlpi_addr + header.p_vaddr;
-    if (header.p_type == PT_GNU_RELRO) read_only_end = page_of(start + header.p_memsz);
-    // The loader makes the addresses absolute only in a section that it can write.
-    if (header.p_type != PT_DYNAMIC || (header.p_flags & PF_W) == 0) continue;
-    const uintptr_t offset = Imports(at<ElfW(Dyn)>(start)).offset_of("posix_memalign");
-    if (offset != 0) slot = library.dlpi_addr + offset;
+// It is never destroyed, since XLA's threads outlive this library's destructors.
+Cache& cache() {
+  static auto* const instance = new Cache;
+  return *instance;
+}
+
+int allocate_into(void** result, size_t alignment, size_t bytes) {
+  if (bytes < kLargeBytes || alignment > kAlignment)
+    return posix_memalign(result, alignment, bytes);
+  if (void* kept = cache().take(bytes)) {
+    *result = kept;
+    return 0;
   }
-  void* const page = at<void>(page_of(slot));
-  if (slot == 0 || mprotect(page, 1, PROT_READ | PROT_WRITE) != 0) return false;
-  *at<decltype(&allocate_aligned)>(slot) = allocate_aligned;
-  if (slot < read_only_end) mprotect(page, 1, PROT_READ);
-  return true;
+  const int error = posix_memalign(result, kAlignment, bytes);
+  if (error == 0 && bytes >= kHugePageBytes) {
+    madvise(at<void>(page_of(reinterpret_cast<uintptr_t>(*result))), bytes, MADV_HUGEPAGE);
+  }
+  return error;
+}
+
+void* allocate(size_t alignment, size_t bytes) {
+  if (bytes < kLargeBytes || alignment < sizeof(void*)) return std::aligned_alloc(alignment, bytes);
+  void* memory = nullptr;
+  return allocate_into(&memory, alignment, bytes) == 0 ? memory : nullptr;
+}
+
+// It asks the allocator for the size. A table of our own would go stale if others freed a block.
+void release(void* memory) {
+  const bool is_aligned = reinterpret_cast<uintptr_t>(memory) % kAlignment == 0;
+  const size_t bytes = memory && is_aligned ? malloc_usable_size(memory) : 0;
+  bytes >= kLargeBytes ? cache().give(memory, bytes) : std::free(memory);
+}
+
+void* library_of(const char* function) {
+  Dl_info found{};
+  return dladdr(dlsym(RTLD_DEFAULT, function), &found) != 0 ? found.dli_fbase : nullptr;
+}
+
+bool redirect(const Imports& imports) {
+  const auto address = [](auto* function) { return reinterpret_cast<void*>(function); };
+  const bool has_posix = imports.redirect("posix_memalign", address(allocate_into));
+  const bool has_standard = imports.redirect("aligned_alloc", address(allocate));
+  return (has_posix || has_standard) && imports.redirect("free", address(release));
 }
 
 }  // namespace
 
-int wrap_aligned_allocation(std::string_view folder) {
+std::string_view keep_large_blocks(std::string_view folder) {
+  if (library_of("malloc_usable_size") != library_of("posix_memalign")) {
+    return "the process's allocator cannot tell a block's size";
+  }
+  static const int registered =
+      pthread_atfork([] { cache().mutex().lock(); }, [] { cache().mutex().unlock(); },
+                     [] { cache().mutex().unlock(); });
   struct Search {
     std::string_view folder;
-    int changed = 0;
+    bool has_found = false;
   } search{folder};
-  dl_iterate_phdr(
-      [](dl_phdr_info* library, size_t /*size*/, void* data) {
-        auto& [folder, changed] = *static_cast<Search*>(data);
-        changed += std::string_view(library->dlpi_name).starts_with(folder) && wrap_in(*library);
-        return 0;
-      },
-      &search);
-  return search.changed;
+  const auto visit = [](dl_phdr_info* library, size_t /*size*/, void* data) {
+    auto& [prefix, has_found] = *static_cast<Search*>(data);
+    if (std::string_view(library->dlpi_name).starts_with(prefix)) {
+      has_found |= redirect(Imports(*library));
+    }
+    return 0;
+  };
+  if (registered == 0) dl_iterate_phdr(visit, &search);
+  return search.has_found ? "" : "jaxlib's allocations cannot be redirected";
 }
+
+int64_t kept_bytes() { return static_cast<int64_t>(cache().bytes()); }
 
 }  // namespace jaxconv::cpu
 
 #else
 
-int jaxconv::cpu::wrap_aligned_allocation(std::string_view /*folder*/) { return 0; }
+std::string_view jaxconv::cpu::keep_large_blocks(std::string_view /*folder*/) {
+  return "the C library is not glibc";
+}
+
+int64_t jaxconv::cpu::kept_bytes() { return 0; }
 
 #endif

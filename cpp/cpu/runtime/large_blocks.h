@@ -1,15 +1,18 @@
-// Makes glibc's heap reuse XLA's large blocks, once keep_memory() has stopped it from shrinking.
+// Keeps a few of the large blocks that XLA frees, and gives them to its next steps.
 //
-// posix_memalign looks for a free block that is larger than the request by the alignment. So the
-// block of the step before is just too small, and the heap grows to several times a step's memory.
+// XLA allocates a step's temporaries as one block, which malloc maps and unmaps on every step.
 #pragma once
 
+#include <cstdint>
 #include <string_view>
 
 namespace jaxconv::cpu {
 
-// Sends the calls of posix_memalign from the loaded libraries under `folder` through a wrapper.
-// Every block still comes from glibc, so anyone may free it. Returns how many libraries it changed.
-int wrap_aligned_allocation(std::string_view folder);
+// Sends the aligned allocations and the frees of the loaded libraries under `folder` through the
+// cache. Every block still comes from the process's allocator, so anyone may free it. Returns why
+// that is not possible, or nothing.
+std::string_view keep_large_blocks(std::string_view folder);
+
+int64_t kept_bytes();
 
 }  // namespace jaxconv::cpu

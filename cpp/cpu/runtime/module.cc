@@ -27,7 +27,8 @@ NB_MODULE(cpu, module) {
   });
   module.def("current_isa", [] { return current_isa().name; });
   module.def("use_isa", use_isa);
-  module.def("wrap_aligned_allocation", wrap_aligned_allocation);
+  module.def("keep_large_blocks", keep_large_blocks);
+  module.def("kept_bytes", kept_bytes);
   module.def("take_peak_scratch_bytes", take_peak_scratch_bytes);
   // With a name, for any instruction set of the build, whether or not this CPU runs it.
   module.def(

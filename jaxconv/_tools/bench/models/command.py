@@ -22,6 +22,8 @@ WORKER = [sys.executable, "-m", f"{__package__}.worker"]
 PEERS = {"jax": ["flax"], "torch": ["torch"], "onnxruntime": ["torch", "onnx", "onnxruntime"]}
 
 _TITLES = {"jax": "stock Flax", "torch": "PyTorch", "onnxruntime": "ONNX Runtime"}
+# What keep_memory does for XLA, for the other frameworks: glibc gives nothing back.
+_KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 _PAUSE_SECONDS = 0.1  # lets the last contender's threads stop spinning
 _ENOUGH_SECONDS = 5.0  # a slow contender stops taking turns once it has had this long
 
@@ -60,6 +62,7 @@ def measure(
         }
         facts = {each: _ask(worker) for each, worker in workers.items()}
         for peer in (each for each in peers if each not in workers):  # alone: it times its formats
+            pipes["env"] |= _KEEP_MEMORY
             workers[peer] = stack.enter_context(
                 subprocess.Popen([*WORKER, name, peer, mode], **pipes)
             )

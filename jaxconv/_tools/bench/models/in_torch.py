@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from jaxconv._runtime import backends, clock, devices
+from jaxconv._runtime import clock, devices
 from jaxconv._tools.bench.models.networks import Network
 from jaxconv._tools.bench.models.step import LEARNING_RATE, MOMENTUM, Step
 
@@ -124,7 +124,6 @@ def step_in(
 def step(network: Network, images: np.ndarray, trains: bool) -> Step:
     """On the CPU, in the faster of the two memory formats."""
     torch.set_flush_denormal(True)  # as XLA does
-    backends.CPU.module.wrap_aligned_allocation(torch.__path__[0])  # as keep_memory does for XLA
     make = functools.partial(step_in, network, images, trains)
 
     def seconds(memory_format: Any) -> float:
