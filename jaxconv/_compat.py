@@ -49,11 +49,6 @@ def is_tracing() -> bool:
     return not _core.trace_state_clean()
 
 
-def backends_have_started() -> bool:
-    """Asking any public function would start them."""
-    return bool(_bridge.backends_are_initialized())
-
-
 def evaluate_eagerly(primitive: Primitive, *operands: Any, **params: Any) -> Any:
     """As lax does: by a cached program, which also works under `jax.disable_jit`."""
     return _dispatch.apply_primitive(primitive, *operands, **params)
@@ -124,6 +119,13 @@ def lowering_rule(primitive: Primitive, platform: str) -> Callable[..., Any]:
     """JAX can replace a rule, but has no public way to get the one that is replaced."""
     entry = _mlir._platform_specific_lowerings[platform].get(primitive)
     return (entry or _mlir._lowerings[primitive]).rule
+
+
+def constrained(ctx: Any, results: Sequence[Any]) -> list[Any]:
+    """Gives a lowering's results the shardings of their types, as lax's own rules do."""
+    return list(
+        map(functools.partial(_mlir.lower_with_sharding_in_types, ctx), results, ctx.avals_out)
+    )
 
 
 def check_for_nans(primitive: Primitive) -> None:

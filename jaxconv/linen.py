@@ -87,7 +87,8 @@ class CausalConv(linen.Module):
     """`jaxconv.causal_conv` as a layer, with the parameters of `Conv(padding="CAUSAL")`.
 
     It decodes as `linen.MultiHeadAttention` does. With `decode=True`, `init` makes an empty "cache"
-    collection, and each `apply(..., mutable=["cache"])` continues the stream.
+    collection, and each `apply(..., mutable=["cache"])` continues the stream. The cache remembers
+    the last step's segment, which `previous_id` overrides.
 
     Examples:
         >>> layer = CausalConv(8, 4, feature_group_count=8, decode=True)
@@ -111,15 +112,25 @@ class CausalConv(linen.Module):
     forward_mode: bool = False
 
     @linen.compact
-    def __call__(self, inputs: Array, segment_ids: Array | None = None) -> Array:
+    def __call__(
+        self,
+        inputs: Array,
+        segment_ids: Array | None = None,
+        *,
+        previous_id: Array | None = None,
+        lengths: Array | None = None,
+    ) -> Array:
         shape = layers.causal_kernel_shape(
             self.kernel_size, inputs.shape[-1], self.features, self.feature_group_count
         )
         w, bias = _parameters(self, shape)
         x, w, bias = linen.dtypes.promote_dtype(inputs, w, bias, dtype=self.dtype)
-        before = self.get_variable("cache", "cached_inputs") if self.decode else None
-        y, state = layers.apply_causal_conv(self, x, w, bias, before, segment_ids)
-        if self.decode:
-            kept = jnp.zeros_like(state) if self.is_initializing() else state
-            self.put_variable("cache", "cached_inputs", kept)
+        names = "cached_inputs", "cached_id"
+        state, last_id = (self.get_variable("cache", n) if self.decode else None for n in names)
+        marks = segment_ids, previous_id, lengths
+        y, cache = layers.apply_causal_conv(self, (x, w, bias), (state, last_id), *marks)
+        if self.is_initializing():
+            cache = jnp.zeros_like(cache[0]), layers.no_ids(x.shape[:-2])
+        for name, value in zip(names, cache, strict=True) if self.decode else ():
+            self.put_variable("cache", name, value)
         return y

@@ -114,7 +114,8 @@ class CausalConv(nnx.Module):
     """`jaxconv.causal_conv` as a layer, with the parameters of `Conv(padding="CAUSAL")`.
 
     It decodes as `nnx.MultiHeadAttention` does: call `init_cache`, and then pass `decode=True` or
-    set that attribute. Each call then continues the stream, by any number of steps.
+    set that attribute. Each call then continues the stream, by any number of steps. The cache
+    remembers the last step's segment, which `previous_id` overrides.
 
     Examples:
         >>> layer = CausalConv(8, 8, 4, feature_group_count=8, rngs=nnx.Rngs(0))
@@ -149,6 +150,7 @@ class CausalConv(nnx.Module):
         bias = nnx.Param(bias_init(rngs.params(), shape[-1:], param_dtype)) if use_bias else None
         self.bias: Any = nnx.data(bias)
         self.cached_inputs: Any = nnx.data(None)
+        self.cached_id: Any = nnx.data(None)
         (self.kernel_dilation,) = arguments.per_axis("kernel_dilation", kernel_dilation, 1)
         self.feature_group_count = groups
         self.activation = activation
@@ -164,17 +166,26 @@ class CausalConv(nnx.Module):
         history = (self.kernel.shape[0] - 1) * self.kernel_dilation
         dtype = dtype or self.dtype or self.kernel.dtype
         self.cached_inputs = nnx.Cache(jnp.zeros((*batch, history, features), dtype))
+        self.cached_id = nnx.Cache(layers.no_ids(batch))
 
     def __call__(
-        self, inputs: Array, segment_ids: Array | None = None, *, decode: bool | None = None
+        self,
+        inputs: Array,
+        segment_ids: Array | None = None,
+        *,
+        previous_id: Array | None = None,
+        lengths: Array | None = None,
+        decode: bool | None = None,
     ) -> Array:
         decodes = self.decode if decode is None else decode
         if decodes and self.cached_inputs is None:
             raise ValueError("decoding needs a cache: call init_cache(inputs.shape) first")
         arrays = inputs, self.kernel[...], None if self.bias is None else self.bias[...]
-        x, w, bias = nnx.nn.dtypes.promote_dtype(arrays, dtype=self.dtype)
-        before = self.cached_inputs[...] if decodes else None
-        y, state = layers.apply_causal_conv(self, x, w, bias, before, segment_ids)
+        operands = nnx.nn.dtypes.promote_dtype(arrays, dtype=self.dtype)
+        cache = (self.cached_inputs[...], self.cached_id[...]) if decodes else (None, None)
+        marks = segment_ids, previous_id, lengths
+        y, (state, last_id) = layers.apply_causal_conv(self, operands, cache, *marks)
         if decodes:
             self.cached_inputs[...] = state.astype(self.cached_inputs.dtype)
+            self.cached_id[...] = last_id
         return y

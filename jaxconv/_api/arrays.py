@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from jaxconv._api import arguments
 from jaxconv._core.epilogue import ACTIVATIONS, Epilogue
+from jaxconv._core import sharding
 from jaxconv._core.problem import Shape, accumulator, is_known, known
 
 
@@ -20,7 +21,7 @@ def as_array(name: str, value: Any) -> Any:
     if type(value) is np.ndarray and value.dtype.kind in "biufc" and value.dtype.isnative:
         return value
     if isinstance(value, Array):
-        return value
+        return sharding.settled(value)
     try:
         if value is None:
             raise TypeError

@@ -7,15 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxconv._api import arguments
+from jaxconv._api import arguments, stream
 from jaxconv._api.arguments import Activation, Algorithm, LayoutName
 from jaxconv._api.arrays import Layout, Types, as_array, as_optional, check_shape, kind
 from jaxconv._api.conv import conv
 from jaxconv._api.signature import by_signature
-from jaxconv._compat import max_dim
 from jaxconv._core import causal, sharding
 from jaxconv._core.causal import Causal
 from jaxconv._core.problem import Algorithms, known
@@ -30,6 +29,8 @@ def causal_conv(
     *,
     state: ArrayLike | None = None,
     segment_ids: ArrayLike | None = None,
+    previous_id: ArrayLike | None = None,
+    lengths: ArrayLike | None = None,
     dilation: int = 1,
     groups: int = 1,
     activation: Activation | None = None,
@@ -47,14 +48,17 @@ def causal_conv(
             meets the present step.
         bias: `[K]`.
         state: The `(taps - 1) * dilation` steps before x, laid out as x is. By default, zeros.
-            They belong to the segment of x's first step.
         segment_ids: Integers `[*batch, T]`. A tap counts only if its input has the output's id.
+        previous_id: Integers `[*batch]`, the segment of the step before x. The state counts only
+            where that is the first step's. Giving both `state` and `segment_ids` needs it.
+        lengths: Integers `[*batch]` from 0 to T: how many steps of each row are real. The state
+            that is returned is the one after those.
         dilation: The spacing of the taps.
         groups: As in `conv`, like the remaining arguments.
 
     Returns:
         The result, and the state that continues the stream. That has x's type, and is zero outside
-        the last step's segment.
+        the last real step's segment.
 
     Examples:
         >>> y, state = causal_conv(jnp.ones((4, 1)), jnp.ones((3, 1, 1)), segment_ids=[0, 0, 0, 1])
@@ -67,7 +71,10 @@ def causal_conv(
         as_optional("bias", bias),
         as_optional("state", state),
         as_optional("segment_ids", segment_ids),
+        as_optional("previous_id", previous_id),
+        as_optional("lengths", lengths),
     )
+    stream.check_lengths(arrays[-1], arrays[0], layout)
     return _causal_conv(
         *arrays, dilation=dilation, groups=groups, activation=activation, layout=layout,
         precision=precision, out_dtype=out_dtype, algorithm=algorithm, forward_mode=forward_mode,
@@ -81,6 +88,8 @@ def _causal_conv(
     bias: Array | None,
     state: Array | None,
     ids: Array | None,
+    previous_id: Array | None,
+    lengths: Array | None,
     *,
     layout: str,
     **options: Any,
@@ -105,14 +114,13 @@ def _causal_conv(
         if kind(state.dtype) > kind(x.dtype):
             raise TypeError(f"state must convert to x's type {x.dtype}, got {state.dtype}")
         before = state.astype(x.dtype)
-    if ids is not None:
-        check_shape("segment_ids", ids, (*batch, steps), "one id for each step of x")
-        if not jnp.issubdtype(ids.dtype, jnp.integer):
-            raise TypeError(f"segment_ids must be integers, got {ids.dtype}")
+    stream.check_marks((*batch, steps), state is not None, ids, previous_id, lengths)
     but_time = (*sharding.numbered("batch", tuple(batch)), (), *sharding.numbered("c", (channels,)))
     x, before = map(turned, sharding.conform([turned(x), turned(before)], [but_time] * 2))
     if known([steps]) == [0]:
         return jnp.zeros(result.shape, result.dtype), before
+    if ids is not None and previous_id is not None:
+        before = stream.continued(before, ids, previous_id, lengths)
 
     promoted = x.astype(Types.of(x, w, None).operand)
     if (
@@ -126,7 +134,7 @@ def _causal_conv(
     else:
         given = None if state is None and ids is None else turned(before)
         y = turned(_by_passes(turned(x), w, bias, given, ids, dilation, options))
-    return y, turned(_next_state(turned(x), turned(before), ids))
+    return y, turned(stream.next_state(turned(x), turned(before), ids, lengths))
 
 
 def _depthwise(
@@ -187,18 +195,8 @@ def _by_passes(
     if state is None:
         return conv(x, w, bias, padding="CAUSAL", dilation=dilation, **options)
     if ids is None:
-        stream = jnp.concatenate([state, x], -2)
-        return conv(stream, w, bias, padding="VALID", dilation=dilation, **options)
+        whole = jnp.concatenate([state, x], -2)
+        return conv(whole, w, bias, padding="VALID", dilation=dilation, **options)
     # Each step is an image of its own, which holds what its taps meet.
     met = jnp.stack(causal.windows(x, state, ids, dilation), -2)
     return conv(met, w, bias, padding="VALID", **options)[..., 0, :]
-
-
-def _next_state(x: Array, state: Array, ids: Array | None) -> Array:
-    steps, history = x.shape[-2], state.shape[-2]
-    recent = lax.slice_in_dim(x, max_dim(steps - history, 0), steps, axis=-2)
-    tail = lax.slice_in_dim(jnp.concatenate([state, recent], -2), recent.shape[-2], None, axis=-2)
-    if ids is None:
-        return tail
-    tail_ids = lax.slice_in_dim(causal.extended_ids(ids, history), steps, None, axis=-1)
-    return jnp.where((tail_ids == ids[..., -1:])[..., None], tail, 0)

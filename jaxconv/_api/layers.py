@@ -3,14 +3,15 @@
 `layer` is a layer of either library. Their attributes have the same names.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxconv._api import arguments
+from jaxconv._api import arguments, stream
 from jaxconv._api.arguments import PaddingMode
-from jaxconv._api.arrays import as_array
+from jaxconv._api.arrays import as_array, as_optional
 from jaxconv._api.causal import causal_conv
 from jaxconv._api.conv import conv, convolve
 from jaxconv._api.input_dilation import adjoint_filter, dilated_conv
@@ -155,10 +156,32 @@ def _circular_pads(size: int, extent: int, stride: int, transpose_kernel: bool) 
     return low, extent - stride - low
 
 
+def no_ids(batch: Sequence[int]) -> Array:
+    """For a cache that has met no segment yet. Its inputs belong to whichever comes first."""
+    dtype = jnp.result_type(int)
+    return jnp.full(batch, jnp.iinfo(dtype).min, dtype)
+
+
 def apply_causal_conv(
-    layer: Any, x: Array, w: Array, bias: Array | None, state: Array | None, ids: Array | None
-) -> tuple[Array, Array]:
-    return causal_conv(x, w, bias, state=state, segment_ids=ids, **_options(layer, x, w, bias))
+    layer: Any,
+    operands: tuple[Array, Array, Array | None],
+    cache: tuple[Array | None, Array | None],
+    segment_ids: Any,
+    previous_id: Any,
+    lengths: Any,
+) -> tuple[Array, tuple[Array, Array]]:
+    """The result and the next cache, which holds a state and the id of its last step."""
+    x, (state, kept_id) = operands[0], cache
+    ids, fresh = as_optional("segment_ids", segment_ids), no_ids(x.shape[:-2])
+    if kept_id is None or kept_id.shape != fresh.shape:  # causal_conv names a state's wrong shape
+        kept_id = fresh
+    has_ids = ids is not None and ids.shape == x.shape[:-1] and ids.size > 0
+    if previous_id is None and ids is not None:
+        first = ids[..., 0].astype(fresh.dtype) if has_ids else fresh
+        previous_id = jnp.where(kept_id == fresh, first, kept_id)
+    marks = {"segment_ids": ids, "previous_id": previous_id, "lengths": lengths}
+    y, state = causal_conv(*operands, state=state, **marks, **_options(layer, *operands))
+    return y, (state, stream.last_id(ids, kept_id, lengths) if has_ids else kept_id)
 
 
 def causal_kernel_shape(

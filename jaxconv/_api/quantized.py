@@ -27,6 +27,7 @@ def quantized_conv(
     bias: ArrayLike | None = None,
     *,
     x_zero_point: ArrayLike = 0,
+    out_scale: ArrayLike | None = None,
     out_zero_point: ArrayLike = 0,
     out_dtype: DTypeLike = jnp.float32,
     stride: PerAxis = 1,
@@ -41,6 +42,8 @@ def quantized_conv(
 ) -> Array:
     """Returns `activation(scale * ((x - x_zero_point) * w + bias))`, with the sums in int32.
 
+    An 8-bit result is `round(that value / out_scale) + out_zero_point`.
+
     Args:
         x: int8 or uint8, laid out as in `conv`. Padding stands for the zero point.
         w: int8.
@@ -48,6 +51,9 @@ def quantized_conv(
             result of that type.
         bias: Integers `[K]`, of at most 32 bits.
         x_zero_point: The value of x that stands for zero.
+        out_scale: The step of an 8-bit result: a positive number, or one per output channel.
+            Without it, `scale` must include its reciprocal. That is right only for the activations
+            that a scale passes through, which are ReLU and leaky ReLU.
         out_zero_point: Added to an 8-bit result, after the rounding.
         out_dtype: A float type, int8 or uint8. The last two round to nearest even, and saturate.
         stride: As in `conv`, like the remaining arguments.
@@ -65,6 +71,7 @@ def quantized_conv(
     return _quantized_conv(
         x, w, as_array("scale", scale), as_optional("bias", bias),
         None if not isinstance(zero, Tracer) and zero == 0 else zero,
+        _out_scale(out_scale, result, activation),
         _zero_point("out_zero_point", out_zero_point, result),
         result=result, activation=activation, layout=layout, stride=stride, padding=padding,
         dilation=dilation, groups=groups, padding_mode=padding_mode, flip=flip, algorithm=algorithm,
@@ -76,6 +83,24 @@ def _result_type(value: Any) -> np.dtype:
     if dtype not in _BYTES and not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"out_dtype must be a float type, int8 or uint8; got {dtype}")
     return dtype
+
+
+def _out_scale(value: Any, result: np.dtype, activation: Any) -> Any:
+    arguments.one_of("activation", activation, (None, *ACTIVATIONS))
+    if value is None:
+        if result in _BYTES and activation not in (None, "relu", "leaky_relu"):
+            raise ValueError(
+                f"activation={activation!r} needs out_scale for a result in {result}, since it acts "
+                "on the real value. If scale alone gives steps of the result, pass out_scale=1"
+            )
+        return None
+    if result not in _BYTES:
+        raise ValueError(f"out_scale is only for a result in int8 or uint8, got {result}")
+    array = as_array("out_scale", value)
+    known = np.asarray(1 if isinstance(array, Tracer) else array).real
+    if not ((known > 0) & np.isfinite(known)).all():
+        raise ValueError(f"out_scale must be positive and finite, got {value!r:.80}")
+    return array
 
 
 def _zero_point(name: str, value: Any, dtype: np.dtype) -> Any:
@@ -95,6 +120,7 @@ def _quantized_conv(
     scale: Array,
     bias: Array | None,
     x_zero: Array | None,
+    out_scale: Array | None,
     out_zero: Array,
     *,
     result: np.dtype,
@@ -106,8 +132,7 @@ def _quantized_conv(
     problem = geometry.describe("x", x.shape, w.shape, axes, precision=None, **options)
     order = axes.image_order("x", x.shape)
     x, w = x.transpose(order), w.transpose(axes.filter_order)
-    _check_channelwise(scale, bias, w.shape[-1])
-    arguments.one_of("activation", activation, (None, *ACTIVATIONS))
+    _check_channelwise({"scale": scale, "out_scale": out_scale}, bias, w.shape[-1])
 
     x = (x ^ 128).view(np.int8) if x.dtype == np.uint8 else x
     if x_zero is not None:  # once the padding holds it too, it adds the same to all of a channel
@@ -118,16 +143,19 @@ def _quantized_conv(
     real = np.float64 if result == np.float64 else np.float32
     y = conv(x, w, bias, **options).astype(real) * scale.astype(real).ravel()
     y = ACTIVATIONS[activation](y) if activation else y
+    if out_scale is not None:
+        y = y / out_scale.astype(real).ravel()
     if result in _BYTES:
         y = jnp.clip(jnp.round(y) + out_zero, np.iinfo(result).min, np.iinfo(result).max)
     return y.astype(result).transpose(inverse(order))
 
 
-def _check_channelwise(scale: Array, bias: Array | None, channels: int) -> None:
-    if scale.shape not in ((), (1,)):
-        check_shape("scale", scale, (channels,), "or be one number")
-    if kind(scale.dtype) > kind(np.dtype(float)):
-        raise TypeError(f"scale must be real, got {scale.dtype}")
+def _check_channelwise(scales: dict[str, Array | None], bias: Array | None, channels: int) -> None:
+    for name, scale in scales.items():
+        if scale is not None and scale.shape not in ((), (1,)):
+            check_shape(name, scale, (channels,), "or be one number")
+        if scale is not None and kind(scale.dtype) > kind(np.dtype(float)):
+            raise TypeError(f"{name} must be real, got {scale.dtype}")
     if bias is not None:
         check_shape("bias", bias, (channels,), "one value per output channel")
         if not jnp.issubdtype(bias.dtype, jnp.integer):

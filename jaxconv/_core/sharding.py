@@ -68,6 +68,22 @@ def conform(operands: Sequence[Array], layouts: Sequence[Axes]) -> list[Array]:
     return vary_alike(conformed)
 
 
+def settled(array: Array) -> Array:
+    """Without JAX's marks of a sum over devices that is done or pending.
+
+    A pending sum is done now. The cotangent of a reduced array gets its mark back from this.
+    """
+    aval = jax.typeof(array)
+    spec, manual = aval.sharding.spec, aval.manual_axis_type
+    if spec.reduced or spec.unreduced:
+        return jax.sharding.reshard(
+            array, aval.sharding.update(spec=PartitionSpec(*spec.partitions))
+        )
+    if manual.unreduced:
+        array = lax.psum(array, tuple(manual.unreduced))
+    return lax.pcast(array, tuple(manual.reduced), to="varying") if manual.reduced else array
+
+
 def vary_alike(arrays: Sequence[Array]) -> list[Array]:
     """Inside shard_map, makes each vary over every axis that one of them does."""
     own = [jax.typeof(array).manual_axis_type.varying for array in arrays]

@@ -41,7 +41,8 @@ def results(arrays, layout="channels_last", **options):
     def function(x, w, bias, state, ids):
         if is_first:
             x, w, state = x.mT, w.T, state.mT
-        both = causal_conv(x, w, bias, state=state, segment_ids=ids, layout=layout, **options)
+        marks = {} if ids is None else {"segment_ids": ids, "previous_id": ids[:, 0]}
+        both = causal_conv(x, w, bias, state=state, layout=layout, **marks, **options)
         return tuple(each.mT for each in both) if is_first else both
 
     @jax.jit
@@ -121,14 +122,15 @@ def test_a_nan_stays_in_its_segment(backend, layout):
 @pytest.mark.parametrize("groups", [6, 2])
 def test_any_split_of_a_stream_gives_the_whole(groups):
     arrays = problem(13, 6, 4, 2, groups)
-    ids = np.array([[0] * 7 + [1] * 6, [3] * 2 + [4] * 11])  # chunks start inside segments
+    ids = np.array([[0] * 7 + [1] * 6, [3] * 2 + [4] * 11])
 
     def in_chunks(cuts, x, w, state):
-        parts = []
+        parts, last = [], ids[:, 0]
         for chunk, own in zip(jnp.split(x, cuts, 1), np.split(ids, cuts, 1), strict=True):
             y, state = causal_conv(
-                chunk, w, state=state, segment_ids=own, dilation=2, groups=groups
+                chunk, w, state=state, segment_ids=own, previous_id=last, dilation=2, groups=groups
             )
+            last = own[:, -1] if own.size else last
             parts.append(y)
         return jnp.concatenate(parts, 1), state
 

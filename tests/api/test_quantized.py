@@ -8,6 +8,7 @@ from checks import assert_exact, calls_in, lowered, one_pass
 
 import jaxconv
 from jaxconv import quantized_conv
+from jaxconv._core.epilogue import ACTIVATIONS
 from jaxconv._tools import reference
 from jaxconv._tools.case import Case
 
@@ -84,6 +85,9 @@ def test_no_partial_sum_saturates(isa, text, name):
         ({"x_zero_point": -1}, ValueError, "x_zero_point must be from 0 to 255"),
         ({"x_zero_point": 0.5}, TypeError, "x_zero_point must be one integer"),
         ({"out_zero_point": 1}, ValueError, "out_zero_point must be from 0 to 0 for float32"),
+        ({"out_scale": 2}, ValueError, "out_scale is only for a result in int8 or uint8"),
+        ({"out_scale": 0, "out_dtype": np.int8}, ValueError, "out_scale must be positive"),
+        ({"out_scale": [1, 2], "out_dtype": np.int8}, ValueError, r"out_scale must have shape"),
         ({"out_dtype": np.int32}, TypeError, "out_dtype must be a float type, int8 or uint8"),
     ],
 )
@@ -91,3 +95,22 @@ def test_bad_arguments(changes, error, message):
     arguments = {"x": np.ones((4, 2), np.uint8), "w": np.ones((3, 2, 3), np.int8), "scale": 1.0}
     with pytest.raises(error, match=message):
         quantized_conv(**arguments | changes)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_an_activation_acts_on_the_real_value(activation):
+    x, w = np.arange(256).astype(np.uint8)[:, None], np.int8([[[1, -1]]])
+    options = {"x_zero_point": 100, "activation": activation, "out_dtype": np.int8}
+    steps = np.float32([6 / 127, 0.25])
+    real = np.asarray(ACTIVATIONS[activation](0.1 * (x - 100.0) * w[0]))
+    y = jax.jit(lambda steps: quantized_conv(x, w, 0.1, out_scale=steps, **options))(steps)
+    assert np.abs(y - np.clip(real / steps, -128, 127)).max() < 0.501
+    if activation not in ("relu", "leaky_relu"):
+        with pytest.raises(ValueError, match=f"'{activation}' needs out_scale"):
+            quantized_conv(x, w, 0.1, **options)
+
+
+def test_relu6_to_bytes():
+    options = {"activation": "relu6", "out_scale": 6 / 255, "out_dtype": np.uint8}
+    y = quantized_conv(np.uint8([[10], [30], [90]]), np.int8([[[1]]]), 0.1, **options)
+    np.testing.assert_allclose(y.ravel(), [42.5, 127.5, 255], rtol=0, atol=0.5)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import assert_trees_exact, integers, python
+from checks import assert_exact, assert_trees_exact, integers, python
 from jax import NamedSharding, P, lax
 from jax.sharding import AxisType
 
@@ -155,3 +155,30 @@ def test_two_processes():
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
         for result in pool.map(worker, range(2)):
             assert result.stdout.endswith("same gradients\n"), result.stderr
+
+
+REDUCIBLE = {
+    "conv": lambda x, w, bias: jaxconv.conv(x, w, bias, groups=4, activation="relu"),
+    "forward_mode": lambda x, w, bias: jaxconv.conv(x, w, bias, groups=4, forward_mode=True),
+    "transposed": lambda x, w, bias: jaxconv.conv_transpose(x, w, bias, groups=4, stride=2),
+    "causal": lambda x, w, bias: jaxconv.causal_conv(x, w, bias, groups=4)[0],
+}
+
+
+@pytest.mark.parametrize("is_manual", [False, True], ids=["explicit", "shard_map"])
+@pytest.mark.parametrize("function", REDUCIBLE.values(), ids=REDUCIBLE)
+def test_reduced_parameters_have_unreduced_gradients(function, is_manual):
+    arrays = integers(0, (4, 9, 4), (3, 1, 4), (4,))
+    specs = jax.P("d"), jax.P(reduced={"d"}), jax.P(reduced={"d"})
+
+    def gradients(function, *arrays):
+        return jax.jit(jax.grad(lambda *each: function(*each).sum(), (0, 1, 2)))(*arrays)
+
+    expected = gradients(function, *arrays)
+    with jax.set_mesh(jax.make_mesh((2,), ("d",), devices=jax.devices("cpu")[:2])):
+        if is_manual:
+            function = jax.shard_map(function, in_specs=specs, out_specs=specs[0])
+        found = gradients(function, *map(jax.device_put, arrays, specs))
+        assert [jax.typeof(each).sharding.spec.unreduced for each in found[1:]] == [{"d"}] * 2
+        for each, wanted in zip(found, expected, strict=True):
+            assert_exact(jax.reshard(each, jax.P()), wanted)

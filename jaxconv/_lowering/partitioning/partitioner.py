@@ -64,7 +64,8 @@ def lower(ctx: Any, operands: Sequence[Any], work: Work) -> Any:
     key = hashlib.sha256(f"{_VERSION} {placeholder}".encode()).hexdigest()
     _placeholders[key.encode()] = placeholder
     attributes = shardy.attributes(ctx, work.layouts)
-    return _compat.placeholder_call(ctx, _target(work.name), operands, key, attributes)
+    results = _compat.placeholder_call(ctx, _target(work.name), operands, key, attributes)
+    return _compat.constrained(ctx, results)
 
 
 @functools.cache

@@ -136,7 +136,7 @@ def streams(device: Any, types: Sequence[str] = TYPES) -> Iterator[Batch]:
             if is_first := layout == "channels_first":
                 x, w, state = x.mT, w.T, state.mT
             y, _ = jaxconv.causal_conv(
-                x, w, bias, state=state, segment_ids=ids,
+                x, w, bias, state=state, segment_ids=ids, previous_id=ids[..., 0],
                 dilation=2, groups=35, activation="relu", layout=layout,
             )  # fmt: skip
             return y.mT if is_first else y
