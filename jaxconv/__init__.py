@@ -14,9 +14,9 @@ from jaxconv._api.conv import conv, conv_transpose
 from jaxconv._api.export import export_checks
 from jaxconv._api.passes import dgrad, fprop, wgrad
 from jaxconv._api.quantized import quantized_conv
-from jaxconv._reroute.accelerate import accelerate
-from jaxconv._reroute.drop_in import conv_general_dilated
-from jaxconv._reroute.switch import disable, enable
+from jaxconv._rewrite.accelerate import accelerate
+from jaxconv._rewrite.drop_in import conv_general_dilated
+from jaxconv._rewrite.hook import disable, enable
 from jaxconv._runtime.memory import keep_memory
 from jaxconv._tools.autotune import Tuned, autotune, retune
 from jaxconv._tools.bench.own_layers import benchmark

@@ -1,31 +1,29 @@
-"""Every private or unstable name of JAX's or Flax's that jaxconv uses, with its reason.
+"""Every private or unstable name of JAX's that jaxconv uses, with its reason.
 
 A new JAX that breaks jaxconv should break this file, and no other.
 """
 
 import contextlib
 import functools
+import inspect
 import math
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax._src import checkify as _checkify
 from jax._src import core as _core
 from jax._src import dispatch as _dispatch
 from jax._src import distributed as _distributed
 from jax._src import sharding_impls as _shardings
 from jax._src import xla_bridge as _bridge
 from jax._src.interpreters import mlir as _mlir
-from jax._src.interpreters import partial_eval as _partial
 from jax._src.lib import xla_client as _client
 
 # A primitive and its rules have no stable interface.
 from jax.core import ShapedArray, Tracer, max_dim
 from jax.experimental import layout as _layout
 from jax.extend import source_info_util as _source_info
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive, jaxpr_as_fun, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive, Var, jaxprs_in_params
 from jax.interpreters import ad, batching, mlir
 
 __all__ = [
@@ -35,18 +33,13 @@ __all__ = [
     "Primitive",
     "ShapedArray",
     "Tracer",
+    "Var",
     "ad",
     "batching",
-    "jaxpr_as_fun",
     "jaxprs_in_params",
     "max_dim",
     "mlir",
 ]
-
-
-def is_tracing() -> bool:
-    """Arguments do not show it: a function may close over tracers, or make its own arrays."""
-    return not _core.trace_state_clean()
 
 
 def evaluate_eagerly(primitive: Primitive, *operands: Any, **params: Any) -> Any:
@@ -54,65 +47,65 @@ def evaluate_eagerly(primitive: Primitive, *operands: Any, **params: Any) -> Any
     return _dispatch.apply_primitive(primitive, *operands, **params)
 
 
-# An interpreter of jaxprs has no public way to do the next five things.
+# A rewrite of jaxprs has no public way to do the next eight things.
 
 
-def bind(eqn: Any, operands: Sequence[Any]) -> list[Any]:
-    results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
-    return list(results) if eqn.primitive.multiple_results else [results]
+def wrap_module_lowering(wrapper: Callable[..., Any]) -> None:
+    """`wrapper(stock, name, jaxpr, **options)` then lowers every whole program."""
+    stock = _mlir.lower_jaxpr_to_module
+    inspect.signature(stock).bind_partial(
+        "name", None, platforms=(), axis_context=None, lowering_parameters=None
+    )
+    _mlir.lower_jaxpr_to_module = functools.wraps(stock)(functools.partial(wrapper, stock))
 
 
-Scope = Callable[[], contextlib.AbstractContextManager[None]]
+def xla_metadata(**entries: str | None) -> Any:
+    """A context whose entries the equations that are traced in it keep. None removes one."""
+    from jax.experimental.xla_metadata import set_xla_metadata
+
+    return set_xla_metadata(**entries)
 
 
-def scope_of(eqn: Any, has_full_name: bool = False) -> Scope:
-    """Gives what is traced in it the equation's name and context, wherever it is entered later."""
-    names = eqn.source_info.name_stack
-    names = names if has_full_name else _source_info.current_name_stack() + names
-
-    @contextlib.contextmanager
-    def scope() -> Iterator[None]:
-        with (
-            _source_info.user_context(eqn.source_info.traceback, name_stack=names),
-            eqn.ctx.manager,
-        ):
-            yield
-
-    return scope
+@contextlib.contextmanager
+def context_of(eqn: Any) -> Iterator[None]:
+    """For tracing its replacement, which gets its name only when it is put in place."""
+    names = _source_info.new_name_stack()
+    with _source_info.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
+        yield
 
 
 def named_within(eqn: Any, outer: Any) -> Any:
-    if outer is None:
-        return eqn
-    names = outer.source_info.name_stack + eqn.source_info.name_stack
-    return eqn.replace(source_info=eqn.source_info.replace(name_stack=names))
+    """Its source information, in the jaxpr of the equation that calls it."""
+    return eqn.source_info.replace(
+        name_stack=outer.source_info.name_stack + eqn.source_info.name_stack
+    )
 
 
-def is_plain_jit(eqn: Any) -> bool:
-    """Whether it means no more than its jaxpr does."""
-    if eqn.primitive.name != "jit" or eqn.effects:
-        return False
-    shardings = *eqn.params["in_shardings"], *eqn.params["out_shardings"]
-    return all(isinstance(each, _shardings.UnspecifiedValue) for each in shardings)
-
-
-def traced_like(jaxpr: Any, evaluate: Callable[..., Any]) -> Any:
-    """The jaxpr of `evaluate(closed jaxpr, *operands)`, or None if it cannot take its place."""
-    is_open = not hasattr(jaxpr, "consts")
-    if is_open and jaxpr.constvars:
+def plain_body(eqn: Any) -> Any:
+    """The jaxpr of a call that means no more than that does, once nothing will differentiate it."""
+    name, params = eqn.primitive.name, eqn.params
+    if name not in ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call") or eqn.effects:
         return None
-    closed = ClosedJaxpr(jaxpr, ()) if is_open else jaxpr
-    specs = [jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in closed.in_avals]
-    traced = jax.make_jaxpr(lambda *operands: evaluate(closed, *operands))(*specs)
-    if len(traced.consts) > len(closed.consts) or traced.out_avals != closed.out_avals:
-        return None
-    return traced.jaxpr if is_open else traced
+    shardings = (*params.get("in_shardings", ()), *params.get("out_shardings", ()))
+    layouts = (*params.get("in_layouts", ()), *params.get("out_layouts", ()))
+    is_placed = any(layouts) or not all(
+        isinstance(s, _shardings.UnspecifiedValue) for s in shardings
+    )
+    body = params["jaxpr" if name == "jit" else "call_jaxpr"]
+    return None if is_placed or eqn.ctx.compute_type or body.consts else body
 
 
-def with_equations(jaxpr: Any, eqns: list[Any]) -> Any:
-    if isinstance(jaxpr, Jaxpr):  # in newer JAX, closed ones are too
-        return jaxpr.replace(eqns=eqns)
-    return jaxpr.replace(jaxpr=jaxpr.jaxpr.replace(eqns=eqns))
+def newly_manual_axes(shard_map: Any) -> frozenset[Any]:
+    return frozenset(shard_map.params["newly_manual_axes"])
+
+
+def open_form(jaxpr: Any) -> Any:
+    return jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr  # in newer JAX, closed ones are too
+
+
+def with_equations(jaxpr: Any, eqns: list[Any], outputs: Sequence[Any]) -> Any:
+    inner = open_form(jaxpr).replace(eqns=eqns, outvars=list(outputs))
+    return inner if isinstance(jaxpr, Jaxpr) else jaxpr.replace(jaxpr=inner)
 
 
 def lowering_rule(primitive: Primitive, platform: str) -> Callable[..., Any]:
@@ -126,31 +119,6 @@ def constrained(ctx: Any, results: Sequence[Any]) -> list[Any]:
     return list(
         map(functools.partial(_mlir.lower_with_sharding_in_types, ctx), results, ctx.avals_out)
     )
-
-
-def check_for_nans(primitive: Primitive) -> None:
-    """`checkify` passes over a primitive that it has no rule for."""
-    _checkify.error_checks[primitive] = functools.partial(_checkify.nan_error_check, primitive)
-
-
-def checkpoint_as(primitive: Primitive, equivalent: Callable[[Any], Any]) -> None:
-    """Shows a checkpoint's policy `equivalent(eqn)` too, and saves if it wants either."""
-
-    def rule(policy: Any, unknown: Sequence[bool], at_hand: Sequence[bool], eqn: Any) -> Any:
-        def saves(each: Any) -> bool:
-            verdict = policy(each.primitive, *(v.aval for v in each.invars), **each.params)
-            return not isinstance(_partial.ensure_enum(verdict), _partial.RecomputeType)
-
-        pairs = zip(eqn.invars, at_hand, strict=True)
-        needed = [each for each, has in pairs if not has and not isinstance(each, Literal)]
-        yes, no = ([answer] * len(eqn.outvars) for answer in (True, False))
-        if any(unknown):
-            return None, eqn, yes, yes, needed
-        if saves(eqn) or saves(equivalent(eqn)):
-            return eqn, None, no, no, []
-        return eqn, eqn, no, yes, needed
-
-    _partial.partial_eval_jaxpr_custom_rules[primitive] = rule
 
 
 # `custom_partitioning` is made of the next four, none of which is public.
@@ -208,16 +176,6 @@ def device_program(
             axis_context=_shardings.SPMDAxisContext(mesh, frozenset(axes)),
         )
     return _mlir.module_to_bytecode(module)
-
-
-def running_linen_modules() -> list[Any]:
-    """Linen lets a trace write to their variables unchecked, and has no public list of them."""
-    return list(sys.modules["flax.linen.module"]._context.module_stack)
-
-
-def linen_collections(scope: Any) -> dict[str, Any]:
-    """The public accessors may return a frozen copy."""
-    return dict(scope._variables)
 
 
 def coordination_client() -> Any:

@@ -18,6 +18,7 @@ import pytest
 from checks import CUDA, DESCRIBED_CARD, EMULATOR, SANITIZED
 
 from jaxconv._lowering import routing, xla
+from jaxconv._rewrite import choice
 from jaxconv._runtime import backends
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -163,6 +164,9 @@ def _no_fallback(request, monkeypatch):
     if not request.node.get_closest_marker("uses_lax"):
         monkeypatch.setattr(xla, "run", refuse)
         monkeypatch.setattr(routing, "_is_clear_win", lambda *_: True)  # for rerouted calls on CUDA
+        monkeypatch.setattr(choice, "why_xla_is_faster", lambda *_: None)  # and small ones here
+        monkeypatch.setattr(choice, "_LEAST_ALONE", 0)
+        monkeypatch.setattr(choice, "_LEAST_CHANNELS", 0)
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,6 @@
 """Fits the CPU's cost model to this machine's instruction set, or reports the model's regret.
 
-Both time every candidate of random layers. `fit` writes cpp/cpu/planning/rates_<isa>.inc, so build
+Both time every candidate of random layers. `fit` writes cpp/cpu/support/rates_<isa>.inc, so build
 again before `regret`, which draws other layers. JAXCONV_ISA chooses the instruction set.
 """
 
@@ -27,7 +27,7 @@ from jaxconv._runtime.backend import Candidate
 from jaxconv._tools.bench import contenders, random_layers
 from jaxconv._tools.case import notation
 
-FOLDER = Path(__file__).parents[1] / "cpp" / "cpu" / "planning"
+FOLDER = Path(__file__).parents[1] / "cpp" / "cpu" / "support"
 TERMS = ("products", "images", "filter", "bookkeeping", "memory")  # of Work, in costs.h
 HOPELESS = 8  # times the best estimate: such a candidate is not timed
 PULL = 0.3  # of each rate's logarithm toward zero, which decides where the layers do not

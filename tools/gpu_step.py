@@ -34,8 +34,8 @@ _SHOWN_KERNELS = 15
 
 def _step(arguments: argparse.Namespace) -> Step:
     network, trains = NETWORKS[arguments.name], arguments.mode == "training"
-    batch, size = (8, 64) if arguments.emulated else (network.gpu_batch, network.size)
-    images = np.random.default_rng(0).standard_normal((batch, size, size, 3), np.float32)
+    shape = network.shape(8, 64) if arguments.emulated else network.shape(network.gpu_batch)
+    images = np.random.default_rng(0).standard_normal(shape, np.float32)
     images = images.astype(jnp.dtype(arguments.dtype))
     if arguments.contender in ("jax", "jaxconv"):
         from jaxconv._tools.bench.models import in_flax

@@ -141,8 +141,10 @@ struct Problem {
   }
 };
 
+struct Program;
+
 // result = activation(alpha * scale * sum + bias + beta * c), in the accumulator's type, rounded
-// once. Only the CPU has the scale, the moments and the activations after kGelu.
+// once. Only the CPU has the scale, the tail and the activations after kGelu.
 struct Epilogue {
   void* result = nullptr;
   const void* bias = nullptr;   // per replica and result channel, in the accumulator's type
@@ -151,8 +153,8 @@ struct Epilogue {
   double alpha = 1;
   double beta = 0;
   Activation activation = Activation::kNone;
-  DType type = DType::kFloat32;  // of the result: the operands' or the accumulator's
-  float* moments = nullptr;      // of each sample and channel of the result, as in Moments
+  DType type = DType::kFloat32;   // of the result: the operands' or the accumulator's
+  const Program* tail = nullptr;  // which then runs on the result
 
   // Nothing but a bias and ReLU.
   bool is_simple() const {

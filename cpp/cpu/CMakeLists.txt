@@ -11,18 +11,18 @@ add_library(cpu_kernels STATIC
   algorithms/implicit_gemm/plan.cc algorithms/implicit_gemm/tiling.cc
   algorithms/implicit_gemm/streamed/passes.cc algorithms/implicit_gemm/streamed/plan.cc
   algorithms/logical/logical.cc
-  algorithms/normalization/affine.cc algorithms/normalization/band_sums.cc
-  algorithms/normalization/moments.cc
   algorithms/pooling/max_pool.cc
+  algorithms/program/alone.cc algorithms/program/interpreter.cc algorithms/program/ledger.cc
+  algorithms/program/runner.cc
   algorithms/winograd/correlate.cc algorithms/winograd/exactness.cc
   algorithms/winograd/filter_gradient.cc algorithms/winograd/plan.cc
-  planning/costs.cc planning/plan.cc
-  runtime/isa.cc runtime/parallel.cc runtime/run.cc runtime/scratch.cc)
+  planning/plan.cc runtime/run.cc
+  support/costs.cc support/isa.cc support/parallel.cc support/scratch.cc)
 target_link_libraries(cpu_kernels PUBLIC settings)
 
 # Only these objects get instruction-set flags.
 function(add_isa name vector_bytes registers)
-  add_library(${name} OBJECT kernels/kernels.cc kernels/streaming.cc)
+  add_library(${name} OBJECT kernels/kernels.cc kernels/program.cc kernels/streaming.cc)
   target_link_libraries(${name} PRIVATE settings)
   target_compile_definitions(${name} PRIVATE
     JAXCONV_ISA=${name} JAXCONV_VECTOR_BYTES=${vector_bytes} JAXCONV_REGISTERS=${registers}

@@ -86,8 +86,8 @@ inline void define_common(nb::module_& module, const std::vector<Target>& target
 
   nb::list addends;
   for (const Addend& addend : kAddends) {
-    addends.append(nb::make_tuple(addend.name, addend.per_channel, addend.multiplies, addend.factor,
-                                  addend.in_place));
+    if (addend.multiplies) continue;  // only exported programs have one
+    addends.append(nb::make_tuple(addend.name, addend.per_channel, addend.factor, addend.in_place));
   }
   module.attr("addends") = addends;
   module.attr("passes") = to_tuple(kPassNames);

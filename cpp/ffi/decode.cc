@@ -61,7 +61,8 @@ void add(const Addend& addend, ffi::AnyBuffer buffer, const Frame& frame, Call& 
   epilogue.beta = addend.factor.empty() ? 1 : frame.get<double>(addend.factor);
 }
 
-void decode_epilogue(Call& call, int version, const Frame& frame, Names activations) {
+void decode_epilogue(Call& call, int version, const Frame& frame, Names activations,
+                     size_t others) {
   const Problem& problem = call.problem;
   Epilogue& epilogue = call.epilogue;
   const ffi::AnyBuffer result = frame.result(0);
@@ -79,7 +80,8 @@ void decode_epilogue(Call& call, int version, const Frame& frame, Names activati
     require(addend != std::end(kAddends), "an addend's name is unknown");
     add(*addend, frame.operand(count), frame, call);
   }
-  require(frame.operands.size() == count, "there are more operands than the attributes name");
+  require(frame.operands.size() == count + others && others < frame.operands.size(),
+          "there are more operands than the attributes name");
 
   const DType accumulator = accumulator_of(problem.type);
   if (accumulator == DType::kInt32) {
@@ -97,7 +99,7 @@ void decode_epilogue(Call& call, int version, const Frame& frame, Names activati
 
 }  // namespace
 
-DecodedCall decode(Pass pass, int version, const Frame& frame, Names activations) {
+DecodedCall decode(Pass pass, int version, const Frame& frame, Names activations, size_t others) {
   const ffi::AnyBuffer a = frame.operand(0);
   const ffi::AnyBuffer b = frame.operand(1);
   const ffi::AnyBuffer result = frame.result(0);
@@ -122,21 +124,8 @@ DecodedCall decode(Pass pass, int version, const Frame& frame, Names activations
   const auto algorithm = frame.get<std::string_view>("algorithm");
   const bool insists = version >= 2 ? frame.get<bool>("insists") : algorithm != "auto";
   Call call{checked_problem(request), a.untyped_data(), b.untyped_data(), {}};
-  decode_epilogue(call, version, frame, activations);
+  decode_epilogue(call, version, frame, activations, others);
   return {call, algorithm, insists};
-}
-
-float* decode_result_moments(const Call& call, ffi::AnyBuffer moments) {
-  const Problem& problem = call.problem;
-  require(problem.pass == Pass::kFprop && accumulator_of(problem.type) == DType::kFloat32 &&
-              problem.result_size() > 0,
-          "moments need fprop of float32, bfloat16 or float16, with a result that is not empty");
-  require(!problem.channels_first, "moments need the channels last");
-  const int64_t count = problem.replicas * problem.batch * 2 * problem.result_channels();
-  require(
-      moments.element_type() == ffi::F32 && moments.element_count() == static_cast<size_t>(count),
-      "the moments must be float32, with two for each sample and channel");
-  return moments.typed_data<float>();
 }
 
 }  // namespace jaxconv

@@ -13,9 +13,8 @@ struct DecodedCall {
   bool insists;  // the user named it; a measured winner gives way to keep a promise
 };
 
-DecodedCall decode(Pass pass, int version, const Frame& frame, Names activations);
-
-// The second result that fprop may have on the CPU.
-float* decode_result_moments(const Call& call, ffi::AnyBuffer moments);
+// It leaves the last `others` operands alone.
+DecodedCall decode(Pass pass, int version, const Frame& frame, Names activations,
+                   size_t others = 0);
 
 }  // namespace jaxconv

@@ -7,6 +7,9 @@
 //   v2  `addends` names what follows; adds `extension`, `borders`, `channels_first`,
 //       `transposed_filter` and `insists`. On the CPU, fprop may give its moments as a second
 //       result
+//
+// `fused_fprop` and `fused_dgrad` are v2 with a program as their tail, which takes the last
+// `tail_operands` operands. See decode_program.h.
 #pragma once
 
 #include <string_view>

@@ -11,8 +11,8 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxconv._api import arguments
-from jaxconv._core.epilogue import ACTIVATIONS, Epilogue
 from jaxconv._core import sharding
+from jaxconv._core.epilogue import ACTIVATIONS, Epilogue
 from jaxconv._core.problem import Shape, accumulator, is_known, known
 
 

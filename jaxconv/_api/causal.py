@@ -177,7 +177,7 @@ def _forward(operation: Causal, *operands: Array) -> tuple[Array, Sequence[Array
 
 
 def _backward(operation: Causal, operands: Sequence[Array], dy: Array) -> tuple[Any, ...]:
-    return tuple(operation.gradient(operands, (), [dy]))
+    return tuple(operation.gradient(operands, [dy]))
 
 
 _with_vjp.defvjp(_forward, _backward)

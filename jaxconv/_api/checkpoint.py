@@ -6,7 +6,6 @@ import jax
 
 from jaxconv._core.causal import Causal
 from jaxconv._core.primitives import PRIMITIVES
-from jaxconv._core.tallied import TALLIED
 
 
 def convs_saveable(primitive: Any, *avals: Any, **params: Any) -> bool:
@@ -17,7 +16,5 @@ def convs_saveable(primitive: Any, *avals: Any, **params: Any) -> bool:
         (4, 1)
     """
     dots_saveable = jax.checkpoint_policies.dots_saveable
-    is_ours = primitive in (*PRIMITIVES.values(), TALLIED) or isinstance(
-        params.get("operation"), Causal
-    )
+    is_ours = primitive in PRIMITIVES.values() or isinstance(params.get("operation"), Causal)
     return is_ours or bool(dots_saveable(primitive, *avals, **params))

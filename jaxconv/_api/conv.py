@@ -125,15 +125,10 @@ def conv_transpose(
     )  # fmt: skip
 
 
-def convolve(
-    pass_: Pass, x: Any, w: Any, bias: Any, residual: Any, scale: Any = None, **options: Any
-) -> Array:
-    """`conv` for fprop and `conv_transpose` for dgrad. It needs all of their options.
-
-    A `scale` for each channel of the sums needs `forward_mode`.
-    """
+def convolve(pass_: Pass, x: Any, w: Any, bias: Any, residual: Any, **options: Any) -> Array:
+    """`conv` for fprop and `conv_transpose` for dgrad. It needs all of their options."""
     x, w = as_array("x", x), as_array("w", w)
-    addends = as_optional("bias", bias), as_optional("residual", residual), scale
+    addends = as_optional("bias", bias), as_optional("residual", residual)
     return _conv(x, w, *addends, transposed=pass_ is Pass.dgrad, **options)
 
 
@@ -143,7 +138,6 @@ def _conv(
     w: Array,
     bias: Array | None,
     residual: Array | None,
-    scale: Array | None,
     *,
     transposed: bool,
     activation: str | None,
@@ -156,7 +150,7 @@ def _conv(
     problem = geometry.describe("x", x.shape, w.shape, axes, transposed=transposed, **options)
     bind = primitives.bind if arguments.flag("forward_mode", forward_mode) else _with_vjp
     pass_ = Pass.dgrad if transposed else Pass.fprop
-    addends = {"scale": scale, "bias": bias, "residual": residual}
+    addends = {"bias": bias, "residual": residual}
     return call.run(
         pass_, problem, axes, x, w, addends, activation=activation, out_dtype=out_dtype, bind=bind
     )
@@ -182,8 +176,8 @@ def _backward(task: Task, kept: Any, dy: Array | SymbolicZero) -> tuple[Array | 
     if isinstance(dy, SymbolicZero):
         return (None,) * len(needs)
     wanted = [index for index, need in enumerate(needs) if need is not None]
-    of_bias = any(task.operands[index].name == "bias" for index in wanted)
-    dz, dbias = cotangents(task, saved, dy, of_bias)
+    has_bias = any(task.operands[index].name == "bias" for index in wanted)
+    dz, dbias = cotangents(task, saved, dy) if has_bias or saved is not None else (dy, None)
 
     def gradient(index: int) -> Array | None:
         is_bias = task.operands[index].name == "bias"

@@ -22,6 +22,7 @@ def dilated_conv(
     padding: Pads,
     dilation: tuple[int, ...],
     groups: int,
+    flip: bool = False,
     is_gradient: bool = False,
     transposed_filter: bool = False,
     **options: Any,
@@ -38,7 +39,7 @@ def dilated_conv(
         gaps = [(0, 0, step - 1) for step in (1, *input_dilation, 1)]
         x, input_dilation = lax.pad(x, x.dtype.type(0), gaps), (1,) * len(stride)
     if all(step == 1 for step in input_dilation) and (is_strided or not is_gradient):
-        options |= {"stride": stride, "padding": padding, "flip": False}
+        options |= {"stride": stride, "padding": padding, "flip": flip}
         options["transposed_filter"] = transposed_filter
         return convolve(Pass.fprop, x, w, bias, residual, **options)
 
@@ -52,7 +53,7 @@ def dilated_conv(
         outputs.append(output)
         pads.append((extent - 1 - low, window(size, step) + low - output))
     adjoint = adjoint_filter(w, groups)
-    options |= {"stride": input_dilation, "padding": pads, "flip": True}
+    options |= {"stride": input_dilation, "padding": pads, "flip": not flip}
     options["transposed_filter"] = not transposed_filter
     if not is_strided:
         return convolve(Pass.dgrad, x, adjoint, bias, residual, **options)

@@ -14,6 +14,7 @@ from jaxconv._api.arrays import Layout, as_array, as_optional, check_shape, inve
 from jaxconv._api.conv import conv
 from jaxconv._api.signature import by_signature
 from jaxconv._compat import Tracer
+from jaxconv._core import marks
 from jaxconv._core.epilogue import ACTIVATIONS
 from jaxconv._core.problem import Pads, Problem
 
@@ -141,13 +142,15 @@ def _quantized_conv(
         bias = offset if bias is None else offset + bias.astype(np.int32)
 
     real = np.float64 if result == np.float64 else np.float32
-    y = conv(x, w, bias, **options).astype(real) * scale.astype(real).ravel()
-    y = ACTIVATIONS[activation](y) if activation else y
-    if out_scale is not None:
-        y = y / out_scale.astype(real).ravel()
-    if result in _BYTES:
-        y = jnp.clip(jnp.round(y) + out_zero, np.iinfo(result).min, np.iinfo(result).max)
-    return y.astype(result).transpose(inverse(order))
+    y = conv(x, w, bias, **options)
+    with marks.marked():  # so that on the CPU it is the pass's tail
+        y = y.astype(real) * scale.astype(real).ravel()
+        y = ACTIVATIONS[activation](y) if activation else y
+        if out_scale is not None:
+            y = y / out_scale.astype(real).ravel()
+        if result in _BYTES:
+            y = jnp.clip(jnp.round(y) + out_zero, np.iinfo(result).min, np.iinfo(result).max)
+        return y.astype(result).transpose(inverse(order))
 
 
 def _check_channelwise(scales: dict[str, Array | None], bias: Array | None, channels: int) -> None:

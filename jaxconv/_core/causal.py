@@ -76,7 +76,7 @@ class Causal(Operation):
     def attributes(self) -> dict[str, Any]:
         return vars(self) | {"activation": self.activation or "none"}
 
-    def gradient(self, operands: Sequence[Array], _: Any, dy: Sequence[Array]) -> list[Any]:
+    def gradient(self, operands: Sequence[Array], dy: Sequence[Array]) -> list[Any]:
         gradient = CausalGradient(self)
         return [*gradient.totals(gradient(*operands, *dy)), *[None] * self.has_ids]
 

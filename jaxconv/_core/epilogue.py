@@ -19,7 +19,6 @@ class Addend(NamedTuple):
 
     name: str
     per_channel: bool
-    multiplies: bool
     factor: str
     in_place: bool
 
@@ -34,7 +33,7 @@ EPILOGUE_ACTIVATIONS = backends.CPU.module.epilogue_activations  # of every back
 
 @dataclasses.dataclass(frozen=True)
 class Epilogue:
-    """activation(alpha * scale * sum + the rest), in the accumulator's type, rounded to `dtype`."""
+    """activation(alpha * sum + the rest), in the accumulator's type, rounded to `dtype`."""
 
     dtype: np.dtype  # the operands' or the accumulator's
     alpha: float = 1.0
@@ -46,10 +45,6 @@ class Epilogue:
     @classmethod
     def plain(cls, operands: np.dtype) -> "Epilogue":
         return cls(accumulator(operands) if jnp.issubdtype(operands, jnp.integer) else operands)
-
-    @property
-    def has_scale(self) -> bool:
-        return any(each.multiplies for each in self.addends)
 
     def factor(self, addend: Addend) -> float:
         return float(getattr(self, addend.factor)) if addend.factor else 1.0
@@ -64,8 +59,7 @@ class Epilogue:
         """In the type of the sums, where it cannot happen inside a kernel."""
         value = scaled(sums, self.alpha)
         for addend, array in zip(self.addends, addends, strict=True):
-            term = self.term(addend, array, sums.ndim).astype(sums.dtype)
-            value = value * term if addend.multiplies else value + term
+            value = value + self.term(addend, array, sums.ndim).astype(sums.dtype)
         if self.activation:
             value = ACTIVATIONS[self.activation](value)
         return value.astype(self.dtype)

@@ -13,7 +13,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -27,25 +26,20 @@ TYPES = ("float32", "bfloat16", "float16")
 
 
 def refusal(aval: Any) -> str | None:
-    """Why an array is better left to XLA. A trace does not know its platform, so this guesses."""
-    if jax.default_backend() != "cpu":
-        return "XLA does this well on a GPU"
+    """Why an array is left to XLA."""
     if aval.dtype.name not in TYPES:
         return f"jaxconv has no kernel for it in {aval.dtype}"
     if not all(isinstance(size, int) and size > 0 for size in aval.shape):
         return "its shape is symbolic or empty"
-    return "an axis after the first is sharded" if any(aval.sharding.spec[1:]) else None
+    return "an axis after the first is sharded" if any(aval.sharding.spec.partitions[1:]) else None
 
 
 class Operation(abc.ABC):
     """Subclasses are frozen dataclasses."""
 
     target: ClassVar[str]
-    merges_pixels: ClassVar[bool] = True  # its kernel takes them as one axis
-    # If it has a gradient of its own: the cotangents of the operands, from (operands, results,
-    # cotangents). It gets the results only if it `keeps_results`.
+    # If it has a gradient of its own: the cotangents of the operands, from (operands, cotangents).
     gradient: Any = None
-    keeps_results: ClassVar[bool] = False
 
     @property
     @abc.abstractmethod
@@ -88,17 +82,15 @@ class Operation(abc.ABC):
     def __call__(self, *operands: Array) -> list[Array]:
         return list(OPERATION.bind(*sharding.vary_alike(operands), operation=self))
 
-    def tangents(
-        self, operands: Sequence[Array], results: Sequence[Array], tangents: Sequence[Array | None]
-    ) -> list[Array]:
+    def tangents(self, operands: Sequence[Array], tangents: Sequence[Array | None]) -> list[Array]:
         """Of the results. Transposing them runs `gradient`."""
         given = tuple(each is not None for each in tangents)
-        arrays = [*operands, *results, *(each for each in tangents if each is not None)]
+        arrays = [*operands, *(each for each in tangents if each is not None)]
         return list(TANGENT.bind(*sharding.vary_alike(arrays), operation=self, given=given))
 
 
 OPERATION = Primitive("jaxconv_operation")
-TANGENT = Primitive("jaxconv_tangent")  # takes the operands, any kept results, and the tangents
+TANGENT = Primitive("jaxconv_tangent")  # takes the operands and the tangents
 
 
 def _value(*operands: Array, operation: Operation) -> list[Array]:
@@ -125,15 +117,14 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, operation: Operat
     results, given = operation(*primals), derived_rules.without_zeros(tangents)
     if operation.gradient is None:
         return results, derived_rules.jvp(operation.reference, primals, given)[1]
-    return results, operation.tangents(primals, results if operation.keeps_results else [], given)
+    return results, operation.tangents(primals, given)
 
 
 def _transpose(
     cotangents: Sequence[Any], *arrays: Any, operation: Operation, given: tuple[bool, ...]
 ) -> list[Array | None]:
-    known = len(arrays) - sum(given)
-    operands, results = arrays[: len(given)], arrays[len(given) : known]
-    gradients = operation.gradient(operands, results, list(map(ad.instantiate_zeros, cotangents)))
+    known = len(given)
+    gradients = operation.gradient(arrays[:known], list(map(ad.instantiate_zeros, cotangents)))
     wanted = [each for each, is_given in zip(gradients, given, strict=True) if is_given]
     pairs = zip(wanted, arrays[known:], strict=True)
     return [*[None] * known, *(each if ad.is_undefined_primal(a) else None for each, a in pairs)]

@@ -18,7 +18,7 @@ class MaxPool(Operation):
     dilation: tuple[int, ...]
     pads: Pads
 
-    target, labels, merges_pixels = "max_pool", ("pc", "pc"), False
+    target, labels = "max_pool", ("pc", "pc")
 
     @property
     def rank(self) -> int:
@@ -45,9 +45,6 @@ class MaxPool(Operation):
         geometry = {"window": self.window, "stride": self.stride, "dilation": self.dilation}
         return geometry | {"pad": tuple(low for low, _ in self.pads)}
 
-    def gradient(self, operands: Any, _results: Any, cotangents: Any) -> list[Array]:
-        return MaxPoolGradient(self)(*operands, *cotangents)
-
 
 @dataclasses.dataclass(frozen=True)
 class MaxPoolGradient(Operation):
@@ -55,7 +52,7 @@ class MaxPoolGradient(Operation):
 
     of: MaxPool
 
-    target, labels, merges_pixels = "max_pool_gradient", ("pc", "pc", "pc"), False
+    target, labels = "max_pool_gradient", ("pc", "pc", "pc")
 
     @property
     def rank(self) -> int:

@@ -4,9 +4,7 @@ Each is bilinear before its epilogue, and is transposed by the other two. So a d
 order stays in our kernels.
 """
 
-import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,7 +15,7 @@ from jax import Array
 from jaxconv._compat import Primitive, ad, batching
 from jaxconv._core import activation, derived_rules, sharding
 from jaxconv._core.epilogue import Epilogue, scaled
-from jaxconv._core.problem import Pass, accumulator, known
+from jaxconv._core.problem import Pass, accumulator
 from jaxconv._core.task import Task
 
 PRIMITIVES = {pass_: Primitive(f"jaxconv_{pass_.name}") for pass_ in Pass}
@@ -38,22 +36,6 @@ def run_then_activate(
     return activation.apply(task, z), z
 
 
-def scale_apart(task: Task, a: Array, b: Array, scale: Array, *addends: Array) -> Array:
-    """A task with a scale, by one without. Only the CPU's kernels take a scale."""
-    epilogue = task.epilogue
-    if task.pass_ is Pass.fprop and filter_takes_scale(b, known(task.y)):
-        rest = dataclasses.replace(epilogue, addends=epilogue.addends[1:])
-        w = b * epilogue.term(epilogue.addends[0], scale, b.ndim)
-        return bind(task.with_epilogue(rest), a, w, *addends)
-    sums = bind(task.with_epilogue(Epilogue(epilogue.dtype)), a, b)
-    return epilogue.apply(sums.astype(scale.dtype), (scale, *addends))
-
-
-def filter_takes_scale(w: Array, y: Sequence[int]) -> bool:
-    """Scaling the filter must be cheaper than a pass over the result, and as exact."""
-    return bool(w.dtype == jnp.float32 and 2 * w.size < math.prod(y))
-
-
 def bind_and_save(task: Task, *operands: Array) -> tuple[Array, Array]:
     """The result, and what the activation's derivative needs. For ReLU the result is enough."""
     if task.epilogue.activation in (None, "relu"):
@@ -72,7 +54,7 @@ def operand_cotangent(task: Task, index: int, cotangent: Array, other: Any) -> A
         return bind(transposed, *(known[name] for name in transposed.pass_.operands))
     addend = epilogue.addends[index - 2]
     if addend.per_channel:
-        return activation.bias_cotangent(task, cotangent)
+        return activation.cotangents(task, None, cotangent)[1]
     wide = cotangent.astype(accumulator(cotangent.dtype))
     return scaled(wide, epilogue.factor(addend)).astype(task.operands[index].dtype)
 
@@ -101,9 +83,6 @@ def _impl(*operands: Array, task: Task) -> Array:
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, task: Task) -> tuple[Array, Any]:
-    if task.epilogue.has_scale:
-        given = derived_rules.without_zeros(tangents)
-        return derived_rules.jvp(functools.partial(scale_apart, task), primals, given)
     result, saved = bind_and_save(task, *primals)
     found = tangent(task, primals, saved, tangents)
     return result, ad.Zero(jax.typeof(result).to_tangent_aval()) if found is None else found
@@ -139,8 +118,6 @@ def _transpose(cotangent: Any, *operands: Any, task: Task) -> list[Array | None]
         )
     if type(cotangent) is ad.Zero:
         return [None] * len(operands)
-    if task.epilogue.has_scale:
-        return derived_rules.transpose(functools.partial(scale_apart, task), cotangent, operands)
     other = operands[1] if wanted[0] else operands[0]
     return [
         operand_cotangent(task, index, cotangent, other) if want else None

@@ -108,15 +108,11 @@ def serving(platform: str) -> Backend | None:
     return None if refused else backends.for_platform(platform)
 
 
-def takes_scale(platform: str) -> bool:
-    """Elsewhere XLA fuses a scale well enough."""
-    backend = backends.for_platform(platform)
-    return backend is not None and not backend.is_cuda
-
-
-def tallies(task: Task, route: Route) -> bool:
-    """Whether its custom call can give the moments too."""
-    return route.is_ours_on_cpu and task.problem.has_zeros and not task.may_be_planar
+def takes_a_tail(task: Task, route: Route) -> bool:
+    """Whether it is one custom call, which runs a program on its result while that is in cache."""
+    is_one_call = task.problem.has_zeros or holds("reads_borders", task, route)
+    is_plain = route.is_ours_on_cpu and is_one_call and not task.replicas and not task.is_empty
+    return is_plain and holds("runs_a_tail", task, route)
 
 
 def with_kernel(platform: str, target: str) -> Backend | None:

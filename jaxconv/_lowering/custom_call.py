@@ -14,16 +14,22 @@ import numpy as np
 from jax import Array
 
 from jaxconv._core.operation import Operation, Spec
-from jaxconv._core.problem import Pass, Shape, known
-from jaxconv._core.tallied import moments_of
+from jaxconv._core.problem import Pass, known
+from jaxconv._core.program import Program
 from jaxconv._core.task import Operand, Task
 from jaxconv._lowering import coverage, ffi
 from jaxconv._lowering.decision import Basis, Route
+from jaxconv._runtime import backends
 from jaxconv._runtime.backend import Backend
 
 
 def _call(
-    route: Route, devices: int, task: Task, operands: Sequence[Array], extra: Sequence[Spec]
+    route: Route,
+    devices: int,
+    task: Task,
+    operands: Sequence[Array],
+    extra: Sequence[Spec],
+    tail: dict[str, Any] | None = None,
 ) -> list[Array]:
     """The result, and then the `extra` ones."""
     assert route.backend is not None
@@ -39,19 +45,27 @@ def _call(
     if transposed:
         arrays[1] = arrays[1].swapaxes(-1, -2)
     result, *rest = ffi.call(
-        route.backend.target(task.pass_.name),
+        route.backend.target("fused_" * bool(tail) + task.pass_.name),
         arrays,
         [(shape, task.result.dtype), *extra],
-        _attributes(task, route) | {"channels_first": planar, "transposed_filter": transposed},
+        _attributes(task, route)
+        | {"channels_first": planar, "transposed_filter": transposed}
+        | (tail or {}),
         split_axes=len(task.replicas) if devices > 1 and not task.is_symbolic else 0,
         aliases={i: 0 for i, each in enumerate(task.epilogue.addends, 2) if each.in_place},
     )
     return [task.from_planar(task.result, result) if planar else result, *rest]
 
 
-def tallied(route: Route, task: Task, *operands: Array) -> list[Array]:
-    """The result and its moments, on one device."""
-    return _call(route, 1, task, operands, moments_of(task).results(task.result))
+def fused(route: Route, task: Task, program: Program, *operands: Array) -> list[Array]:
+    """A pass with a tail, on one device."""
+    attributes = program.attributes() | {"tail_operands": len(operands) - len(task.operands)}
+    return _call(route, 1, task, operands, program.results[1:], attributes)
+
+
+def program(program: Program, *operands: Array) -> list[Array]:
+    target = backends.CPU.target("program")
+    return ffi.call(target, operands, program.results, program.attributes(), split_axes=0)
 
 
 def run(route: Route, devices: int, task: Task, *operands: Array) -> Array:
@@ -98,21 +112,10 @@ def _attributes(task: Task, route: Route) -> dict[str, Any]:
 def operation(
     backend: Backend, operation: Operation, devices: int, *operands: Array
 ) -> list[Array]:
-    first, results = operands[0].ndim - operation.rank - 1, operation.results(*operands)
-
-    def for_the_kernel(label: str, shape: Shape) -> Shape:
-        if "p" not in label or not operation.merges_pixels:
-            return shape
-        start = first + label.index("p")
-        end = start + operation.rank
-        return (*shape[:start], math.prod(shape[start:end]), *shape[end:])
-
-    labels = iter(operation.labels)
-    arrays = ffi.call(
+    return ffi.call(
         backend.target(operation.target),
-        [each.reshape(for_the_kernel(next(labels), each.shape)) for each in operands],
-        [(for_the_kernel(next(labels), shape), dtype) for shape, dtype in results],
+        operands,
+        operation.results(*operands),
         operation.attributes(),
-        split_axes=first if devices > 1 else 0,
+        split_axes=operands[0].ndim - operation.rank - 1 if devices > 1 else 0,
     )
-    return [array.reshape(shape) for array, (shape, _) in zip(arrays, results, strict=True)]

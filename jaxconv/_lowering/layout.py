@@ -25,5 +25,5 @@ class ProgramLayout:
         return task.not_planar() if self.has_channels_last and not insists else task
 
     def note_operation(self) -> None:
-        """Normalisation and pooling have the channels last."""
+        """Programs and pooling have the channels last."""
         self.has_channels_last = True

@@ -11,11 +11,11 @@ import jax
 from jax.sharding import AxisType
 
 from jaxconv._compat import ShapedArray, mlir
-from jaxconv._core import tallied
 from jaxconv._core.operation import OPERATION, Operation
-from jaxconv._core.primitives import PRIMITIVES, scale_apart
+from jaxconv._core.primitives import PRIMITIVES
+from jaxconv._core.program import FUSED, PROGRAM, Program
 from jaxconv._core.task import Task
-from jaxconv._lowering import coverage, custom_call, execution, xla
+from jaxconv._lowering import custom_call, execution, xla
 from jaxconv._lowering.decision import Purpose
 from jaxconv._lowering.layout import ProgramLayout
 from jaxconv._lowering.partitioning import partitioner
@@ -34,8 +34,6 @@ def own_platforms() -> list[str]:
 
 
 def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, task: Task) -> Any:
-    if task.epilogue.has_scale and not coverage.takes_scale(platform):
-        return _inline(lambda *arrays: [scale_apart(task, *arrays)], ctx, operands)
     task, devices = _layout(ctx).settle(task, platform), _partitioned_devices(ctx)
     decided = route(task, platform, _purpose(ctx), devices)
     if decided.algorithm != "xla" and not task.is_empty and partitioner.serves(ctx):
@@ -44,14 +42,12 @@ def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, task: T
     return _inline(lambda *arrays: [function(*arrays)], ctx, operands)
 
 
-def _lower_tallied(ctx: mlir.LoweringRuleContext, *operands: Any, task: Task) -> Any:
+def _lower_program(ctx: Any, *operands: Any, program: Program, task: Task | None = None) -> Any:
     _layout(ctx).note_operation()
-    task = _layout(ctx).settle(task, "cpu")
-    if _partitioned_devices(ctx) == 1:
-        decided = route(task, "cpu", _purpose(ctx))
-        if coverage.tallies(task, decided):
-            return _inline(functools.partial(custom_call.tallied, decided, task), ctx, operands)
-    return mlir.lower_fun(tallied.in_two_steps, True)(ctx, *operands, task=task)
+    if task is None:
+        return _inline(functools.partial(custom_call.program, program), ctx, operands)
+    decided = route(task := task.not_planar(), "cpu", _purpose(ctx))
+    return _inline(functools.partial(custom_call.fused, decided, task, program), ctx, operands)
 
 
 def _lower_operation(platform: str, ctx: Any, *operands: Any, operation: Operation) -> Any:
@@ -78,7 +74,7 @@ def _layout(ctx: mlir.LoweringRuleContext) -> ProgramLayout:
 
 def _inline(function: Callable[..., Any], ctx: Any, operands: Any) -> Any:
     # The types were checked while tracing. From here on, sharding is the partitioner's business.
-    with _auto_sharding(), xla.rerouting(None):
+    with _auto_sharding(), xla.unrerouted():
         plain = [ShapedArray(each.shape, each.dtype) for each in ctx.avals_in]
         return mlir.lower_fun(function, True)(ctx.replace(avals_in=plain), *operands)
 
@@ -106,4 +102,5 @@ for _primitive in PRIMITIVES.values():
 for _platform in _PLATFORMS:
     _rule = functools.partial(_lower_operation, _platform)
     mlir.register_lowering(OPERATION, _rule, platform=_platform)
-mlir.register_lowering(tallied.TALLIED, _lower_tallied, platform="cpu")
+for _primitive in (PROGRAM, FUSED):
+    mlir.register_lowering(_primitive, _lower_program, platform="cpu")

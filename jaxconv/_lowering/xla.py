@@ -3,14 +3,16 @@
 lax.conv_general_dilated gives wrong values for some negative paddings, so crops are done apart.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.lax import conv_general_dilated  # a user may put ours in its place
 
+from jaxconv._core import marks
 from jaxconv._core.epilogue import Epilogue
 from jaxconv._core.problem import Pass, Problem, accumulator, window
 from jaxconv._core.task import Task
@@ -19,6 +21,12 @@ from jaxconv._lowering.padding_modes import resized
 # The algorithm to which lax's own primitives are lowered, or None. JAX's caches hold it in their
 # keys, so no program is reused across a change. What we leave to lax is lowered with it off.
 rerouting = jax.make_user_context(None)
+
+
+@contextlib.contextmanager
+def unrerouted() -> Iterator[None]:
+    with rerouting(None), marks.unmarked():
+        yield
 
 
 def run(task: Task, *operands: Array) -> Array:
@@ -33,7 +41,7 @@ def in_the_operands_type(run: Callable[..., Array], task: Task, *operands: Array
     a, b, *addends = operands
     epilogue = task.epilogue
     is_wanted = epilogue.dtype == a.dtype or epilogue.is_widened
-    is_scaled = epilogue.alpha != 1 or epilogue.has_scale
+    is_scaled = epilogue.alpha != 1
     may_overflow = a.dtype == jnp.float16 and is_scaled
     if a.dtype not in (jnp.bfloat16, jnp.float16) or not is_wanted or may_overflow:
         return run(task, *operands)

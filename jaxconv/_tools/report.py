@@ -10,25 +10,22 @@ import jax
 from jax import lax
 
 from jaxconv import _compat
-from jaxconv._core.affine import Affine, AffineGradient, Moments
 from jaxconv._core.causal import Causal, CausalGradient
 from jaxconv._core.operation import OPERATION
 from jaxconv._core.primitives import PRIMITIVES
 from jaxconv._core.problem import Pass
-from jaxconv._core.tallied import TALLIED
+from jaxconv._core.program import FUSED, PROGRAM, Program
 from jaxconv._core.task import Task
 from jaxconv._lowering import xla
 from jaxconv._lowering.decision import Purpose
 from jaxconv._lowering.layout import ProgramLayout
 from jaxconv._lowering.routing import route_operation
-from jaxconv._reroute import table
-from jaxconv._reroute.rewrite import STAND_INS
+from jaxconv._rewrite import table, walk
+from jaxconv._rewrite.setting import Setting
 from jaxconv._runtime import devices
 from jaxconv._tools import tracing
 from jaxconv._tools.case import notation
 from jaxconv._tools.explain import choice
-
-_STOCK = {stand_in: stock for stock, stand_in in STAND_INS.items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +76,7 @@ def report(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Prints and returns what runs each operation of `fn(*args, **kwargs)`, and why.
 
     `fn` is only traced, so arrays may be `jax.ShapeDtypeStruct`s. It is described as it stands:
-    pass `accelerate(fn)`, or call `enable` first, to see what they do to it.
+    call `enable` first, or pass `accelerate(fn)`, to see what they do to it.
 
     Examples:
         >>> report(conv, jnp.ones((2, 16, 8)), jnp.ones((5, 8, 8))).flops  # doctest: +ELLIPSIS
@@ -87,40 +84,43 @@ def report(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         20480
     """
     call, arrays, device = tracing.of_its_arrays("report", fn, args, kwargs)
-    found = Report(tuple(_rows(jax.make_jaxpr(call)(arrays), device, "", ProgramLayout())))
+    setting = Setting(xla.rerouting.value, (devices.platform(device),), Purpose.inspect)
+    traced = jax.make_jaxpr(call)(arrays)
+    with xla.unrerouted():
+        rewritten = walk.rewritten(traced, setting, keeps_marks=True)
+        found = Report(tuple(_rows(rewritten, setting, device, "", ProgramLayout())))
     print(found)
     return found
 
 
-def _rows(jaxpr: Any, device: Any, outer: str, layout: ProgramLayout) -> Iterator[Row]:
-    platform = devices.platform(device)
+def _rows(
+    jaxpr: Any, setting: Setting, device: Any, outer: str, layout: ProgramLayout
+) -> Iterator[Row]:
     for eqn in jaxpr.eqns:
         name = "/".join(filter(None, (outer, str(eqn.source_info.name_stack))))
-        if eqn.primitive in PRIMITIVES.values():
-            yield _convolution(name, layout.settle(eqn.params["task"], platform), device)
-        elif eqn.primitive is TALLIED:
+        if eqn.primitive in (OPERATION, PROGRAM, FUSED):
             layout.note_operation()
-            row = _convolution(name, layout.settle(eqn.params["task"], platform), device)
-            yield dataclasses.replace(row, operation=f"{row.operation} + moments")
+        if eqn.primitive in (FUSED, *PRIMITIVES.values()):
+            task = layout.settle(eqn.params["task"], devices.platform(device))
+            yield _convolution(name, task, eqn.params.get("program"), device)
         elif eqn.primitive is OPERATION:
-            layout.note_operation()
             yield _operation(name, eqn, device)
-        elif eqn.primitive in _STOCK:
-            yield from _rows(_expanded(eqn, _STOCK[eqn.primitive]), device, name, layout)
+        elif eqn.primitive is PROGRAM:
+            reason = "XLA would take more passes over memory, or slower ones"
+            yield Row(name, str(eqn.params["program"]), _shapes(eqn), "program", reason, 0)
+        elif eqn.primitive is table.REROUTED:
+            yield from _rows(_expanded(eqn), setting, device, name, layout)
         elif eqn.primitive in table.REPLACEMENTS:
-            if xla.rerouting.value and not table.refusal(eqn):
-                yield from _rows(_expanded(eqn, eqn.primitive), device, name, layout)
-            else:
-                yield _in_lax(name, eqn)
+            yield _in_lax(name, eqn, setting)
         for inner in _compat.jaxprs_in_params(eqn.params):
             turns = eqn.params["length"] if eqn.primitive is lax.scan_p else 1
-            for row in _rows(inner, device, name, layout):
+            for row in _rows(inner, setting.inside(eqn), device, name, layout):
                 yield dataclasses.replace(row, flops=turns * row.flops)
 
 
-def _expanded(eqn: Any, stock: Any) -> Any:
-    params = {"algorithm": xla.rerouting.value} | eqn.params
-    function = functools.partial(table.REPLACEMENTS[stock].function, **params)
+def _expanded(eqn: Any) -> Any:
+    params = dict(eqn.params)
+    function = functools.partial(table.REPLACEMENTS[params.pop("stock")].function, **params)
     operands = (jax.ShapeDtypeStruct(each.aval.shape, each.aval.dtype) for each in eqn.invars)
     return jax.make_jaxpr(function)(*operands)
 
@@ -130,7 +130,7 @@ def _shapes(eqn: Any) -> str:
     return f"{aval.dtype} {'x'.join(map(str, aval.shape))}"
 
 
-def _convolution(name: str, task: Task, device: Any) -> Row:
+def _convolution(name: str, task: Task, tail: Program | None, device: Any) -> Row:
     own = choice(task, device, 1)
     choices = {
         each: own if each is task.pass_ else choice(task.plain(each), device, 1) for each in Pass
@@ -139,6 +139,7 @@ def _convolution(name: str, task: Task, device: Any) -> Row:
     runs = ", ".join(f"{each}: {algorithm}" for each, algorithm in names.items())
     epilogue = task.epilogue
     parts = [task.pass_.name, *(each.name for each in epilogue.addends), epilogue.activation]
+    parts.append(tail and str(tail))
     flops = 2 * math.prod(task.y[:-1]) * math.prod(task.w[len(task.replicas) :])
     shapes = f"{task.dtype} {notation(task)}"
     runs = "lax" if set(names.values()) == {"lax"} else runs
@@ -148,11 +149,6 @@ def _convolution(name: str, task: Task, device: Any) -> Row:
 def _operation(name: str, eqn: Any, device: Any) -> Row:
     operation = eqn.params["operation"]
     kind = operation.target
-    if isinstance(operation, Moments):
-        kind += " by pixel" if operation.by_row else " by channel"
-    elif isinstance(operation, Affine | AffineGradient):
-        affine = operation.of if isinstance(operation, AffineGradient) else operation
-        kind = " + ".join(filter(None, [kind, "residual" * affine.has_residual, affine.activation]))
     flops = 0
     if isinstance(operation, Causal | CausalGradient):
         x, weights, *_ = (each.aval for each in eqn.invars)
@@ -162,11 +158,11 @@ def _operation(name: str, eqn: Any, device: Any) -> Row:
     return Row(name, kind, _shapes(eqn), route.algorithm.replace("xla", "lax"), route.reason, flops)
 
 
-def _in_lax(name: str, eqn: Any) -> Row:
+def _in_lax(name: str, eqn: Any, setting: Setting) -> Row:
     flops = 0
     if eqn.primitive is lax.conv_general_dilated_p:
         w, y = eqn.invars[1].aval, eqn.outvars[0].aval
         outputs = w.shape[eqn.params["dimension_numbers"].rhs_spec[0]]
         flops = 2 * y.size * w.size // max(outputs * math.prod(eqn.params["lhs_dilation"]), 1)
-    reason = table.refusal(eqn) or "nothing reroutes it; use jaxconv.accelerate or jaxconv.enable"
+    reason = str(table.reason_to_stay(eqn, setting))
     return Row(name, table.REPLACEMENTS[eqn.primitive].name, _shapes(eqn), "lax", reason, flops)

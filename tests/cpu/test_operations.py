@@ -1,93 +1,110 @@
-"""The kernels of normalisation against their `jax.numpy` forms, and what the handlers refuse."""
-
-import itertools
+"""Each operation of a program over its whole range, and what the handlers refuse."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 from checks import in_one_program
 
-from jaxconv._core.affine import Affine, AffineGradient, Moments
 from jaxconv._core.epilogue import ACTIVATIONS
+from jaxconv._core.program import PROGRAM, Instruction, Program
 from jaxconv._runtime import backends
 
-# Ragged vectors, rows of several pixels, several bands, and enough work for threads.
-SHAPES = [(1, 1, 1), (2, 7, 35), (3, 2, 96, 3), (2, 1100, 24), (1, 300, 600)]
+FLOAT32 = np.dtype(np.float32)
+SIZES = np.float32([0, *np.geomspace(1e-30, 3e38, 1500), *np.linspace(0, 90, 1801), np.inf])
+VALUES = np.float32([*SIZES, *-SIZES, np.nan, 1 + 2**-23, 1 - 2**-24])[None, :, None]
+
+FUNCTIONS = {
+    "abs": np.abs,
+    "round": np.rint,
+    "to_bfloat16": lambda x: x.astype(jnp.bfloat16),
+    "to_float16": lambda x: x.astype(np.float16),
+    "sqrt": np.sqrt,
+    "exp": np.exp,
+    "expm1": np.expm1,
+    "log": np.log,
+    "log1p": np.log1p,
+    "tanh": np.tanh,
+    "logistic": scipy.special.expit,
+    "erf": scipy.special.erf,
+    "erfc": scipy.special.erfc,
+}
 
 
-def normal(*shapes, dtype=np.float32):
-    rng = np.random.default_rng(0)
-    return [rng.standard_normal(shape, np.float32).astype(dtype) for shape in shapes]
-
-
-def assert_near(actual, expected, dtype, note):
-    expected = np.asarray(expected, float)
-    bound = max(float(jnp.finfo(dtype).eps), 1e-5) * np.abs(expected).max()
-    np.testing.assert_allclose(np.asarray(actual, float), expected, 0, bound, err_msg=str(note))
-
-
-@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.float16])
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_moments_lose_nothing_to_an_offset(isa, shape, dtype):
-    (x,) = normal(shape)
-    x = (x + (1000 if dtype == np.float32 else 10)).astype(dtype)
-    for by_row, (moments,) in in_one_program(
-        lambda by_row, x: Moments(by_row)(x), [False, True], x
-    ):
-        exact, axis = x.astype(float), -1 if by_row else -2
-        assert_near(moments[..., 0, :], exact.sum(axis), np.float32, by_row)
-        assert_near(moments[..., 1, :], exact.var(axis) * shape[axis], np.float32, by_row)
-
-
-def test_an_infinite_sum_is_not_nan(isa):
-    x = np.ones((1, 5, 2), np.float32)
-    x[0, 0, 0] = np.inf
-    assert Moments()(x)[0][0, 0].tolist() == [np.inf, 5]
-
-
-@pytest.mark.sampled(7)
-@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.float16])
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_affine_and_its_gradient(isa, shape, dtype):
-    x, residual, dy = normal(shape, shape, shape, dtype=dtype)
-    columns, rows = normal((*shape[:-2], 3, shape[-1]), (*shape[:-2], 2, shape[-2]))
-    flags = itertools.cycle([(False, True), (True, False), (True, True), (False, False)])
-    operations = [Affine(name, True, *next(flags)) for name in (None, "relu", "silu", "gelu_exact")]
-
-    def run(operation, x, columns, rows, residual, dy):
-        operands = x, columns, *[rows] * operation.has_rows, *[residual] * operation.has_residual
-        gradient = AffineGradient(operation)
-        ours = *operation(*operands), *gradient(*operands, dy)
-        return ours, (*operation.reference(*operands), *gradient.reference(*operands, dy))
-
-    for operation, pair in in_one_program(run, operations, x, columns, rows, residual, dy):
-        for actual, expected in zip(*pair, strict=True):
-            assert_near(actual, expected, expected.dtype, operation)
-
-
-@pytest.mark.parametrize("name", ACTIVATIONS)
-def test_activations_are_jaxs_at_kinks_and_extremes(isa, name):
-    z = np.float32([*np.linspace(-12, 12, 961), -1e9, -200, -88, 88, 200, 1e9, np.nan]).reshape(
-        1, -1, 8
+def applied(op, *operands, immediate=0):
+    count, shape = len(operands), operands[0].shape
+    code = (
+        *(Instruction("load", i) for i in range(count)),
+        Instruction(op, immediate, tuple(range(count))),
+        Instruction("store", count, (count,)),
     )
-    operands = z, np.float32([0, 1, 0]).repeat(8).reshape(1, 3, 8)
+    return PROGRAM.bind(*operands, program=Program(shape, code, ((shape, FLOAT32),)))[0]
+
+
+def test_functions_over_their_whole_range(isa):
+    for op, result in in_one_program(applied, list(FUNCTIONS), VALUES):
+        with np.errstate(all="ignore"):
+            expected = FUNCTIONS[op](VALUES.astype(float)).astype(np.float32)
+        # erfc's exponent is a square, whose rounding it magnifies. XLA flushes what is below 1e-38.
+        np.testing.assert_allclose(
+            result, expected, 6e-6 if op == "erfc" else 1e-6, 3e-38, True, op
+        )
+
+
+def test_max_and_min_keep_a_nan_on_either_side(isa):
+    a, b = (each.reshape(1, -1, 1) for each in np.meshgrid(*2 * [np.float32([np.nan, -1, np.inf])]))
+    for op, result in in_one_program(applied, ["max", "min"], a, b):
+        np.testing.assert_array_equal(result, getattr(np, f"{op}imum")(a, b))
+
+
+@pytest.mark.parametrize(("number", "name"), list(enumerate(ACTIVATIONS, 1)))
+def test_activations_are_jaxs_at_kinks_and_extremes(isa, number, name):
+    z = np.float32([*np.linspace(-12, 12, 961), -1e9, -200, -88, 88, 200, 1e9, np.nan])[None, None]
     y, pullback = jax.vjp(ACTIVATIONS[name], z)
-    np.testing.assert_allclose(Affine(name)(*operands)[0], y, 2e-6, 2e-6)
-    dz = AffineGradient(Affine(name))(*operands, np.ones_like(z))[-1]
-    np.testing.assert_allclose(dz, pullback(np.ones_like(z))[0], 1e-5, 1e-5)
+
+    @jax.jit
+    def both(z):
+        ones = jnp.ones_like(z)
+        return applied("activate", z, immediate=number), applied(
+            "pull_back", z, ones, immediate=number
+        )
+
+    value, slope = both(z)
+    np.testing.assert_allclose(value, y, 2e-6, 2e-6)
+    np.testing.assert_allclose(slope, pullback(np.ones_like(z))[0], 1e-5, 1e-5)
 
 
-X, COLUMNS, POOLED = normal((2, 6, 4), (2, 3, 4), (2, 3, 4))
+X, COLUMNS, POOLED = (np.ones(shape, np.float32) for shape in [(2, 6, 4), (2, 3, 4), (2, 3, 4)])
 AFFINE = {"activation": "relu", "has_rows": False, "has_residual": False}
 POOL = {
     name: np.array([n]) for name, n in (("window", 2), ("stride", 2), ("dilation", 1), ("pad", 0))
 }
 
 
+def program(*code, domain=X.shape):
+    rows = Program(domain, tuple(Instruction(*each) for each in code), ())
+    return {name: np.array(value, np.int64) for name, value in rows.attributes().items()}
+
+
+COPY = ("load", 0), ("store", 1, (0,))
+
+
 @pytest.mark.parametrize(
     ("name", "operands", "results", "attributes", "message"),
     [
+        ("program", [X], [COLUMNS], program(*COPY), "broadcast to its domain"),
+        ("program", [X[0]], [X], program(*COPY), "three axes"),
+        ("program", [X], [X], program(*COPY, domain=(2, 0, 4)), "three sizes"),
+        ("program", [X], [X[:, :1]], program(*COPY), "a result of its shape"),
+        ("program", [X], [X], program(("load", 0), ("store", 0, (0,))), "a result of its shape"),
+        ("program", [X], [X], program(("load", 2)), "does not exist"),
+        ("program", [X], [X], program(("exp", 0, (0,))), "an earlier instruction"),
+        ("program", [X], [X], program(*COPY, ("exp", 0, (1,))), "must have a value"),
+        ("program", [X], [X], program(COPY[0], ("activate", 9, (0,))), "activation is unknown"),
+        ("program", [np.int8(X[:, :1])], [X], program(*COPY), "broadcasts must be float32"),
+        ("program", [X[:, :1]], [X[:1]], program(COPY[0]), "must fill its domain"),
+        ("program", [X], [X], program() | {"code": np.full(6, 99)}, "instruction is unknown"),
         ("moments", [X], [COLUMNS], {"by_row": False}, "for each sample and channel"),
         ("moments", [X[0, 0]], [COLUMNS], {"by_row": True}, "pixels and channels"),
         ("moments", [X.astype(np.int8)], [COLUMNS], {"by_row": True}, "must be float32"),
@@ -96,13 +113,7 @@ POOL = {
         ("affine", [X, COLUMNS], [X], AFFINE | {"has_residual": True}, "operand is missing"),
         ("affine", [X, COLUMNS, X], [X], AFFINE, "more operands"),
         ("affine", [X, COLUMNS], [X], AFFINE | {"activation": "elu"}, "unknown activation"),
-        (
-            "affine_gradient",
-            [X, COLUMNS, X],
-            [COLUMNS],
-            AFFINE | {"gives_dz": True},
-            "result is missing",
-        ),
+        ("affine_gradient", [X, COLUMNS, X], [COLUMNS], AFFINE | {"gives_dz": True}, "more op"),
         ("max_pool", [X], [POOLED[:1]], POOL, "same batch"),
         ("max_pool", [X], [POOLED[..., :2]], POOL, "groups must"),
         ("max_pool", [X], [POOLED], POOL | {"stride": np.array([0])}, "stride must be"),

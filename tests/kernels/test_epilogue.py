@@ -19,10 +19,7 @@ from checks import (
 )
 
 import jaxconv
-from jaxconv._api import call, geometry
-from jaxconv._api.arrays import Layout
 from jaxconv._core.epilogue import ACTIVATIONS
-from jaxconv._core.problem import Pass
 from jaxconv._tools import reference
 from jaxconv._tools.case import Case
 
@@ -47,32 +44,6 @@ def test_bias_residual_and_relu(target, text, dtype):
     ):
         for result, z in zip(results, (sums, sums + residual.astype(float)), strict=True):
             assert_exact(result, np.maximum(z, 0), note=algorithm)
-
-
-@pytest.mark.sampled(3)
-@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
-@pytest.mark.parametrize("text", ["2x3x37 k3 o21", *REPRESENTATIVE])
-def test_a_scale_for_each_channel(target, text, dtype):
-    case = Case.parse(text)
-    x, w, dy = case.integers(dtype)
-    sums = case.expected(x, w, dy)[:2]
-    factors = [integers(0, each.shape[-1], each.shape[-1]) for each in sums]
-
-    def run(algorithm, x, w, dy):
-        options = case.options | {"precision": None, "algorithm": algorithm}
-        layout = Layout.named("channels_last", case.w)
-        problem = geometry.describe("x", case.x, case.w, layout, **options)
-        return [
-            call.run(
-                pass_, problem, layout, a, w, {"scale": scale, "bias": bias},
-                out_dtype=np.float32, activation="relu",
-            )
-            for pass_, a, (scale, bias) in zip(Pass, (x, dy), factors, strict=False)
-        ]  # fmt: skip
-
-    for algorithm, results in in_one_program(run, own_algorithms(case, dtype), x, w, dy):
-        for result, total, (scale, bias) in zip(results, sums, factors, strict=True):
-            assert_exact(result, np.maximum(total * scale + bias, 0), note=algorithm)
 
 
 @pytest.mark.sampled(7)

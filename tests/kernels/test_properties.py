@@ -16,7 +16,7 @@ from checks import (
     assert_exact,
     assert_right,
     channels_first,
-    check_moments,
+    check_tail,
     eligible_by_pass,
     in_one_program,
     one_pass,
@@ -91,11 +91,9 @@ def check_problem(data, on_cpu):
 
     arrays = case.integers(dtype)
     expected = case.expected(*arrays)
-    has_moments = (
-        accumulator(dtype) == np.float32 and expected[0].size and layout == "channels_last"
-    )
-    if on_cpu and has_moments and data.draw(st.booleans(), label="moments"):
-        check_moments(case.text, dtype, chosen[:1])
+    has_tail = accumulator(dtype) == np.float32 and expected[0].size and layout == "channels_last"
+    if on_cpu and has_tail and data.draw(st.booleans(), label="tail"):
+        check_tail("fprop", case.text, dtype, chosen[:1])
     if layout == "channels_first":
         arrays = list(map(channels_first, "xwy", arrays))
         expected = list(map(channels_first, "yxw", expected))

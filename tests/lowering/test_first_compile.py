@@ -29,7 +29,7 @@ from jaxconv._lowering import custom_call, rules
 from jaxconv._lowering import xla as xla_route
 from jaxconv._lowering.decision import Basis, Route
 from jaxconv._lowering.trials import first_compile, trial
-from jaxconv._reroute import switch
+from jaxconv._rewrite import hook
 from jaxconv._runtime import backends, store
 from jaxconv._tools.bench.models import in_flax, networks
 from jaxconv._tools.case import Case
@@ -197,7 +197,7 @@ def test_an_unchanged_flax_resnet_trains_on_the_cuda_kernels_as_in_stock_jax():
         return step.program, [float(step.run()) for _ in range(4)]
 
     _, stock = losses()
-    with pytest.MonkeyPatch.context() as patch, switch.rerouting("native"):
+    with pytest.MonkeyPatch.context() as patch, hook.rerouting("native"):
         patch.setenv("JAXCONV_AUTOTUNE", "off")
         program, ours = losses()
     calls = re.findall(r'custom_call_target="jaxconv_(\w+)_v2_emulated', program)

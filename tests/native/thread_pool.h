@@ -8,7 +8,7 @@
 #include <thread>
 #include <vector>
 
-#include "cpu/runtime/parallel.h"
+#include "cpu/support/parallel.h"
 
 class ThreadPool {
  public:

@@ -13,7 +13,7 @@ from checks import python
 from gpu_setting import Setting
 
 from jaxconv._tools.bench import layers
-from jaxconv._tools.bench.models.networks import NETWORKS
+from jaxconv._tools.bench.models.networks import FAMILIES
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_verdicts_outlast_later_calls_but_not_later_sources(tmp_path, monkeypatc
 
 def test_every_model_meets_stock_jax_before_any_meets_pytorch():
     jobs = gpu_models.jobs(gpu_models.MODELS, has_torch=True)
-    assert sorted(gpu_models.MODELS) == sorted(NETWORKS)
+    assert sorted(gpu_models.MODELS) == sorted(FAMILIES["classic"])
     assert len(set(jobs)) == 6 * 2 * 2 * 3
     assert {(case[2], contenders) for case, contenders in jobs[:12]} == {
         ("bfloat16", ("jax", "jaxconv"))

@@ -19,6 +19,7 @@ from jaxconv._tools import reference
 from jaxconv._tools.case import Case
 
 RELEASES = [each.parent for each in Path(__file__).parent.glob("*/autotune.json")]
+UNRELEASED = ("threads", "program", "fused_fprop", "fused_dgrad")  # no export names the first
 CASE = Case.parse(PROBLEM)
 every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda each: each.name)
 
@@ -93,7 +94,9 @@ def test_the_stored_programs_name_every_target_and_option_that_an_export_can():
     files = Path(__file__).parent.glob("*/*.cpu.jax")
     text = "".join(stored(each.parent, each.name.split(".")[0]).mlir_module() for each in files)
     offered = {backends.CPU.target(*key) for key in backends.CPU.module.handlers}
-    assert offered - set(re.findall(r"@(jaxconv_\w+)", text)) == {"jaxconv_threads_v1"}
+    assert offered - set(re.findall(r"@(jaxconv_\w+)", text)) == {
+        f"jaxconv_{name}_v1" for name in UNRELEASED
+    }
     for option in ("channels_first", "transposed_filter", "has_rows", "has_residual", "has_ids"):
         assert f"{option} = true" in text
     assert 'addends = "scale bias residual"' in text

@@ -113,7 +113,7 @@ print(peak_beyond_arrays(3000) - before)
 
 
 def test_the_scheduler_is_clean_under_thread_sanitizer(tmp_path):
-    sources = [ROOT / "tests/native/scheduler_stress.cpp", ROOT / "cpp/cpu/runtime/parallel.cc"]
+    sources = [ROOT / "tests/native/scheduler_stress.cpp", ROOT / "cpp/cpu/support/parallel.cc"]
     options = ["-std=c++20", "-O1", "-g", "-fsanitize=thread", f"-I{ROOT / 'cpp'}"]
     program = tmp_path / "stress"
     subprocess.run(["c++", *options, *sources, "-o", program], check=True)

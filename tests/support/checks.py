@@ -13,10 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxconv
-from jaxconv._core import tallied
 from jaxconv._lowering import custom_call
 from jaxconv._runtime import backends
-from jaxconv._tools import reference
 from jaxconv._tools.case import Case
 
 ROOT = Path(__file__).parents[2]
@@ -164,23 +162,29 @@ def check_exact(text, dtype, algorithms=None, leave_out=()):
         assert_right(algorithm, result, expected[name], result_type, name)
 
 
-def check_moments(text, dtype, algorithms):
-    """Those that fprop gives with its result are that result's."""
+def check_tail(name, text, dtype, algorithms):
+    """It reads arrays of every kind, overwrites the sums, writes a mask, and sums each sample."""
     case = Case.parse(text)
-    x, w, _ = case.integers(dtype)
-    expected = reference.fprop(x, w, case.geometry)
-    task = task_of("fprop", text, np.dtype(dtype).name)
+    arrays = case.integers(dtype)
+    shape = case.y if name == "fprop" else case.x
+    pixels = tuple(range(1, len(shape) - 1))
+    shapes = shape, shape[-1:], (shape[0], *[1] * len(pixels), shape[-1]), (*shape[:-1], 1)
+    operands = integers(1, *shapes, dtype=dtype)
 
-    def run(algorithm, x, w):
-        return tallied.bind(task.with_algorithm(algorithm), x, w)
+    def tail(y, other, by_channel, by_sample, by_pixel):
+        z = jnp.clip(y, -20, 20) * by_channel + other - by_sample * by_pixel
+        return z, z > 1, (z * other).sum(pixels, np.float32)
 
-    for algorithm, (y, moments) in in_one_program(run, algorithms, x, w):
-        assert_right(algorithm, y, expected, dtype, "fprop")
-        pixels = np.asarray(y, float).reshape(*moments.shape[:-2], -1, y.shape[-1])
-        exact = pixels.sum(-2), pixels.var(-2) * pixels.shape[-2]
-        sizes = np.abs(pixels).sum(-2), exact[1]
-        for found, wanted, size in zip(np.moveaxis(moments, -2, 0), exact, sizes, strict=True):
-            np.testing.assert_allclose(found, wanted, 0, 1e-5 * size.max(), err_msg=algorithm)
+    def run(algorithm, arrays, operands):
+        return tail(one_pass(name, case, *arrays, algorithm=algorithm), *operands)
+
+    sums = case.expected(*arrays)[name == "dgrad"].astype(dtype)
+    expected = jax.jit(tail)(sums, *operands)
+    for algorithm, found in in_one_program(jaxconv.accelerate(run), algorithms, arrays, operands):
+        if algorithm != "winograd":
+            assert_trees_exact(found, expected)
+        np.testing.assert_allclose(np.float32(found[0]), np.float32(expected[0]), 0, 1e-2)
+        np.testing.assert_allclose(found[2], expected[2], 0, 1e-3 * np.prod(shape[1:-1]))
 
 
 def in_one_program(function, items, *arrays):
@@ -198,20 +202,20 @@ def calls_in(text):
     """Counts our passes and masks, and fails on any of XLA's convolutions."""
     assert "stablehlo.convolution" not in text
     return collections.Counter(
-        re.findall(r"custom_call @jaxconv_(fprop|dgrad|wgrad|logical)_v", text)
+        re.findall(r"custom_call @jaxconv_(?:fused_)?(fprop|dgrad|wgrad|logical)_v", text)
     )
 
 
 def spoil(monkeypatch, *algorithms):
     """Makes one corner of these algorithms' results wrong, in programs lowered from now on."""
-    run = custom_call.run
+    call = custom_call._call
 
     def spoiled(route, *rest):
-        result = run(route, *rest)
+        result, *others = call(route, *rest)
         is_named = {route.algorithm, route.algorithm.split("/")[0]} & set(algorithms)
-        return result.at[(0,) * result.ndim].add(4) if is_named else result
+        return [result.at[(0,) * result.ndim].add(4) if is_named else result, *others]
 
-    monkeypatch.setattr(custom_call, "run", spoiled)
+    monkeypatch.setattr(custom_call, "_call", spoiled)
     jax.clear_caches()
 
 

@@ -9,7 +9,7 @@ from jax import lax
 import jaxconv
 from jaxconv._lowering.trials.rig import Rig
 from jaxconv._lowering.trials.subjects import PassSubject
-from jaxconv._reroute import switch
+from jaxconv._rewrite import hook
 from jaxconv._runtime import backends
 from jaxconv._tools.count import card, traffic
 
@@ -42,12 +42,8 @@ def launches(function, *arguments):
 
 
 def in_trial(algorithm, x, w):
-    """The program that a trial times for a rerouted layer with its channels first."""
-    numbers = lax.conv_dimension_numbers(x.shape, w.shape, None)
-    ones = (1,) * (x.ndim - 2)
-    traced = jax.make_jaxpr(
-        lambda x, w: jaxconv.conv_general_dilated(x, w, ones, "SAME", None, None, numbers)
-    )(x, w)
+    """The program that a trial times for a layer with its channels first."""
+    traced = jax.make_jaxpr(lambda x, w: jaxconv.fprop(x, w, layout="channels_first"))(x, w)
     task = next(each.params["task"] for each in traced.eqns if "task" in each.params)
     rig = Rig(PassSubject.of(task, backends.BUILT["cuda"]), card.device())
     return traffic.of(rig.lowered(algorithm).compile(card.options())).launches
@@ -62,9 +58,9 @@ found = {
     "xla in a trial": in_trial("xla", half(8, 64, 16, 16), half(64, 64, 3, 3)),
     "ours in a trial": in_trial("mma", half(8, 64, 16, 16), half(64, 64, 3, 3)),
 }
-with switch.rerouting("native"):
+with hook.rerouting("native"):
     found["native layer"] = launches(layer, X, W, BIAS)
     found["native step"] = launches(gradients(layer), X, W, BIAS)
-with switch.rerouting("auto"):
+with hook.rerouting("auto"):
     found["unmeasured layer"] = launches(layer, X, W, BIAS)
 print(json.dumps(found))

@@ -17,7 +17,9 @@ PUBLISHED_PARAMETERS = {"resnet18": 11_689_512, "resnet50": 25_557_032, "mobilen
 
 def flax_parameters(name):
     model = in_flax.Model(NETWORKS[name], trains=False)
-    variables = jax.eval_shape(model.init, jax.random.key(0), np.ones((1, 32, 32, 3), np.float32))
+    variables = jax.eval_shape(
+        model.init, jax.random.key(0), np.ones(NETWORKS[name].shape(1, 32), np.float32)
+    )
     return sum(each.size for each in jax.tree.leaves(variables["params"]))
 
 
@@ -27,13 +29,18 @@ def test_the_known_networks_have_their_sizes(name):
 
 
 @pytest.mark.needs("torch")
-@pytest.mark.parametrize("name", ["mobilenet_v2", "convnext", "unet"])
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize(
+    "name", ["mobilenet_v2", "convnext", "unet", "darknet", "squeeze_excite", "wavenet", "vnet"]
+)
 def test_pytorch_trains_the_same_network(name):
     import torch
 
     from jaxconv._tools.bench.models import in_torch
 
-    images = np.random.default_rng(0).standard_normal((2, 64, 64, 3), np.float32)
+    images = np.random.default_rng(0).standard_normal(
+        NETWORKS[name].shape(2, 16 if name == "vnet" else 64), np.float32
+    )
     step = in_torch.step_in(NETWORKS[name], images, True, torch.channels_last)
     assert step.parameters == flax_parameters(name)
     assert step.run() > step.run()
@@ -45,7 +52,7 @@ def test_the_command_reports_times_memory_and_a_profile(tmp_path):
     printed = output_of("-m", "jaxconv", "bench", "models", "vgg", "inference", *options)
     result = json.loads((tmp_path / "results.json").read_text())["inference"]["vgg"]
     assert list(result["seconds"]) == list(result["peak_bytes"]) == ["jaxconv", "jax"]
-    assert {"fprop", "max_pool"} <= result["profile"].keys()
+    assert {"fused_fprop", "max_pool"} <= result["profile"].keys()
     assert "geometric mean" in printed
     speedup = result["seconds"]["jax"] / result["seconds"]["jaxconv"]
     assert f">{speedup:.2f}<" in (tmp_path / "chart.svg").read_text()

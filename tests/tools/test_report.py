@@ -26,17 +26,16 @@ FLOPS = 2 * (2 * 8 * 8) * (3 * 3 * 3 * 8) + 2 * (2 * 4 * 4) * (8 * 4)
 def test_an_accelerated_model(capsys):
     report = jaxconv.report(jaxconv.accelerate(Model().apply), VARIABLES, X)
     assert [(row.name.rpartition("/")[2], row.operation) for row in report.rows] == [
-        ("stem", "fprop + bias + moments"),
-        ("Model", "affine + relu"),
+        ("stem", "fprop + 1 step + 2 sums"),
         ("Model", "max_pool"),
-        ("head", "fprop + bias + relu"),
+        ("head", "fprop + 2 steps"),
         ("Model", "sum_pool"),
     ]
     stem, *_, last = report.rows
     assert (stem.shapes, report.flops) == ("float32 2x16x16x3 k3 o8 s2 p0:1", FLOPS)
     assert "wgrad: " in stem.runs
     assert (last.runs, last.reason) == ("lax", "it has fewer than 3 channels")
-    assert capsys.readouterr().out.endswith("1 of 5 stay in lax.\n")
+    assert capsys.readouterr().out.endswith("1 of 4 stay in lax.\n")
 
 
 def test_a_stock_model_before_and_after_enable():

@@ -4,7 +4,7 @@
 #include "core/logical.h"
 #include "core/problem.h"
 #include "cpu/kernels/kernels.h"
-#include "cpu/runtime/parallel.h"
+#include "cpu/support/parallel.h"
 
 namespace jaxconv::cpu {
 

@@ -5,7 +5,7 @@
 
 #include "core/problem.h"
 #include "cpu/kernels/kernels.h"
-#include "cpu/runtime/scratch.h"
+#include "cpu/support/scratch.h"
 
 namespace jaxconv::cpu {
 

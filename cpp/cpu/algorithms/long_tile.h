@@ -4,8 +4,8 @@
 #include <algorithm>
 
 #include "cpu/kernels/kernels.h"
-#include "cpu/planning/costs.h"
-#include "cpu/planning/ranges.h"
+#include "cpu/support/costs.h"
+#include "cpu/support/ranges.h"
 
 namespace jaxconv::cpu {
 

@@ -55,15 +55,19 @@ void weigh(const Weighing<Acc>& description) {
   for (int64_t column = 0; column < job.columns; column += kLanes<Acc>) {
     Vector<Acc> total = load(job.totals + column);
     auto largest = read<Indices<Acc>>(job.largest + column);
-    const Acc* row = job.values + column;
-    for (int64_t r = 0; r < job.rows; ++r, row += job.columns) {
-      Vector<Acc> sum{};
-      for (int64_t plane = 0; plane < job.planes; ++plane) {
-        const Indices<Acc> bits = magnitude_bits(row + plane * job.plane_pitch);
-        sum += reinterpret<Vector<Acc>>(bits);
-        largest = larger(largest, bits);
+    const auto add = [&](const Acc* from) {
+      const Indices<Acc> bits = magnitude_bits(from);
+      largest = larger(largest, bits);
+      return reinterpret<Vector<Acc>>(bits);
+    };
+    const int64_t pitch = job.columns;
+    for (int64_t plane = 0; plane < job.planes; ++plane) {
+      const Acc* row = job.values + plane * job.plane_pitch + column;
+      const Acc* const end = row + job.rows * pitch;
+      for (; row + 3 * pitch < end; row += 4 * pitch) {
+        total += (add(row) + add(row + pitch)) + (add(row + 2 * pitch) + add(row + 3 * pitch));
       }
-      total += sum;
+      for (; row < end; row += pitch) total += add(row);
     }
     store(job.totals + column, total);
     write(job.largest + column, largest);

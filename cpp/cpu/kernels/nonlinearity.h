@@ -3,8 +3,8 @@
 
 #include <numbers>
 
-#include "core/affine.h"
-#include "cpu/kernels/exponential.h"
+#include "core/problem.h"
+#include "cpu/kernels/elementary.h"
 
 namespace jaxconv::cpu::JAXCONV_ISA {
 

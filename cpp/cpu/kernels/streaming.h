@@ -1,57 +1,13 @@
-// The leaves that stream through memory: normalisation, activations, pooling and causal filters.
+// The leaves that stream through memory: pooling and causal filters.
 // Each instruction set fills one table of them. As in kernels.h, only plain data crosses this
 // header.
 #pragma once
 
 #include <cstdint>
 
-#include "core/affine.h"
 #include "core/causal.h"
 
 namespace jaxconv::cpu {
-
-// Dense rows, from element `first` of each array. Arrays of float are padded to whole vectors.
-struct Rows {
-  int64_t first;
-  int64_t count;
-  int64_t columns;
-};
-
-// For each column c, with k = sums[0][c]: sums[1][c] += x - k, and sums[2][c] += (x - k)^2.
-struct ColumnMoments {
-  const void* x;
-  int64_t first;
-  const int64_t* rows;  // from `first`, in elements
-  int64_t count;
-  int64_t columns;
-  bool starts;  // from zero, and with k taken from the first row, so that little cancels
-  float* sums[3];
-};
-
-// sums[0][r] and sums[1][r] are the moments of row r.
-struct RowMoments {
-  Rows rows;
-  const void* x;
-  float* sums[2];
-};
-
-// result = y, as in core/affine.h. With dy, result = dz unless it is null, and for u = x - centres:
-//
-//   column_sums[0] += dz * row_scale      row_sums[0] = the cotangent of the row's centre
-//   column_sums[1] += dz * row_scale * u  row_sums[1] = that of its scale
-//   column_sums[2] += dz
-struct AffineRows {
-  Rows rows;
-  Activation activation;
-  const void* x;
-  const void* residual;
-  const void* dy;
-  void* result;
-  const float* coefficients[kCoefficients];
-  const float* row_coefficients[kRowCoefficients];  // or null
-  float* column_sums[kCoefficients];
-  float* row_sums[kRowCoefficients];
-};
 
 // Some channels of one row of windows. Offsets are in elements.
 struct PoolRow {
@@ -79,10 +35,6 @@ struct CausalPart {
 };
 
 struct StreamingKernels {
-  void (*column_moments)(const ColumnMoments&);
-  void (*row_moments)(const RowMoments&);
-  void (*affine)(const AffineRows&);
-  void (*affine_gradient)(const AffineRows&);
   void (*max_pool)(const PoolRow&);
   void (*max_pool_gradient)(const PoolRow&);
   void (*causal[2])(const Causal&, const CausalPart&);  // by `channels_first`

@@ -185,6 +185,7 @@ std::string describe(const Plan& plan) {
 Facts facts(const Plan& plan) {
   Facts all{{"threads", plan.threads},
             {"items", plan.items},
+            {"runs_a_tail", plan.runs_a_tail()},
             {"reads_borders", plan.reads_borders},
             {"reads_transposed_filter", plan.reads_transposed_filter()}};
   for (const auto& [name, term] : {std::pair{"products", &Work::products},

@@ -15,7 +15,7 @@
 #include "cpu/algorithms/implicit_gemm/plan.h"
 #include "cpu/algorithms/implicit_gemm/streamed/plan.h"
 #include "cpu/algorithms/winograd/plan.h"
-#include "cpu/planning/costs.h"
+#include "cpu/support/costs.h"
 
 namespace jaxconv::cpu {
 
@@ -38,6 +38,12 @@ struct Plan {
 
   // These pack the filter, so they can read it in either order.
   bool reads_transposed_filter() const { return is_any_of<Tiling, Winograd>(); }
+
+  // These hand each pixel to a tail once, while it is still in cache. Others leave it for later.
+  bool runs_a_tail() const {
+    const auto* sliding = std::get_if<Sliding>(&method);
+    return sliding ? !sliding->blocks_overlap() : is_any_of<Tiling, Winograd>();
+  }
 };
 
 // For one replica. Where the channels are first, there is only the one that can read them so.

@@ -9,7 +9,9 @@
 #include "ffi/decode.h"
 #include "ffi/decode_causal.h"
 #include "ffi/decode_logical.h"
-#include "ffi/decode_operations.h"
+#include "ffi/decode_normalization.h"
+#include "ffi/decode_pooling.h"
+#include "ffi/decode_program.h"
 
 namespace jaxconv::cpu {
 namespace {
@@ -21,24 +23,30 @@ void convolve(const Pool& pool, const Frame& frame) {
   const bool has_moments = kVersion >= 2 && frame.results.size() == 2;
   require(frame.results.size() == 1 || has_moments,
           "there must be one result, and perhaps its moments");
-  auto [call, algorithm, insists] = decode(kPass, kVersion, frame, kActivationNames);
-  if (has_moments) call.epilogue.moments = decode_result_moments(call, frame.result(1));
+  const auto [call, algorithm, insists] = decode(kPass, kVersion, frame, kActivationNames);
+  const auto moments =
+      has_moments ? decode_result_moments(frame, call.problem) : std::vector<Program>{};
+  run(call, algorithm, insists, pool);
+  for (const Program& program : moments) run_program(program, pool);
+}
+
+template <Pass kPass>
+void convolve_with_tail(const Pool& pool, const Frame& frame) {
+  const auto others = static_cast<size_t>(frame.get<int64_t>("tail_operands"));
+  auto [call, algorithm, insists] = decode(kPass, kNewestVersion, frame, kActivationNames, others);
+  const Program tail = decode_tail(frame, frame.operands.size() - others, call.problem);
+  call.epilogue.tail = &tail;
   run(call, algorithm, insists, pool);
 }
 
-void combine(const Pool& pool, const Frame& frame) { logical(decode_logical(frame), pool); }
+void interpret(const Pool& pool, const Frame& frame) { run_program(decode_program(frame), pool); }
 
-void find_moments(const Pool& pool, const Frame& frame) { moments(decode_moments(frame), pool); }
-
+template <auto kDecode>
 void normalize(const Pool& pool, const Frame& frame) {
-  const auto [job, y] = decode_affine(frame);
-  affine(job, y, pool);
+  for (const Program& program : kDecode(frame)) run_program(program, pool);
 }
 
-void normalize_back(const Pool& pool, const Frame& frame) {
-  const auto [job, gradient] = decode_affine_gradient(frame);
-  affine_gradient(job, gradient, pool);
-}
+void combine(const Pool& pool, const Frame& frame) { logical(decode_logical(frame), pool); }
 
 template <bool kIsGradient>
 void pool_maxima(const Pool& pool, const Frame& frame) {
@@ -80,9 +88,12 @@ XLA_FFI_Error* handle(XLA_FFI_CallFrame* call_frame) {
 
 std::vector<Target> targets() {
   std::vector<Target> all{{"logical", 1, handle<combine>},
-                          {"moments", 1, handle<find_moments>},
-                          {"affine", 1, handle<normalize>},
-                          {"affine_gradient", 1, handle<normalize_back>},
+                          {"program", 1, handle<interpret>},
+                          {"fused_fprop", 1, handle<convolve_with_tail<Pass::kFprop>>},
+                          {"fused_dgrad", 1, handle<convolve_with_tail<Pass::kDgrad>>},
+                          {"moments", 1, handle<normalize<decode_moments>>},
+                          {"affine", 1, handle<normalize<decode_affine>>},
+                          {"affine_gradient", 1, handle<normalize<decode_affine_gradient>>},
                           {"max_pool", 1, handle<pool_maxima<false>>},
                           {"max_pool_gradient", 1, handle<pool_maxima<true>>},
                           {"causal", 1, handle<filter_stream<false>>},

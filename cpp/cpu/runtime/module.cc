@@ -1,8 +1,9 @@
 #include "core/causal.h"
+#include "core/op.h"
 #include "cpu/runtime/handlers.h"
 #include "cpu/runtime/large_blocks.h"
 #include "cpu/runtime/run.h"
-#include "cpu/runtime/scratch.h"
+#include "cpu/support/scratch.h"
 #include "ffi/bindings.h"
 
 NB_MODULE(cpu, module) {
@@ -10,6 +11,9 @@ NB_MODULE(cpu, module) {
   using namespace jaxconv::cpu;
   define_common(module, targets());
 
+  nb::list operations;
+  for (const OpInfo& each : kOps) operations.append(nb::cast(each.name));
+  module.attr("operations") = operations;
   module.attr("max_causal_taps") = kMaxCausalTaps;
   module.attr("max_causal_history") = kMaxCausalHistory;
   module.attr("causal_band") = kCausalBand;

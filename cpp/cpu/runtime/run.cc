@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <string>
 #include <tuple>
+#include <utility>
 
 #include "core/recent.h"
 #include "cpu/algorithms/algorithms.h"
-#include "cpu/algorithms/normalization/tally.h"
 #include "cpu/algorithms/operations.h"
 #include "cpu/algorithms/winograd/exactness.h"
 
@@ -43,7 +43,6 @@ Call nth_replica(Call call, int64_t n) {
   }
   epilogue.c = advanced(epilogue.c, n * problem.result_size(), epilogue.type);
   epilogue.result = advanced(epilogue.result, n * problem.result_size(), epilogue.type);
-  if (epilogue.moments) epilogue.moments += n * problem.batch * 2 * problem.result_channels();
   return call;
 }
 
@@ -64,7 +63,14 @@ void run_method(const Call& call, const Method& method, const Kernels<Acc>& kern
   }
 }
 
-void run_replica(const Call& call, const Plan& plan, const Isa& isa, const Pool& all) {
+bool sums_over_channels(const Program& program) {
+  return std::ranges::count(program.code, Op::kSumChannels, &Instruction::op) > 0;
+}
+
+void run_replica(Call call, const Plan& plan, const Isa& isa, const Pool& all) {
+  const bool is_apart =
+      call.epilogue.tail && (!plan.runs_a_tail() || sums_over_channels(*call.epilogue.tail));
+  const Program* afterwards = is_apart ? std::exchange(call.epilogue.tail, nullptr) : nullptr;
   const KernelSet& set = *isa.kernels;
   const Pool pool{plan.threads, all.schedule};
   std::visit(
@@ -76,8 +82,7 @@ void run_replica(const Call& call, const Plan& plan, const Isa& isa, const Pool&
         }
       },
       plan.method);
-  if (call.epilogue.moments && !plan.is_any_of<Tiling, Winograd, Sliding>())
-    moments(moments_of(call), pool);
+  if (afterwards) run_program(*afterwards, all);
 }
 
 // Whether Winograd would break a promise, or be slow in keeping one.

@@ -5,8 +5,8 @@
 
 #include "core/problem.h"
 #include "cpu/planning/plan.h"
-#include "cpu/runtime/isa.h"
-#include "cpu/runtime/parallel.h"
+#include "cpu/support/isa.h"
+#include "cpu/support/parallel.h"
 
 namespace jaxconv::cpu {
 

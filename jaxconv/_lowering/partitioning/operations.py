@@ -4,11 +4,9 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxconv._core.affine import Moments
 from jaxconv._core.operation import Operation
 from jaxconv._core.pooling import MaxPool, MaxPoolGradient
 from jaxconv._core.problem import window
@@ -40,26 +38,13 @@ class SharedOperation:
         operation = self.operation
         if isinstance(operation, MaxPool | MaxPoolGradient):
             return [self._pool(grid, operation, *operands)]
-        summed = list(map(grid.lacking, self.layouts[len(operands) :]))
-        names = set().union(*summed)
-        arrays = [self._real(grid, index, each, names) for index, each in enumerate(operands)]
-        if isinstance(operation, Moments) and names:
-            return [self._moments(grid, operation, arrays[0], names)]
-        return list(map(grid.sum, self._call(operation, *arrays), summed))
+        return self._call(operation, *operands)
 
     def _call(self, operation: Operation, *operands: Array) -> list[Array]:
         return custom_call.operation(self.backend, operation, 1, *operands)
 
     def _real(self, grid: Grid, index: int, array: Array, names: set[str]) -> Array:
         return grid.without_rubbish(array, self.layouts[index], self.operands[index].shape, names)
-
-    def _moments(self, grid: Grid, operation: Moments, x: Array, names: set[str]) -> Array:
-        """The squares are centred on the mean of all parts."""
-        x, axes = x.astype(np.float32), operation.axes
-        sums = grid.sum(x.sum(axes), names)
-        mean = jnp.expand_dims(sums, axes) / operation.count(self.operands[0].shape)
-        squares = jnp.square(self._real(grid, 0, x - mean, names)).sum(axes)
-        return operation.stack(sums, grid.sum(squares, names))
 
     def _pool(
         self, grid: Grid, operation: MaxPool | MaxPoolGradient, x: Array, *dy: Array

@@ -73,7 +73,7 @@ class Rig:
     def _lowered(self, function: Function, chooses_layouts: bool) -> Any:
         place = jax.sharding.SingleDeviceSharding(self.device)
         place = any_layout(place) if chooses_layouts else place
-        with self.context(), xla.rerouting(None):
+        with self.context(), xla.unrerouted():
             jitted = jax.jit(function, in_shardings=place, out_shardings=place, keep_unused=True)
             return jitted.lower(*self._abstract(self.subject.operands, False))
 

@@ -133,7 +133,7 @@ def _run_random(arguments: argparse.Namespace) -> None:
 
 def _run_models(arguments: argparse.Namespace) -> None:
     for option, default in _ONLY_FOR_LAYERS.items():
-        if getattr(arguments, option) != default:
+        if option != "dtype" and getattr(arguments, option) != default:
             raise ValueError(f"--{option} is not for `bench models`")
     models.run(arguments)
 

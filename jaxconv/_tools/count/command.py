@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxconv._reroute import switch
-from jaxconv._tools.bench.models.networks import MODES, NETWORKS, chosen
+from jaxconv._rewrite import hook
+from jaxconv._tools.bench.models.networks import FAMILIES, MODES, NETWORKS, chosen
 from jaxconv._tools.count import card, traffic
 
 _COLUMNS = {"launches": 1, "convolution_bytes": 1e9, "other_bytes": 1e9, "temporary_bytes": 1e9}
@@ -20,7 +20,7 @@ _COLUMNS = {"launches": 1, "convolution_bytes": 1e9, "other_bytes": 1e9, "tempor
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "names", nargs="*", help=f"any of {', '.join((*NETWORKS, *MODES))} (default: all)"
+        "names", nargs="*", help=f"any of {', '.join((*NETWORKS, *MODES))} (default: the first six)"
     )
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
     parser.add_argument("--batch", type=int, help="default: one that fills the card")
@@ -37,9 +37,8 @@ def counts(name: str, mode: str, dtype: str, batch: int | None) -> dict[str, int
     from jaxconv._tools.bench.models import in_flax
 
     network = NETWORKS[name]
-    shape = (batch or network.gpu_batch, network.size, network.size, 3)
-    images = jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
-    function, state = in_flax.program(network, images, mode == "training", accelerates=False)
+    images = jax.ShapeDtypeStruct(network.shape(batch or network.gpu_batch), jnp.dtype(dtype))
+    function, state = in_flax.program(network, images, mode == "training")
     found = traffic.of(card.compiled(function, state, images))
     convolving = sum(each.bytes for each in found.launches if each.is_convolution)
     return {
@@ -65,7 +64,7 @@ def _row(name: str, stock: dict[str, int], ours: dict[str, int]) -> str:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    names, modes = chosen("count", arguments.names)
+    names, modes = chosen("count", arguments.names, FAMILIES["classic"])
     if arguments.batch is not None and arguments.batch < 1:
         raise ValueError(f"--batch must be at least 1, got {arguments.batch}")
     if (path := arguments.json) and (path.is_dir() or not path.parent.is_dir()):
@@ -84,7 +83,7 @@ def run(arguments: argparse.Namespace) -> None:
         results = document[mode] = {}
         for name in names:
             stock = counts(name, mode, arguments.dtype, arguments.batch)
-            with switch.rerouting(arguments.algorithm):
+            with hook.rerouting(arguments.algorithm):
                 ours = counts(name, mode, arguments.dtype, arguments.batch)
             results[name] = {"stock": stock, "ours": ours}
             print(_row(name, stock, ours), flush=True)

@@ -1,8 +1,8 @@
 #include <algorithm>
 
 #include "cpu/algorithms/operations.h"
-#include "cpu/planning/ranges.h"
-#include "cpu/runtime/scratch.h"
+#include "cpu/support/ranges.h"
+#include "cpu/support/scratch.h"
 
 namespace jaxconv::cpu {
 namespace {

@@ -3,7 +3,7 @@
 
 #include "core/direct_sum.h"
 #include "cpu/algorithms/algorithms.h"
-#include "cpu/planning/ranges.h"
+#include "cpu/support/ranges.h"
 
 namespace jaxconv::cpu {
 namespace {

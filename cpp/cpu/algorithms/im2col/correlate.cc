@@ -7,7 +7,7 @@
 #include "cpu/algorithms/im2col/plan.h"
 #include "cpu/algorithms/im2col/unfolded.h"
 #include "cpu/algorithms/row_epilogue.h"
-#include "cpu/runtime/scratch.h"
+#include "cpu/support/scratch.h"
 
 namespace jaxconv::cpu {
 namespace {

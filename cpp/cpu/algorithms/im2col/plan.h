@@ -7,7 +7,7 @@
 #include <string>
 
 #include "cpu/algorithms/gemm.h"
-#include "cpu/planning/correlation.h"
+#include "cpu/support/correlation.h"
 
 namespace jaxconv::cpu {
 

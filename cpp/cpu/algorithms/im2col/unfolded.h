@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "cpu/kernels/kernels.h"
-#include "cpu/planning/ranges.h"
+#include "cpu/support/ranges.h"
 
 namespace jaxconv::cpu {
 

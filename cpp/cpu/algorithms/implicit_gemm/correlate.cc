@@ -10,8 +10,8 @@
 #include "cpu/algorithms/implicit_gemm/lookahead.h"
 #include "cpu/algorithms/implicit_gemm/packed_filter.h"
 #include "cpu/algorithms/long_tile.h"
-#include "cpu/algorithms/normalization/tally.h"
-#include "cpu/runtime/scratch.h"
+#include "cpu/algorithms/program/runner.h"
+#include "cpu/support/scratch.h"
 
 namespace jaxconv::cpu {
 namespace {
@@ -97,15 +97,15 @@ class Worker {
         sums_(Use::kSums, resumes_ ? tiling_.block_sums(volume(tiling_.region)) : tile_size_),
         weights_(Use::kPanels, tiling_.round_size()),
         lookahead_(shared.call, tiling_.correlation),
-        tally_(ledger) {}
+        tail_(ledger) {}
 
   void run(int64_t region_index, int64_t block_index) {
     const Region region = tiling_.nth_region(region_index);
     if (region.extents != extents_) list_rows(region.extents);
     if (block_index != block_index_) list_bands(block_index);
-    tally_.start(region_index, tiling_.columns_of(block_));
+    tail_.start(region_index * tiling_.blocks() + block_index, tiling_.columns_of(block_));
     for (int64_t slice = 0; slice < slices_; ++slice) run_slice(region, tiling_.nth_slice(slice));
-    tally_.finish();
+    tail_.finish();
   }
 
  private:
@@ -305,7 +305,21 @@ class Worker {
         if (is_last && !stores) apply_epilogue(band, rows, origin, missing);
         if (resumes_) sums += tile_size_;
       }
-      if (is_last) tally_.add(origin, std::span(target_rows_).subspan(rows.begin, rows.size()));
+      if (is_last && shared_.call.epilogue.tail) hand_to_tail(rows, origin, region_edges);
+    }
+  }
+
+  // A phase's first band stands for all of its panels.
+  void hand_to_tail(Range rows, int64_t origin, AxisMask region_edges) {
+    for (size_t i = 0; i < bands_.size(); i += panels_.size()) {
+      const Band<Acc>& band = bands_[i];
+      const int64_t first = origin + band.target_offset - band.panel.column;
+      const AxisMask missing = band.overhang & region_edges;
+      const int64_t step = any_row_at(rows, missing) ? 1 : rows.size();
+      for (int64_t row = rows.begin; row < rows.end; row += step) {
+        if ((row_edges_[row] & missing) == 0)
+          tail_.add(first, std::span(target_rows_).subspan(row, step));
+      }
     }
   }
 
@@ -379,7 +393,7 @@ class Worker {
   Scratch<Acc> sums_;
   Scratch<Acc> weights_;  // of one round, if it packs them
   Lookahead lookahead_;
-  Tally tally_;
+  Runner tail_;
 
   Coordinates extents_{};
   std::vector<int64_t> halo_rows_;
@@ -403,7 +417,7 @@ void correlate(const Call& call, const Tiling& tiling, const Kernels<Acc>& kerne
   const Shared<Acc> shared(call, tiling, kernels, pool);
   const int64_t regions = tiling.regions();
   const int64_t blocks = tiling.blocks();
-  Ledger ledger(call, tiling.region, tiling.correlation.positions);
+  Ledger ledger(call.epilogue.tail);
   share_out(pool, regions * blocks, [&](const Share& share) {
     Worker<Acc> worker(shared, ledger);
     share.for_each([&](int64_t item) {
@@ -414,7 +428,7 @@ void correlate(const Call& call, const Tiling& tiling, const Kernels<Acc>& kerne
       }
     });
   });
-  ledger.close(pool);
+  ledger.close();
 }
 
 template void correlate(const Call&, const Tiling&, const Kernels<float>&, const Pool&);

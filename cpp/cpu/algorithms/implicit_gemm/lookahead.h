@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "cpu/kernels/kernels.h"
-#include "cpu/planning/correlation.h"
+#include "cpu/support/correlation.h"
 
 namespace jaxconv::cpu {
 

@@ -10,9 +10,9 @@
 #include <vector>
 
 #include "cpu/algorithms/implicit_gemm/plan.h"
-#include "cpu/planning/taps.h"
-#include "cpu/runtime/parallel.h"
-#include "cpu/runtime/scratch.h"
+#include "cpu/support/parallel.h"
+#include "cpu/support/scratch.h"
+#include "cpu/support/taps.h"
 
 namespace jaxconv::cpu {
 

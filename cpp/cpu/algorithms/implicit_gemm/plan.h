@@ -15,8 +15,8 @@
 
 #include "cpu/algorithms/halo.h"
 #include "cpu/kernels/kernels.h"
-#include "cpu/planning/correlation.h"
-#include "cpu/planning/costs.h"
+#include "cpu/support/correlation.h"
+#include "cpu/support/costs.h"
 
 namespace jaxconv::cpu {
 

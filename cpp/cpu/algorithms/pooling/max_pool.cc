@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "cpu/algorithms/operations.h"
-#include "cpu/planning/ranges.h"
+#include "cpu/support/ranges.h"
 
 namespace jaxconv::cpu {
 namespace {

@@ -6,11 +6,11 @@
 
 #include "cpu/algorithms/algorithms.h"
 #include "cpu/algorithms/channel_table.h"
-#include "cpu/algorithms/normalization/tally.h"
+#include "cpu/algorithms/program/runner.h"
 #include "cpu/algorithms/winograd/exactness.h"
 #include "cpu/algorithms/winograd/plain_sums.h"
 #include "cpu/algorithms/winograd/tiles.h"
-#include "cpu/runtime/scratch.h"
+#include "cpu/support/scratch.h"
 
 namespace jaxconv::cpu {
 namespace {
@@ -115,7 +115,7 @@ class BlockSums {
         sums_(Use::kSums, shared.sums.part_pitch),
         rows_(TileTransform<Acc>::rows_at(sums_.data(), plan_.points, shared.sums.point_pitch)),
         outputs_(finder_.points() * plan_.block),
-        tally_(shared.ledger) {
+        tail_(shared.ledger) {
     for (int64_t i = 0; i < plan_.axis(kAxes - 1).targets(); ++i) {
       line_.push_back(i * finder_.pixel_step() * shared.call.problem.result_channels());
     }
@@ -159,7 +159,7 @@ class BlockSums {
     }
     summed_ = 0;
 
-    tally_.start(tiles.begin / plan_.batch, {first, first + columns.size()});
+    tail_.start(tiles.begin / plan_.batch, {first, first + columns.size()});
     for (int64_t row = 0; row < tiles.size(); ++row) {
       const int64_t start = shared_.sums.offset(0, 0, row);
       transform_(rows_.data(), {start, start + columns.size()}, outputs_.data(), plan_.block);
@@ -175,10 +175,10 @@ class BlockSums {
                                         .result_rows = line_.data(),
                                         .rows = count,
                                         .columns = columns.size()});
-        tally_.add(pixel * channels, std::span(line_).first(count));
+        tail_.add(pixel * channels, std::span(line_).first(count));
       });
     }
-    tally_.finish();
+    tail_.finish();
   }
 
  private:
@@ -206,7 +206,7 @@ class BlockSums {
   std::vector<const Acc*> rows_;
   AlignedArray<Acc> outputs_;  // of one tile
   std::vector<int64_t> line_;  // offsets in the result along a tile's last axis
-  Tally tally_;
+  Runner tail_;
   std::vector<OutputMask> rough_;  // of each tile
   std::optional<PlainSums<Acc>> plain_;
   int64_t summed_ = 0;  // the tiles that `plain_` has covered
@@ -328,14 +328,12 @@ void correlate(const Call& call, const Winograd& plan, const Kernels<Acc>& kerne
                const Pool& pool) {
   const ChannelTable<Acc> table(call);
   const TileWindows windows(plan);
-  const int64_t sample_tiles = plan.tiles() / call.problem.batch;
-  Ledger ledger(call, ceil_div(sample_tiles - 1, plan.batch) + 1,
-                std::min(sample_tiles, plan.batch) * volume(plan.tile));
+  Ledger ledger(call.epilogue.tail);
   for (int64_t group = 0; group < plan.correlation.groups; ++group) {
     const Shared<Acc> shared{call, plan, windows, kernels, table, ledger, group};
     plan.shares_tiles ? share_tiles(shared, pool) : share_filter(shared, pool);
   }
-  ledger.close(pool);
+  ledger.close();
 }
 
 template void correlate(const Call&, const Winograd&, const Kernels<float>&, const Pool&);

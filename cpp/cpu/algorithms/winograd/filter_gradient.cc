@@ -6,7 +6,7 @@
 
 #include "cpu/algorithms/algorithms.h"
 #include "cpu/algorithms/winograd/tiles.h"
-#include "cpu/runtime/scratch.h"
+#include "cpu/support/scratch.h"
 
 namespace jaxconv::cpu {
 namespace {

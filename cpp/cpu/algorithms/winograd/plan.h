@@ -18,8 +18,8 @@
 
 #include "cpu/algorithms/gemm.h"
 #include "cpu/algorithms/winograd/tiled_axis.h"
-#include "cpu/planning/correlation.h"
-#include "cpu/planning/costs.h"
+#include "cpu/support/correlation.h"
+#include "cpu/support/costs.h"
 
 namespace jaxconv::cpu {
 

@@ -7,7 +7,7 @@
 #include "cpu/algorithms/halo.h"
 #include "cpu/algorithms/winograd/plan.h"
 #include "cpu/algorithms/winograd/windows.h"
-#include "cpu/runtime/scratch.h"
+#include "cpu/support/scratch.h"
 
 namespace jaxconv::cpu {
 

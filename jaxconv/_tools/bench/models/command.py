@@ -16,7 +16,7 @@ from typing import Any
 
 from jaxconv._runtime import backends
 from jaxconv._tools.bench import chart
-from jaxconv._tools.bench.models.networks import chosen
+from jaxconv._tools.bench.models.networks import FAMILIES, chosen
 
 WORKER = [sys.executable, "-m", f"{__package__}.worker"]
 PEERS = {"jax": ["flax"], "torch": ["torch"], "onnxruntime": ["torch", "onnx", "onnxruntime"]}
@@ -36,27 +36,33 @@ def _ask(worker: Any, request: str | None = None) -> dict[str, Any]:
     if request:
         print(request, file=worker.stdin, flush=True)
     if not (answer := worker.stdout.readline()):
-        raise ChildProcessError(f"the run of {' '.join(worker.args[-3:])} failed; see above")
+        raise ChildProcessError(f"the run of {' '.join(worker.args[-4:-1])} failed; see above")
     return dict(json.loads(answer))
 
 
-def _check_alike(name: str, facts: dict[str, dict[str, Any]]) -> None:
+def _check_alike(name: str, dtype: str, facts: dict[str, dict[str, Any]]) -> None:
     """PyTorch has weights of its own, so only its size is compared."""
     ours = facts["jaxconv"]
     if len({each["parameters"] for each in facts.values()}) > 1:
         raise ValueError(f"{name} has another number of parameters in each framework: {facts}")
-    if not math.isclose(ours["norm"], facts.get("jax", ours)["norm"], rel_tol=1e-3):
-        raise ValueError(f"{name} gives another result under accelerate: {facts}")
+    tolerance = 1e-3 if dtype == "float32" else 3e-2
+    if not math.isclose(ours["norm"], facts.get("jax", ours)["norm"], rel_tol=tolerance):
+        raise ValueError(f"{name} gives another result under enable: {facts}")
 
 
 def measure(
-    name: str, mode: str, peers: Sequence[str], rounds: int, profiles: bool
+    name: str,
+    mode: str,
+    peers: Sequence[str],
+    rounds: int,
+    profiles: bool,
+    dtype: str = "float32",
 ) -> dict[str, Any]:
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     pipes["env"] = os.environ | {"JAX_PLATFORMS": "cpu"}
     with contextlib.ExitStack() as stack:
         workers: dict[str, Any] = {
-            each: stack.enter_context(subprocess.Popen([*WORKER, name, each, mode], **pipes))
+            each: stack.enter_context(subprocess.Popen([*WORKER, name, each, mode, dtype], **pipes))
             for each in ("jaxconv", "jax")
             if each in ("jaxconv", *peers)
         }
@@ -64,10 +70,10 @@ def measure(
         for peer in (each for each in peers if each not in workers):  # alone: it times its formats
             pipes["env"] |= _KEEP_MEMORY
             workers[peer] = stack.enter_context(
-                subprocess.Popen([*WORKER, name, peer, mode], **pipes)
+                subprocess.Popen([*WORKER, name, peer, mode, dtype], **pipes)
             )
             facts[peer] = _ask(workers[peer])
-        _check_alike(name, facts)
+        _check_alike(name, dtype, facts)
 
         turns: dict[str, list[dict[str, Any]]] = {each: [] for each in workers}
         for _ in range(rounds):
@@ -79,6 +85,7 @@ def measure(
             "seconds": {
                 each: statistics.median(t["seconds"] for t in own) for each, own in turns.items()
             },
+            "first_step_seconds": {each: own["first_step_seconds"] for each, own in facts.items()},
             "peak_bytes": {each: own[-1]["bytes"] for each, own in turns.items()},
             "profile": _ask(workers["jaxconv"], "profile")["kinds"] if profiles else {},
         }
@@ -106,13 +113,17 @@ def run(arguments: argparse.Namespace) -> None:
     )
     if missing := [package for peer in ("jax", *wanted) for package in _missing(peer)]:
         raise ValueError(f"bench models needs `pip install {' '.join(dict.fromkeys(missing))}`")
+    if arguments.dtype not in ("float32", "bfloat16"):
+        raise ValueError(f"models run in float32 or bfloat16, got --dtype {arguments.dtype}")
+    if arguments.dtype != "float32":  # which is all that ONNX Runtime convolves on the CPU
+        wanted = [each for each in wanted if each != "onnxruntime"]
     if arguments.chart:
         chart.check(arguments.chart, wanted)
 
     speedups = {}
     versions = {each: version(each) for each in ("jaxconv", "jax", "flax", *wanted)}
     document: dict[str, Any] = {"device": backends.CPU.describe(), "versions": versions}
-    print(f"{document['device']}; float32; {', '.join(map(' '.join, versions.items()))}")
+    print(f"{document['device']}; {arguments.dtype}; {', '.join(map(' '.join, versions.items()))}")
     print("Milliseconds per step. Every contender keeps its memory.")
     for mode in modes:
         peers = [
@@ -123,7 +134,9 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"\n{mode:<16}{columns}{ratios}   peak MiB")
         results = document[mode] = {}
         for name in names:
-            results[name] = measure(name, mode, peers, arguments.rounds, arguments.profile)
+            results[name] = measure(
+                name, mode, peers, arguments.rounds, arguments.profile, arguments.dtype
+            )
             print(_row(name, results[name], peers), flush=True)
             if arguments.json:
                 arguments.json.write_text(json.dumps(document, indent=1) + "\n")
@@ -131,9 +144,13 @@ def run(arguments: argparse.Namespace) -> None:
             _TITLES[peer]: {name: _speedup(each, peer) for name, each in results.items()}
             for peer in peers
         }
-        means = (statistics.geometric_mean(each.values()) for each in speedups[mode].values())
-        print(
-            f"{'geometric mean':<{16 + len(columns)}}" + "".join(f"{each:15.2f}x" for each in means)
-        )
+        for family, members in FAMILIES.items():
+            if shown := [name for name in members if name in results]:
+                means = (
+                    statistics.geometric_mean(each[name] for name in shown)
+                    for each in speedups[mode].values()
+                )
+                title = f"geometric mean, {family}"
+                print(f"{title:<{16 + len(columns)}}" + "".join(f"{each:15.2f}x" for each in means))
     if arguments.chart:
         chart.of_models(arguments.chart, document["device"], speedups)

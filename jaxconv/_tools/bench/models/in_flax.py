@@ -1,6 +1,5 @@
 """The networks in stock Flax layers."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,7 +8,6 @@ import numpy as np
 from flax import linen
 from jax import Array
 
-import jaxconv
 from jaxconv._tools.bench.models.networks import Network
 from jaxconv._tools.bench.models.step import LEARNING_RATE, MOMENTUM, Step
 
@@ -34,15 +32,27 @@ class _Layers:
         return x.shape[-1]
 
     def conv(
-        self, x: Array, width: int, size: int, stride: int = 1, groups: int = 1, bias: bool = False
+        self,
+        x: Array,
+        width: int,
+        size: int,
+        stride: int = 1,
+        groups: int = 1,
+        bias: bool = False,
+        dilation: int = 1,
     ) -> Array:
-        options: Any = {"padding": size // 2 * (size % 2), "feature_group_count": groups}
-        return linen.Conv(width, (size, size), stride, use_bias=bias, dtype=self.dtype, **options)(
-            x
-        )
+        options: Any = {"padding": size // 2 * (size % 2) * dilation, "kernel_dilation": dilation}
+        options["feature_group_count"] = groups
+        return linen.Conv(
+            width, (size,) * (x.ndim - 2), stride, use_bias=bias, dtype=self.dtype, **options
+        )(x)
 
     def upsample(self, x: Array, width: int) -> Array:
-        return linen.ConvTranspose(width, (2, 2), (2, 2), dtype=self.dtype)(x)
+        twos = (2,) * (x.ndim - 2)
+        return linen.ConvTranspose(width, twos, twos, dtype=self.dtype)(x)
+
+    def repeat(self, x: Array) -> Array:
+        return x.repeat(2, 1).repeat(2, 2)
 
     def dense(self, x: Array, width: int) -> Array:
         return linen.Dense(width, dtype=self.dtype)(x)
@@ -62,7 +72,7 @@ class _Layers:
         return x * scale.astype(self.dtype)
 
     def activate(self, name: str, x: Array) -> Array:
-        return getattr(jax.nn, name)(x)
+        return jax.nn.leaky_relu(x, 0.1) if name == "leaky" else getattr(jax.nn, name)(x)
 
     def max_pool(self, x: Array, size: int) -> Array:
         return linen.max_pool(x, (size, size), (2, 2), [(size // 2 * (size % 2),) * 2] * 2)
@@ -70,25 +80,29 @@ class _Layers:
     def mean(self, x: Array) -> Array:
         return x.mean((1, 2))
 
+    def gate(self, x: Array, factors: Array) -> Array:
+        return x * factors[:, None, None]
+
     def concatenate(self, a: Array, b: Array) -> Array:
         return jnp.concatenate([a, b], -1)
 
 
-def program(network: Network, images: Any, trains: bool, accelerates: bool) -> tuple[Any, Any]:
+def program(network: Network, images: Any, trains: bool) -> tuple[Any, Any]:
     """The jitted function of a state and the images, and that state's shapes.
 
     Training keeps its parameters in float32, and serving has them in the images' type.
     """
     model = Model(network, trains)
-    apply: Callable[..., Any] = jaxconv.accelerate(model.apply) if accelerates else model.apply
     statistics = jax.eval_shape(model.init, jax.random.key(0), images)
     params = statistics.pop("params")
     if not trains:
         params = jax.tree.map(lambda each: each.update(dtype=images.dtype), params)
-        return jax.jit(apply), {"params": params, **statistics}
+        return jax.jit(model.apply), {"params": params, **statistics}
 
     def loss(params: Any, statistics: Any, inputs: Array) -> tuple[Array, Any]:
-        outputs, statistics = apply({"params": params, **statistics}, inputs, mutable="batch_stats")
+        outputs, statistics = model.apply(
+            {"params": params, **statistics}, inputs, mutable="batch_stats"
+        )
         return jnp.square(outputs.astype(np.float32) - 1).mean(), statistics
 
     def update(state: Any, inputs: Array) -> tuple[Array, Any]:
@@ -122,8 +136,8 @@ def _ready(value: Array) -> Array:
     return value.block_until_ready()
 
 
-def step(network: Network, images: np.ndarray, trains: bool, accelerates: bool = False) -> Step:
-    function, shapes = program(network, images, trains, accelerates)
+def step(network: Network, images: np.ndarray, trains: bool) -> Step:
+    function, shapes = program(network, images, trains)
     state, inputs = _filled(shapes), jax.device_put(images)
     parameters = sum(each.size for each in jax.tree.leaves(shapes["params"]))
     compiled = function.lower(state, inputs).compile()

@@ -38,13 +38,23 @@ class Model(nn.Module):
         return int(x.shape[1])
 
     def conv(
-        self, x: Any, width: int, size: int, stride: int = 1, groups: int = 1, bias: bool = False
+        self,
+        x: Any,
+        width: int,
+        size: int,
+        stride: int = 1,
+        groups: int = 1,
+        bias: bool = False,
+        dilation: int = 1,
     ) -> Any:
-        geometry = size, stride, size // 2 * (size % 2)
-        return self._next(nn.Conv2d, x.shape[1], width, *geometry, groups=groups, bias=bias)(x)
+        geometry = size, stride, size // 2 * (size % 2) * dilation, dilation, groups
+        return self._next(getattr(nn, f"Conv{x.dim() - 2}d"), x.shape[1], width, *geometry, bias)(x)
 
     def upsample(self, x: Any, width: int) -> Any:
-        return self._next(nn.ConvTranspose2d, x.shape[1], width, 2, 2)(x)
+        return self._next(getattr(nn, f"ConvTranspose{x.dim() - 2}d"), x.shape[1], width, 2, 2)(x)
+
+    def repeat(self, x: Any) -> Any:
+        return nn.functional.interpolate(x, scale_factor=2)
 
     def dense(self, x: Any, width: int) -> Any:
         return _along_channels(self._next(nn.Linear, x.shape[1], width), x)
@@ -64,13 +74,19 @@ class Model(nn.Module):
     def activate(self, name: str, x: Any) -> Any:
         if name == "gelu":
             return nn.functional.gelu(x, approximate="tanh")
-        return getattr(nn.functional, name)(x, inplace=name != "silu")
+        if name == "leaky":
+            return nn.functional.leaky_relu(x, 0.1, inplace=True)
+        options = {"inplace": True} if name in ("relu", "relu6", "elu") else {}
+        return getattr(nn.functional, name)(x, **options)
 
     def max_pool(self, x: Any, size: int) -> Any:
         return nn.functional.max_pool2d(x, size, 2, size // 2 * (size % 2))
 
     def mean(self, x: Any) -> Any:
         return x.mean((2, 3))
+
+    def gate(self, x: Any, factors: Any) -> Any:
+        return x * factors[:, :, None, None]
 
     def concatenate(self, a: Any, b: Any) -> Any:
         return torch.cat([a, b], 1)
@@ -82,7 +98,9 @@ def _along_channels(layer: Any, x: Any) -> Any:
 
 def _model(network: Network, images: np.ndarray, memory_format: Any) -> tuple[Model, Any, int]:
     torch.manual_seed(0)
-    x = torch.from_numpy(images.astype(np.float32)).permute(0, 3, 1, 2)
+    if memory_format is torch.channels_last and network.rank != 2:  # one axis has no such format
+        memory_format = torch.channels_last_3d if network.rank == 3 else torch.contiguous_format
+    x = torch.from_numpy(images.astype(np.float32)).movedim(-1, 1)
     model = Model(network, torch.cat([x[:1], -x[:1]])).to(memory_format=memory_format)
     parameters = sum(each.numel() for each in model.parameters())
     return model, x.contiguous(memory_format=memory_format), parameters
@@ -115,7 +133,7 @@ def step_in(
     def wait(value: Any) -> Any:
         if device == "cuda":
             torch.cuda.synchronize()
-        return value
+        return value.float()
 
     enqueue = train if trains else torch.inference_mode()(lambda: forward(x))
     return Step(enqueue, parameters, wait)

@@ -1,17 +1,27 @@
-"""The six networks. Each is written once, against the layers that Flax and PyTorch both provide."""
+"""The networks. Each is written once, against the layers that Flax and PyTorch both provide."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 
 class Layers(Protocol):
     def channels(self, x: Any) -> int: ...
     def conv(
-        self, x: Any, width: int, size: int, stride: int = 1, groups: int = 1, bias: bool = False
+        self,
+        x: Any,
+        width: int,
+        size: int,
+        stride: int = 1,
+        groups: int = 1,
+        bias: bool = False,
+        dilation: int = 1,
     ) -> Any:
         """An odd size is padded by half of itself, and an even one not at all."""
 
     def upsample(self, x: Any, width: int) -> Any: ...
+    def repeat(self, x: Any) -> Any:
+        """Doubles an image by its nearest neighbours."""
+
     def dense(self, x: Any, width: int) -> Any: ...
     def batch_norm(self, x: Any) -> Any: ...
     def group_norm(self, x: Any, groups: int) -> Any: ...
@@ -22,6 +32,9 @@ class Layers(Protocol):
         """At stride 2, padded as `conv` is."""
 
     def mean(self, x: Any) -> Any: ...
+    def gate(self, x: Any, factors: Any) -> Any:
+        """They are [batch, channels]."""
+
     def concatenate(self, a: Any, b: Any) -> Any: ...
 
 
@@ -108,11 +121,68 @@ def vgg(nn: Layers, x: Any) -> Any:
     return nn.dense(nn.mean(x), 10)
 
 
+def darknet(nn: Layers, x: Any) -> Any:
+    """A detector's: leaky ReLU and mish, residuals after the activation, and a top-down path."""
+    x, features = _normed(nn, x, 32, 3, then="mish"), []
+    for width in (64, 128, 256):
+        x = _normed(nn, x, width, 3, 2, then="mish")
+        side, y = (_normed(nn, x, width // 2, 1, then="leaky") for _ in range(2))
+        y = y + _normed(
+            nn, _normed(nn, y, width // 2, 1, then="leaky"), width // 2, 3, then="leaky"
+        )
+        features.append(x := _normed(nn, nn.concatenate(side, y), width, 1, then="leaky"))
+    x = nn.concatenate(nn.repeat(_normed(nn, x, 128, 1, then="leaky")), features[1])
+    return nn.conv(_normed(nn, x, 128, 3, then="leaky"), 27, 1, bias=True)
+
+
+def squeeze_excite(nn: Layers, x: Any) -> Any:
+    """Inverted blocks with 5x5 filters, SiLU, and a gate for each sample and channel."""
+    x = _normed(nn, x, 24, 3, 2, then="silu")
+    for width, stride in ((24, 1), (40, 2), (40, 1), (80, 2), (80, 1), (112, 2), (112, 1)):
+        wide = 4 * nn.channels(x)
+        y = _normed(nn, _normed(nn, x, wide, 1, then="silu"), wide, 5, stride, wide, then="silu")
+        squeezed = nn.activate("silu", nn.dense(nn.mean(y), wide // 16))
+        y = _normed(nn, nn.gate(y, nn.activate("sigmoid", nn.dense(squeezed, wide))), width, 1)
+        x = x + y if stride == 1 else y
+    return nn.dense(nn.mean(x), 100)
+
+
+def wavenet(nn: Layers, x: Any) -> Any:
+    """Along one axis: dilated filters, gated units, and a sum of skip connections."""
+    x, skips = nn.conv(x, 96, 1, bias=True), []
+    for dilation in (1, 2, 4, 8, 16, 32):
+        value, gate = (nn.conv(x, 96, 3, bias=True, dilation=dilation) for _ in range(2))
+        y = nn.activate("tanh", value) * nn.activate("sigmoid", gate)
+        skips.append(nn.conv(y, 96, 1, bias=True))
+        x = (x + nn.conv(y, 96, 1, bias=True)) * 0.7071
+    return nn.conv(nn.activate("relu", sum(skips, x)), 32, 1, bias=True)
+
+
+def vnet(nn: Layers, x: Any) -> Any:
+    """Along three axes: instance normalisation and ELU."""
+
+    def layer(x: Any, width: int, stride: int = 1) -> Any:
+        return nn.activate("elu", nn.group_norm(nn.conv(x, width, 3, stride), width))
+
+    x, skips = layer(x, 16), []
+    for width in (32, 64):
+        skips.append(x := x + layer(x, width // 2))
+        x = layer(x, width, 2)
+    x = x + layer(x, 64)
+    for skip in reversed(skips):
+        x = layer(nn.upsample(x, nn.channels(skip)) + skip, nn.channels(skip))
+    return nn.conv(x, 4, 1, bias=True)
+
+
 class Network(NamedTuple):
     apply: Callable[[Layers, Any], Any]
     batch: int  # in training
     size: int
     gpu_batch: int  # which fills a card
+    rank: int = 2
+
+    def shape(self, batch: int, size: int | None = None) -> tuple[int, ...]:
+        return batch, *[size or self.size] * self.rank, 3
 
 
 NETWORKS = {
@@ -122,14 +192,21 @@ NETWORKS = {
     "convnext": Network(convnext, 8, 224, 128),
     "unet": Network(unet, 8, 64, 128),
     "vgg": Network(vgg, 64, 32, 1024),
+    "darknet": Network(darknet, 4, 160, 64),
+    "squeeze_excite": Network(squeeze_excite, 8, 128, 256),
+    "wavenet": Network(wavenet, 4, 4096, 64, rank=1),
+    "vnet": Network(vnet, 2, 32, 32, rank=3),
 }
+FAMILIES = {"classic": list(NETWORKS)[:6], "others": list(NETWORKS)[6:]}
 MODES = ("training", "inference")
 
 
-def chosen(command: str, words: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The networks and the modes that a command line names. Naming none stands for all."""
+def chosen(
+    command: str, words: Sequence[str], default: Iterable[str] = NETWORKS
+) -> tuple[list[str], list[str]]:
+    """The networks and the modes that a command line names. Naming no mode stands for both."""
     if unknown := [word for word in words if word not in (*NETWORKS, *MODES)]:
         known = ", ".join((*NETWORKS, *MODES))
         raise ValueError(f"{command} takes any of {known}; got {unknown[0]!r}")
     names, modes = ([word for word in each if word in words] for each in (NETWORKS, MODES))
-    return names or list(NETWORKS), modes or list(MODES)
+    return names or list(default), modes or list(MODES)

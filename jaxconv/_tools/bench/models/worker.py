@@ -8,8 +8,10 @@ import json
 import resource
 import statistics
 import sys
+import time
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 import jaxconv
@@ -30,22 +32,24 @@ def _say(**answer: Any) -> None:
     print(json.dumps(answer), flush=True)
 
 
-def main(name: str, contender: str, mode: str) -> None:
+def main(name: str, contender: str, mode: str, dtype: str) -> None:
     jaxconv.keep_memory()
     uses_flax, trains = contender in ("jaxconv", "jax"), mode == "training"
     framework = importlib.import_module(f"{__package__}.in_{'flax' if uses_flax else 'torch'}")
     imported = _peak_bytes()
 
     network = NETWORKS[name]
-    shape = (network.batch if trains else 1, network.size, network.size, 3)
-    images = np.random.default_rng(0).standard_normal(shape, np.float32)
-    if uses_flax:
-        step = framework.step(network, images, trains, accelerates=contender == "jaxconv")
-    elif contender == "torch":
-        step = framework.step(network, images, trains)
-    else:
+    shape = network.shape(network.batch if trains else 1)
+    images = np.random.default_rng(0).standard_normal(shape, np.float32).astype(jnp.dtype(dtype))
+    if contender == "jaxconv":
+        jaxconv.enable()
+    start = time.perf_counter()
+    if contender == "onnxruntime":
         step = framework.onnx_step(network, images)
-    _say(parameters=step.parameters, norm=float(np.linalg.norm(step.run())))
+    else:
+        step = framework.step(network, images, trains)
+    norm = float(np.linalg.norm(step.run().astype(float)))
+    _say(parameters=step.parameters, norm=norm, first_step_seconds=time.perf_counter() - start)
 
     for request in sys.stdin:
         if request.strip() == "profile":

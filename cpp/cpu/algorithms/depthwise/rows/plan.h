@@ -14,8 +14,8 @@
 #include <utility>
 
 #include "cpu/algorithms/halo.h"
-#include "cpu/planning/correlation.h"
-#include "cpu/planning/costs.h"
+#include "cpu/support/correlation.h"
+#include "cpu/support/costs.h"
 
 namespace jaxconv::cpu {
 

@@ -6,8 +6,8 @@
 
 #include "cpu/algorithms/depthwise/rows/interleave.h"
 #include "cpu/algorithms/depthwise/rows/plan.h"
-#include "cpu/planning/taps.h"
-#include "cpu/runtime/scratch.h"
+#include "cpu/support/scratch.h"
+#include "cpu/support/taps.h"
 
 namespace jaxconv::cpu {
 

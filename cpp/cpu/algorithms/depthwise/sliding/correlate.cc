@@ -4,9 +4,9 @@
 #include "cpu/algorithms/algorithms.h"
 #include "cpu/algorithms/channel_table.h"
 #include "cpu/algorithms/depthwise/sliding/walker.h"
-#include "cpu/algorithms/normalization/tally.h"
+#include "cpu/algorithms/program/runner.h"
 #include "cpu/algorithms/row_epilogue.h"
-#include "cpu/runtime/scratch.h"
+#include "cpu/support/scratch.h"
 
 namespace jaxconv::cpu {
 namespace {
@@ -68,7 +68,7 @@ void scale_channels(Call call, const Kernels<Acc>& kernels, const Pool& pool) {
 template <class Acc>
 void correlate(const Call& call, const Sliding& plan, const Kernels<Acc>& kernels,
                const Pool& pool) {
-  if (plan.only_scales(call.problem) && !call.epilogue.scale && !call.epilogue.moments) {
+  if (plan.only_scales(call.problem) && !call.epilogue.scale && !call.epilogue.tail) {
     return scale_channels(call, kernels, pool);
   }
   const Correlation& correlation = plan.correlation;
@@ -82,10 +82,10 @@ void correlate(const Call& call, const Sliding& plan, const Kernels<Acc>& kernel
   const bool tile_can_store = epilogue.type == call.problem.type && fits_a_tile(epilogue);
   const auto sweeps = kernels_for(kernels.sliding, call, plan);
   const int64_t regions = plan.regions();
-  Ledger ledger(call, plan.region, correlation.positions);
+  Ledger ledger(call.epilogue.tail);
   share_out(pool, plan.blocks * regions, [&](const Share& share) {
     Walker<Acc> walker(call, plan, taps, epilogue.result);
-    Tally tally(ledger);
+    Runner tail(ledger);
     const Scratch<Acc> sums(Use::kSums, kMaxRows * channels);
     const std::vector<int64_t> rows = multiples_of(walker.target_step() * channels, kMaxRows);
     share.for_each([&](int64_t item) {
@@ -108,15 +108,15 @@ void correlate(const Call& call, const Sliding& plan, const Kernels<Acc>& kernel
                                   .rows = tile.positions,
                                   .columns = tile.channels});
         }
-        tally.add(pixel * channels, std::span(rows).first(tile.positions));
+        tail.add(pixel * channels, std::span(rows).first(tile.positions));
       };
-      tally.start(item % regions, {first, first + job.channels});
+      tail.start(item % regions, {first, first + job.channels});
       walker.walk(nth_region(item % regions, plan.region, correlation.positions), job, first,
                   run_tile);
-      tally.finish();
+      tail.finish();
     });
   });
-  ledger.close(pool);
+  ledger.close();
 }
 
 template void correlate(const Call&, const Sliding&, const Kernels<float>&, const Pool&);

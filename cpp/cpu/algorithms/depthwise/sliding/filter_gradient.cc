@@ -5,7 +5,7 @@
 
 #include "cpu/algorithms/algorithms.h"
 #include "cpu/algorithms/depthwise/sliding/walker.h"
-#include "cpu/runtime/scratch.h"
+#include "cpu/support/scratch.h"
 
 namespace jaxconv::cpu {
 namespace {

@@ -8,8 +8,8 @@
 #include <string>
 #include <string_view>
 
-#include "cpu/planning/correlation.h"
-#include "cpu/planning/costs.h"
+#include "cpu/support/correlation.h"
+#include "cpu/support/costs.h"
 
 namespace jaxconv::cpu {
 
@@ -43,6 +43,7 @@ struct Sliding {
   int64_t first_channel(int64_t vector) const {
     return std::min(vector * lanes, channels() - lanes);
   }
+  bool blocks_overlap() const { return channels() % lanes != 0 && vectors() < 2 * blocks; }
 
  private:
   double lines_in_l1(const Problem& problem) const;

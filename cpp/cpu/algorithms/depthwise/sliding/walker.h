@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "cpu/algorithms/depthwise/sliding/plan.h"
-#include "cpu/planning/taps.h"
+#include "cpu/support/taps.h"
 
 namespace jaxconv::cpu {
 

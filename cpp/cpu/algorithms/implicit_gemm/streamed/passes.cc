@@ -5,7 +5,7 @@
 #include "cpu/algorithms/algorithms.h"
 #include "cpu/algorithms/channel_table.h"
 #include "cpu/algorithms/implicit_gemm/streamed/plan.h"
-#include "cpu/runtime/scratch.h"
+#include "cpu/support/scratch.h"
 
 namespace jaxconv::cpu {
 namespace {

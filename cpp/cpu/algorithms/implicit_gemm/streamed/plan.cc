@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "cpu/planning/correlation.h"
+#include "cpu/support/correlation.h"
 
 namespace jaxconv::cpu {
 namespace {

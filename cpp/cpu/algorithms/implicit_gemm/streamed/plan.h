@@ -8,7 +8,7 @@
 #include <string>
 #include <string_view>
 
-#include "cpu/planning/costs.h"
+#include "cpu/support/costs.h"
 
 namespace jaxconv::cpu {
 

@@ -1,0 +1,24 @@
+// A program that follows no pass. Its pieces are bands of pixels, which go by the shape alone.
+#include "cpu/algorithms/operations.h"
+#include "cpu/algorithms/program/runner.h"
+
+namespace jaxconv::cpu {
+
+void run_program(const Program& program, const Pool& pool) {
+  constexpr int64_t kBandValues = 1 << 15;
+  const int64_t height = round_up(ceil_div(kBandValues, program.channels), 32);
+  const int64_t bands = ceil_div(program.pixels, height);
+  const int64_t work = program.size() * std::ssize(program.code) / 8;
+  Ledger ledger(&program);
+  share_out(pool.for_streaming(work), program.samples * bands, [&](const Share& share) {
+    Runner runner(ledger);
+    share.for_each([&](int64_t band) {
+      const Range pixels = nth_piece(band % bands, height, program.pixels);
+      runner.start(band, {0, program.channels});
+      runner.run((band / bands * program.pixels + pixels.begin) * program.channels, pixels.size());
+    });
+  });
+  ledger.close();
+}
+
+}  // namespace jaxconv::cpu

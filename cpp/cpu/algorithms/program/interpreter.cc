@@ -1,0 +1,207 @@
+#include "cpu/algorithms/program/interpreter.h"
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
+#include "cpu/support/isa.h"
+
+namespace jaxconv::cpu {
+namespace {
+
+constexpr int64_t kStripValues = 768;  // several strips then fit L1
+constexpr int64_t kLeastTable = 128;   // or a sum would wait for the one before
+
+std::span<const int64_t> operands_of(const Instruction& instruction) {
+  return std::span(instruction.operands).first(kOps[static_cast<int>(instruction.op)].operands);
+}
+
+}  // namespace
+
+Interpreter::Interpreter(const Program& program)
+    : program_(program), kernels_(*current_isa().program), values_(program.code.size()) {
+  for (int64_t i = 0; i < std::ssize(values_); ++i) {
+    for (const int64_t operand : operands_of(program.code[i])) values_[operand].last_use = i;
+  }
+  place_values();
+  find_direct_stores();
+}
+
+// Constants, sums and what is the same for all pixels keep their places. Others take turns.
+void Interpreter::place_values() {
+  std::vector<int64_t> vacant;
+  for (int64_t i = 0; i < std::ssize(values_); ++i) {
+    const Instruction& each = program_.code[i];
+    Value& value = values_[i];
+    for (const int64_t operand : operands_of(each)) {
+      const Value& used = values_[operand];
+      const bool ends = used.last_use == i && !used.repeats;
+      if (ends && std::ranges::count(vacant, used.place) == 0) vacant.push_back(used.place);
+    }
+    if (each.op == Op::kStore || each.op == Op::kSumChannels) continue;
+    sums_pixels_ |= each.op == Op::kSumPixels;
+    value.repeats = each.op == Op::kLoad ? array_of(each).pixel_pitch == 0 : each.op < Op::kAdd;
+    if (value.repeats || vacant.empty()) {
+      value.place = value.repeats ? tables_++ : strips_++;
+    } else {
+      value.place = vacant.back();
+      vacant.pop_back();
+    }
+  }
+}
+
+// An array that is also loaded must have had its last use.
+void Interpreter::find_direct_stores() {
+  const std::vector<Instruction>& code = program_.code;
+  for (int64_t i = 0; i < std::ssize(code); ++i) {
+    if (code[i].op != Op::kStore || array_of(code[i]).type != Element::kFloat32) continue;
+    const int64_t source = code[i].operands[0];
+    bool is_free = code[source].op >= Op::kAdd;
+    for (int64_t j = 0; j < std::ssize(code); ++j) {
+      const bool reads = code[j].op == Op::kLoad && code[j].immediate == code[i].immediate;
+      is_free &= !reads || values_[j].last_use <= source;
+    }
+    if (is_free) values_[source].store = i;
+  }
+}
+
+// A table is whole pixels and whole units, or else as long as a strip.
+void Interpreter::resize(int64_t width) {
+  const int64_t period = round_up(kLeastTable, std::lcm(width, kStripUnit));
+  const bool is_periodic = period <= 2 * kStripValues;
+  const int64_t step = is_periodic ? period : width;
+  strip_values_ = std::max<int64_t>(kStripValues / step, 1) * step;
+  table_values_ = is_periodic ? period : strip_values_;
+  by_pixel_.resize(strip_values_ / width);
+
+  // The extra values take what kernels write beyond a run, and keep strips off each other's sets.
+  const int64_t strip_period = round_up(strip_values_, kStripUnit);
+  const int64_t table_period = round_up(table_values_, kStripUnit);
+  const int64_t strip_pitch = strip_period + kLineBytes / sizeof(float);
+  const int64_t size = strips_ * strip_pitch + tables_ * table_period;
+  memory_ = AlignedArray<float>(size);
+  std::fill_n(memory_.data(), size, 0.0F);
+  for (int64_t i = 0; i < std::ssize(values_); ++i) {
+    const Instruction& each = program_.code[i];
+    Value& value = values_[i];
+    if (value.place < 0) continue;
+    value.own = memory_.data() + (value.repeats ? strips_ * strip_pitch + value.place * table_period
+                                                : value.place * strip_pitch);
+    value.strip = {value.own, value.repeats ? table_period : strip_period};
+    if (each.op != Op::kConstant) continue;
+    value.strip.period = 0;
+    std::fill_n(value.own, kStripUnit, std::bit_cast<float>(static_cast<uint32_t>(each.immediate)));
+  }
+}
+
+void Interpreter::enter(int64_t sample, Range columns) {
+  const int64_t width = columns.size();
+  const bool has_tables = columns == columns_;
+  if (width != columns_.size()) resize(width);
+  sample_ = sample;
+  columns_ = columns;
+  for (int64_t i = 0; i < std::ssize(values_); ++i) {
+    if (program_.code[i].op != Op::kLoad || !values_[i].repeats) continue;
+    const Array& array = array_of(program_.code[i]);
+    if (has_tables && array.sample_pitch == 0) continue;
+    const auto* from = static_cast<const float*>(array.sample(sample));
+    if (array.channel_pitch == 0) std::fill_n(values_[i].own, table_values_, *from);
+    for (int64_t at = 0; at < table_values_ && array.channel_pitch != 0; at += width) {
+      std::copy_n(from + columns.begin, width, values_[i].own + at);
+    }
+  }
+}
+
+void Interpreter::run(std::span<const Run> runs, int64_t count) {
+  const bool in_place = runs.size() == 1 && count % kStripUnit == 0;
+  const Instruction* instruction = program_.code.data();
+  for (Value& value : values_) {
+    const Instruction& each = *instruction++;
+    if (each.op <= Op::kLoad) {
+      if (!value.repeats) value.strip.values = load(array_of(each), value, runs, in_place);
+      continue;
+    }
+    const auto operand = [&](int i) { return values_[each.operands[i]].strip; };
+    if (each.op == Op::kStore) {
+      store(array_of(each), operand(0), runs, count);
+      continue;
+    }
+    value.strip.values = value.own;
+    if (in_place && value.store >= 0) {
+      void* const sample = array_of(program_.code[value.store]).sample(sample_);
+      value.strip.values = static_cast<float*>(sample) + runs.front().offset;
+    }
+    const Step step{{operand(0), operand(1), operand(2), operand(3)}, value.strip, each.immediate};
+    if (each.op == Op::kSumChannels) {
+      sum_channels(array_of(each), step, runs, count);
+    } else {
+      kernels_.compute[static_cast<int>(each.op)](step, count);
+    }
+  }
+  if (sums_pixels_) summed_terms_ += ceil_div(count, table_values_);
+}
+
+float* Interpreter::load(const Array& array, const Value& value, std::span<const Run> runs,
+                         bool in_place) {
+  void* const sample = array.sample(sample_);
+  if (array.channel_pitch == 0) {
+    float* next = by_pixel_.data();
+    for (const Run& run : runs) {
+      const float* first = static_cast<const float*>(sample) + run.offset / program_.channels;
+      next = std::copy_n(first, run.length / columns_.size(), next);
+    }
+    kernels_.spread(by_pixel_.data(), next - by_pixel_.data(), columns_.size(), value.own);
+    return value.own;
+  }
+  if (in_place && array.type == Element::kFloat32) {
+    return static_cast<float*>(sample) + runs.front().offset;
+  }
+  kernels_.gather[static_cast<int>(array.type)](sample, runs.data(), std::ssize(runs), value.own);
+  return value.own;
+}
+
+void Interpreter::store(const Array& array, const Strip& strip, std::span<const Run> runs,
+                        int64_t count) {
+  void* const sample = array.sample(sample_);
+  const float* values = strip.values;
+  if (array.type == Element::kFloat32 &&
+      values == static_cast<float*>(sample) + runs.front().offset) {
+    return;
+  }
+  if (strip.period < count) {
+    for (int64_t i = 0; i < count; ++i)
+      memory_.data()[i] = values[i % std::max<int64_t>(strip.period, 1)];
+    values = memory_.data();
+  }
+  kernels_.scatter[static_cast<int>(array.type)](sample, runs.data(), std::ssize(runs), values);
+}
+
+void Interpreter::sum_channels(const Array& array, const Step& step, std::span<const Run> runs,
+                               int64_t count) {
+  const int64_t width = program_.channels;
+  kernels_.sum_rows(step, count / width, width, by_pixel_.data());
+  const float* next = by_pixel_.data();
+  auto* const sums = static_cast<float*>(array.sample(sample_));
+  for (const Run& run : runs) {
+    std::copy_n(next, run.length / width, sums + run.offset / width);
+    next += run.length / width;
+  }
+}
+
+// Folds the pixels of each table in halves.
+void Interpreter::take_sums(std::vector<float>& sums) {
+  const int64_t width = columns_.size();
+  for (int64_t i = 0; i < std::ssize(values_); ++i) {
+    if (program_.code[i].op != Op::kSumPixels) continue;
+    float* table = values_[i].own;
+    for (int64_t rows = table_values_ / width; rows > 1; rows -= rows / 2) {
+      const float* last = table + (rows - rows / 2) * width;
+      std::transform(table, table + rows / 2 * width, last, table, std::plus());
+    }
+    sums.insert(sums.end(), table, table + width);
+    std::fill_n(table, table_values_, 0.0F);
+  }
+  summed_terms_ = 0;
+}
+
+}  // namespace jaxconv::cpu

@@ -1,0 +1,42 @@
+// Gathers the threads' partial sums over pixels, and adds them up in an order that does not depend
+// on which thread found which.
+#pragma once
+
+#include <cstdint>
+#include <mutex>
+#include <vector>
+
+#include "core/program.h"
+#include "cpu/support/ranges.h"
+
+namespace jaxconv::cpu {
+
+// One thread's.
+struct Partials {
+  struct Entry {
+    int64_t piece;
+    int64_t sample;
+    Range columns;
+    int64_t first;  // of `sums`, which then holds these columns for each kSumPixels in turn
+  };
+
+  std::vector<Entry> entries;
+  std::vector<float> sums;
+};
+
+class Ledger {
+ public:
+  // Without a program there is nothing to do, here or in a Runner.
+  explicit Ledger(const Program* program) : program_(program) {}
+
+  const Program* program() const { return program_; }
+  void hand_in(Partials partials);
+  void close() const;  // writes the sums
+
+ private:
+  const Program* program_;
+  std::mutex mutex_;
+  std::vector<Partials> partials_;
+};
+
+}  // namespace jaxconv::cpu

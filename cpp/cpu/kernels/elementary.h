@@ -1,0 +1,124 @@
+// Elementary functions of float32 vectors, to a few ulps over the whole range. NaN stays.
+#pragma once
+
+#include "cpu/kernels/vector.h"
+
+namespace jaxconv::cpu::JAXCONV_ISA {
+
+inline constexpr float kInfinity = __builtin_inff();
+inline constexpr float kLn2High = 0x1.62e4p-1F;  // short, so that its multiples are exact
+inline constexpr float kLn2Low = 0x1.7f7d1cp-20F;
+
+JAXCONV_INLINE Floats magnitude(Floats z) {
+  return reinterpret<Floats>(reinterpret<Words>(z) & 0x7fffffffU);
+}
+
+JAXCONV_INLINE Floats with_sign_of(Floats sign, Floats positive) {
+  return reinterpret<Floats>(reinterpret<Words>(positive) | (reinterpret<Words>(sign) & 1U << 31U));
+}
+
+JAXCONV_INLINE Floats at_most(float limit, Floats z) { return limit < z ? broadcast(limit) : z; }
+JAXCONV_INLINE Floats at_least(float limit, Floats z) { return z < limit ? broadcast(limit) : z; }
+
+JAXCONV_INLINE Floats nearest_integer(Floats z) {
+  const Floats size = magnitude(z);
+  return size < 0x1p23F ? with_sign_of(z, size + 0x1p23F - 0x1p23F) : z;
+}
+
+JAXCONV_INLINE Floats square_root(Floats z) {
+#if defined(__AVX512F__) && JAXCONV_VECTOR_BYTES == 64
+  return _mm512_maskz_sqrt_ps(0xffff, z);
+#elif defined(__AVX2__) && JAXCONV_VECTOR_BYTES == 32
+  return _mm256_sqrt_ps(z);
+#else
+  for (int i = 0; i < kLanes<float>; ++i) z[i] = __builtin_sqrtf(z[i]);
+  return z;
+#endif
+}
+
+// e^z = 2 * half_power * (1 + excess). A whole power would overflow before e^z does.
+struct Exponential {
+  Floats half_power;
+  Floats excess;
+
+  // z = n ln(2) + r with |r| <= ln(2) / 2, where a Taylor series of degree 7 is good to an ulp.
+  JAXCONV_INLINE explicit Exponential(Floats z) {
+    constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest integer in the low bits
+    const Floats bounded = at_most(88.8F, at_least(-87.4F, z));  // the least gives a power of zero
+    const Floats shifted = bounded * 1.44269504F + kRounder;
+    const Floats n = shifted - kRounder;
+    const Floats r = bounded - n * kLn2High - n * kLn2Low;
+    // Pairs of terms do not wait for each other.
+    const Floats square = r * r;
+    const Floats high = 1.0F / 24 + r * (1.0F / 120) + square * (1.0F / 720 + r * (1.0F / 5040));
+    excess = r + square * (1.0F / 2 + r * (1.0F / 6) + square * high);
+    half_power = reinterpret<Floats>((reinterpret<Words>(shifted) + 126U) << 23U);
+  }
+};
+
+JAXCONV_INLINE Floats exponential(Floats z) {
+  const auto [half_power, excess] = Exponential(z);
+  return half_power * (2.0F + 2.0F * excess);
+}
+
+JAXCONV_INLINE Vector<double> exponential(Vector<double> z) {
+  for (int i = 0; i < kLanes<double>; ++i) z[i] = __builtin_exp(z[i]);
+  return z;
+}
+
+JAXCONV_INLINE Floats exponential_minus_one(Floats z) {
+  const auto [half_power, excess] = Exponential(z);
+  return 2.0F * (half_power * excess + (half_power - 0.5F));
+}
+
+JAXCONV_INLINE Floats hyperbolic_tangent(Floats z) {
+  const Floats growth = exponential_minus_one(2.0F * at_most(10, magnitude(z)));
+  return with_sign_of(z, growth / (growth + 2.0F));
+}
+
+// z = 2^n * m with m within a factor of sqrt(2) of 1, and ln(m) = 2 artanh((m - 1) / (m + 1)).
+JAXCONV_INLINE Floats logarithm(Floats z) {
+  constexpr uint32_t kHalfRoot = 0x3f3504f3;
+  const Words shifted = reinterpret<Words>(z) - kHalfRoot;
+  const auto n = __builtin_convertvector(reinterpret<Indices<float>>(shifted) >> 23, Floats);
+  const auto m = reinterpret<Floats>((shifted & 0x7fffffU) + kHalfRoot);
+  const Floats s = (m - 1.0F) / (m + 1.0F);
+  const Floats t = s * s;
+  const Floats series =
+      s * (2.0F + t * (2.0F / 3 + t * (2.0F / 5 + t * (2.0F / 7 + t * (2.0F / 9)))));
+  const Floats finite = n * kLn2High + (n * kLn2Low + series);
+  const Floats otherwise = z == 0 ? broadcast(-kInfinity) : broadcast(__builtin_nanf(""));
+  return z > 0 ? (z == kInfinity ? z : finite) : otherwise;
+}
+
+// The quotient undoes the rounding of the sum.
+JAXCONV_INLINE Floats logarithm_of_one_plus(Floats z) {
+  const Floats sum = 1.0F + z;
+  return ((sum == 1.0F) | (z == kInfinity)) ? z : logarithm(sum) * (z / (sum - 1.0F));
+}
+
+// erfc(z) e^(z^2) / t is smooth in t = 1 / (1 + z / 2). This fit of it is good to 5e-8 up to z
+// = 10.
+JAXCONV_INLINE Floats complementary_error(Floats z) {
+  const Floats t = 2.0F / (2.0F + magnitude(z));
+  const Floats u = t - 0.5F;
+  const Floats high =
+      -0.171870543F +
+      u * (-0.103153811F + u * (0.0954771584F + u * (0.0490727319F - u * 0.060190059F)));
+  const Floats fit =
+      0.510791372F + u * (0.687160835F + u * (0.558939112F + u * (0.145750024F + u * high)));
+  const Floats tail = t * fit * exponential(-z * z);
+  return z < 0 ? 2.0F - tail : tail;
+}
+
+// Near zero, its Taylor series keeps the digits that 1 - erfc would lose.
+JAXCONV_INLINE Floats error_function(Floats z) {
+  const Floats size = magnitude(z);
+  const Floats t = z * z;
+  const Floats series =
+      1.0F + t * (-1.0F / 3 + t * (1.0F / 10 + t * (-1.0F / 42 + t * (1.0F / 216))));
+  return size < 0.35F ? 1.12837917F * z * series
+                      : with_sign_of(z, 1.0F - complementary_error(size));
+}
+
+}  // namespace jaxconv::cpu::JAXCONV_ISA

@@ -1,0 +1,36 @@
+#include "cpu/support/costs.h"
+
+#include <span>
+
+namespace jaxconv::cpu {
+namespace {
+
+struct Rates {
+  std::string_view kernel;
+  Pass pass;
+  Work rates;
+};
+
+using enum Pass;
+
+constexpr Rates kAvx512[] = {
+#include "cpu/support/rates_avx512.inc"
+};
+
+// These also serve the instruction sets that have not been measured.
+constexpr Rates kAvx2[] = {
+#include "cpu/support/rates_avx2.inc"
+};
+
+}  // namespace
+
+Work fitted_rates(const Hardware& hardware, std::string_view kernel, Pass pass) {
+  using Table = std::span<const Rates>;
+  for (const Rates& row : hardware.vector_bytes == 64 ? Table(kAvx512) : Table(kAvx2)) {
+    if (row.kernel == kernel && row.pass == pass) return row.rates;
+  }
+  // A kernel that was not timed in this pass is a variant of the plain register tile.
+  return kernel == "channels" ? Work{1, 1, 1, 1, 1} : fitted_rates(hardware, "channels", pass);
+}
+
+}  // namespace jaxconv::cpu

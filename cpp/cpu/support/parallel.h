@@ -1,0 +1,52 @@
+// Runs independent items on XLA's thread pool.
+//
+// A handler may itself be on a pool thread, with all the others busy, so it must never wait for a
+// task to start. The caller works through the items too, and waits only for those already claimed.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <utility>
+
+#include "cpu/support/ranges.h"
+
+namespace jaxconv::cpu {
+
+struct Pool {
+  int threads = 1;  // the caller included
+  std::function<void(std::function<void()>)> schedule;
+
+  // Waking a thread costs more than copying a few elements.
+  Pool for_copying(int64_t elements) const { return elements < (1 << 15) ? Pool{} : *this; }
+  Pool for_streaming(int64_t elements) const { return for_copying(elements / 2); }
+};
+
+// The items that fall to one thread, which claims them as it goes. That depends on timing, so an
+// item's result must not depend on its share.
+class Share {
+ public:
+  explicit Share(std::function<Range()> claim) : claim_(std::move(claim)) {}
+
+  void for_each_range(const auto& visit) const {
+    for (Range range = claim_(); range.size() > 0; range = claim_()) visit(range);
+  }
+
+  void for_each(const auto& visit) const {
+    for_each_range([&](Range range) {
+      for (int64_t item = range.begin; item < range.end; ++item) visit(item);
+    });
+  }
+
+ private:
+  std::function<Range()> claim_;
+};
+
+// Calls `work` once on each thread that gets any of the items [0, count), so that a thread sets up
+// its state once. `work` must go through its whole share. What it throws is thrown again.
+void share_out(const Pool& pool, int64_t count, const std::function<void(const Share&)>& work);
+
+// For work without such state: calls body(begin, end) on disjoint ranges.
+void parallel_for(const Pool& pool, int64_t count,
+                  const std::function<void(int64_t, int64_t)>& body);
+
+}  // namespace jaxconv::cpu

@@ -1,0 +1,61 @@
+#include "cpu/support/scratch.h"
+
+#include <atomic>
+#include <new>
+
+#include "cpu/kernels/kernels.h"
+
+namespace jaxconv::cpu {
+namespace {
+
+#ifdef __SANITIZE_ADDRESS__
+constexpr int64_t kMaxKeptBytes = -1;  // a larger block from an earlier call would hide an overrun
+#else
+constexpr int64_t kMaxKeptBytes = int64_t{64} << 20;
+#endif
+
+struct Block {
+  Memory memory;
+  int64_t bytes = 0;
+  int64_t borrowed = 0;
+};
+
+std::atomic<int64_t> borrowed_bytes = 0;
+std::atomic<int64_t> peak_bytes = 0;
+
+Block& block_for(Use use) {
+  thread_local Block blocks[static_cast<int>(Use::kCount)];
+  return blocks[static_cast<int>(use)];
+}
+
+}  // namespace
+
+Memory allocate(int64_t bytes) {
+  Memory memory(
+      std::aligned_alloc(kMaxVectorBytes, round_up(bytes, kMaxVectorBytes) + kMaxVectorBytes));
+  if (!memory) throw std::bad_alloc();
+  return memory;
+}
+
+void* borrow_scratch(Use use, int64_t bytes) {
+  Block& block = block_for(use);
+  if (!block.memory || block.bytes < bytes) {
+    block = {};  // so that the old and the new memory are never both held
+    block = {allocate(bytes), bytes};
+  }
+  block.borrowed = bytes;
+  const int64_t total = borrowed_bytes += bytes;
+  for (int64_t peak = peak_bytes; peak < total && !peak_bytes.compare_exchange_weak(peak, total);) {
+  }
+  return block.memory.get();
+}
+
+void return_scratch(Use use) {
+  Block& block = block_for(use);
+  borrowed_bytes -= block.borrowed;
+  if (block.bytes > kMaxKeptBytes) block = {};
+}
+
+int64_t take_peak_scratch_bytes() { return peak_bytes.exchange(0); }
+
+}  // namespace jaxconv::cpu

@@ -1,0 +1,12 @@
+// Decodes the custom calls of pooling. Any leading axes count as samples.
+#pragma once
+
+#include "core/pooling.h"
+#include "ffi/frame.h"
+
+namespace jaxconv {
+
+// x -> y, or x, dy -> dx. Attributes: window, stride, dilation, pad.
+MaxPool decode_max_pool(const Frame& frame, bool is_gradient);
+
+}  // namespace jaxconv

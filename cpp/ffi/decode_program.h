@@ -1,0 +1,21 @@
+// Decodes the custom calls that hold a program.
+//
+// The attribute `code` has six numbers for each instruction: its Op, its immediate and its
+// operands. `domain` has the samples, the pixels and the channels. A program's own operands and
+// results have those three axes, each whole or of size 1, and are numbered in that order.
+#pragma once
+
+#include "core/program.h"
+#include "ffi/frame.h"
+
+namespace jaxconv {
+
+Element element_of(ffi::AnyBuffer buffer);
+
+Program decode_program(const Frame& frame);
+
+// Its operands follow those of the pass. The first result is the pass's, in its own shape, which
+// the program may load and then overwrite.
+Program decode_tail(const Frame& frame, size_t first_operand, const Problem& problem);
+
+}  // namespace jaxconv

@@ -1,1 +1,0 @@
-"""Sends the convolutions of code that was written for lax to our primitives."""

@@ -1,0 +1,138 @@
+"""A region as a program, and the equations that bring its arrays to it and back."""
+
+from collections.abc import Collection
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxconv._compat import Var
+from jaxconv._core.program import FUSED, PROGRAM, Instruction, Program
+from jaxconv._rewrite import equations
+from jaxconv._rewrite.equations import Names
+from jaxconv._rewrite.region import End, Region, Source, UnfusibleError
+from jaxconv._rewrite.view import Role
+
+_KEPT_ROLES = {
+    "store": set(Role),
+    "sum_pixels": {Role.sample, Role.channel},
+    "sum_channels": {Role.sample, Role.pixel},
+}
+
+
+class Assembly:
+    """Alone, or as the tail of the pass `after`, whose sums it overwrites unless they are needed."""
+
+    def __init__(self, region: Region, after: Any = None) -> None:
+        self._region, self._after = region, after
+        sums = after and after.outvars[0]
+        self._sources = [each for each in region.sources if each.array is not sums]
+        self._ends: list[End | None] = list(dict.fromkeys(region.ends.values()))
+        self._keeps_sums = after is not None and self._is_needed(sums)
+        if after is not None:
+            own = [each.view for each in region.sources if each.array is sums]
+            if any(each.is_transposed or each.domain != region.wave.domain for each in own):
+                raise UnfusibleError
+            fitting = (e for e in self._ends if e and (e.op, e.dtype) == ("store", sums.aval.dtype))
+            first = None if self._keeps_sums else next(fitting, None)
+            self._ends = [first, *(each for each in self._ends if each != first)]
+        self._joins_samples = self._nothing_tells_samples_apart()
+        self.program = self._program()
+
+    def equations(self, like: Any) -> tuple[list[Any], Names]:
+        after = self._after
+        inputs = [*(after.invars if after else ()), *(each.array for each in self._sources)]
+        outputs = [*self._region.ends, *(after.outvars if self._keeps_sums else ())]
+        return equations.traced(self._run, inputs, outputs, after or like)
+
+    def _is_needed(self, value: Var) -> bool:
+        """By anything but this region, once that has written its results."""
+        flow, ends = self._region.flow, self._region.ends
+        waiting, seen = [value], set()
+        while waiting:
+            if (each := waiting.pop()) in seen or each in ends:
+                continue
+            seen.add(each)
+            if each in flow.outputs or any(
+                flow.wave_of(u) != self._region.wave for u in flow.users[each]
+            ):
+                return True
+            waiting += [user.outvars[0] for user in flow.users[each]]
+        return False
+
+    def _nothing_tells_samples_apart(self) -> bool:
+        """Then they count as the pixels of one, which leaves fewer partial sums."""
+        flow, whole = self._region.flow, self._region.wave.domain
+        sums = (flow.producers[v] for v, end in self._region.ends.items() if end.op == "sum_pixels")
+        return all(
+            each.own_view.domain[:2] in (whole[:2], (1, 1)) for each in self._sources
+        ) and all(
+            set(flow.views[eqn.invars[0]].axes(Role.sample)) <= set(eqn.params["axes"])
+            for eqn in sums
+        )
+
+    def _shape(self, roles: Collection[Role]) -> tuple[int, int, int]:
+        sizes = (
+            n if role in roles else 1
+            for role, n in zip(Role, self._region.wave.domain, strict=True)
+        )
+        samples, pixels, channels = sizes
+        return (
+            (1, samples * pixels, channels) if self._joins_samples else (samples, pixels, channels)
+        )
+
+    def _roles(self, end: End | None) -> set[Role]:
+        roles = _KEPT_ROLES[end.op if end else "store"]
+        return roles - {Role.sample} if self._joins_samples and Role.pixel not in roles else roles
+
+    def _program(self) -> Program:
+        count = len(self._sources)  # which is also the number of the pass's sums
+        places = {each: place for place, each in enumerate(self._sources)}
+        numbers = {number: places.get(each, count) for each, number in self._region.sources.items()}
+        ends = [Instruction(e.op, count + i, (e.value,)) for i, e in enumerate(self._ends) if e]
+        code = tuple(
+            each._replace(immediate=numbers[each.immediate]) if each.op == "load" else each
+            for each in self._region.build.finished(ends[::-1])
+        )
+        results = tuple(
+            (self._shape(self._roles(each)), (each or self._after.outvars[0].aval).dtype)
+            for each in self._ends
+        )
+        domain, whole = self._shape(Role), self._region.wave.domain
+        if all(shape != domain for shape, _ in results) and all(
+            each.own_view.domain != whole for each in self._sources
+        ):
+            raise UnfusibleError  # it only sums broadcasts
+        return Program(domain, code, results)
+
+    def _run(self, *arrays: Array) -> list[Array]:
+        first = len(arrays) - len(self._sources)
+        operands = map(self._canonical, self._sources, arrays[first:])
+        if self._after is None:
+            results = PROGRAM.bind(*operands, program=self.program)
+        else:
+            task = self._after.params["task"]
+            results = FUSED.bind(*arrays[:first], *operands, task=task, program=self.program)
+        ends = self._region.ends.items()
+        restored = [
+            self._restored(value, end, results[self._ends.index(end)]) for value, end in ends
+        ]
+        return restored + results[: self._keeps_sums]
+
+    def _canonical(self, source: Source, array: Array) -> Array:
+        view = source.own_view
+        if view.domain[1:] != self._region.wave.domain[1:]:
+            array = array.astype(np.float32)
+        array = jnp.broadcast_to(array.reshape(source.aligned), view.shape)
+        return view.canonical(array, self._shape(view.varying(view.shape)))
+
+    def _restored(self, value: Var, end: End, array: Array) -> Array:
+        flow = self._region.flow
+        if end.op == "store":
+            return flow.views[value].restored(array)
+        eqn = flow.producers[value]
+        view = flow.views[eqn.invars[0]].only(self._roles(end))
+        left = tuple(axis for axis in eqn.params["axes"] if view.shape[axis] > 1)
+        sums = lax.reduce_sum(view.restored(array), left) if left else view.restored(array)
+        return sums.reshape(value.aval.shape).astype(value.aval.dtype)

@@ -1,0 +1,117 @@
+"""Puts the rewrite in the way of every program that JAX lowers, and switches it on and off."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxconv import _compat
+from jaxconv._api import arguments
+from jaxconv._api.arguments import RerouteAlgorithm
+from jaxconv._compat import mlir
+from jaxconv._core import marks
+from jaxconv._lowering import xla
+from jaxconv._lowering.decision import Purpose
+from jaxconv._rewrite import table, walk
+from jaxconv._rewrite.setting import Setting
+from jaxconv._runtime import memory
+
+
+def enable(*, keep_memory: bool = True, algorithm: RerouteAlgorithm = "auto") -> None:
+    """Speeds up every program that this process compiles, and changes nothing else about it.
+
+    Convolutions and pooling run on jaxconv's kernels where that is faster, and on the CPU the
+    arithmetic around them is fused, wherever the gradient is taken. It may be called at any time.
+    It calls `keep_memory` unless told not to. `algorithm` is as in `accelerate`.
+
+    Examples:
+        >>> enable()
+        >>> jnp.convolve(jnp.ones(3), jnp.ones(2)).tolist()
+        [1.0, 2.0, 2.0, 1.0]
+        >>> disable()
+    """
+    checked = arguments.reroute_algorithm(algorithm)
+    if arguments.flag("keep_memory", keep_memory):
+        memory.keep_memory()
+    install()
+    xla.rerouting.set_global(checked)
+
+
+def disable() -> None:
+    """Undoes the rerouting of `enable`. Memory that is kept stays so."""
+    xla.rerouting.set_global(None)
+
+
+def rerouting(algorithm: str) -> Any:
+    """`enable` as a context, for this thread."""
+    install()
+    return xla.rerouting(algorithm)
+
+
+@functools.cache
+def install() -> None:
+    """JAX has no public way to see a whole program, so a release may take this one away."""
+    try:
+        _compat.wrap_module_lowering(_lower_module)
+    except (AttributeError, ImportError, TypeError) as error:
+        _fall_back(error)
+
+
+marks.before_marking.append(install)
+
+
+def _lower_module(stock: Callable[..., Any], name: str, jaxpr: Any, **options: Any) -> Any:
+    try:
+        is_export = options["lowering_parameters"].for_export
+        setting = Setting(
+            # An export would be refused for our custom calls, which its author knows nothing of.
+            algorithm=None if is_export else xla.rerouting.value,
+            platforms=tuple(options["platforms"]),
+            purpose=Purpose.export if is_export else Purpose.compile,
+            devices=getattr(options["axis_context"], "num_devices", 0),
+            has_hoisted_constants=bool(options.get("num_const_args")),
+        )
+        with xla.unrerouted():
+            rewritten = walk.rewritten(jaxpr, setting)
+    except (AttributeError, ImportError, LookupError, TypeError, AssertionError) as error:
+        _fall_back(error)
+        return stock(name, jaxpr, **options)
+    with xla.unrerouted():
+        return stock(name, rewritten, **options)
+
+
+def _fall_back(error: Exception) -> None:
+    if _reroute_one_by_one.cache_info().currsize:
+        return
+    outcome = "rerouted but not fused" if _reroute_one_by_one() else "left to stock JAX"
+    warnings.warn(
+        f"jaxconv cannot rewrite programs under JAX {jax.__version__} ({error!r}), so they are "
+        f"{outcome}. Results are not affected. Upgrade jaxconv, or report this",
+        stacklevel=2,
+    )
+
+
+@functools.cache
+def _reroute_one_by_one() -> bool:
+    """Swaps the lowering rules of lax's primitives, and returns whether it could."""
+    try:
+        for primitive, replacement in table.REPLACEMENTS.items():
+            for platform in replacement.platforms:
+                stock = _compat.lowering_rule(primitive, platform)
+                rule = functools.partial(_lower_alone, primitive, stock)
+                mlir.register_lowering(primitive, rule, platform=platform, cacheable=False)
+    except (AttributeError, LookupError, TypeError):
+        return False
+    return True
+
+
+def _lower_alone(
+    primitive: Any, stock: Callable[..., Any], ctx: Any, *operands: Any, **params: Any
+) -> Any:
+    is_export = ctx.module_context.lowering_parameters.for_export
+    algorithm = marks.algorithm_in(ctx.jaxpr_eqn_ctx) or (not is_export and xla.rerouting.value)
+    if not algorithm or table.REPLACEMENTS[primitive].refusal(ctx.avals_in, *ctx.avals_out, params):
+        return stock(ctx, *operands, **params)
+    return table.lower(ctx, *operands, stock=primitive, algorithm=algorithm, **params)

@@ -1,0 +1,44 @@
+"""What the rewrite knows of a jaxpr's surroundings."""
+
+import dataclasses
+import math
+from typing import Any
+
+from jaxconv import _compat
+from jaxconv._core import marks
+from jaxconv._lowering.decision import Purpose
+from jaxconv._runtime import backends
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    algorithm: str | None  # for equations that have no mark. None leaves them alone.
+    platforms: tuple[str, ...]
+    purpose: Purpose
+    devices: int = 1  # over which XLA will partition it; 0 if that is not known
+    has_hoisted_constants: bool = False  # JAX numbers those by their order in the program
+    is_in_loop: bool = False
+
+    def algorithm_of(self, eqn: Any) -> str | None:
+        return marks.algorithm_in(eqn.ctx) or self.algorithm
+
+    @property
+    def is_for_cpu(self) -> bool:
+        return self.platforms == ("cpu",) and backends.for_platform("cpu") is backends.CPU
+
+    @property
+    def fuses(self) -> bool:
+        return self.is_for_cpu and self.devices == 1 and not self.has_hoisted_constants
+
+    def inside(self, eqn: Any) -> "Setting":
+        """For the jaxprs among its parameters."""
+        name, devices = eqn.primitive.name, self.devices
+        if name == "shard_map":
+            manual = {*eqn.params["mesh"].manual_axes, *_compat.newly_manual_axes(eqn)}
+            devices = math.prod(
+                n for axis, n in eqn.params["mesh"].shape.items() if axis not in manual
+            )
+        is_in_loop = self.is_in_loop or name in ("scan", "while")
+        return dataclasses.replace(
+            self, algorithm=self.algorithm_of(eqn), devices=devices, is_in_loop=is_in_loop
+        )

@@ -1,0 +1,62 @@
+"""The primitives of lax that we reroute."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from jax import Array, lax
+
+from jaxconv._compat import Primitive, mlir
+from jaxconv._lowering import xla
+from jaxconv._rewrite import choice, convolution, pooling
+from jaxconv._rewrite.setting import Setting
+
+
+class Replacement(NamedTuple):
+    name: str
+    function: Callable[..., Array]  # takes the primitive's operands and parameters, and `algorithm`
+    # From the abstract operands, the abstract result and the parameters: why we cannot run it.
+    refusal: Callable[[Sequence[Any], Any, dict[str, Any]], str | None]
+    platforms: tuple[str, ...] = ("cpu",)
+
+
+REPLACEMENTS: dict[Primitive, Replacement] = {
+    lax.conv_general_dilated_p: Replacement(
+        "conv", convolution.convolve, convolution.refusal, ("cpu", "cuda")
+    ),
+    lax.reduce_window_max_p: Replacement("max_pool", pooling.max_pool, pooling.refusal),
+    lax.reduce_window_sum_p: Replacement("sum_pool", pooling.sum_pool, pooling.refusal),
+    lax.select_and_scatter_add_p: Replacement(
+        "max_pool_gradient", pooling.max_pool_gradient, pooling.refusal
+    ),
+}
+
+
+def reason_to_stay(eqn: Any, setting: Setting) -> str | None:
+    """Why an equation of one of those stays in lax."""
+    replacement, algorithm = REPLACEMENTS[eqn.primitive], setting.algorithm_of(eqn)
+    if algorithm is None:
+        return "nothing reroutes it; use jaxconv.enable or jaxconv.accelerate"
+    if others := set(setting.platforms) - set(replacement.platforms):
+        return f"jaxconv has no kernel for it on {', '.join(sorted(others))}"
+    operands = [each.aval for each in eqn.invars]
+    if refusal := replacement.refusal(operands, eqn.outvars[0].aval, eqn.params):
+        return refusal
+    may_stay = setting.is_for_cpu and algorithm != "native"  # a GPU measures instead
+    return choice.why_xla_is_faster(eqn, setting) if may_stay else None
+
+
+# Stands for one of lax's where nothing is fused, and becomes ours only as it is lowered.
+REROUTED = Primitive("jaxconv_rerouted")
+
+
+def lower(ctx: Any, *operands: Any, stock: Primitive, **params: Any) -> Any:
+    with xla.unrerouted():
+        function = functools.partial(REPLACEMENTS[stock].function, **params)
+        return mlir.lower_fun(function, False)(ctx, *operands)
+
+
+REROUTED.def_effectful_abstract_eval(
+    lambda *avals, stock, algorithm, **params: stock.abstract_eval(*avals, **params)
+)
+mlir.register_lowering(REROUTED, lower)
