@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+from jax._src import config as _config
 from jax._src import core as _core
 from jax._src import dispatch as _dispatch
 from jax._src import distributed as _distributed
@@ -47,7 +48,7 @@ def evaluate_eagerly(primitive: Primitive, *operands: Any, **params: Any) -> Any
     return _dispatch.apply_primitive(primitive, *operands, **params)
 
 
-# A rewrite of jaxprs has no public way to do the next eight things.
+# A rewrite of jaxprs has no public way to do the next nine things.
 
 
 def wrap_module_lowering(wrapper: Callable[..., Any]) -> None:
@@ -59,11 +60,24 @@ def wrap_module_lowering(wrapper: Callable[..., Any]) -> None:
     _mlir.lower_jaxpr_to_module = functools.wraps(stock)(functools.partial(wrapper, stock))
 
 
-def xla_metadata(**entries: str | None) -> Any:
-    """A context whose entries the equations that are traced in it keep. None removes one."""
+def with_metadata(key: str, value: str) -> Any:
+    """A context whose entry the equations that are traced in it keep."""
     from jax.experimental.xla_metadata import set_xla_metadata
 
-    return set_xla_metadata(**entries)
+    return set_xla_metadata(**{key: value})
+
+
+@contextlib.contextmanager
+def without_metadata(key: str) -> Iterator[None]:
+    """Empty metadata is not the same as none, which JAX's caches would show."""
+    state = _config.xla_metadata_context_manager
+    entries = getattr(state.value, "val", {})
+    others = {name: value for name, value in entries.items() if name != key}
+    before = state.swap_local(type(state.value)(others) if others else None)
+    try:
+        yield
+    finally:
+        state.set_local(before)
 
 
 @contextlib.contextmanager

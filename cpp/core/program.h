@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "core/op.h"
@@ -16,6 +17,10 @@ struct Instruction {
   Op op;
   int64_t immediate = 0;
   int64_t operands[kMaxOperands] = {};
+
+  std::span<const int64_t> used() const {
+    return std::span(operands).first(kOps[static_cast<int>(op)].operands);
+  }
 };
 
 constexpr int64_t bytes_of(Element type) {
@@ -46,6 +51,21 @@ struct Program {
   std::vector<Instruction> code = {};
 
   int64_t size() const { return samples * pixels * channels; }
+
+  // Whether what an instruction holds is the same for all pixels of a sample.
+  bool repeats(const Instruction& each) const {
+    if (each.op == Op::kLoad) return arrays[each.immediate].pixel_pitch == 0;
+    return each.op == Op::kConstant || each.op == Op::kSumPixels;
+  }
+
+  // For each instruction, the last one that uses it, or else zero.
+  std::vector<int64_t> last_uses() const {
+    std::vector<int64_t> uses(code.size());
+    for (int64_t i = 0; i < std::ssize(code); ++i) {
+      for (const int64_t operand : code[i].used()) uses[operand] = i;
+    }
+    return uses;
+  }
 };
 
 }  // namespace jaxconv

@@ -13,7 +13,7 @@ add_library(cpu_kernels STATIC
   algorithms/logical/logical.cc
   algorithms/pooling/max_pool.cc
   algorithms/program/alone.cc algorithms/program/interpreter.cc algorithms/program/ledger.cc
-  algorithms/program/runner.cc
+  algorithms/program/loops.cc algorithms/program/runner.cc
   algorithms/winograd/correlate.cc algorithms/winograd/exactness.cc
   algorithms/winograd/filter_gradient.cc algorithms/winograd/plan.cc
   planning/plan.cc runtime/run.cc

@@ -18,11 +18,11 @@ before_marking: list[Callable[[], Any]] = []  # importing jaxconv changes nothin
 def marked(algorithm: str = "auto") -> contextlib.AbstractContextManager[Any]:
     for prepare in before_marking:
         prepare()
-    return _compat.xla_metadata(**{_KEY: algorithm})
+    return _compat.with_metadata(_KEY, algorithm)
 
 
 def unmarked() -> contextlib.AbstractContextManager[Any]:
-    return _compat.xla_metadata(**{_KEY: None})
+    return _compat.without_metadata(_KEY)
 
 
 def algorithm_in(context: Any) -> str | None:

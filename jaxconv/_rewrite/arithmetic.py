@@ -82,8 +82,11 @@ class Builder:
                     return Instruction("multiply_add", 0, (*factors, term))
             return each
 
-        code: list[Instruction] = []
-        places: dict[Value, int] = {}
+        # With the loads out of the way, the arithmetic is one run, which the CPU makes one loop.
+        needed = [value for value in range(len(self.code)) if uses[value] or value == self.one]
+        leaves = [value for value in needed if not self.code[value].operands]
+        code = [self.code[value] for value in leaves]
+        places = {value: place for place, value in enumerate(leaves)}
 
         def placed(each: Instruction) -> Instruction:
             each = joined(each)
@@ -94,11 +97,11 @@ class Builder:
             return each._replace(operands=tuple(places[value] for value in each.operands))
 
         # The array that a tail overwrites may be needed to the last.
-        stores = []
+        last: list[Instruction] = []
         for end in ends:
             instruction = placed(end)
-            (stores if end.op == "store" else code).append(instruction)
-        return (*code, *stores)
+            (code if end.op == "sum_pixels" else last).append(instruction)
+        return (*code, *sorted(last, key=lambda each: each.op == "store"))
 
 
 def _floor(build: Builder, a: Value, sign: int = 1) -> Value:

@@ -73,12 +73,12 @@ def _lower_module(stock: Callable[..., Any], name: str, jaxpr: Any, **options: A
             devices=getattr(options["axis_context"], "num_devices", 0),
             has_hoisted_constants=bool(options.get("num_const_args")),
         )
-        with xla.unrerouted():
+        with marks.unmarked():
             rewritten = walk.rewritten(jaxpr, setting)
     except (AttributeError, ImportError, LookupError, TypeError, AssertionError) as error:
         _fall_back(error)
         return stock(name, jaxpr, **options)
-    with xla.unrerouted():
+    with marks.unmarked():
         return stock(name, rewritten, **options)
 
 

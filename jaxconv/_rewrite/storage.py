@@ -40,6 +40,7 @@ def _needed_whole(flow: Flow) -> set[Var]:
             needs_them = all(
                 equations.constant(each, flow.producers) is None for each in eqn.invars
             )
+            needs_them &= eqn.invars[0] is not eqn.invars[1]
             needs_them |= not flow.wave_of(eqn)
         elif flow.wave_of(eqn):
             needs_them = only_moves(eqn) and (

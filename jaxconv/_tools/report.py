@@ -10,6 +10,7 @@ import jax
 from jax import lax
 
 from jaxconv import _compat
+from jaxconv._core import marks
 from jaxconv._core.causal import Causal, CausalGradient
 from jaxconv._core.operation import OPERATION
 from jaxconv._core.primitives import PRIMITIVES
@@ -86,7 +87,7 @@ def report(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     call, arrays, device = tracing.of_its_arrays("report", fn, args, kwargs)
     setting = Setting(xla.rerouting.value, (devices.platform(device),), Purpose.inspect)
     traced = jax.make_jaxpr(call)(arrays)
-    with xla.unrerouted():
+    with marks.unmarked():
         rewritten = walk.rewritten(traced, setting, keeps_marks=True)
         found = Report(tuple(_rows(rewritten, setting, device, "", ProgramLayout())))
     print(found)

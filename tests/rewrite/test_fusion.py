@@ -92,7 +92,7 @@ def test_no_sum_of_a_normalisation_is_left_to_xla(norm, activation):
 
 @pytest.mark.parametrize("norm", ["batch", "group", "instance"])
 def test_the_sums_come_out_of_fprop_and_dgrad(norm):
-    function, *arguments = block("conv", norm, "relu", "conv")
+    function, *arguments = block("conv", norm, "relu", "conv", shape=(2, 12, 12, 32))
     with hook.rerouting("auto"):
         kernels = kernels_in(with_gradients(function), *arguments)
     assert kernels == {"fused_fprop": 1, "fprop": 1, "fused_dgrad": 1, "dgrad": 1, "wgrad": 2}
@@ -244,7 +244,7 @@ def test_equinox_with_channels_first(mapped_inside):
     arguments = perturbed(params), *normal(0, (3, 4, 8, 8))
     ours = accelerate(apply) if mapped_inside else functools.partial(apply, wrap=accelerate)
     assert_close(*(jax.jit(with_gradients(each))(*arguments) for each in (ours, apply)))
-    assert kernels_in(ours, *arguments) == {"fused_fprop": 1, "max_pool": 1}
+    assert kernels_in(ours, *arguments) == dict.fromkeys(["fused_fprop", "program", "max_pool"], 1)
 
 
 def as_keras(y, gamma, beta):

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 from checks import assert_trees_exact, integers, lowered
 from jax import lax
+from jax.experimental import io_callback
 from programs import conv, kernels_in, normal
 
-import jaxconv
 from jaxconv import accelerate
+from jaxconv._rewrite import hook
 
 X = np.float32([-1, 2, 3, -4]).reshape(1, 2, 1, 2)
 IDENTITY = np.eye(2, dtype=np.float32)[None, None]
@@ -153,8 +154,8 @@ def test_effects_keep_their_order():
 
     def function(x, w):
         y = conv(x, w)
-        jax.debug.callback(lambda _: seen.append("first"), y, ordered=True)
-        shift = jax.experimental.io_callback(
+        io_callback(lambda _: seen.append("first"), None, y, ordered=True)
+        shift = io_callback(
             lambda: seen.append("second") or np.ones(2, np.float32), IDENTITY[0, 0, 0], ordered=True
         )
         return jax.nn.relu(y + shift)
@@ -181,5 +182,5 @@ def test_a_program_with_nothing_of_ours_keeps_its_text(way):
         return jnp.convolve(x.astype(int).ravel(), jnp.arange(3)), jax.grad(jnp.var)(y)
 
     before = lowered(step, X)
-    with jaxconv._rewrite.hook.rerouting("auto" if way == "enable" else None):
+    with hook.rerouting("auto" if way == "enable" else None):
         assert lowered(step if way == "enable" else accelerate(step), X) == before

@@ -38,16 +38,15 @@ def large_sums_in(function, *args, least=200):
 def assert_close(actual, expected, tolerance=2e-5):
     """Each array goes by its own largest value.
 
-    The exception is one that is nothing but rounding noise in float32, as is the gradient of a bias
-    that a normalisation cancels. That must be noise on both sides.
+    A gradient that a normalisation cancels is only float32's noise, which goes by the largest of all.
     """
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     pairs = list(zip(*map(jax.tree.leaves, jax.device_get((actual, expected))), strict=True))
     sizes = [np.abs(b.astype(float)).max() for _, b in pairs]
-    noise = 1e-5 * max(sizes)
+    noise = 2e-6 * max(sizes)
     for (a, b), size in zip(pairs, sizes, strict=True):
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
-        bound = 2 * noise if size < noise else tolerance * size
+        bound = max(tolerance * size, noise)
         np.testing.assert_allclose(a.astype(float), b.astype(float), 0, bound)
 
 

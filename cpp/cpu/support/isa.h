@@ -20,6 +20,8 @@ struct Isa {
   bool has_quads = false;  // int8 dot products
   int pair_cost = 1;       // see Hardware
   int fma_cost = 1;
+
+  bool runs_loops() const { return name.starts_with("avx"); }  // see program/loops.h
 };
 
 // The fastest first.

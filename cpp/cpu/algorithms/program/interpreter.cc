@@ -9,20 +9,17 @@
 namespace jaxconv::cpu {
 namespace {
 
-constexpr int64_t kStripValues = 768;  // several strips then fit L1
-constexpr int64_t kLeastTable = 128;   // or a sum would wait for the one before
-
-std::span<const int64_t> operands_of(const Instruction& instruction) {
-  return std::span(instruction.operands).first(kOps[static_cast<int>(instruction.op)].operands);
-}
+constexpr int64_t kStripValues = 1024;  // several strips then fit L1
+constexpr int64_t kLeastTable = 128;    // or a sum would wait for the one before
 
 }  // namespace
 
 Interpreter::Interpreter(const Program& program)
-    : program_(program), kernels_(*current_isa().program), values_(program.code.size()) {
-  for (int64_t i = 0; i < std::ssize(values_); ++i) {
-    for (const int64_t operand : operands_of(program.code[i])) values_[operand].last_use = i;
-  }
+    : program_(program),
+      kernels_(*current_isa().program),
+      loops_(loops_of(program)),
+      last_uses_(program.last_uses()),
+      values_(program.code.size()) {
   place_values();
   find_direct_stores();
 }
@@ -33,14 +30,14 @@ void Interpreter::place_values() {
   for (int64_t i = 0; i < std::ssize(values_); ++i) {
     const Instruction& each = program_.code[i];
     Value& value = values_[i];
-    for (const int64_t operand : operands_of(each)) {
+    for (const int64_t operand : each.used()) {
       const Value& used = values_[operand];
-      const bool ends = used.last_use == i && !used.repeats;
+      const bool ends = last_uses_[operand] == i && !used.repeats;
       if (ends && std::ranges::count(vacant, used.place) == 0) vacant.push_back(used.place);
     }
     if (each.op == Op::kStore || each.op == Op::kSumChannels) continue;
     sums_pixels_ |= each.op == Op::kSumPixels;
-    value.repeats = each.op == Op::kLoad ? array_of(each).pixel_pitch == 0 : each.op < Op::kAdd;
+    value.repeats = program_.repeats(each);
     if (value.repeats || vacant.empty()) {
       value.place = value.repeats ? tables_++ : strips_++;
     } else {
@@ -59,7 +56,7 @@ void Interpreter::find_direct_stores() {
     bool is_free = code[source].op >= Op::kAdd;
     for (int64_t j = 0; j < std::ssize(code); ++j) {
       const bool reads = code[j].op == Op::kLoad && code[j].immediate == code[i].immediate;
-      is_free &= !reads || values_[j].last_use <= source;
+      is_free &= !reads || last_uses_[j] <= source;
     }
     if (is_free) values_[source].store = i;
   }
@@ -114,31 +111,42 @@ void Interpreter::enter(int64_t sample, Range columns) {
 
 void Interpreter::run(std::span<const Run> runs, int64_t count) {
   const bool in_place = runs.size() == 1 && count % kStripUnit == 0;
-  const Instruction* instruction = program_.code.data();
-  for (Value& value : values_) {
-    const Instruction& each = *instruction++;
+  auto loop = count % kLoopValues == 0 ? loops_.begin() : loops_.end();
+  for (int64_t i = 0; i < std::ssize(values_); ++i) {
+    const Instruction& each = program_.code[i];
+    Value& value = values_[i];
+    const auto operand = [&](int n) { return values_[each.operands[n]].strip; };
     if (each.op <= Op::kLoad) {
       if (!value.repeats) value.strip.values = load(array_of(each), value, runs, in_place);
-      continue;
-    }
-    const auto operand = [&](int i) { return values_[each.operands[i]].strip; };
-    if (each.op == Op::kStore) {
+    } else if (each.op == Op::kStore) {
       store(array_of(each), operand(0), runs, count);
-      continue;
-    }
-    value.strip.values = value.own;
-    if (in_place && value.store >= 0) {
-      void* const sample = array_of(program_.code[value.store]).sample(sample_);
-      value.strip.values = static_cast<float*>(sample) + runs.front().offset;
-    }
-    const Step step{{operand(0), operand(1), operand(2), operand(3)}, value.strip, each.immediate};
-    if (each.op == Op::kSumChannels) {
-      sum_channels(array_of(each), step, runs, count);
+    } else if (each.op == Op::kSumChannels) {
+      sum_channels(array_of(each), {{operand(0), operand(1)}, {}, 0}, runs, count);
+    } else if (loop != loops_.end() && loop->instructions.begin == i) {
+      pointers_.resize(loop->values.size());
+      std::ranges::transform(loop->values, pointers_.begin(), [&](int64_t n) {
+        return n < i ? values_[n].strip.values : aim(values_[n], in_place ? runs.data() : nullptr);
+      });
+      constexpr int64_t kBytes = sizeof(float);
+      loop->run(pointers_.data(), count * kBytes, round_up(table_values_, kStripUnit) * kBytes);
+      i = loop++->instructions.end - 1;
     } else {
-      kernels_.compute[static_cast<int>(each.op)](step, count);
+      aim(value, in_place ? runs.data() : nullptr);
+      kernels_.compute[static_cast<int>(each.op)](
+          {{operand(0), operand(1), operand(2), operand(3)}, value.strip, each.immediate}, count);
     }
   }
   if (sums_pixels_) summed_terms_ += ceil_div(count, table_values_);
+}
+
+// Where a result goes. `run` is the strip's, if arrays may be written in place.
+float* Interpreter::aim(Value& value, const Run* run) {
+  value.strip.values = value.own;
+  if (run && value.store >= 0) {
+    void* const sample = array_of(program_.code[value.store]).sample(sample_);
+    value.strip.values = static_cast<float*>(sample) + run->offset;
+  }
+  return value.strip.values;
 }
 
 float* Interpreter::load(const Array& array, const Value& value, std::span<const Run> runs,

@@ -1,6 +1,7 @@
 // Runs a program on one strip after another. For one thread.
 //
-// A strip is some columns of a few pixels, back to back. Each instruction takes one pass over it in
+// A strip is some columns of a few pixels, back to back. Each instruction, or each loop of
+// them, takes one pass over it in
 // L1, and reads or writes an array in place where the strip is one run of float32.
 #pragma once
 
@@ -8,6 +9,7 @@
 #include <vector>
 
 #include "core/program.h"
+#include "cpu/algorithms/program/loops.h"
 #include "cpu/kernels/program.h"
 #include "cpu/support/ranges.h"
 #include "cpu/support/scratch.h"
@@ -38,7 +40,6 @@ class Interpreter {
 
   // What is known of an instruction's value.
   struct Value {
-    int64_t last_use = 0;
     bool repeats = false;  // it is a table of `table_values_`, or a constant
     int64_t place = -1;    // among the tables, or else among the strips
     int64_t store = -1;    // the instruction to whose array it may go at once
@@ -49,6 +50,7 @@ class Interpreter {
   void place_values();
   void find_direct_stores();
   void resize(int64_t width);
+  float* aim(Value& value, const Run* run);
   float* load(const Array& array, const Value& value, std::span<const Run> runs, bool in_place);
   void store(const Array& array, const Strip& strip, std::span<const Run> runs, int64_t count);
   void sum_channels(const Array& array, const Step& step, std::span<const Run> runs, int64_t count);
@@ -56,7 +58,10 @@ class Interpreter {
 
   const Program& program_;
   const ProgramKernels& kernels_;
+  const std::vector<Loop>& loops_;
+  std::vector<int64_t> last_uses_;
   std::vector<Value> values_;
+  std::vector<float*> pointers_;  // for a loop
   int64_t tables_ = 0;
   int64_t strips_ = 1;  // the first is for a table that is stored
   bool sums_pixels_ = false;

@@ -1,0 +1,175 @@
+"""Times small and odd programs under `enable`, beside stock JAX. None may be much slower."""
+
+import argparse
+import functools
+import statistics
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.signal
+import jax.scipy.sparse.linalg
+import numpy as np
+from jax import Array, lax
+
+import jaxconv
+from jaxconv._runtime import backends, clock
+
+LIMIT = 1.2  # times stock JAX's time
+LAPLACIAN = np.float32([[0, 1, 0], [1, -4, 1], [0, 1, 0]])
+
+Function = Callable[..., Array]
+PROGRAMS: dict[str, tuple[Function, tuple[tuple[int, ...], ...]]] = {}
+
+
+def add(name: str, function: Function, *shapes: tuple[int, ...]) -> None:
+    """Its value, and its gradient in all arguments."""
+
+    def gradient(*arrays: Array) -> Any:
+        total = lambda *each: jnp.square(function(*each)).sum()  # noqa: E731
+        return jax.grad(total, tuple(range(len(arrays))))(*arrays)
+
+    PROGRAMS[name] = function, shapes
+    PROGRAMS[f"{name}, gradient"] = gradient, shapes
+
+
+def repeated(step: Function, steps: int) -> Function:
+    return lambda u, *rest: lax.scan(lambda u, _: (step(u, *rest), None), u, length=steps)[0]
+
+
+def filtered(image: Array, kernel: Any) -> Array:
+    return jax.scipy.signal.convolve(image, kernel, "same", method="direct")
+
+
+def layer(x: Array, w: Array, stride: int = 1, groups: int = 1) -> Array:
+    axes = "DHW"[5 - x.ndim :]
+    numbers = f"N{axes}C", f"{axes}IO", f"N{axes}C"
+    strides = (stride,) * len(axes)
+    return lax.conv_general_dilated(x, w, strides, "SAME", None, None, numbers, groups)
+
+
+def pool(kind: str, window: tuple[int, ...], stride: tuple[int, ...] | None = None) -> Function:
+    start, combine = {"max": (-np.inf, lax.max), "sum": (0.0, lax.add)}[kind]
+    padding = "SAME" if stride else "VALID"
+    return lambda x: lax.reduce_window(x, start, combine, window, stride or window, padding)
+
+
+def heat(u: Array) -> Array:
+    return u + 0.1 * filtered(u, LAPLACIAN)
+
+
+def rod(u: Array) -> Array:
+    return u + 0.1 * jnp.convolve(u, np.float32([1, -2, 1]), "same")
+
+
+def periodic(u: Array) -> Array:
+    around = jax.scipy.signal.convolve2d(jnp.pad(u, 1, "wrap"), LAPLACIAN, "valid")
+    return u + 0.1 * around + 0.01 * (u - u**3)
+
+
+def poisson(f: Array) -> Array:
+    return jax.scipy.sparse.linalg.cg(lambda u: u - filtered(u, LAPLACIAN), f, maxiter=30)[0]
+
+
+def sampler(spins: Array) -> Array:
+    def sweep(spins: Array, key: Array) -> tuple[Array, None]:
+        noise = jax.random.normal(key, spins.shape)
+        return jnp.tanh(0.2 * filtered(spins, np.abs(LAPLACIAN)) + noise), None
+
+    return lax.scan(sweep, spins, jax.random.split(jax.random.key(0), 50))[0]
+
+
+def automaton(x: Array, sensing: Array, update: Array) -> Array:
+    return x + 0.01 * layer(jnp.tanh(layer(x, sensing, groups=x.shape[-1])), update)
+
+
+def tiny_network(x: Array, first: Array, second: Array) -> Array:
+    hidden = jax.nn.relu(layer(x, first))
+    return layer(pool("max", (1, 2, 2, 1))(hidden), second).mean((1, 2))
+
+
+def normalised(x: Array, w: Array) -> Array:
+    return jax.nn.silu(jax.nn.standardize(layer(x, w), (1, 2)))
+
+
+# Solvers in loops.
+for size in (16, 128, 512):
+    add(f"heat, {size}x{size}", repeated(heat, 100 if size < 512 else 10), (size, size))
+for size in (64, 1024, 65536):
+    add(f"rod, {size}", repeated(rod, 100), (size,))
+add("heat in a volume", repeated(lambda u, k: u + 1e-3 * filtered(u, k), 10), (24,) * 3, (3,) * 3)
+add("heat, channels last", repeated(lambda u, k: u + 0.01 * layer(u, k), 20), (1, 128, 128, 1), (3, 3, 1, 1))
+add("periodic phases", repeated(periodic, 50), (64, 64))
+add("conjugate gradients", poisson, (48, 48))
+add("spin sampler", sampler, (32, 32))
+add("cellular automaton", repeated(automaton, 20), (1, 24, 24, 8), (3, 3, 1, 24), (1, 1, 24, 8))
+add("recurrent cell", repeated(lambda h, w: jnp.tanh(layer(h, w) / 4), 100), (1, 8, 4), (3, 4, 4))
+add("pooling in a loop", repeated(lambda u: pool("max", (3, 1), (1, 1))(u) / 2, 100), (12, 4))
+# Signals.
+add("one stencil", heat, (256, 256))
+add("short signal", jnp.convolve, (100,), (5,))
+add("long signal", jnp.convolve, (100_000,), (64,))
+add("autocorrelation", lambda x: jnp.correlate(x, x, "full"), (500,))
+add("many short signals", jax.vmap(jnp.convolve), (256, 40), (256, 7))
+add("separable blur", lambda x, k: filtered(filtered(x, k[None]), k[:, None]), (200, 300), (9,))
+add("filter bank", functools.partial(layer, stride=128), (4, 16000, 1), (256, 1, 40))
+# Poolings.
+add("max pool, planar", pool("max", (1, 1, 2, 2)), (8, 3, 224, 224))
+add("max pool, planar and deep", pool("max", (1, 1, 3, 3), (1, 1, 2, 2)), (4, 64, 56, 56))
+add("mean pool, planar", pool("sum", (1, 1, 2, 2)), (8, 16, 64, 64))
+add("max pool, 3 channels", pool("max", (1, 2, 2, 1)), (8, 64, 64, 3))
+add("whole image, mean", pool("sum", (1, 28, 28, 1)), (4, 28, 28, 128))
+add("whole image, max", pool("max", (1, 7, 7, 1)), (8, 7, 7, 512))
+add("whole planes, mean", pool("sum", (1, 1, 14, 14)), (8, 256, 14, 14))
+add("whole planes, max", pool("max", (1, 1, 14, 14)), (8, 256, 14, 14))
+add("wide windows, mean", pool("sum", (1, 16, 16, 1)), (2, 64, 64, 32))
+add("moving mean", pool("sum", (1, 25), (1, 1)), (16, 2000))
+add("moving maximum", pool("max", (9, 1), (1, 1)), (4000, 8))
+add("tiny pool", pool("max", (1, 2, 2, 1)), (1, 4, 4, 4))
+# Tiny networks.
+TINY = (2, 8, 8, 1), (3, 3, 1, 4), (3, 3, 4, 4)
+add("tiny network", tiny_network, *TINY)
+add("an ensemble of them", jax.vmap(tiny_network), *((32, *each) for each in TINY))
+add("one for each sample", jax.vmap(tiny_network, (0, None, None)), (64, *TINY[0]), *TINY[1:])
+add("tiny normalised layer", normalised, (1, 6, 6, 3), (3, 3, 3, 5))
+add("one pixel", layer, (1, 1, 1, 64), (3, 3, 64, 64))
+add("pointwise on few channels", layer, (4, 64, 64, 3), (1, 1, 3, 3))
+
+
+def compared(function: Function, shapes: tuple[tuple[int, ...], ...]) -> tuple[float, float, bool]:
+    """Stock's seconds, ours over those, and whether the two programs differ at all."""
+    rng = np.random.default_rng(0)
+    arrays = jax.device_put([rng.standard_normal(shape, np.float32) / 2 for shape in shapes])
+    stock = jax.jit(function).lower(*arrays)
+    jaxconv.enable()
+    ours = jax.jit(function).lower(*arrays)
+    jaxconv.disable()
+    differs = stock.as_text() != ours.as_text()
+    calls = [functools.partial(each.compile(), *arrays) for each in (stock, ours)]
+    for a, b in zip(*(jax.tree.leaves(call()) for call in calls), strict=True):
+        np.testing.assert_allclose(b, a, 0, 1e-3 * np.abs(a).max())
+    repeat = int(np.clip(0.004 / min(clock.host_seconds(calls[0], 2)), 1, 100))
+    turns = [[statistics.median(clock.host_seconds(c, repeat)) for c in calls] for _ in range(9)]
+    return statistics.median(a for a, _ in turns), statistics.median(b / a for a, b in turns), differs
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", help="only the programs whose names hold one of these")
+    words = parser.parse_args().words or [""]
+    print(f"{backends.CPU.describe()}\n{'':<38}{'stock, ms':>10}{'our time':>10}")
+    ratios = {}
+    for name in (each for each in PROGRAMS if any(word in each for word in words)):
+        seconds, ratio, differs = compared(*PROGRAMS[name])
+        ratios[name] = ratio if differs else 1
+        print(f"{name:<38}{1e3 * seconds:10.3f}{ratio:9.2f}x{'' if differs else '  stays in lax'}")
+    worst = max(ratios, key=ratios.__getitem__)
+    mean = statistics.geometric_mean(ratios.values())
+    print(f"The geometric mean is {mean:.2f}x, and the worst is {worst} at {ratios[worst]:.2f}x.")
+    sys.exit(ratios[worst] > LIMIT)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,282 @@
+#include "cpu/algorithms/program/loops.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <map>
+#include <mutex>
+
+#include "cpu/algorithms/program/assembler.h"
+#include "cpu/support/isa.h"
+
+namespace jaxconv::cpu {
+namespace {
+
+using x86::Address;
+using x86::Gpr;
+using x86::Ymm;
+
+constexpr size_t kMaxPrograms = 4096;  // each takes a page or two
+constexpr unsigned kVectorBytes = kLoopValues * sizeof(float);
+
+// The arguments come in rdi, rsi and rdx.
+constexpr Gpr kStrips = x86::rdi;
+constexpr Gpr kSize = x86::rsi;
+constexpr Gpr kPeriod = x86::rdx;
+constexpr Gpr kInStrip = x86::rax;
+constexpr Gpr kInTable = x86::rcx;
+constexpr Gpr kAnyPointer = x86::r8;  // for the strips that get no register of their own
+constexpr Gpr kPointers[] = {x86::r9,  x86::r10, x86::r11, x86::rbx, x86::rbp,
+                             x86::r12, x86::r13, x86::r14, x86::r15};
+
+constexpr Ymm kNone{0};
+constexpr Ymm kScratch{15};
+
+bool is_short(Op op) {
+  return op == Op::kSumPixels || op == Op::kSqrt || (op >= Op::kAdd && op <= Op::kToBFloat16);
+}
+
+// Writes one loop, with as many instructions as the registers have room for.
+class Writer {
+ public:
+  Writer(const Program& program, const std::vector<int64_t>& last_uses, int64_t first)
+      : program_(program), last_uses_(last_uses), registers_(program.code.size(), -1) {
+    loop.instructions = {first, first};
+  }
+
+  // The constants come first, so the code starts at the position that this returns.
+  int write(x86::Assembler& code) {
+    int64_t& end = loop.instructions.end;
+    while (end < std::ssize(program_.code) && is_short(program_.code[end].op) && has_room(end))
+      ++end;
+    code_ = &code;
+    write_constants();
+    const int entry = code.position();
+    list_values();
+    const auto pointers =
+        std::span(kPointers).first(std::min(std::size(kPointers), loop.values.size()));
+    code.enter();
+    for (size_t i = 0; i < pointers.size(); ++i) {
+      code.push(pointers[i]);
+      code.load(pointers[i], kStrips, i * sizeof(float*));
+    }
+    code.clear(kInStrip);
+    code.clear(kInTable);
+
+    const int top = code.position();
+    for (int64_t i = loop.instructions.begin; i < end; ++i) write_instruction(i);
+    code.add(kInTable, kVectorBytes);
+    code.compare(kInTable, kPeriod);
+    code.skip_unless_equal(3);
+    code.clear(kInTable);
+    code.add(kInStrip, kVectorBytes);
+    code.compare(kInStrip, kSize);
+    code.jump_if_below(top);
+
+    for (size_t i = pointers.size(); i-- > 0;) code.pop(pointers[i]);
+    code.leave();
+    return entry;
+  }
+
+  Loop loop;
+
+ private:
+  static constexpr int kRegisters = 15;
+
+  // Beside the values that are still needed, an instruction takes its operands and its result.
+  bool has_room(int64_t next) const {
+    int live = 0;
+    for (int64_t i = loop.instructions.begin; i < next; ++i) live += last_uses_[i] >= next;
+    return live + kMaxOperands + 1 <= kRegisters;
+  }
+
+  bool is_inside(int64_t value) const { return value >= loop.instructions.begin; }
+  bool is_written(int64_t value) const { return last_uses_[value] >= loop.instructions.end; }
+
+  void write_constants() {
+    const auto add = [&](uint32_t bits) {
+      if (!constants_.emplace(bits, code_->position()).second) return;
+      for (int lane = 0; lane < kLoopValues; ++lane) code_->word(bits);
+    };
+    while (code_->position() % kVectorBytes != 0) code_->byte(0);
+    for (const uint32_t bits : {1U, 0x7fffU, 0xffff0000U, 0x7fffffffU}) add(bits);
+    for (const Instruction& each : program_.code) {
+      if (each.op == Op::kConstant) add(static_cast<uint32_t>(each.immediate));
+    }
+  }
+
+  void list_values() {
+    const auto list = [&](int64_t value) {
+      if (std::ranges::count(loop.values, value) == 0) loop.values.push_back(value);
+    };
+    for (int64_t i = loop.instructions.begin; i < loop.instructions.end; ++i) {
+      for (const int64_t operand : program_.code[i].used()) {
+        if (!is_inside(operand) && program_.code[operand].op != Op::kConstant) list(operand);
+      }
+      if (program_.code[i].op == Op::kSumPixels || is_written(i)) list(i);
+    }
+  }
+
+  Address constant(uint32_t bits) const { return {.position = constants_.at(bits)}; }
+
+  Address address_of(int64_t value) const {
+    const Instruction& source = program_.code[value];
+    if (source.op == Op::kConstant) return constant(static_cast<uint32_t>(source.immediate));
+    const size_t number = std::ranges::find(loop.values, value) - loop.values.begin();
+    const bool has_register = number < std::size(kPointers);
+    if (!has_register) code_->load(kAnyPointer, kStrips, number * sizeof(float*));
+    return {has_register ? kPointers[number] : kAnyPointer,
+            program_.repeats(source) ? kInTable : kInStrip};
+  }
+
+  Ymm take() {
+    const int number = std::countr_one(taken_);
+    taken_ |= 1U << number;
+    return {static_cast<uint8_t>(number)};
+  }
+
+  // A value from outside the loop is loaded for each of its uses. Its strip may have gone to
+  // another value by the last of them, but is written only after that.
+  void write_instruction(int64_t index) {
+    const Instruction& each = program_.code[index];
+    unsigned done = 0;
+    Ymm operands[kMaxOperands] = {};
+    for (size_t i = 0; i < each.used().size(); ++i) {
+      const int64_t value = each.operands[i];
+      operands[i] = is_inside(value) ? Ymm{static_cast<uint8_t>(registers_[value])} : take();
+      if (!is_inside(value)) code_->vector(x86::kLoad, operands[i], kNone, address_of(value));
+      if (!is_inside(value) || last_uses_[value] == index) done |= 1U << operands[i].number;
+    }
+    const Ymm result = take();
+    registers_[index] = result.number;
+    if (each.op == Op::kSumPixels) code_->vector(x86::kLoad, result, kNone, address_of(index));
+    write_arithmetic(each, result, operands);
+    if (each.op == Op::kSumPixels || is_written(index)) {
+      code_->vector(x86::kStore, result, kNone, address_of(index));
+    }
+    if (last_uses_[index] <= index) done |= 1U << result.number;
+    taken_ &= ~done;
+  }
+
+  void write_arithmetic(const Instruction& each, Ymm result, const Ymm (&operands)[kMaxOperands]) {
+    x86::Assembler& code = *code_;
+    const auto [a, b, c, d] = operands;
+    const auto keep_nan_of = [&](Ymm value) {
+      code.compare(kScratch, value, value, x86::kUnordered);
+      code.select(result, kScratch, value, result);
+    };
+    const auto choose = [&](x86::Predicate predicate) {
+      code.compare(kScratch, operands[0], operands[1], predicate);
+      code.select(result, kScratch, operands[2], operands[3]);
+    };
+    switch (each.op) {
+      case Op::kAdd: return code.vector(x86::kAdd, result, a, b);
+      case Op::kSubtract: return code.vector(x86::kSubtract, result, a, b);
+      case Op::kMultiply: return code.vector(x86::kMultiply, result, a, b);
+      case Op::kDivide: return code.vector(x86::kDivide, result, a, b);
+      case Op::kSqrt: return code.vector(x86::kSqrt, result, kNone, a);
+      case Op::kAbs: return code.vector(x86::kAnd, result, a, constant(0x7fffffffU));
+      case Op::kSumPixels: return code.vector(x86::kAddProduct, result, a, b);
+      case Op::kIfGreater: return choose(x86::kGreater);
+      case Op::kIfAtLeast: return choose(x86::kAtLeast);
+      case Op::kIfEqual: return choose(x86::kEqual);
+      case Op::kMultiplyAdd:
+        code.vector(x86::kLoad, result, kNone, c);
+        return code.vector(x86::kAddProduct, result, a, b);
+      case Op::kScaleShift:
+        code.vector(x86::kSubtract, kScratch, a, b);
+        code.vector(x86::kLoad, result, kNone, d);
+        return code.vector(x86::kAddProduct, result, kScratch, c);
+      case Op::kMax:
+      case Op::kMin:
+        code.vector(each.op == Op::kMax ? x86::kMax : x86::kMin, result, b, a);
+        if (may_be_nan(each.operands[1])) keep_nan_of(b);
+        return;
+      case Op::kRound:
+        code.vector(x86::kRound, result, kNone, a);
+        return code.byte(8);  // to the nearest, quietly
+      default:                // to bfloat16
+        code.shift_right(result, a, 16);
+        code.vector(x86::kAnd, result, result, constant(1));
+        code.vector(x86::kAddWords, result, result, constant(0x7fff));
+        code.vector(x86::kAddWords, result, result, a);
+        code.vector(x86::kAnd, result, result, constant(0xffff0000U));
+        keep_nan_of(a);
+    }
+  }
+
+  bool may_be_nan(int64_t value) const {
+    const Instruction& source = program_.code[value];
+    return source.op != Op::kConstant ||
+           std::isnan(std::bit_cast<float>(static_cast<uint32_t>(source.immediate)));
+  }
+
+  const Program& program_;
+  const std::vector<int64_t>& last_uses_;
+  x86::Assembler* code_ = nullptr;
+  std::map<uint32_t, int> constants_;  // their positions
+  std::vector<int> registers_;         // of the values inside the loop
+  unsigned taken_ = 0;
+};
+
+// No page is ever writable and executable at once.
+char* as_executable(const std::vector<uint8_t>& bytes) {
+  void* memory =
+      mmap(nullptr, bytes.size(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (memory == MAP_FAILED) return nullptr;
+  std::memcpy(memory, bytes.data(), bytes.size());
+  if (mprotect(memory, bytes.size(), PROT_READ | PROT_EXEC) == 0) return static_cast<char*>(memory);
+  munmap(memory, bytes.size());
+  return nullptr;
+}
+
+std::vector<Loop> compiled(const Program& program) {
+  const std::vector<int64_t> last_uses = program.last_uses();
+  x86::Assembler code;
+  std::vector<Loop> loops;
+  std::vector<int> entries;
+  for (int64_t next = 0; next < std::ssize(program.code);) {
+    if (!is_short(program.code[next++].op)) continue;
+    Writer writer(program, last_uses, next - 1);
+    entries.push_back(writer.write(code));
+    next = loops.emplace_back(std::move(writer.loop)).instructions.end;
+  }
+  char* const memory = loops.empty() ? nullptr : as_executable(code.bytes);
+  if (!memory) return {};
+  for (size_t i = 0; i < loops.size(); ++i) {
+    loops[i].run = reinterpret_cast<decltype(Loop::run)>(memory + entries[i]);
+  }
+  return loops;
+}
+
+// All that the code depends on.
+std::vector<int64_t> key_of(const Program& program) {
+  std::vector<int64_t> key;
+  key.reserve(program.code.size() * (2 + kMaxOperands));
+  for (const Instruction& each : program.code) {
+    key.push_back(static_cast<int64_t>(each.op));
+    key.push_back(each.op == Op::kConstant ? each.immediate : program.repeats(each));
+    key.insert(key.end(), each.used().begin(), each.used().end());
+  }
+  return key;
+}
+
+}  // namespace
+
+const std::vector<Loop>& loops_of(const Program& program) {
+  // They are never destroyed, since XLA's threads outlive this library's destructors.
+  static const auto* const none = new std::vector<Loop>;
+  static auto* const known = new std::map<std::vector<int64_t>, std::vector<Loop>>;
+  static auto* const mutex = new std::mutex;
+  if (!current_isa().runs_loops()) return *none;
+  std::vector<int64_t> key = key_of(program);
+  const std::scoped_lock lock(*mutex);
+  if (const auto found = known->find(key); found != known->end()) return found->second;
+  if (known->size() >= kMaxPrograms) return *none;
+  return known->emplace(std::move(key), compiled(program)).first->second;
+}
+
+}  // namespace jaxconv::cpu

@@ -1,0 +1,30 @@
+// Compiles each run of a program's short instructions into one loop of machine code.
+//
+// An interpreted instruction loads its operands and stores its result, which takes several times as
+// long as its arithmetic. A loop keeps them in registers, and gives the same bits. Long operations,
+// such as exp, gain nothing from that and stay with their kernels.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "core/program.h"
+#include "cpu/support/ranges.h"
+
+namespace jaxconv::cpu {
+
+inline constexpr int64_t kLoopValues = 8;  // that a loop takes at a time
+
+struct Loop {
+  Range instructions;
+  std::vector<int64_t> values;  // whose strips it reads or writes
+
+  // The sizes are in bytes: that of the strips, and the period of those that repeat.
+  void (*run)(float* const* strips, int64_t size, int64_t period) = nullptr;
+};
+
+// In order. They are kept for as long as the process lives. There are none where the CPU lacks
+// AVX2, or the system forbids new code.
+const std::vector<Loop>& loops_of(const Program& program);
+
+}  // namespace jaxconv::cpu
