@@ -100,7 +100,12 @@ for size in (16, 128, 512):
 for size in (64, 1024, 65536):
     add(f"rod, {size}", repeated(rod, 100), (size,))
 add("heat in a volume", repeated(lambda u, k: u + 1e-3 * filtered(u, k), 10), (24,) * 3, (3,) * 3)
-add("heat, channels last", repeated(lambda u, k: u + 0.01 * layer(u, k), 20), (1, 128, 128, 1), (3, 3, 1, 1))
+add(
+    "heat, channels last",
+    repeated(lambda u, k: u + 0.01 * layer(u, k), 20),
+    (1, 128, 128, 1),
+    (3, 3, 1, 1),
+)
 add("periodic phases", repeated(periodic, 50), (64, 64))
 add("conjugate gradients", poisson, (48, 48))
 add("spin sampler", sampler, (32, 32))
@@ -152,7 +157,11 @@ def compared(function: Function, shapes: tuple[tuple[int, ...], ...]) -> tuple[f
         np.testing.assert_allclose(b, a, 0, 1e-3 * np.abs(a).max())
     repeat = int(np.clip(0.004 / min(clock.host_seconds(calls[0], 2)), 1, 100))
     turns = [[statistics.median(clock.host_seconds(c, repeat)) for c in calls] for _ in range(9)]
-    return statistics.median(a for a, _ in turns), statistics.median(b / a for a, b in turns), differs
+    return (
+        statistics.median(a for a, _ in turns),
+        statistics.median(b / a for a, b in turns),
+        differs,
+    )
 
 
 def main() -> None:

@@ -59,7 +59,7 @@ def stock_loss(model: UNet, noisy: Array, clean: Array) -> Array:
     return jnp.square(model(noisy) - clean).mean()
 
 
-# The gradient is taken outside `accelerate`, which then sees each block whole, and fuses it.
+# `jaxconv.enable()` would do the same, but to both of them.
 LOSSES = {"stock Flax": stock_loss, "jaxconv": jaxconv.accelerate(stock_loss)}
 
 

@@ -143,13 +143,14 @@ struct Problem {
 
 struct Program;
 
-// result = activation(alpha * scale * sum + bias + beta * c), in the accumulator's type, rounded
-// once. Only the CPU has the scale, the tail and the activations after kGelu.
+// result = activation((alpha * sum - centre) * scale + bias + beta * c), in the accumulator's type,
+// rounded once. Only the CPU has the centre, the scale, the tail and the activations after kGelu.
 struct Epilogue {
   void* result = nullptr;
-  const void* bias = nullptr;   // per replica and result channel, in the accumulator's type
-  const void* scale = nullptr;  // likewise
-  const void* c = nullptr;      // like the result, and may be the same memory
+  const void* bias = nullptr;    // per replica and result channel, in the accumulator's type
+  const void* scale = nullptr;   // likewise
+  const void* centre = nullptr;  // likewise, and only with a scale
+  const void* c = nullptr;       // like the result, and may be the same memory
   double alpha = 1;
   double beta = 0;
   Activation activation = Activation::kNone;

@@ -122,10 +122,11 @@ class Assembly:
 
     def _canonical(self, source: Source, array: Array) -> Array:
         view = source.own_view
-        if view.domain[1:] != self._region.wave.domain[1:]:
+        shape = self._shape(view.varying(view.shape))
+        if shape[1:] != self.program.domain[1:]:
             array = array.astype(np.float32)
         array = jnp.broadcast_to(array.reshape(source.aligned), view.shape)
-        return view.canonical(array, self._shape(view.varying(view.shape)))
+        return view.canonical(array, shape)
 
     def _restored(self, value: Var, end: End, array: Array) -> Array:
         flow = self._region.flow

@@ -1,9 +1,10 @@
 """Identities that hold for every value, and that save a copy or a stored array."""
 
 import collections
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from jax import lax
 
 from jaxconv._core.problem import Pads, is_known
@@ -29,6 +30,8 @@ def folded(
     for eqn in eqns:
         if is_convolution(eqn):
             eqn = _after_reversal(_after_pad(eqn, producers), producers)
+        elif eqn.primitive is lax.reduce_window_sum_p and is_ours(eqn):
+            eqn = next(filter(is_ours, _after_gaps(eqn, producers)), eqn)
         elif eqn.primitive is lax.eq_p and setting.algorithm_of(eqn):
             eqn = _without_extremum(eqn, producers)
         elif eqn.primitive in (lax.slice_p, lax.pad_p):
@@ -76,6 +79,19 @@ def _after_pad(conv: Any, producers: Producers) -> Any:
         return conv
     params = _with_more_padding(conv, changes, steps)
     return conv.replace(invars=[pad.invars[0], conv.invars[1]], params=params)
+
+
+def _after_gaps(pool: Any, producers: Producers) -> Iterator[Any]:
+    """JAX writes the gradient of a sum over windows as such a sum of dy, with zeros put in."""
+    pad = _producer(pool.invars[0], producers)
+    if pad is None or pad.primitive is not lax.pad_p or set(pool.params["base_dilation"]) != {1}:
+        return
+    if equations.constant(pad.invars[1], producers) == 0 and is_known(pad.invars[0].aval.shape):
+        config = np.array(pad.params["padding_config"])
+        pads = tuple(map(tuple, (config[:, :2] + pool.params["padding"]).tolist()))
+        params = dict(pool.params, padding=pads, base_dilation=tuple((config[:, 2] + 1).tolist()))
+        if config.min() >= 0:
+            yield pool.replace(invars=pad.invars[:1], params=params)
 
 
 def _after_reversal(conv: Any, producers: Producers) -> Any:

@@ -50,4 +50,4 @@ def _assembled(region: Region, setting: Setting) -> Assembly | None:
         if coverage.takes_a_tail(task, route(task, "cpu", setting.purpose)):
             return Assembly(region, after)
     alone = Assembly(region)
-    return alone if choice.pays_alone(alone.program, region.is_transposed) else None
+    return alone if choice.pays_alone(alone.program) else None

@@ -58,11 +58,6 @@ class Region:
             if end := self._end_of(eqn):
                 self.ends[eqn.outvars[0]] = end
 
-    @property
-    def is_transposed(self) -> bool:
-        views = (self.flow.views.get(each) for each in self.ends)
-        return any(each and each.is_transposed for each in views)
-
     def _end_of(self, eqn: Any) -> End | None:
         flow, build = self.flow, self.build
         if flow.is_sum(eqn):

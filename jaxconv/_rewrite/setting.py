@@ -17,7 +17,7 @@ class Setting:
     purpose: Purpose
     devices: int = 1  # over which XLA will partition it; 0 if that is not known
     has_hoisted_constants: bool = False  # JAX numbers those by their order in the program
-    is_in_loop: bool = False
+    is_in_loop: bool = False  # or in a branch, which XLA compiles alike
 
     def algorithm_of(self, eqn: Any) -> str | None:
         return marks.algorithm_in(eqn.ctx) or self.algorithm
@@ -38,7 +38,7 @@ class Setting:
             devices = math.prod(
                 n for axis, n in eqn.params["mesh"].shape.items() if axis not in manual
             )
-        is_in_loop = self.is_in_loop or name in ("scan", "while")
+        is_in_loop = self.is_in_loop or name in ("scan", "while", "cond")
         return dataclasses.replace(
             self, algorithm=self.algorithm_of(eqn), devices=devices, is_in_loop=is_in_loop
         )

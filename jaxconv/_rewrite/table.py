@@ -25,7 +25,9 @@ REPLACEMENTS: dict[Primitive, Replacement] = {
         "conv", convolution.convolve, convolution.refusal, ("cpu", "cuda")
     ),
     lax.reduce_window_max_p: Replacement("max_pool", pooling.max_pool, pooling.refusal),
-    lax.reduce_window_sum_p: Replacement("sum_pool", pooling.sum_pool, pooling.refusal),
+    lax.reduce_window_sum_p: Replacement(
+        "sum_pool", pooling.sum_pool, functools.partial(pooling.refusal, is_sum=True)
+    ),
     lax.select_and_scatter_add_p: Replacement(
         "max_pool_gradient", pooling.max_pool_gradient, pooling.refusal
     ),

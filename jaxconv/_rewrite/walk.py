@@ -4,6 +4,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from jax import lax
+
 from jaxconv import _compat
 from jaxconv._compat import ClosedJaxpr, Jaxpr
 from jaxconv._core import marks
@@ -65,6 +67,10 @@ class _Walk:
         rerouted = functools.partial(_is_rerouted, setting=setting)
         flat = folding.folded(equations.live(flat, outputs), outputs, setting, rerouted)
         ranks = dense.image_ranks(filter(rerouted, flat))
+        # Between convolutions, a pooling takes their layout, so that the transposes cancel.
+        keeps_planes = not any(
+            e.primitive is lax.conv_general_dilated_p for e in filter(rerouted, flat)
+        )
 
         expanded: list[Any] = []
         names: Names = {}
@@ -81,7 +87,9 @@ class _Walk:
             if function is None or not (algorithm := setting.algorithm_of(eqn)):
                 expanded.append(eqn)
                 continue
-            call = functools.partial(function, algorithm=algorithm, **eqn.params)
+            call = functools.partial(
+                function, algorithm=algorithm, keeps_planes=keeps_planes, **eqn.params
+            )
             new, results = equations.traced(
                 lambda *a, call=call: [call(*a)], eqn.invars, eqn.outvars, eqn
             )

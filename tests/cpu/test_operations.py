@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.special
-from checks import in_one_program
+from checks import in_one_program, integers
 
 from jaxconv._core.epilogue import ACTIVATIONS
 from jaxconv._core.program import PROGRAM, Instruction, Program
@@ -125,3 +125,21 @@ def test_invalid_calls_are_errors(name, operands, results, attributes, message):
     call = jax.ffi.ffi_call(backends.CPU.target(name), specs)
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=f"jaxconv: .*{message}"):
         jax.block_until_ready(call(*operands, **attributes))
+
+
+def test_more_values_and_arrays_than_there_are_registers(isa):
+    count, shape = 24, (2, 333, 8)
+    arrays = integers(0, *[shape] * count)
+    code = [Instruction("load", i) for i in range(count)]
+    code += [Instruction("mul", 0, (i, (i + 1) % count)) for i in range(count)]
+    code.append(Instruction("sub", 0, (0, 1)))
+    for product in reversed(range(count, 2 * count)):
+        code.append(Instruction("sub", 0, (product, len(code) - 1)))
+    code.append(Instruction("store", count, (len(code) - 1,)))
+    whole = Program(shape, tuple(code), ((shape, FLOAT32),))
+
+    expected = arrays[0] - arrays[1]
+    for i in reversed(range(count)):
+        expected = arrays[i] * arrays[(i + 1) % count] - expected
+    (result,) = jax.jit(lambda *each: PROGRAM.bind(*each, program=whole))(*arrays)
+    np.testing.assert_array_equal(result, expected)

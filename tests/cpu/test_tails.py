@@ -1,12 +1,15 @@
 """Every kernel of fprop and dgrad hands each element of its result to the tail, once."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import check_tail, eligible_by_pass
-from programs import conv, normal
+from checks import check_tail, eligible_by_pass, integers
+from programs import assert_close, conv, kernels_in, normal
 
+import jaxconv
 from jaxconv import accelerate
 from jaxconv._tools.case import Case
 
@@ -49,3 +52,35 @@ def test_a_long_sum_of_equal_terms_is_accurate(isa, axes):
     x, w = np.full((*shape[:2], 1), 0.7, np.float32), np.ones((1, 1, shape[2]), np.float32)
     sums = jax.jit(accelerate(lambda x, w: conv(x, w).sum(axes), algorithm="native"))(x, w)
     np.testing.assert_allclose(sums, 0.7 * np.prod([shape[axis] for axis in axes]), 1e-5)
+
+
+# What a register tile can apply itself, and what only looks like that.
+SHORT_TAILS = [
+    lambda y, a, b, c: (y - a) * b + c,
+    lambda y, a, b, c: jax.nn.relu6(c + b * (y - a)),
+    lambda y, a, b, c: jax.nn.relu(a * y + b),
+    lambda y, a, b, c: jnp.maximum(0, a + y),
+    lambda y, a, b, c: y * a,
+    lambda y, a, b, c: (a - y) * b + c,
+    lambda y, a, b, c: (y + a) * b,
+    lambda y, a, b, c: y + a + b,
+    lambda y, a, b, c: jnp.minimum(y + a, 6),
+    lambda y, a, b, c: jnp.clip(y + a, 0, 5),
+    lambda y, a, b, c: jnp.maximum(y * a, 1),
+    lambda y, a, b, c: y * a[:2, None, None, None] + b,
+]
+
+
+@pytest.mark.parametrize(
+    ("shape", "algorithm"),
+    [((1, 1, 19, 19), "implicit_gemm"), ((3, 3, 1, 19), "depthwise"), ((3, 3, 19, 19), "winograd")],
+)
+def test_scales_shifts_and_bounds(isa, shape, algorithm):
+    def tails(convolve, x, w, *tables):
+        return [tail(convolve(x + i, w), *tables) for i, tail in enumerate(SHORT_TAILS)]
+
+    ours = functools.partial(jaxconv.conv, groups=19 // shape[2], algorithm=algorithm)
+    arrays = integers(0, (2, 9, 10, 19), shape, *[(19,)] * 3)
+    fused = accelerate(functools.partial(tails, ours))
+    assert kernels_in(fused, *arrays)["fused_fprop"] == len(SHORT_TAILS)
+    assert_close(jax.jit(fused)(*arrays), jax.jit(functools.partial(tails, ours))(*arrays), 1e-6)

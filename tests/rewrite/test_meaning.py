@@ -179,7 +179,7 @@ def test_a_mutable_array_is_read_when_it_was():
 def test_a_program_with_nothing_of_ours_keeps_its_text(way):
     def step(x):
         y = lax.scan(lambda c, row: (c + jax.nn.gelu(row), c), x[0], jax.nn.softmax(x))[1]
-        return jnp.convolve(x.astype(int).ravel(), jnp.arange(3)), jax.grad(jnp.var)(y)
+        return conv(x.astype(int), IDENTITY.astype(int)), jax.grad(jnp.var)(y)
 
     before = lowered(step, X)
     with hook.rerouting("auto" if way == "enable" else None):

@@ -11,6 +11,7 @@ from checks import assert_trees_exact, integers, lowered
 from jax import lax
 
 from jaxconv import accelerate
+from jaxconv._api.arrays import permuted
 
 # x's shape, the window, the strides and the padding.
 GEOMETRIES = [
@@ -21,6 +22,11 @@ GEOMETRIES = [
     ((17, 11), (1, 4), (1, 1), [(0, 0), (5, 2)]),
     ((2, 2, 5, 6, 4, 16), (1, 1, 2, 3, 2, 1), (1, 1, 1, 2, 3, 1), "SAME"),
     ((2, 6, 5, 7, 8), (1, 3, 1, 2, 1), (1, 2, 1, 1, 1), "SAME"),
+    ((2, 3, 9, 75), (1, 1, 3, 3), (1, 1, 2, 2), "SAME"),
+    ((3, 4, 5, 41), (1, 2, 2, 4), (1, 1, 2, 3), [(0, 0), (0, 0), (1, 0), (6, 7)]),
+    ((2, 5, 14, 14), (1, 1, 14, 14), (1, 1, 14, 14), "VALID"),
+    ((2, 6, 7, 5), (1, 6, 7, 1), (1, 1, 1, 1), "VALID"),
+    ((2, 6, 9, 5), (1, 2, 3, 1), (1, 2, 3, 1), "VALID"),
 ]
 
 
@@ -62,7 +68,9 @@ def test_values_and_gradients_with_many_ties(kind, geometry):
 
 @pytest.mark.sampled(5)
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.float16])
-@pytest.mark.parametrize("geometry", GEOMETRIES[:4], ids=lambda each: str(each[0]))
+@pytest.mark.parametrize(
+    "geometry", GEOMETRIES[:5] + GEOMETRIES[7:9], ids=lambda each: str(each[0])
+)
 def test_nan_and_infinity(isa, geometry, dtype):
     values = [np.nan, -np.inf, -np.inf, -np.inf, np.inf, 0, 1]
     x = np.random.default_rng(0).choice(values, geometry[0]).astype(dtype)
@@ -72,11 +80,24 @@ def test_nan_and_infinity(isa, geometry, dtype):
 
 
 @pytest.mark.parametrize("kind", ["max", "sum"])
-def test_dilated_windows_and_crops(kind):
-    geometry = (2, 12, 11, 5), (1, 3, 2, 1), (1, 2, 1, 1), [(0, 0), (-1, 2), (3, -2), (0, 0)]
-    function, (x,) = pool(kind, geometry, window_dilation=(1, 2, 3, 1)), integers(0, geometry[0])
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 3, 1, 2), (0, 3, 2, 1)])
+def test_dilated_windows_and_crops(kind, order):
+    axes = (2, 12, 11, 5), (1, 3, 2, 1), (1, 2, 1, 1), [(0, 0), (-1, 2), (3, -2), (0, 0)]
+    *geometry, dilation = (permuted(each, order) for each in (*axes, (1, 2, 3, 1)))
+    function, (x,) = pool(kind, geometry, window_dilation=dilation), integers(0, geometry[0])
     assert_trees_exact(accelerate(function)(x), function(x))
     assert "reduce_window" not in kernels_in(accelerate(function), x)
+
+
+@pytest.mark.parametrize("gaps", [(1, 2, 1), (2, 3, 1), (1, 1, 2)])
+def test_sums_of_a_dilated_input(gaps):
+    function, (x,) = pool("sum", GEOMETRIES[3], base_dilation=gaps), integers(0, GEOMETRIES[3][0])
+    assert_trees_exact(accelerate(function)(x), function(x))
+
+
+def test_planes_are_not_transposed():
+    function, (x,) = with_gradient(pool("max", GEOMETRIES[2])), integers(0, GEOMETRIES[2][0])
+    assert "transpose" not in lowered(accelerate(function), x)
 
 
 LEFT_TO_LAX = {
@@ -86,7 +107,7 @@ LEFT_TO_LAX = {
     "minima": with_gradient(pool("min", GEOMETRIES[3])),
     "one_channel": lambda x: pool("max", GEOMETRIES[3])(x[..., :1]),
     "every_axis": pool("max", (None, (2, 2, 2), (1, 1, 1), "VALID")),
-    "dilated_input": pool("sum", GEOMETRIES[3], base_dilation=(1, 2, 1)),
+    "dilated_input": pool("max", GEOMETRIES[3], base_dilation=(1, 2, 1)),
     "cumulative": pool("sum", (None, (1, 23, 1), (1, 1, 1), [(0, 0), (22, 0), (0, 0)])),
     "empty": pool("max", (None, (1, 30, 1), (1, 1, 1), "VALID")),
 }

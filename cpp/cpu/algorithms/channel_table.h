@@ -1,4 +1,4 @@
-// A copy of a call's scale and bias, which kernels can read in whole vectors.
+// A copy of a call's scale, bias and centre, which kernels can read in whole vectors.
 #pragma once
 
 #include <algorithm>
@@ -20,10 +20,11 @@ class ChannelTable {
   // It has yet to be filled.
   ChannelTable(const Call& call, int64_t size)
       : given_{static_cast<const Acc*>(call.epilogue.scale),
-               static_cast<const Acc*>(call.epilogue.bias)},
+               static_cast<const Acc*>(call.epilogue.bias),
+               static_cast<const Acc*>(call.epilogue.centre)},
         size_(size),
         pitch_(size + kMaxVectorBytes / int64_t{sizeof(Acc)}),
-        memory_(given_.scale || given_.bias ? 2 * pitch_ : 0) {}
+        memory_(given_.scale || given_.bias ? 3 * pitch_ : 0) {}
 
   // With `count` channels from `first` on, again and again.
   void fill(int64_t first, int64_t count) {
@@ -36,11 +37,13 @@ class ChannelTable {
     };
     if (given_.scale) repeat(given_.scale, memory_.data());
     if (given_.bias) repeat(given_.bias, memory_.data() + pitch_);
+    if (given_.centre) repeat(given_.centre, memory_.data() + 2 * pitch_);
   }
 
   PerChannel<Acc> from(int64_t index) const {
     return {given_.scale ? memory_.data() + index : nullptr,
-            given_.bias ? memory_.data() + pitch_ + index : nullptr};
+            given_.bias ? memory_.data() + pitch_ + index : nullptr,
+            given_.centre ? memory_.data() + 2 * pitch_ + index : nullptr};
   }
 
  private:

@@ -20,6 +20,7 @@ void apply_epilogue_with(const Store<Acc>& description) {
   const auto finish = [&](int64_t r, int64_t column, const Result* addend,
                           Result* to) __attribute__((always_inline)) {
     Vector<Acc> value = alpha * load(job.sums + r * job.sums_pitch + column);
+    if (job.per_channel.centre) value -= load(job.per_channel.centre + column);
     if (job.per_channel.scale) value *= load(job.per_channel.scale + column);
     if (job.per_channel.bias) value += load(job.per_channel.bias + column);
     if (c) value += beta * load(addend);

@@ -39,11 +39,12 @@ static constexpr bool fits_a_tile(const Epilogue& epilogue) {
          (activation == kNone || activation == kRelu || activation == kRelu6);
 }
 
-// What the epilogue has for each result channel, from some channel on. Either may be null.
+// What the epilogue has for each result channel, from some channel on. Any may be null.
 template <class Acc>
 struct PerChannel {
   const Acc* scale = nullptr;
   const Acc* bias = nullptr;
+  const Acc* centre = nullptr;
 };
 
 // Cache lines to fetch while a tile runs, one every `period` steps. More at once would stall it.

@@ -35,6 +35,8 @@ JAXCONV_INLINE void store_tile(const Tile<Acc>& tile, Sum (&sums)[kRows][kVector
     each([&](Sum& sum, int m, int at) { write(kept + m * kVectors * kWidth + at, sum); });
     return;
   }
+  if (const Acc* centre = tile.per_channel.centre)
+    each([&](Sum& sum, int, int at) { sum -= read<Sum>(centre + at); });
   if (const Acc* scale = tile.per_channel.scale)
     each([&](Sum& sum, int, int at) { sum *= read<Sum>(scale + at); });
   if (const Acc* bias = tile.per_channel.bias)

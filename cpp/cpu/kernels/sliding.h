@@ -109,6 +109,7 @@ template <class T, class Acc, int kStride, int kRows>
         store(job.sums + m * job.target_pitch + channel, sums[m]);
         continue;
       }
+      if (job.per_channel.centre) sums[m] -= load(job.per_channel.centre + channel);
       if (job.per_channel.scale) sums[m] *= load(job.per_channel.scale + channel);
       if (job.per_channel.bias) sums[m] += load(job.per_channel.bias + channel);
       if (job.activation != Activation::kNone) sums[m] = relu(sums[m]);

@@ -9,8 +9,9 @@ namespace jaxconv::cpu::JAXCONV_ISA {
 namespace {
 
 template <class T>
-constexpr StreamingKernels kFor{
-    max_pool<T>, max_pool_gradient<T>, {causal_rows<T>, causal_lines<T>}};
+constexpr StreamingKernels kFor{{max_pool<T>, max_pool_plane<T>},
+                                {max_pool_gradient<T>, max_pool_plane_gradient<T>},
+                                {causal_rows<T>, causal_lines<T>}};
 
 }  // namespace
 

@@ -9,6 +9,8 @@
 
 namespace jaxconv::cpu {
 
+inline constexpr int64_t kLinePadding = 32;
+
 // Some channels of one row of windows. Offsets are in elements.
 struct PoolRow {
   Axis axis;
@@ -20,6 +22,7 @@ struct PoolRow {
   const void* x;
   const void* dy;
   void* result;  // y, or dx, to which the gradient is added
+  float* line;   // for a plane: `kLinePadding` more than the pixels that the windows span
 };
 
 // Some channels of one sample. With channels last it is one band, and else any number of them.
@@ -35,8 +38,8 @@ struct CausalPart {
 };
 
 struct StreamingKernels {
-  void (*max_pool)(const PoolRow&);
-  void (*max_pool_gradient)(const PoolRow&);
+  void (*max_pool[2])(const PoolRow&);  // by whether it is a plane, which has one channel
+  void (*max_pool_gradient[2])(const PoolRow&);
   void (*causal[2])(const Causal&, const CausalPart&);  // by `channels_first`
 };
 

@@ -10,6 +10,7 @@
 #include "core/recent.h"
 #include "cpu/algorithms/algorithms.h"
 #include "cpu/algorithms/operations.h"
+#include "cpu/algorithms/program/absorb.h"
 #include "cpu/algorithms/winograd/exactness.h"
 
 namespace jaxconv::cpu {
@@ -68,6 +69,7 @@ bool sums_over_channels(const Program& program) {
 }
 
 void run_replica(Call call, const Plan& plan, const Isa& isa, const Pool& all) {
+  if (call.epilogue.tail && plan.runs_a_tail()) call.epilogue = absorbed(call.epilogue);
   const bool is_apart =
       call.epilogue.tail && (!plan.runs_a_tail() || sums_over_channels(*call.epilogue.tail));
   const Program* afterwards = is_apart ? std::exchange(call.epilogue.tail, nullptr) : nullptr;

@@ -43,7 +43,7 @@ def benchmark(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> dict[str,
 def _layers(fn: Any, args: Any, kwargs: Any) -> list[tuple[str, str]]:
     """Their problems and types. lax has no padding modes and no flip, so both do without."""
     call, arrays, _ = tracing.of_its_arrays("benchmark", fn, args, kwargs)
-    with hook.rerouting("auto"), winners.noting_tasks() as tasks:
+    with hook.rerouting("native"), winners.noting_tasks() as tasks:
         jax.jit(call).lower(arrays)
     padded = (task.with_zero_padding() for task in tasks)
     plain = (

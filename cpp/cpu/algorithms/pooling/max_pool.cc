@@ -12,12 +12,20 @@ namespace {
 class WindowRows {
  public:
   explicit WindowRows(const MaxPool& job)
-      : job_(job), sources_(job.axes[0].kernel * job.axes[1].kernel) {}
+      : job_(job), sources_(job.axes[0].kernel * job.axes[1].kernel) {
+    const Axis& width = job.axes[2];
+    if (job.channels > 1 || job.dy) return;
+    line_.resize((width.output - 1) * width.stride + width.reach() + 1 + kLinePadding);
+  }
 
   // `row` counts the rows of y over all samples.
   PoolRow operator()(int64_t row, Range channels) {
     const auto& [depth, height, width] = job_.axes;
-    const Coordinates at = unravel(row, {1, job_.samples, depth.output, height.output});
+    if (row != next_row_ || ++at_[3] == height.output) {  // dividing takes longer than a short row
+      at_ = unravel(row, {1, job_.samples, depth.output, height.output});
+    }
+    next_row_ = row + 1;
+    const Coordinates& at = at_;
     auto source = sources_.begin();
     for (int64_t i = 0; i < depth.kernel; ++i) {
       const int64_t plane = at[2] * depth.stride + i * depth.dilation - depth.pad;
@@ -37,7 +45,8 @@ class WindowRows {
             .channels = channels.size(),
             .x = job_.x,
             .dy = job_.dy,
-            .result = job_.result};
+            .result = job_.result,
+            .line = line_.data()};
   }
 
   // The offset after the last row of x that the latest windows cover.
@@ -50,7 +59,10 @@ class WindowRows {
   int64_t row_size() const { return job_.axes[2].input * job_.channels; }
 
   const MaxPool& job_;
+  int64_t next_row_ = -1;
+  Coordinates at_{};
   std::vector<int64_t> sources_;
+  std::vector<float> line_;
 };
 
 int64_t rows_per_sample(const MaxPool& job) { return job.axes[0].output * job.axes[1].output; }
@@ -73,7 +85,7 @@ void clear(const MaxPool& job, Range offsets, Range channels) {
 }  // namespace
 
 void max_pool(const MaxPool& job, const Pool& pool) {
-  const auto kernel = streaming_kernels(job.type).max_pool;
+  const auto kernel = streaming_kernels(job.type).max_pool[job.channels == 1];
   const Pool used = pool.for_streaming(job.samples * sample_size(job));
   parallel_for(used, job.samples * rows_per_sample(job), [&](int64_t begin, int64_t end) {
     WindowRows rows(job);
@@ -84,7 +96,7 @@ void max_pool(const MaxPool& job, const Pool& pool) {
 // Windows overlap, so one thread owns a block of channels through a whole sample. It clears dx just
 // ahead of its windows, which then find it in the cache.
 void max_pool_gradient(const MaxPool& job, const Pool& pool) {
-  const auto kernel = streaming_kernels(job.type).max_pool_gradient;
+  const auto kernel = streaming_kernels(job.type).max_pool_gradient[job.channels == 1];
   const Pool used = pool.for_streaming(job.samples * sample_size(job));
   const int64_t most = ceil_div(job.channels, ceil_div(used.threads, job.samples));
   const int64_t block = even_piece(job.channels, most, kLineBytes / bytes_of(job.type));
