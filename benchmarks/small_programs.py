@@ -18,7 +18,7 @@ import jaxconv
 from jaxconv._runtime import backends, clock
 
 LIMIT = 1.2  # times stock JAX's time
-LAPLACIAN = np.float32([[0, 1, 0], [1, -4, 1], [0, 1, 0]])
+LAPLACIAN = np.array([[0, 1, 0], [1, -4, 1], [0, 1, 0]], np.float32)
 
 Function = Callable[..., Array]
 PROGRAMS: dict[str, tuple[Function, tuple[tuple[int, ...], ...]]] = {}
@@ -61,11 +61,11 @@ def heat(u: Array) -> Array:
 
 
 def rod(u: Array) -> Array:
-    return u + 0.1 * jnp.convolve(u, np.float32([1, -2, 1]), "same")
+    return u + 0.1 * jnp.convolve(u, np.array([1, -2, 1], np.float32), "same")
 
 
 def periodic(u: Array) -> Array:
-    around = jax.scipy.signal.convolve2d(jnp.pad(u, 1, "wrap"), LAPLACIAN, "valid")
+    around = jax.scipy.signal.convolve2d(jnp.pad(u, 1, "wrap"), jnp.array(LAPLACIAN), "valid")
     return u + 0.1 * around + 0.01 * (u - u**3)
 
 

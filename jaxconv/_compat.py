@@ -8,7 +8,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 from jax._src import config as _config
@@ -23,8 +23,9 @@ from jax._src.lib import xla_client as _client
 # A primitive and its rules have no stable interface.
 from jax.core import ShapedArray, Tracer, max_dim
 from jax.experimental import layout as _layout
+from jax.extend import core as _extended
 from jax.extend import source_info_util as _source_info
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive, Var, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive, jaxprs_in_params
 from jax.interpreters import ad, batching, mlir
 
 __all__ = [
@@ -42,13 +43,18 @@ __all__ = [
     "mlir",
 ]
 
+if TYPE_CHECKING:
+    Var = Any  # JAX's annotations deny that an abstract value has a shape
+else:
+    Var = _extended.Var
+
 
 def evaluate_eagerly(primitive: Primitive, *operands: Any, **params: Any) -> Any:
     """As lax does: by a cached program, which also works under `jax.disable_jit`."""
     return _dispatch.apply_primitive(primitive, *operands, **params)
 
 
-# A rewrite of jaxprs has no public way to do the next nine things.
+# A rewrite of jaxprs has no public way to do the next things, down to `lowering_rule`.
 
 
 def wrap_module_lowering(wrapper: Callable[..., Any]) -> None:
@@ -67,12 +73,15 @@ def with_metadata(key: str, value: str) -> Any:
     return set_xla_metadata(**{key: value})
 
 
+def metadata() -> dict[str, str]:
+    return getattr(_config.xla_metadata_context_manager.value, "val", {})
+
+
 @contextlib.contextmanager
 def without_metadata(key: str) -> Iterator[None]:
     """Empty metadata is not the same as none, which JAX's caches would show."""
     state = _config.xla_metadata_context_manager
-    entries = getattr(state.value, "val", {})
-    others = {name: value for name, value in entries.items() if name != key}
+    others = {name: value for name, value in metadata().items() if name != key}
     before = state.swap_local(type(state.value)(others) if others else None)
     try:
         yield

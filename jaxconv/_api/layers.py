@@ -179,7 +179,7 @@ def apply_causal_conv(
     if previous_id is None and ids is not None:
         first = ids[..., 0].astype(fresh.dtype) if has_ids else fresh
         previous_id = jnp.where(kept_id == fresh, first, kept_id)
-    marks = {"segment_ids": ids, "previous_id": previous_id, "lengths": lengths}
+    marks: Any = {"segment_ids": ids, "previous_id": previous_id, "lengths": lengths}
     y, state = causal_conv(*operands, state=state, **marks, **_options(layer, *operands))
     return y, (state, stream.last_id(ids, kept_id, lengths) if has_ids else kept_id)
 

@@ -91,8 +91,8 @@ def _out_scale(value: Any, result: np.dtype, activation: Any) -> Any:
     if value is None:
         if result in _BYTES and activation not in (None, "relu", "leaky_relu"):
             raise ValueError(
-                f"activation={activation!r} needs out_scale for a result in {result}, since it acts "
-                "on the real value. If scale alone gives steps of the result, pass out_scale=1"
+                f"activation={activation!r} needs out_scale for a result in {result}, since it "
+                "acts on the real value. If scale alone gives the result's steps, pass out_scale=1"
             )
         return None
     if result not in _BYTES:

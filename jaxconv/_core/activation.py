@@ -46,10 +46,10 @@ def apply(task: Task, z: Array) -> Array:
 def _times_derivative(task: Task, saved: Array, tangent: Array) -> Array:
     if (name := task.epilogue.activation) is None:
         return tangent
-    if name == "relu":
-        return jnp.where(saved > 0, tangent, 0)
 
     def product(saved: Array, tangent: Array) -> Array:
+        if name == "relu":
+            return jnp.where(saved > 0, tangent, 0)
         return jax.jvp(ACTIVATIONS[name], (saved,), (tangent.astype(saved.dtype),))[1]
 
     return _elementwise(task, product, saved, tangent)

@@ -25,6 +25,10 @@ def unmarked() -> contextlib.AbstractContextManager[Any]:
     return _compat.without_metadata(_KEY)
 
 
+def current() -> str | None:
+    return _compat.metadata().get(_KEY)
+
+
 def algorithm_in(context: Any) -> str | None:
     """Of an equation's `ctx`."""
     return (getattr(context, "xla_metadata", None) or {}).get(_KEY)

@@ -22,7 +22,7 @@ _KEPT_ROLES = {
 
 
 class Assembly:
-    """Alone, or as the tail of the pass `after`, whose sums it overwrites unless they are needed."""
+    """Alone, or as the tail of the pass `after`. It overwrites sums that nothing else needs."""
 
     def __init__(self, region: Region, after: Any = None) -> None:
         self._region, self._after = region, after
@@ -99,7 +99,7 @@ class Assembly:
             (self._shape(self._roles(each)), (each or self._after.outvars[0].aval).dtype)
             for each in self._ends
         )
-        domain, whole = self._shape(Role), self._region.wave.domain
+        domain, whole = self._shape(set(Role)), self._region.wave.domain
         if all(shape != domain for shape, _ in results) and all(
             each.own_view.domain != whole for each in self._sources
         ):

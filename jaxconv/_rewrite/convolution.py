@@ -1,5 +1,6 @@
 """One use of lax's convolution primitive, as the pass of ours that it is."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxconv._api import passes
+from jaxconv._api.arguments import MAX_EXTENT
 from jaxconv._api.arrays import inverse, permuted
 from jaxconv._api.input_dilation import adjoint_filter, dilated_conv
 from jaxconv._core.problem import Pass, Shape, is_known, known, window
@@ -23,6 +25,10 @@ def refusal(operands: Sequence[Any], result: Any, params: dict[str, Any]) -> str
     w_shape = operands[1].shape
     if not is_known(result.shape if _is_wgrad(w_shape, result.shape, params) else w_shape):
         return "its filter's shape is symbolic"
+    geometry = (params[each] for each in ("window_strides", "lhs_dilation", "rhs_dilation"))
+    extents = itertools.chain(lhs.shape, w_shape, result.shape, *geometry, *params["padding"])
+    if max(map(abs, known(tuple(extents))), default=0) > MAX_EXTENT:
+        return f"an extent is over {MAX_EXTENT}"
     refused = coverage.type_refusal(lhs.dtype, lhs.ndim - 2)
     return refused.reason if refused else None
 

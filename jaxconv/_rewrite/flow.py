@@ -40,12 +40,9 @@ def is_array(atom: Atom) -> bool:
 def only_moves(eqn: Any) -> bool:
     """Whether its result has its operand's elements, once each."""
     name = eqn.primitive.name
-    if (
-        name not in ("transpose", *_RESHAPES)
-        or len(eqn.invars) != 1
-        or eqn.params.get("dimensions") is not None
-        and name == "reshape"
-    ):
+    if name not in ("transpose", *_RESHAPES) or len(eqn.invars) != 1:
+        return False
+    if name == "reshape" and eqn.params.get("dimensions") is not None:
         return False
     return is_array(eqn.invars[0]) and eqn.invars[0].aval.size == eqn.outvars[0].aval.size
 
@@ -147,23 +144,24 @@ class Flow:
     def _joins_a_wave(self, eqn: Any, level: Level) -> bool:
         """A sum joins one too, but its result comes after that."""
         images = [each for each in equations.variables(eqn.invars) if each in self.views]
-        if not images:
+        if not images or not eqn.outvars:
             return False
-        result = eqn.outvars[0] if eqn.outvars else None
+        result = eqn.outvars[0]
         if eqn.primitive.name == "reduce_sum":
-            view = self.views[images[0]]
+            summed = self.views[images[0]]
             is_float = result.aval.dtype.name in TYPES
-            if is_float and self._may_change(eqn) and summed_role(view, eqn.params["axes"]):
-                self.waves[result] = Wave(level, view.domain)
+            if is_float and self._may_change(eqn) and summed_role(summed, eqn.params["axes"]):
+                self.waves[result] = Wave(level, summed.domain)
             return False
-        if not self.computes(eqn):
-            return False
-        whole = [each for each in images if each.aval.size == result.aval.size]
-        view = self.views[max(whole, key=self._levels.__getitem__)] if whole else None
-        if view and eqn.primitive.name == "transpose":
-            view = view.transposed(eqn.params["permutation"])
-        elif view:
-            view = view.reshaped(result.aval.shape) if view.shape != result.aval.shape else view
-        if view:
+        if view := self.computes(eqn) and self._view_after(eqn, images):
             self.views[result], self.waves[result] = view, Wave(level, view.domain)
         return bool(view)
+
+    def _view_after(self, eqn: Any, images: Sequence[Var]) -> View | None:
+        result = eqn.outvars[0].aval
+        if not (whole := [each for each in images if each.aval.size == result.size]):
+            return None
+        view = self.views[max(whole, key=self._levels.__getitem__)]
+        if eqn.primitive.name == "transpose":
+            return view.transposed(eqn.params["permutation"])
+        return view if view.shape == result.shape else view.reshaped(result.shape)

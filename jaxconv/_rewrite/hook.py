@@ -14,7 +14,7 @@ from jaxconv._compat import mlir
 from jaxconv._core import marks
 from jaxconv._lowering import xla
 from jaxconv._lowering.decision import Purpose
-from jaxconv._rewrite import table, walk
+from jaxconv._rewrite import any_size, table, walk
 from jaxconv._rewrite.setting import Setting
 from jaxconv._runtime import memory
 
@@ -55,6 +55,7 @@ def install() -> None:
     """JAX has no public way to see a whole program, so a release may take this one away."""
     try:
         _compat.wrap_module_lowering(_lower_module)
+        any_size.install()
     except (AttributeError, ImportError, TypeError) as error:
         _fall_back(error)
 
@@ -112,6 +113,7 @@ def _lower_alone(
 ) -> Any:
     is_export = ctx.module_context.lowering_parameters.for_export
     algorithm = marks.algorithm_in(ctx.jaxpr_eqn_ctx) or (not is_export and xla.rerouting.value)
-    if not algorithm or table.REPLACEMENTS[primitive].refusal(ctx.avals_in, *ctx.avals_out, params):
+    refusal = table.REPLACEMENTS[primitive].refusal
+    if not algorithm or refusal(ctx.avals_in, ctx.avals_out[0], params):
         return stock(ctx, *operands, **params)
     return table.lower(ctx, *operands, stock=primitive, algorithm=algorithm, **params)

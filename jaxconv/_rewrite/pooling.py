@@ -85,9 +85,12 @@ def max_pool_gradient(dy: Array, x: Array, **params: Any) -> Array:
     )
 
 
+def _is_planar(windows: _Windows, params: dict[str, Any]) -> bool:
+    return windows.ends_with_pixels and bool(params.get("keeps_planes"))
+
+
 def _runner(windows: _Windows, params: dict[str, Any]) -> Callable[..., Array]:
-    is_planar = windows.ends_with_pixels and params.get("keeps_planes")
-    return windows.run_on_planes if is_planar else windows.run
+    return windows.run_on_planes if _is_planar(windows, params) else windows.run
 
 
 def sum_pool(x: Array, *, base_dilation: tuple[int, ...], **params: Any) -> Array:
@@ -103,7 +106,7 @@ def sum_pool(x: Array, *, base_dilation: tuple[int, ...], **params: Any) -> Arra
             x, jnp.ones((*pool.window, 1, channels), x.dtype), None, None, input_dilation=gaps,
             stride=pool.stride, padding=pool.pads, dilation=pool.dilation, groups=channels,
             precision="highest", out_dtype=None, algorithm="auto", activation=None,
-            forward_mode=True, channels_first=windows.ends_with_pixels and params.get("keeps_planes", False),
+            forward_mode=True, channels_first=_is_planar(windows, params),
         )  # fmt: skip
 
     return windows.run(sums, x)

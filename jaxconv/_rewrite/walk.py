@@ -99,7 +99,7 @@ class _Walk:
         return fusion.fused(equations.live(expanded, outputs), outputs, setting)
 
     def _flatten(self, eqns: Sequence[Any], setting: Setting, flat: list[Any]) -> Names:
-        """Appends them with their calls opened, and returns the new names of those calls' results."""
+        """Appends them with their calls opened, and returns the new names of the calls' results."""
         names: Names = {}
         for eqn in (equations.with_inputs(each, names) for each in eqns):
             body = _compat.plain_body(eqn)

@@ -140,7 +140,7 @@ def _convolution(name: str, task: Task, tail: Program | None, device: Any) -> Ro
     runs = ", ".join(f"{each}: {algorithm}" for each, algorithm in names.items())
     epilogue = task.epilogue
     parts = [task.pass_.name, *(each.name for each in epilogue.addends), epilogue.activation]
-    parts.append(tail and str(tail))
+    parts.append(str(tail) if tail else None)
     flops = 2 * math.prod(task.y[:-1]) * math.prod(task.w[len(task.replicas) :])
     shapes = f"{task.dtype} {notation(task)}"
     runs = "lax" if set(names.values()) == {"lax"} else runs

@@ -125,11 +125,6 @@ def test_a_gpus_algorithm_is_refused_when_it_is_compiled_for_the_cpu():
         (lambda: wgrad(X, Y, (3, -3, 4, 6)), ValueError, ["w_shape", "-3"]),
         (lambda: dgrad(Y, W, (2, 2**31, 8, 4)), ValueError, ["x_shape", "2147483647"]),
         (
-            lambda: jaxconv.conv_general_dilated(X[0], X[0], [1], [(2**40, 0)]),
-            ValueError,
-            ["2147483647"],
-        ),
-        (
             lambda: conv_transpose(Y, W, stride=2**30, padding=0),
             ValueError,
             ["extents", "2147483647"],

@@ -131,7 +131,7 @@ def test_invalid_calls_are_errors(backend, changes, message):
 @pytest.mark.parametrize(
     ("pass_", "operands", "results", "message"),
     [
-        (Pass.fprop, (X, W), (Y, Y), "two for each sample and channel"),
+        (Pass.fprop, (X, W), (Y, Y), "for each sample and channel"),
         (Pass.fprop, (X, W), (Y, Y[:, :2].astype(np.float16)), "must be float32"),
         (Pass.dgrad, (Y, W), (X, X[:, :2]), "moments need fprop"),
         (Pass.fprop, (X[:0], W), (Y[:0], Y[:0, :2]), "not empty"),

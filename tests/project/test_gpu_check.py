@@ -97,7 +97,10 @@ def test_the_models_go_on_from_where_a_call_stopped_and_must_keep_up_with_stock(
 def test_subjects_whose_packages_are_missing_are_named(monkeypatch):
     assert gpu_stages.uncollectable() == []
     monkeypatch.setattr("importlib.util.find_spec", lambda name: name != "hypothesis")
-    assert gpu_stages.uncollectable() == ["tests/kernels/test_properties.py"]
+    assert gpu_stages.uncollectable() == [
+        "tests/cpu/test_outliers.py",
+        "tests/kernels/test_properties.py",
+    ]
 
 
 def test_every_family_is_timed_before_any_is_twice():

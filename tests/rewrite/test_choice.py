@@ -1,4 +1,4 @@
-"""Work that XLA runs faster stays in lax, and `report` says why. Similar work that we win is ours."""
+"""Work that XLA runs faster stays in lax, and `report` says why."""
 
 import jax
 import jax.numpy as jnp
@@ -69,3 +69,9 @@ def test_what_stays(function, shapes, reason):
 )
 def test_what_is_ours(function, shapes):
     assert kernels_in(accelerate(function), *ones(shapes))
+
+
+def test_an_axis_too_long_for_our_kernels_stays():
+    signal, taps = jax.ShapeDtypeStruct((1, 2**31, 1), np.float32), jnp.ones((3, 1, 1))
+    (row,) = report(accelerate(conv, algorithm="native"), signal, taps).rows
+    assert (row.runs, row.reason) == ("lax", "an extent is over 2147483647")

@@ -38,7 +38,7 @@ def large_sums_in(function, *args, least=200):
 def assert_close(actual, expected, tolerance=2e-5):
     """Each array goes by its own largest value.
 
-    A gradient that a normalisation cancels is only float32's noise, which goes by the largest of all.
+    A gradient that a normalisation cancels is only noise, which goes by the largest of all.
     """
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     pairs = list(zip(*map(jax.tree.leaves, jax.device_get((actual, expected))), strict=True))

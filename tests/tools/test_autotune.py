@@ -190,7 +190,7 @@ def test_winograd_is_tried_only_where_auto_may_use_it(dtype, precision, tried):
 def test_convolutions_are_found_under_any_transformation():
     def model(x, w, name):
         assert name == "static"
-        stock = jaxconv.accelerate(jnp.convolve)(x[0, 0, 0], w[0, 0, 0, :2])
+        stock = jaxconv.accelerate(jnp.convolve, algorithm="native")(x[0, 0, 0], w[0, 0, 0, :2])
         looped = jax.lax.scan(lambda c, _: (jaxconv.conv(c, w[..., :6]), None), x, length=2)[0]
         return stock, looped, conv(x, w), conv(x + 1, w), conv(x, w, algorithm="direct", flip=True)
 

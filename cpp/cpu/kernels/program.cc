@@ -130,7 +130,7 @@ void compute(const Step& job, int64_t count) {
 
 // A period is whole rows, so no row wraps around.
 [[gnu::flatten]] void sum_rows(const Step& job, int64_t rows, int64_t width, float* sums) {
-  constexpr int64_t kSerial = 128 * kWidth;  // keeps a long row's sum accurate
+  constexpr int64_t kSerial = int64_t{128} * kWidth;  // keeps a long row's sum accurate
   const auto [a, b] = std::pair{job.operands[0], job.operands[1]};
   int64_t starts[2] = {};
   for (int64_t row = 0; row < rows; ++row) {

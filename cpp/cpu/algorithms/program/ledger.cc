@@ -1,6 +1,7 @@
 #include "cpu/algorithms/program/ledger.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 namespace jaxconv::cpu {
@@ -18,8 +19,10 @@ void Ledger::close() const {
     for (const auto& entry : own.entries) entries.emplace_back(entry, &own.sums[entry.first]);
   }
   // One thread has all of a piece's entries for some columns, and in order.
-  std::ranges::stable_sort(
-      entries, {}, [](const auto& each) { return std::pair(each.first.sample, each.first.piece); });
+  std::ranges::sort(entries, {}, [](const auto& each) {
+    return std::tuple(each.first.sample, each.first.piece, each.first.columns.begin,
+                      each.first.first);
+  });
 
   std::vector<double> totals(program_->channels);
   for (const Instruction& instruction : program_->code) {

@@ -13,7 +13,7 @@ constexpr int64_t kWaitingValues = 4096;
 
 Runner::Runner(Ledger& ledger) : ledger_(ledger), program_(ledger.program()) {
   if (!program_) return;
-  interpreter_.emplace(*program_);
+  interpreter_ = std::make_unique<Interpreter>(*program_);
   for (const Instruction& each : program_->code) {
     if (each.op != Op::kLoad || each.immediate >= program_->operands) continue;
     const Array& array = program_->arrays[each.immediate];

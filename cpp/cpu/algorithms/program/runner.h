@@ -4,7 +4,7 @@
 // Those pixels wait until there are a few thousand values, while the operands' are prefetched.
 #pragma once
 
-#include <optional>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -43,7 +43,7 @@ class Runner {
 
   Ledger& ledger_;
   const Program* program_;
-  std::optional<Interpreter> interpreter_;
+  std::unique_ptr<Interpreter> interpreter_;
   std::vector<const Array*> streamed_;  // the operands that come from memory
 
   int64_t piece_ = 0;

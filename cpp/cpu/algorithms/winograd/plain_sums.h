@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <bit>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "cpu/algorithms/winograd/tiles.h"
@@ -41,7 +42,7 @@ class PlainSums {
       if (std::ssize(rows_) + std::popcount(masks[count]) > kMaxRows) break;
       if (masks[count] != 0) add_rows(first + count, masks[count]);
     }
-    std::ranges::stable_sort(rows_, {}, &Row::phase);
+    std::ranges::sort(rows_, {}, [](const Row& row) { return std::pair(row.phase, row.number); });
     places_.resize(rows_.size());
     for (int64_t r = 0; r < std::ssize(rows_); ++r) places_[rows_[r].number] = r;
     for (auto begin = rows_.begin(); begin != rows_.end();) {
