@@ -171,7 +171,7 @@ def apply_causal_conv(
     lengths: Any,
 ) -> tuple[Array, tuple[Array, Array]]:
     """The result and the next cache, which holds a state and the id of its last step."""
-    x, (state, kept_id) = operands[0], cache
+    (x, w, bias), (state, kept_id) = operands, cache
     ids, fresh = as_optional("segment_ids", segment_ids), no_ids(x.shape[:-2])
     if kept_id is None or kept_id.shape != fresh.shape:  # causal_conv names a state's wrong shape
         kept_id = fresh
@@ -179,8 +179,8 @@ def apply_causal_conv(
     if previous_id is None and ids is not None:
         first = ids[..., 0].astype(fresh.dtype) if has_ids else fresh
         previous_id = jnp.where(kept_id == fresh, first, kept_id)
-    marks: Any = {"segment_ids": ids, "previous_id": previous_id, "lengths": lengths}
-    y, state = causal_conv(*operands, state=state, **marks, **_options(layer, *operands))
+    marks = {"segment_ids": ids, "previous_id": previous_id, "lengths": lengths}
+    y, state = causal_conv(x, w, bias, state=state, **marks, **_options(layer, *operands))
     return y, (state, stream.last_id(ids, kept_id, lengths) if has_ids else kept_id)
 
 

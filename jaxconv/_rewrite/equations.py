@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -88,8 +88,9 @@ def traced(
 def constant(atom: Atom, producers: Mapping[Var, Any]) -> float | None:
     """The one value that all of its elements have, if the program shows that."""
     if isinstance(atom, Literal):
-        is_number = np.ndim(atom.val) == 0 and atom.aval.dtype.kind != "c"
-        return float(np.asarray(atom.val).astype(atom.aval.dtype)) if is_number else None
+        dtype = cast("ShapedArray", atom.aval).dtype
+        is_number = np.ndim(atom.val) == 0 and dtype.kind != "c"
+        return float(np.asarray(atom.val).astype(dtype)) if is_number else None
     eqn = producers.get(atom)
     if eqn is None or eqn.primitive.name not in (
         "broadcast_in_dim",
