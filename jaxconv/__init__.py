@@ -21,12 +21,14 @@ from jaxconv._runtime.memory import keep_memory
 from jaxconv._tools.autotune import Tuned, autotune, retune
 from jaxconv._tools.bench.own_layers import benchmark
 from jaxconv._tools.explain import Explanation, explain
+from jaxconv._tools.profile import Profile, profile
 from jaxconv._tools.report import Report, report
 
 __version__ = importlib.metadata.version("jaxconv")
 
 __all__ = [
     "Explanation",
+    "Profile",
     "Report",
     "Tuned",
     "accelerate",
@@ -45,6 +47,7 @@ __all__ = [
     "export_checks",
     "fprop",
     "keep_memory",
+    "profile",
     "quantized_conv",
     "report",
     "retune",

@@ -26,6 +26,7 @@ from jax.experimental import layout as _layout
 from jax.extend import core as _extended
 from jax.extend import source_info_util as _source_info
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive, jaxprs_in_params
+from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
 
 __all__ = [
@@ -38,6 +39,7 @@ __all__ = [
     "Var",
     "ad",
     "batching",
+    "ir",
     "jaxprs_in_params",
     "max_dim",
     "mlir",
@@ -217,6 +219,10 @@ def described_device(name: str, description: str) -> Any:
 
     found = topologies.get_topology_desc(name, "cuda", target_config=description, topology="1x1x1")
     return found.devices[0]
+
+
+def names_in_cache_keys() -> Any:
+    return _config.compilation_cache_include_metadata_in_key(True)
 
 
 def cuda_profiler() -> Any:

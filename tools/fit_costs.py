@@ -17,6 +17,7 @@ import scipy.optimize
 from tqdm import tqdm
 
 import jaxconv
+from jaxconv._core.notation import notation
 from jaxconv._core.problem import Pass
 from jaxconv._core.task import Task
 from jaxconv._lowering import coverage, execution
@@ -25,7 +26,6 @@ from jaxconv._lowering.trials import samples
 from jaxconv._runtime import backends, clock
 from jaxconv._runtime.backend import Candidate
 from jaxconv._tools.bench import contenders, random_layers
-from jaxconv._tools.case import notation
 
 FOLDER = Path(__file__).parents[1] / "cpp" / "cpu" / "support"
 TERMS = ("products", "images", "filter", "bookkeeping", "memory")  # of Work, in costs.h

@@ -104,6 +104,10 @@ class Task:
         return self.x[self.problem.replica_axes : -self.problem.rank - 1]
 
     @property
+    def flops(self) -> int:
+        return 2 * math.prod(self.y[:-1]) * math.prod(self.w[len(self.replicas) :])
+
+    @property
     def is_symbolic(self) -> bool:
         return not is_known((*self.x, *self.y))
 

@@ -10,6 +10,7 @@ from jax import Array
 from jaxconv._compat import Primitive, ShapedArray, mlir
 from jaxconv._core.operation import Spec
 from jaxconv._core.sharding import numbered
+from jaxconv._lowering import labels
 from jaxconv._lowering.partitioning import shardy
 
 _ENCODINGS: dict[type, Any] = {
@@ -59,11 +60,12 @@ def _lower(
         target, operand_output_aliases=dict(aliases), extra_attributes=partitioning
     )
     encoded = {name: _ENCODINGS[type(value)](value) for name, value in attributes}
-    return rule(ctx, *operands, **encoded)
+    with labels.location(ctx, target):
+        return rule(ctx, *operands, **encoded)
 
 
 # It exists only inside lowerings, so it needs no other rules.
 _call_p = Primitive("jaxconv_custom_call")
 _call_p.multiple_results = True
 _call_p.def_abstract_eval(lambda *_, results, **__: results)
-mlir.register_lowering(_call_p, _lower)
+mlir.register_lowering(_call_p, _lower, cacheable=False)

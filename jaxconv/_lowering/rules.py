@@ -15,7 +15,7 @@ from jaxconv._core.operation import OPERATION, Operation
 from jaxconv._core.primitives import PRIMITIVES
 from jaxconv._core.program import FUSED, PROGRAM, Program
 from jaxconv._core.task import Task
-from jaxconv._lowering import custom_call, execution, xla
+from jaxconv._lowering import custom_call, execution, labels, xla
 from jaxconv._lowering.decision import Purpose
 from jaxconv._lowering.layout import ProgramLayout
 from jaxconv._lowering.partitioning import partitioner
@@ -39,15 +39,18 @@ def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, task: T
     if decided.algorithm != "xla" and not task.is_empty and partitioner.serves(ctx):
         return partitioner.lower(ctx, operands, SharedPass(task, decided.bare()))
     function = execution.function(task, decided, devices)
-    return _inline(lambda *arrays: [function(*arrays)], ctx, operands)
+    with labels.describing(ctx, task):
+        return _inline(lambda *arrays: [function(*arrays)], ctx, operands)
 
 
 def _lower_program(ctx: Any, *operands: Any, program: Program, task: Task | None = None) -> Any:
     _layout(ctx).note_operation()
     if task is None:
-        return _inline(functools.partial(custom_call.program, program), ctx, operands)
+        with labels.describing(ctx, program):
+            return _inline(functools.partial(custom_call.program, program), ctx, operands)
     decided = route(task := task.not_planar(), "cpu", _purpose(ctx))
-    return _inline(functools.partial(custom_call.fused, decided, task, program), ctx, operands)
+    with labels.describing(ctx, task, program):
+        return _inline(functools.partial(custom_call.fused, decided, task, program), ctx, operands)
 
 
 def _lower_operation(platform: str, ctx: Any, *operands: Any, operation: Operation) -> Any:
@@ -59,9 +62,9 @@ def _lower_operation(platform: str, ctx: Any, *operands: Any, operation: Operati
     if partitioner.serves(ctx):
         specs = tuple(ShapedArray(each.shape, each.dtype) for each in ctx.avals_in)
         return partitioner.lower(ctx, operands, SharedOperation(backend, operation, specs))
-    return _inline(
-        functools.partial(custom_call.operation, backend, operation, devices), ctx, operands
-    )
+    function = functools.partial(custom_call.operation, backend, operation, devices)
+    with labels.describing(ctx, operation):
+        return _inline(function, ctx, operands)
 
 
 def _purpose(ctx: mlir.LoweringRuleContext) -> Purpose:
@@ -95,12 +98,13 @@ def _auto_sharding() -> contextlib.AbstractContextManager[Any]:
     return jax.sharding.use_abstract_mesh(mesh.update_axis_types(types))
 
 
+# Equal layers do not share a lowering, since each call is named after its own.
 for _primitive in PRIMITIVES.values():
     for _platform in (*_PLATFORMS, None):
         _rule = functools.partial(_lower, _platform or "this platform")
-        mlir.register_lowering(_primitive, _rule, platform=_platform)
+        mlir.register_lowering(_primitive, _rule, platform=_platform, cacheable=False)
 for _platform in _PLATFORMS:
     _rule = functools.partial(_lower_operation, _platform)
-    mlir.register_lowering(OPERATION, _rule, platform=_platform)
+    mlir.register_lowering(OPERATION, _rule, platform=_platform, cacheable=False)
 for _primitive in (PROGRAM, FUSED):
-    mlir.register_lowering(_primitive, _lower_program, platform="cpu")
+    mlir.register_lowering(_primitive, _lower_program, platform="cpu", cacheable=False)

@@ -61,4 +61,4 @@ def lower(ctx: Any, *operands: Any, stock: Primitive, **params: Any) -> Any:
 REROUTED.def_effectful_abstract_eval(
     lambda *avals, stock, algorithm, **params: stock.abstract_eval(*avals, **params)
 )
-mlir.register_lowering(REROUTED, lower)
+mlir.register_lowering(REROUTED, lower, cacheable=False)

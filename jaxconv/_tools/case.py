@@ -8,15 +8,12 @@ The padding mode is a name, or one per axis with commas between them.
 """
 
 import dataclasses
-import math
 import zlib
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from jaxconv._core.problem import Pads, Shape
-from jaxconv._core.task import Task
 from jaxconv._tools import reference
 
 
@@ -104,29 +101,3 @@ def _parts(text: str) -> tuple[Shape, Shape, Shape, str | Pads, reference.Geomet
     geometry = reference.Geometry(stride, dilation, pads, groups, mode, "flip" in words)
     y = (x[0], *reference.output_sizes(x[1:-1], kernel, geometry), outputs)
     return x, (*kernel, x[-1] // groups, outputs), y, name if is_named else pads, geometry
-
-
-def notation(task: Task) -> str:
-    """Of one replica. A transposed convolution is written as the one whose adjoint it is."""
-
-    def per_axis(values: Iterable[Any], separator: str = "x") -> str:
-        entries = list(map(str, values))
-        return separator.join(entries[:1] if len(set(entries)) == 1 else entries)
-
-    problem = task.problem
-    pads = (low if low == high else f"{low}:{high}" for low, high in problem.pads)
-    fields = {
-        "k": per_axis(problem.kernel),
-        "o": str(task.y[-1]),
-        "s": per_axis(problem.stride),
-        "d": per_axis(problem.dilation),
-        "p": per_axis(pads, ","),
-        "g": str(problem.groups),
-    }
-    defaults = {"o": str(task.x[-1]), "p": "0"}
-    words = [
-        key + value for key, value in fields.items() if value not in ("", defaults.get(key, "1"))
-    ]
-    words += ["flip"] * problem.flip + [problem.padding_mode] * (problem.padding_mode != "zeros")
-    shape = (math.prod(task.batch_axes), *problem.input, task.x[-1])
-    return " ".join(["x".join(map(str, shape)), *words])

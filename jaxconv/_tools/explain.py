@@ -9,6 +9,7 @@ from jaxconv._api.arguments import flag
 from jaxconv._api.arrays import as_array
 from jaxconv._api.conv import conv, conv_transpose
 from jaxconv._compat import Tracer
+from jaxconv._core.notation import notation
 from jaxconv._core.primitives import PRIMITIVES
 from jaxconv._core.problem import Pass
 from jaxconv._core.task import Task
@@ -17,7 +18,6 @@ from jaxconv._lowering.decision import Basis, Purpose
 from jaxconv._lowering.fft import gain
 from jaxconv._lowering.routing import route
 from jaxconv._runtime import backends, devices
-from jaxconv._tools.case import notation
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,12 +12,12 @@ from jax import lax
 from jaxconv import _compat
 from jaxconv._core import marks
 from jaxconv._core.causal import Causal, CausalGradient
+from jaxconv._core.notation import notation
 from jaxconv._core.operation import OPERATION
 from jaxconv._core.primitives import PRIMITIVES
-from jaxconv._core.problem import Pass
 from jaxconv._core.program import FUSED, PROGRAM, Program
 from jaxconv._core.task import Task
-from jaxconv._lowering import xla
+from jaxconv._lowering import labels, xla
 from jaxconv._lowering.decision import Purpose
 from jaxconv._lowering.layout import ProgramLayout
 from jaxconv._lowering.routing import route_operation
@@ -25,8 +25,10 @@ from jaxconv._rewrite import table, walk
 from jaxconv._rewrite.setting import Setting
 from jaxconv._runtime import devices
 from jaxconv._tools import tracing
-from jaxconv._tools.case import notation
 from jaxconv._tools.explain import choice
+from jaxconv._tools.table import Table
+
+_SHOWN = {*PRIMITIVES.values(), FUSED, OPERATION, PROGRAM, table.REROUTED, *table.REPLACEMENTS}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,10 +36,10 @@ class Row:
     """One operation of a report.
 
     Attributes:
-        name: Its name in the model.
+        name: Its name in the model, or else its line of source.
         operation: Its kind.
         shapes: Its shapes and geometry.
-        runs: "lax", or our algorithm, by pass for a convolution.
+        runs: "lax", or our algorithm.
         reason: Why that runs it.
         flops: Those of a convolution, over all turns of any scan around it.
     """
@@ -51,7 +53,7 @@ class Row:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Report:
+class Report(Table):
     """The `rows` that `report` prints, and their total `flops`."""
 
     rows: tuple[Row, ...]
@@ -60,17 +62,22 @@ class Report:
     def flops(self) -> int:
         return sum(row.flops for row in self.rows)
 
-    def __repr__(self) -> str:
-        lines = [("name", "operation", "shapes", "MFLOP", "runs", "because")]
+    def cells(self) -> list[tuple[str, ...]]:
+        rows = [("name", "operation", "shapes", "MFLOP", "runs")]
         for row in self.rows:
             flops = f"{row.flops / 1e6:.1f}" if row.flops else ""
-            lines.append((row.name, row.operation, row.shapes, flops, row.runs, row.reason))
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+            note = f" [{self._reasons.index(row.reason) + 1}]" if row.runs == "lax" else ""
+            rows.append((row.name, row.operation, row.shapes, flops, row.runs + note))
+        return list(rows)
+
+    def notes(self) -> list[str]:
         in_lax = sum(row.runs == "lax" for row in self.rows)
         total = f"{self.flops / 1e9:.3f} GFLOP in all. {in_lax} of {len(self.rows)} stay in lax."
-        return "\n".join(
-            [*("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines), total]
-        )
+        return [*(f"[{n}] {reason}" for n, reason in enumerate(self._reasons, 1)), total]
+
+    @functools.cached_property
+    def _reasons(self) -> list[str]:
+        return list(dict.fromkeys(row.reason for row in self.rows if row.runs == "lax"))
 
 
 def report(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
@@ -90,7 +97,7 @@ def report(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     with marks.unmarked():
         rewritten = walk.rewritten(traced, setting, keeps_marks=True)
         found = Report(tuple(_rows(rewritten, setting, device, "", ProgramLayout())))
-    print(found)
+    found.show()
     return found
 
 
@@ -98,7 +105,8 @@ def _rows(
     jaxpr: Any, setting: Setting, device: Any, outer: str, layout: ProgramLayout
 ) -> Iterator[Row]:
     for eqn in jaxpr.eqns:
-        name = "/".join(filter(None, (outer, str(eqn.source_info.name_stack))))
+        scopes = "/".join(filter(None, (outer, str(eqn.source_info.name_stack))))
+        name = labels.layer(scopes, eqn.source_info.traceback) if eqn.primitive in _SHOWN else ""
         if eqn.primitive in (OPERATION, PROGRAM, FUSED):
             layout.note_operation()
         if eqn.primitive in (FUSED, *PRIMITIVES.values()):
@@ -110,12 +118,13 @@ def _rows(
             reason = "XLA would take more passes over memory, or slower ones"
             yield Row(name, str(eqn.params["program"]), _shapes(eqn), "program", reason, 0)
         elif eqn.primitive is table.REROUTED:
-            yield from _rows(_expanded(eqn), setting, device, name, layout)
+            for row in _rows(_expanded(eqn), setting, device, scopes, layout):
+                yield dataclasses.replace(row, name=name)
         elif eqn.primitive in table.REPLACEMENTS:
             yield _in_lax(name, eqn, setting)
         for inner in _compat.jaxprs_in_params(eqn.params):
             turns = eqn.params["length"] if eqn.primitive is lax.scan_p else 1
-            for row in _rows(inner, setting.inside(eqn), device, name, layout):
+            for row in _rows(inner, setting.inside(eqn), device, scopes, layout):
                 yield dataclasses.replace(row, flops=turns * row.flops)
 
 
@@ -132,19 +141,9 @@ def _shapes(eqn: Any) -> str:
 
 
 def _convolution(name: str, task: Task, tail: Program | None, device: Any) -> Row:
-    own = choice(task, device, 1)
-    choices = {
-        each: own if each is task.pass_ else choice(task.plain(each), device, 1) for each in Pass
-    }
-    names = {each.name: made.algorithm.replace("xla", "lax") for each, made in choices.items()}
-    runs = ", ".join(f"{each}: {algorithm}" for each, algorithm in names.items())
-    epilogue = task.epilogue
-    parts = [task.pass_.name, *(each.name for each in epilogue.addends), epilogue.activation]
-    parts.append(str(tail) if tail else None)
-    flops = 2 * math.prod(task.y[:-1]) * math.prod(task.w[len(task.replicas) :])
-    shapes = f"{task.dtype} {notation(task)}"
-    runs = "lax" if set(names.values()) == {"lax"} else runs
-    return Row(name, " + ".join(filter(None, parts)), shapes, runs, own.reason, flops)
+    made = choice(task, device, 1)
+    shapes, runs = f"{task.dtype} {notation(task)}", made.algorithm.replace("xla", "lax")
+    return Row(name, labels.operation(task, tail), shapes, runs, made.reason, task.flops)
 
 
 def _operation(name: str, eqn: Any, device: Any) -> Row:

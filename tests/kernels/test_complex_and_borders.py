@@ -16,7 +16,8 @@ from checks import (
 from jax import lax
 
 import jaxconv
-from jaxconv._tools.case import Case, notation
+from jaxconv._core.notation import notation
+from jaxconv._tools.case import Case
 
 
 @pytest.mark.sampled(1, emulator=4)

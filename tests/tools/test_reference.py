@@ -5,8 +5,9 @@ import pytest
 from cases import GEOMETRY
 from checks import task_of
 
+from jaxconv._core.notation import notation
 from jaxconv._tools import reference
-from jaxconv._tools.case import Case, notation
+from jaxconv._tools.case import Case
 
 
 @pytest.mark.parametrize(

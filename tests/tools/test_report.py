@@ -33,7 +33,7 @@ def test_an_accelerated_model(capsys):
     ]
     stem, *_, last = report.rows
     assert (stem.shapes, report.flops) == ("float32 2x16x16x3 k3 o8 s2 p0:1", FLOPS)
-    assert "wgrad: " in stem.runs
+    assert stem.runs in ("implicit_gemm", "im2col", "winograd")
     assert (last.runs, last.reason) == ("lax", "it has fewer than 3 channels")
     assert capsys.readouterr().out.endswith("1 of 4 stay in lax.\n")
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from jaxconv._core.notation import notation
 from jaxconv._lowering.trials import winners
 from jaxconv._rewrite import hook
 from jaxconv._tools import tracing
@@ -13,7 +14,7 @@ from jaxconv._tools.bench import report
 from jaxconv._tools.bench.layers import Layer
 from jaxconv._tools.bench.measure import measure
 from jaxconv._tools.bench.timers import Timer
-from jaxconv._tools.case import Case, notation
+from jaxconv._tools.case import Case
 
 _PEERS = ["jax"]
 _ROUNDS = 3

@@ -13,6 +13,11 @@ class Launch(NamedTuple):
     kind: str  # a custom call's target, or XLA's name for the operation
     result: str  # as HLO writes its type
     bytes: int  # of each operand and result, once
+    origin: str = ""  # the scopes and the primitive that JAX made it for
+
+    @property
+    def is_control_flow(self) -> bool:
+        return self.kind in _CONTROL_FLOW
 
     @property
     def is_ours(self) -> bool:
@@ -38,16 +43,24 @@ def of(compiled: Any) -> Traffic:
 
 def launches(text: str) -> list[Launch]:
     """In order. A library's call counts as one, and its workspace as nothing."""
+    found = list(by_name(text.split("\nENTRY")[1]).values())
+    if nested := [each.kind for each in found if each.is_control_flow]:
+        raise ValueError(f"the kernels inside a {nested[0]} cannot be counted")
+    return found
+
+
+def by_name(text: str) -> dict[str, Launch]:
+    """Every instruction that does something, in any of the computations."""
     sizes: dict[str, int] = {}
-    found = []
-    for name, result, operation, operands, rest in _INSTRUCTION.findall(text.split("\nENTRY")[1]):
-        if operation in _CONTROL_FLOW:
-            raise ValueError(f"the kernels inside a {operation} cannot be counted")
+    found = {}
+    for name, result, operation, operands, rest in _INSTRUCTION.findall(text):
         target = re.search(r'custom_call_target="(.*?)"', rest)
         sizes[name] = _bytes(re.sub(r", [su]8\[[\d,]*\]\S*\)$", ")", result) if target else result)
         if operation not in _FREE:
             read = sum(sizes[each] for each in set(re.findall(r"%([\w.-]+)", operands)))
-            found.append(Launch(target[1] if target else operation, result, read + sizes[name]))
+            source = re.search(r'op_name="(.*?)"', rest)
+            kind, origin = target[1] if target else operation, source[1] if source else ""
+            found[name] = Launch(kind, result, read + sizes[name], origin)
     return found
 
 

@@ -1,0 +1,91 @@
+"""Names each custom call after its layer, its pass and its shape, for profilers to show."""
+
+import contextlib
+import contextvars
+import re
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jaxconv._compat import ir
+from jaxconv._core.notation import notation
+from jaxconv._core.operation import Operation
+from jaxconv._core.program import Program
+from jaxconv._core.task import Task
+
+_LIBRARIES = (*sysconfig.get_paths().values(), str(Path(__file__).parents[1]), "<frozen")
+
+
+class Label(NamedTuple):
+    layer: str
+    operation: str
+    shapes: str
+    task: Task | None
+
+    @property
+    def identifier(self) -> str:
+        words = "jaxconv", self.layer, self.operation, self.shapes.partition(" ")[2]
+        return re.sub(r"[\W_]+", "_", " ".join(words), flags=re.ASCII)
+
+
+_current: contextvars.ContextVar[Label | None] = contextvars.ContextVar("label", default=None)
+_noted: contextvars.ContextVar[dict[str, Label] | None] = contextvars.ContextVar(
+    "labels", default=None
+)
+
+
+def layer(scopes: str, traceback: Any) -> str:
+    """The scopes without JAX's transformations. Where there are none, the user's line of source."""
+    plain = re.sub(
+        r"jit\([^()]*\)|\w+\(|\)|\b(while/body|cond/branch_\w+|closed_call)\b", "", scopes
+    )
+    if name := "/".join(filter(None, plain.split("/"))):
+        return name
+    frames = (f for f in getattr(traceback, "frames", ()) if not f.file_name.startswith(_LIBRARIES))
+    return next((f"{Path(each.file_name).name}:{each.line_num}" for each in frames), "")
+
+
+def operation(task: Task, tail: Program | None) -> str:
+    epilogue = task.epilogue
+    parts = [task.pass_.name, *(each.name for each in epilogue.addends), epilogue.activation, tail]
+    return " + ".join(str(each) for each in parts if each)
+
+
+@contextlib.contextmanager
+def describing(
+    ctx: Any, work: Task | Program | Operation, tail: Program | None = None
+) -> Iterator[None]:
+    """For the custom calls that are lowered meanwhile."""
+    name = layer(str(ctx.name_stack), ctx.traceback)
+    if isinstance(work, Task):
+        label = Label(name, operation(work, tail), f"{work.dtype} {notation(work)}", work)
+    else:
+        largest = max(ctx.avals_in, key=lambda each: each.ndim)
+        shape = work.domain if isinstance(work, Program) else largest.shape
+        kind = str(work) if isinstance(work, Program) else work.target
+        label = Label(name, kind, f"{largest.dtype} {'x'.join(map(str, shape))}", None)
+    if (noted := _noted.get()) is not None:
+        noted[label.identifier] = label
+    token = _current.set(label)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def location(ctx: Any, target: str) -> Any:
+    """XLA names an instruction after the last part of this."""
+    label = _current.get()
+    return ir.Location.name(f"{ctx.name_stack}/{label.identifier if label else target}")
+
+
+@contextlib.contextmanager
+def noting() -> Iterator[dict[str, Label]]:
+    """Collects those of the programs that are lowered meanwhile, by their identifiers."""
+    labels: dict[str, Label] = {}
+    token = _noted.set(labels)
+    try:
+        yield labels
+    finally:
+        _noted.reset(token)
