@@ -22,9 +22,19 @@ def folded(
     inputs = (each for eqn in eqns for each in eqn.invars)
     uses = collections.Counter(equations.variables((*inputs, *outputs)))
     producers: dict[Any, Any] = {}
+    rectified: dict[Any, Any] = {}  # the maxima, by their first operands
 
     def is_convolution(eqn: Any) -> bool:
         return eqn is not None and eqn.primitive is lax.conv_general_dilated_p and is_ours(eqn)
+
+    def follows_a_convolution(atom: Atom) -> bool:
+        """With nothing but additions between them, and no other use for the convolution."""
+        source = _producer(atom, producers)
+        while source is not None and source.primitive is lax.add_p:
+            if sum(uses[each] for each in equations.variables(source.invars[:1])) != 1:
+                return False
+            source = _producer(source.invars[0], producers)
+        return is_convolution(source)
 
     result = []
     for eqn in eqns:
@@ -34,6 +44,10 @@ def folded(
             eqn = next(filter(is_ours, _after_gaps(eqn, producers)), eqn)
         elif eqn.primitive is lax.eq_p and setting.algorithm_of(eqn):
             eqn = _without_extremum(eqn, producers)
+        elif eqn.primitive is lax.max_p and follows_a_convolution(eqn.invars[0]):
+            rectified[eqn.invars[0]] = eqn
+        elif eqn.primitive is lax.gt_p and setting.algorithm_of(eqn):
+            eqn = _after_maximum(eqn, _producer(eqn.invars[0], rectified), producers)
         elif eqn.primitive in (lax.slice_p, lax.pad_p):
             source = _producer(eqn.invars[0], producers)
             if is_convolution(source) and uses[eqn.invars[0]] == 1:
@@ -123,6 +137,15 @@ def _before_crop(conv: Any, crop: Any, producers: Producers) -> Any:
     if params.get("flip") and not convolution.can_flip(operands, crop.outvars[0].aval, params):
         return None
     return conv.replace(outvars=crop.outvars, params=params)
+
+
+def _after_maximum(eqn: Any, maximum: Any, producers: Producers) -> Any:
+    """a > c is max(a, c) > c. The maximum is stored anyway, so ReLU's derivative needs no mask."""
+    if maximum is None or maximum.outvars[0].aval != eqn.invars[0].aval:
+        return eqn
+    limit, floor = (equations.constant(each.invars[1], producers) for each in (eqn, maximum))
+    is_same = limit is not None and limit == floor
+    return eqn.replace(invars=[*maximum.outvars, eqn.invars[1]]) if is_same else eqn
 
 
 def _without_extremum(eqn: Any, producers: Producers) -> Any:

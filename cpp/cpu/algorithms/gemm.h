@@ -36,21 +36,36 @@ struct GemmTile {
            (total % vectors > 0 ? panel_cycles(total % vectors) : 0);
   }
 
-  // Runs `job` on `rows` rows of one panel. They are shared evenly among the fewest tiles, since a
-  // low tile cannot hide the latency of its sums.
+  // The rows of one panel, shared evenly among the fewest tiles, since a low tile cannot hide the
+  // latency of its sums.
+  struct Cut {
+    int width;
+    int64_t height;
+    int64_t taller;  // the tiles that have one row more
+    int64_t others;
+
+    template <class Acc>
+    void multiply(const Kernels<Acc>& kernels, Product<Acc> job) const {
+      if (job.tiles = taller; taller > 0) {
+        kernels.product[width][height + 1](job);
+        job.a += taller * (height + 1) * job.a_pitch;
+        job.c += taller * (height + 1) * job.c_pitch;
+      }
+      job.tiles = others;
+      kernels.product[width][height](job);
+    }
+  };
+
+  Cut cut(int64_t rows, int64_t columns) const {
+    const int width = static_cast<int>(ceil_div(columns, lanes));
+    const int64_t tiles = ceil_div(rows, max_rows(registers, width));
+    return {width, rows / tiles, rows % tiles, tiles - rows % tiles};
+  }
+
   template <class Acc>
   void multiply(const Kernels<Acc>& kernels, Product<Acc> job, int64_t rows,
                 int64_t columns) const {
-    const int width = static_cast<int>(ceil_div(columns, lanes));
-    const int64_t tiles = ceil_div(rows, max_rows(registers, width));
-    const int64_t height = rows / tiles;
-    if (job.tiles = rows % tiles; job.tiles > 0) {
-      kernels.product[width][height + 1](job);
-      job.a += job.tiles * (height + 1) * job.a_pitch;
-      job.c += job.tiles * (height + 1) * job.c_pitch;
-    }
-    job.tiles = tiles - job.tiles;
-    kernels.product[width][height](job);
+    cut(rows, columns).multiply(kernels, job);
   }
 };
 

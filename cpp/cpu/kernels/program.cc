@@ -154,8 +154,7 @@ void compute(const Step& job, int64_t count) {
 template <class T>
 JAXCONV_INLINE Floats widened(const T* from) {
   if constexpr (std::is_integral_v<T>) {
-    const auto integers = __builtin_convertvector(read<Vector<T, kWidth>>(from), Vector<int32_t>);
-    return __builtin_convertvector(integers, Floats);
+    return __builtin_convertvector(load(from), Floats);
   } else {
     return load(from);
   }
@@ -164,8 +163,7 @@ JAXCONV_INLINE Floats widened(const T* from) {
 template <class T>
 JAXCONV_INLINE void narrow_into(T* to, Floats value) {
   if constexpr (std::is_integral_v<T>) {
-    const auto integers = __builtin_convertvector(value, Vector<int32_t>);
-    write(to, __builtin_convertvector(integers, Vector<T, kWidth>));
+    store_low_parts(to, __builtin_convertvector(value, Vector<int32_t>));
   } else {
     store(to, value);
   }

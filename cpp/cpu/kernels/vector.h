@@ -83,11 +83,34 @@ JAXCONV_INLINE void store(Acc* to, V value) {
   write(to, value);
 }
 
+// GCC would convert the narrow types in halves or lane by lane, at several times the cost.
 JAXCONV_INLINE Vector<int32_t> load(const int8_t* from) {
+#if defined(__AVX512F__) && JAXCONV_VECTOR_BYTES == 64
+  return reinterpret<Vector<int32_t>>(_mm512_maskz_cvtepi8_epi32(0xffff, read<__m128i>(from)));
+#elif defined(__AVX2__) && JAXCONV_VECTOR_BYTES == 32
+  return reinterpret<Vector<int32_t>>(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
+#else
   return __builtin_convertvector(read<Vector<int8_t, kLanes<int32_t>>>(from), Vector<int32_t>);
+#endif
 }
 
-// GCC would convert these in halves, at several times the cost.
+JAXCONV_INLINE Vector<int32_t> load(const uint8_t* from) {
+  return load(reinterpret_cast<const int8_t*>(from)) & 0xff;
+}
+
+template <class T>
+JAXCONV_INLINE void store_low_parts(T* to, Vector<int32_t> values) {
+#if defined(__AVX2__) && JAXCONV_VECTOR_BYTES == 32
+  if constexpr (sizeof(T) == 1) {
+    const auto both = reinterpret<__m256i>(values & 0xff);
+    const auto words =
+        _mm_packus_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1));
+    return _mm_storeu_si64(to, _mm_packus_epi16(words, words));
+  }
+#endif
+  write(to, __builtin_convertvector(values, Vector<T, kLanes<int32_t>>));
+}
+
 JAXCONV_INLINE Words load_words(const void* from) {
 #if defined(__AVX512F__) && JAXCONV_VECTOR_BYTES == 64
   return reinterpret<Words>(_mm512_maskz_cvtepu16_epi32(0xffff, read<__m256i>(from)));

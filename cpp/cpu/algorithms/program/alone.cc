@@ -15,7 +15,8 @@ void run_program(const Program& program, const Pool& pool) {
     share.for_each([&](int64_t band) {
       const Range pixels = nth_piece(band % bands, height, program.pixels);
       runner.start(band, {0, program.channels});
-      runner.run((band / bands * program.pixels + pixels.begin) * program.channels, pixels.size());
+      runner.add((band / bands * program.pixels + pixels.begin) * program.channels, pixels.size());
+      runner.finish();
     });
   });
   ledger.close();

@@ -31,6 +31,7 @@ inline constexpr Opcode kLoad{0, 1, 0x10};
 inline constexpr Opcode kStore{0, 1, 0x11};
 inline constexpr Opcode kSqrt{0, 1, 0x51};
 inline constexpr Opcode kAnd{0, 1, 0x54};
+inline constexpr Opcode kOr{0, 1, 0x56};
 inline constexpr Opcode kAdd{0, 1, 0x58};
 inline constexpr Opcode kMultiply{0, 1, 0x59};
 inline constexpr Opcode kSubtract{0, 1, 0x5c};

@@ -35,15 +35,41 @@ constexpr Gpr kPointers[] = {x86::r9,  x86::r10, x86::r11, x86::rbx, x86::rbp,
 constexpr Ymm kNone{0};
 constexpr Ymm kScratch{15};
 
+bool is_nan(const Instruction& constant) {
+  return std::isnan(std::bit_cast<float>(static_cast<uint32_t>(constant.immediate)));
+}
+
 bool is_short(Op op) {
   return op == Op::kSumPixels || op == Op::kSqrt || (op >= Op::kAdd && op <= Op::kToBFloat16);
+}
+
+bool loads_long_nans(const Program& program, const Instruction& each) {
+  if (each.op != Op::kLoad) return false;
+  const Element type = program.arrays[each.immediate].type;
+  return type == Element::kFloat32 || type == Element::kFloat16;
+}
+
+// Whether each value may be a NaN with bits in its lower half, which rounding could carry away.
+// Arithmetic only hands on its operands' NaN, or makes a short one.
+std::vector<bool> find_long_nans(const Program& program) {
+  std::vector<bool> found;
+  for (const Instruction& each : program.code) {
+    const bool inherits = std::ranges::any_of(each.used(), [&](int64_t n) { return found[n]; });
+    const bool is_own = each.op == Op::kConstant ? is_nan(each) : loads_long_nans(program, each);
+    const bool is_library = each.op >= Op::kAdd && !is_short(each.op);
+    found.push_back(each.op != Op::kToBFloat16 && (inherits || is_own || is_library));
+  }
+  return found;
 }
 
 // Writes one loop, with as many instructions as the registers have room for.
 class Writer {
  public:
   Writer(const Program& program, const std::vector<int64_t>& last_uses, int64_t first)
-      : program_(program), last_uses_(last_uses), registers_(program.code.size(), -1) {
+      : program_(program),
+        last_uses_(last_uses),
+        has_long_nans_(find_long_nans(program)),
+        registers_(program.code.size(), -1) {
     loop.instructions = {first, first};
   }
 
@@ -85,12 +111,18 @@ class Writer {
 
  private:
   static constexpr int kRegisters = 15;
+  static constexpr int kMaxLength = 24;  // machine instructions, so that several turns overlap
 
   // Beside the values that are still needed, an instruction takes its operands and its result.
   bool has_room(int64_t next) const {
     int live = 0;
-    for (int64_t i = loop.instructions.begin; i < next; ++i) live += last_uses_[i] >= next;
-    return live + kMaxOperands + 1 <= kRegisters;
+    int length = 0;
+    for (int64_t i = loop.instructions.begin; i < next; ++i) {
+      live += last_uses_[i] >= next;
+      length += program_.code[i].op == Op::kToBFloat16 ? 5 : 2;
+    }
+    const bool is_rounding = program_.code[next].op == Op::kToBFloat16;
+    return live + kMaxOperands + 1 <= kRegisters && (length < kMaxLength || is_rounding);
   }
 
   bool is_inside(int64_t value) const { return value >= loop.instructions.begin; }
@@ -203,19 +235,22 @@ class Writer {
         code.vector(x86::kAnd, result, result, constant(1));
         code.vector(x86::kAddWords, result, result, constant(0x7fff));
         code.vector(x86::kAddWords, result, result, a);
+        if (has_long_nans_[each.operands[0]]) {
+          code.compare(kScratch, a, a, x86::kUnordered);
+          code.vector(x86::kOr, result, result, kScratch);
+        }
         code.vector(x86::kAnd, result, result, constant(0xffff0000U));
-        keep_nan_of(a);
     }
   }
 
   bool may_be_nan(int64_t value) const {
     const Instruction& source = program_.code[value];
-    return source.op != Op::kConstant ||
-           std::isnan(std::bit_cast<float>(static_cast<uint32_t>(source.immediate)));
+    return source.op != Op::kConstant || is_nan(source);
   }
 
   const Program& program_;
   const std::vector<int64_t>& last_uses_;
+  std::vector<bool> has_long_nans_;
   x86::Assembler* code_ = nullptr;
   std::map<uint32_t, int> constants_;  // their positions
   std::vector<int> registers_;         // of the values inside the loop
@@ -255,10 +290,11 @@ std::vector<Loop> compiled(const Program& program) {
 // All that the code depends on.
 std::vector<int64_t> key_of(const Program& program) {
   std::vector<int64_t> key;
-  key.reserve(program.code.size() * (2 + kMaxOperands));
+  key.reserve(program.code.size() * (3 + kMaxOperands));
   for (const Instruction& each : program.code) {
     key.push_back(static_cast<int64_t>(each.op));
     key.push_back(each.op == Op::kConstant ? each.immediate : program.repeats(each));
+    key.push_back(loads_long_nans(program, each));
     key.insert(key.end(), each.used().begin(), each.used().end());
   }
   return key;

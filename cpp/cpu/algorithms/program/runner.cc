@@ -54,9 +54,9 @@ void Runner::add_listed(int64_t first, std::span<const int64_t> pixels) {
   if (waiting_values_ >= kWaitingValues) run_waiting(false);
 }
 
-void Runner::run(int64_t offset, int64_t count) {
+void Runner::add(int64_t offset, int64_t count) {
   add_run(offset, count * columns_.size());
-  finish();
+  run_waiting(false);
 }
 
 void Runner::add_run(int64_t offset, int64_t length) {

@@ -30,7 +30,7 @@ class Runner {
   }
 
   // Likewise for neighbours within one sample, with all their columns, which need not wait.
-  void run(int64_t offset, int64_t count);
+  void add(int64_t offset, int64_t count);
 
   // It must follow the last pixel of a piece.
   void finish();

@@ -115,10 +115,9 @@ class BlockSums {
         sums_(Use::kSums, shared.sums.part_pitch),
         rows_(TileTransform<Acc>::rows_at(sums_.data(), plan_.points, shared.sums.point_pitch)),
         outputs_(finder_.points() * plan_.block),
+        offsets_(finder_.offsets()),
         tail_(shared.ledger) {
-    for (int64_t i = 0; i < plan_.axis(kAxes - 1).targets(); ++i) {
-      line_.push_back(i * finder_.pixel_step() * shared.call.problem.result_channels());
-    }
+    for (int64_t& each : offsets_) each *= shared.call.problem.result_channels();
   }
 
   void add(const Acc* sources, int64_t tiles, int64_t block, int64_t slice,
@@ -126,21 +125,23 @@ class BlockSums {
     const GemmTile& gemm = plan_.gemm;
     const int64_t columns = plan_.nth_block(block).size();
     const int64_t depth = plan_.nth_slice(slice).size();
+    const int64_t panels = ceil_div(columns, gemm.panel());
+    const GemmTile::Cut whole = gemm.cut(tiles, gemm.panel());
+    const GemmTile::Cut last = gemm.cut(tiles, columns - (panels - 1) * gemm.panel());
     for (int64_t point = 0; point < std::ssize(rows_); ++point) {
       for (int64_t column = 0; column < columns; column += gemm.panel()) {
-        const int64_t width = round_up(std::min(gemm.panel(), columns - column), gemm.lanes);
-        gemm.multiply(shared_.kernels,
-                      {.a = sources + shared_.sources.offset(slice, point),
-                       .a_pitch = shared_.sources.row_pitch,
-                       .a_step = 1,
-                       .b = piece + shared_.filter.offset(0, point) + column * depth,
-                       .b_pitch = width,
-                       .c = sums_.data() + shared_.sums.offset(0, point) + column,
-                       .c_pitch = shared_.sums.row_pitch,
-                       .depth = depth,
-                       .tiles = 0,
-                       .resume = slice > 0},
-                      tiles, width);
+        const GemmTile::Cut& cut = column + gemm.panel() < columns ? whole : last;
+        cut.multiply(shared_.kernels,
+                     {.a = sources + shared_.sources.offset(slice, point),
+                      .a_pitch = shared_.sources.row_pitch,
+                      .a_step = 1,
+                      .b = piece + shared_.filter.offset(0, point) + column * depth,
+                      .b_pitch = cut.width * gemm.lanes,
+                      .c = sums_.data() + shared_.sums.offset(0, point) + column,
+                      .c_pitch = shared_.sums.row_pitch,
+                      .depth = depth,
+                      .tiles = 0,
+                      .resume = slice > 0});
       }
     }
   }
@@ -151,6 +152,7 @@ class BlockSums {
     const Range columns = plan_.nth_block(block);
     const int64_t channels = shared_.call.problem.result_channels();
     const int64_t first = shared_.group * plan_.correlation.targets + columns.begin;
+    const int64_t width = plan_.axis(kAxes - 1).targets();
 
     rough_.resize(tiles.size());
     for (int64_t row = 0; row < tiles.size(); ++row) {
@@ -166,17 +168,24 @@ class BlockSums {
       for_each_output(exceptions[row].blank,
                       [&](Acc* sums) { std::fill_n(sums, columns.size(), Acc{0}); });
       if (rough_[row] != 0) sum_plainly(tiles, row, block);
-      finder_.for_each_line(tiles.begin + row, [&](int64_t point, int64_t pixel, int64_t count) {
+      const auto finish = [&](int64_t point, int64_t pixel, int64_t count) {
         shared_.kernels.apply_epilogue({.epilogue = &epilogue,
                                         .sums = outputs_.data() + point * plan_.block,
                                         .sums_pitch = plan_.block,
                                         .per_channel = shared_.table.from(first),
                                         .first = pixel * channels + first,
-                                        .result_rows = line_.data(),
+                                        .result_rows = offsets_.data(),
                                         .rows = count,
                                         .columns = columns.size()});
-        tail_.add(pixel * channels, std::span(line_).first(count));
-      });
+        for (int64_t done = 0; done < count; done += width) {
+          tail_.add(pixel * channels, std::span(offsets_).subspan(done, std::min(width, count)));
+        }
+      };
+      if (const int64_t pixel = finder_.whole(tiles.begin + row); pixel >= 0) {
+        finish(0, pixel, std::ssize(offsets_));
+      } else {
+        finder_.for_each_line(tiles.begin + row, finish);
+      }
     }
     tail_.finish();
   }
@@ -204,8 +213,8 @@ class BlockSums {
   TileTransform<Acc> transform_;
   Scratch<Acc> sums_;
   std::vector<const Acc*> rows_;
-  AlignedArray<Acc> outputs_;  // of one tile
-  std::vector<int64_t> line_;  // offsets in the result along a tile's last axis
+  AlignedArray<Acc> outputs_;     // of one tile
+  std::vector<int64_t> offsets_;  // in the result, of a whole tile's outputs
   Runner tail_;
   std::vector<OutputMask> rough_;  // of each tile
   std::optional<PlainSums<Acc>> plain_;

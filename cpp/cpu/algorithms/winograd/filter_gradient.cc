@@ -144,22 +144,24 @@ class Gradient {
     const int64_t columns = plan_.nth_block(block).size();
     const int64_t rows = plan_.nth_slice(slice).size();
     const int64_t depth = even_piece(tiles, Winograd::kMaxDepth);
+    const int64_t panels = ceil_div(columns, gemm.panel());
+    const GemmTile::Cut whole = gemm.cut(rows, gemm.panel());
+    const GemmTile::Cut last = gemm.cut(rows, columns - (panels - 1) * gemm.panel());
     for (int64_t point = 0; point < plan_.points; ++point) {
       for (int64_t tile = 0; tile < tiles; tile += depth) {
         for (int64_t column = 0; column < columns; column += gemm.panel()) {
-          gemm.multiply(
-              kernels_,
-              {.a = batch + sources_.offset(slice, point, tile),
-               .a_pitch = 1,
-               .a_step = sources_.row_pitch,
-               .b = batch + targets_offset_ + targets_.offset(block, point, tile) + column,
-               .b_pitch = targets_.row_pitch,
-               .c = sums + sums_.offset(0, point) + column,
-               .c_pitch = sums_.row_pitch,
-               .depth = std::min(depth, tiles - tile),
-               .tiles = 0,
-               .resume = resume || tile > 0},
-              rows, std::min(gemm.panel(), columns - column));
+          (column + gemm.panel() < columns ? whole : last)
+              .multiply(kernels_, {.a = batch + sources_.offset(slice, point, tile),
+                                   .a_pitch = 1,
+                                   .a_step = sources_.row_pitch,
+                                   .b = batch + targets_offset_ +
+                                        targets_.offset(block, point, tile) + column,
+                                   .b_pitch = targets_.row_pitch,
+                                   .c = sums + sums_.offset(0, point) + column,
+                                   .c_pitch = sums_.row_pitch,
+                                   .depth = std::min(depth, tiles - tile),
+                                   .tiles = 0,
+                                   .resume = resume || tile > 0});
         }
       }
     }

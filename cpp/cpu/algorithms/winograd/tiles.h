@@ -98,7 +98,7 @@ class TileTransform {
   std::vector<const Acc*> between_rows_;
 };
 
-// Finds the pixels of a tile in the target, or of its window in the source.
+// Finds the pixels of a tile in the target, or of its window in the source. For one thread.
 class TileFinder {
  public:
   TileFinder(const Winograd& plan, bool in_source)
@@ -115,34 +115,33 @@ class TileFinder {
       dilations_[i] = dim.axis.dilation;
       borders_[i] = in_source ? dim.axis.border : Border::kZeros;
     }
+    Coordinates strides{};
+    for (int i = 0; i < kAxes; ++i) strides[i] = std::min(dilations_[i], sizes_[i]) * pitches_[i];
+    offsets_.reserve(points());
+    for_each_point(extents_, [&](const Coordinates& at) { offsets_.push_back(dot(at, strides)); });
   }
 
   int64_t points() const { return volume(extents_); }
   int64_t pixel_step() const { return std::min(dilations_.back(), sizes_.back()); }
 
+  // Of each point past the first, in pixels, for a tile that is whole.
+  const std::vector<int64_t>& offsets() const { return offsets_; }
+
+  // Its first pixel if it is whole, which most are, and otherwise -1.
+  int64_t whole(int64_t tile) const {
+    move_to(tile);
+    return cut_axes_ == 0 ? dot(first_, pitches_) : -1;
+  }
+
   // Calls line(point, pixel, count) for each run of pixels along the last axis. It leaves out the
   // zeros, and pixels that only positions beyond the target would read: they might hold a NaN.
   template <class Line>
   void for_each_line(int64_t tile, const Line& line) const {
-    const Coordinates at = unravel(tile, grid_);
-    Coordinates first{};
-    std::array<Range, kAxes> inside;
-    std::array<Range, kAxes> read;
-    for (int i = 0; i < kAxes; ++i) {
-      const int64_t dilation = dilations_[i];
-      const auto steps_over = [&](int64_t gap) {
-        return gap <= 0 ? 0 : (dilation == 1 ? gap : ceil_div(gap, dilation));
-      };
-      const int64_t within = dilation == 1 ? 0 : at[i] % dilation;
-      const int64_t position = (at[i] - within) * plan_.tile[i] + within;
-      const int64_t unused = plan_.tile[i] - steps_over(plan_.correlation.positions[i] - position);
-      const int64_t used = extents_[i] - std::max<int64_t>(unused, 0) * steps_[i];
-      first[i] = position * steps_[i] + shifts_[i];
-      inside[i] = {std::min(used, steps_over(-first[i])),
-                   std::min(used, steps_over(sizes_[i] - first[i]))};
-      read[i] = borders_[i] == Border::kZeros ? inside[i] : Range{0, used};
-      if (read[i].size() <= 0) return;
-    }
+    move_to(tile);
+    const Coordinates first = first_;
+    const std::array<Range, kAxes> inside = inside_;
+    const std::array<Range, kAxes> read = read_;
+    if (std::ranges::any_of(read, [](Range each) { return each.size() <= 0; })) return;
     const auto offset = [&](int i, int64_t n) {
       return pixel_at(first[i] + n * dilations_[i], sizes_[i], borders_[i]) * pitches_[i];
     };
@@ -168,6 +167,31 @@ class TileFinder {
   }
 
  private:
+  // Usually only the last axis moves.
+  void move_to(int64_t tile) const {
+    if (tile == tile_) return;
+    const bool is_next = tile == tile_ + 1 && ++at_.back() < grid_.back();
+    if (!is_next) at_ = unravel(tile, grid_);
+    tile_ = tile;
+    for (int i = is_next ? kAxes - 1 : 0; i < kAxes; ++i) place(i);
+  }
+
+  void place(int i) const {
+    const int64_t dilation = dilations_[i];
+    const auto steps_over = [&](int64_t gap) {
+      return gap <= 0 ? 0 : (dilation == 1 ? gap : ceil_div(gap, dilation));
+    };
+    const int64_t within = dilation == 1 ? 0 : at_[i] % dilation;
+    const int64_t position = (at_[i] - within) * plan_.tile[i] + within;
+    const int64_t unused = plan_.tile[i] - steps_over(plan_.correlation.positions[i] - position);
+    const int64_t used = extents_[i] - std::max<int64_t>(unused, 0) * steps_[i];
+    first_[i] = position * steps_[i] + shifts_[i];
+    inside_[i] = {std::min(used, steps_over(-first_[i])),
+                  std::min(used, steps_over(sizes_[i] - first_[i]))};
+    read_[i] = borders_[i] == Border::kZeros ? inside_[i] : Range{0, used};
+    cut_axes_ = (cut_axes_ & ~(1U << i)) | (inside_[i].size() == extents_[i] ? 0 : 1U << i);
+  }
+
   const Winograd& plan_;
   Coordinates grid_;
   Coordinates extents_;
@@ -178,6 +202,15 @@ class TileFinder {
   Coordinates shifts_{};
   Coordinates dilations_{};
   std::array<Border, kAxes> borders_{};
+  std::vector<int64_t> offsets_;
+
+  // Of the latest tile.
+  mutable int64_t tile_ = -2;
+  mutable Coordinates at_{};
+  mutable Coordinates first_{};
+  mutable std::array<Range, kAxes> inside_;
+  mutable std::array<Range, kAxes> read_;
+  mutable unsigned cut_axes_ = 0;
 };
 
 // The source of fprop or dgrad.
@@ -222,12 +255,20 @@ class TileReader {
         padded_(round_up(channels_, plan.gemm.lanes)),
         in_place_(operand.type == accumulator_of(operand.type) && padded_ == channels_),
         staged_(((in_place_ ? 0 : finder_.points()) + 1) * padded_),
-        rows_(finder_.points()) {
+        rows_(finder_.points()),
+        offsets_(finder_.offsets()) {
+    for (int64_t& each : offsets_) each *= operand.channels;
     std::fill_n(staged_.data(), padded_, Acc{0});  // the row that stands for padding
   }
 
   // Points to the channels of each, in whole vectors.
   const Acc* const* pixels_of(int64_t tile) {
+    if (const int64_t pixel = in_place_ ? finder_.whole(tile) : -1; pixel >= 0) {
+      const Acc* first =
+          static_cast<const Acc*>(operand_.data) + pixel * operand_.channels + first_;
+      std::ranges::transform(offsets_, rows_.begin(), [&](int64_t each) { return first + each; });
+      return rows_.data();
+    }
     std::ranges::fill(rows_, staged_.data());
     finder_.for_each_line(tile, [&](int64_t point, int64_t pixel, int64_t count) {
       find_line(point, pixel * operand_.channels + first_, count);
@@ -286,6 +327,7 @@ class TileReader {
   bool in_place_;
   AlignedArray<Acc> staged_;
   std::vector<const Acc*> rows_;
+  std::vector<int64_t> offsets_;  // of a whole tile's pixels
 };
 
 }  // namespace jaxconv::cpu

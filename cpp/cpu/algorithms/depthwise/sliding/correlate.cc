@@ -82,6 +82,9 @@ void correlate(const Call& call, const Sliding& plan, const Kernels<Acc>& kernel
   const bool tile_can_store = epilogue.type == call.problem.type && fits_a_tile(epilogue);
   const auto sweeps = kernels_for(kernels.sliding, call, plan);
   const int64_t regions = plan.regions();
+  // A phase or a dilation leaves gaps between a tile's pixels, and a tail is faster without those.
+  const bool has_gaps = correlation.dims.back().target_step() * plan.tap_spacing() > 1;
+  const bool waits_for_rows = has_gaps && plan.blocks == 1 && epilogue.tail;
   Ledger ledger(call.epilogue.tail);
   share_out(pool, plan.blocks * regions, [&](const Share& share) {
     Walker<Acc> walker(call, plan, taps, epilogue.result);
@@ -108,11 +111,13 @@ void correlate(const Call& call, const Sliding& plan, const Kernels<Acc>& kernel
                                   .rows = tile.positions,
                                   .columns = tile.channels});
         }
-        tail.add(pixel * channels, std::span(rows).first(tile.positions));
+        if (!waits_for_rows) tail.add(pixel * channels, std::span(rows).first(tile.positions));
       };
       tail.start(item % regions, {first, first + job.channels});
       walker.walk(nth_region(item % regions, plan.region, correlation.positions), job, first,
-                  run_tile);
+                  run_tile, [&](Range pixels) {
+                    if (waits_for_rows) tail.add(pixels.begin * channels, pixels.size());
+                  });
       tail.finish();
     });
   });

@@ -53,9 +53,11 @@ class Walker {
     }
   }
 
-  // Calls tile(job, pixel of the target) for each tile.
-  template <class Tile>
-  void walk(const Region& region, Sweep<Acc> job, int64_t first_channel, const Tile& tile) {
+  // Calls tile(job, pixel of the target) for each tile, and done(pixels) after each row's last.
+  template <class Tile, class Done = void (*)(Range)>
+  void walk(
+      const Region& region, Sweep<Acc> job, int64_t first_channel, const Tile& tile,
+      const Done& done = [](Range) {}) {
     job.streams = streams_;
     for_each_row(region.extents, [&](Coordinates at) {
       for (int i = 0; i < kAxes; ++i) at[i] += region.origin[i];
@@ -71,6 +73,10 @@ class Walker {
              ++line.back()) {
           walk_line(line, ceil_div(end - line.back(), spacing_), phase, job, first_channel, tile);
         }
+        if (phase.at.back() + 1 < row_.phases()) continue;
+        const int64_t row = pixel_of({at[0], at[1], at[2], 0}, phase) - phase.at.back();
+        const int64_t last = (at.back() + region.extents.back()) * row_.target_step();
+        done(Range{row + at.back() * row_.target_step(), row + std::min(last, row_.target())});
       }
     });
   }
@@ -91,16 +97,20 @@ class Walker {
     std::vector<TapRow> rows;
   };
 
+  int64_t pixel_of(const Coordinates& at, const Phase& phase) const {
+    int64_t pixel = 0;
+    for (int i = 0; i < kAxes; ++i)
+      pixel += (at[i] * dims_[i].target_step() + phase.at[i]) * target_pitches_[i];
+    return pixel;
+  }
+
   template <class Tile>
   void walk_line(const Coordinates& at, int64_t positions, const Phase& phase, Sweep<Acc>& job,
                  int64_t first_channel, const Tile& tile) {
     list_segments(at, positions, phase, first_channel);
     job.segments = segments_.data();
     job.segments_end = segments_.data() + segments_.size();
-    int64_t pixel = 0;
-    for (int i = 0; i < kAxes; ++i)
-      pixel += (at[i] * dims_[i].target_step() + phase.at[i]) * target_pitches_[i];
-
+    const int64_t pixel = pixel_of(at, phase);
     const int64_t height = even_piece(positions, kMaxRows);
     const bool streams = plan_.blocks == 1 && spacing_ == 1;
     for (int64_t position = 0; position < positions; position += height) {
