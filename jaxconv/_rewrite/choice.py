@@ -81,6 +81,8 @@ def _call(results: int, products: float) -> float:
 
 
 def pays_alone(program: Program) -> bool:
-    """XLA's loops over one result are good. Its sums are not, and each result has its own loop."""
+    """XLA has a good loop for one float32 result, but not for sums, 16 bits or several results."""
     has_sums = any(each.op.startswith("sum") for each in program.code)
-    return math.prod(program.domain) >= _LEAST_ALONE and (has_sums or len(program.results) > 1)
+    is_narrow = any(dtype.itemsize == 2 for _, dtype in program.results)
+    gains = has_sums or is_narrow or len(program.results) > 1
+    return gains and math.prod(program.domain) >= _LEAST_ALONE
