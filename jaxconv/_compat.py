@@ -117,7 +117,14 @@ def plain_body(eqn: Any) -> Any:
         isinstance(s, _shardings.UnspecifiedValue) for s in shardings
     )
     body = params["jaxpr" if name == "jit" else "call_jaxpr"]
-    return None if is_placed or eqn.ctx.compute_type or body.consts else body
+    with eqn.ctx.manager:
+        is_placed |= bool(_config.compute_on_context_manager.value)
+    return None if is_placed or body.consts else body
+
+
+def hoisted_constants(jaxpr: Any) -> list[int]:
+    """The identities of those that the program takes as arguments."""
+    return [id(value) for value, _ in _core.jaxpr_const_args(open_form(jaxpr))]
 
 
 def newly_manual_axes(shard_map: Any) -> frozenset[Any]:

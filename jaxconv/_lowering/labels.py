@@ -61,7 +61,7 @@ def describing(
     if isinstance(work, Task):
         label = Label(name, operation(work, tail), f"{work.dtype} {notation(work)}", work)
     else:
-        largest = max(ctx.avals_in, key=lambda each: each.ndim)
+        largest = max((*ctx.avals_in, *ctx.avals_out), key=lambda each: each.ndim)
         shape = work.domain if isinstance(work, Program) else largest.shape
         kind = str(work) if isinstance(work, Program) else work.target
         label = Label(name, kind, f"{largest.dtype} {'x'.join(map(str, shape))}", None)

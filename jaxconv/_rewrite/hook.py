@@ -1,5 +1,6 @@
 """Puts the rewrite in the way of every program that JAX lowers, and switches it on and off."""
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
@@ -72,10 +73,12 @@ def _lower_module(stock: Callable[..., Any], name: str, jaxpr: Any, **options: A
             platforms=tuple(options["platforms"]),
             purpose=Purpose.export if is_export else Purpose.compile,
             devices=getattr(options["axis_context"], "num_devices", 0),
-            has_hoisted_constants=bool(options.get("num_const_args")),
         )
         with marks.unmarked():
             rewritten = walk.rewritten(jaxpr, setting)
+            # JAX has already numbered the constants that it passes, by their order in the program.
+            if _compat.hoisted_constants(rewritten) != _compat.hoisted_constants(jaxpr):
+                rewritten = walk.rewritten(jaxpr, dataclasses.replace(setting, keeps_order=True))
     except (AttributeError, ImportError, LookupError, TypeError, AssertionError) as error:
         _fall_back(error)
         return stock(name, jaxpr, **options)

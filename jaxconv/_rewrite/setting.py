@@ -16,7 +16,7 @@ class Setting:
     platforms: tuple[str, ...]
     purpose: Purpose
     devices: int = 1  # over which XLA will partition it; 0 if that is not known
-    has_hoisted_constants: bool = False  # JAX numbers those by their order in the program
+    keeps_order: bool = False  # of the equations, which rules fusion out
     is_in_loop: bool = False  # or in a branch, which XLA compiles alike
 
     def algorithm_of(self, eqn: Any) -> str | None:
@@ -28,7 +28,7 @@ class Setting:
 
     @property
     def fuses(self) -> bool:
-        return self.is_for_cpu and self.devices == 1 and not self.has_hoisted_constants
+        return self.is_for_cpu and self.devices == 1 and not self.keeps_order
 
     def inside(self, eqn: Any) -> "Setting":
         """For the jaxprs among its parameters."""

@@ -87,7 +87,7 @@ class CpuBackend(Backend):
 @functools.cache
 def _pool_threads(backend: Backend, device: Any) -> int:
     call = jax.ffi.ffi_call(backend.target("threads"), jax.ShapeDtypeStruct((), np.int32))
-    program = jax.jit(call, out_shardings=jax.sharding.SingleDeviceSharding(device))
+    program = jax.jit(call, out_shardings=jax.sharding.make_single_device_sharding(device))
     with concurrent.futures.ThreadPoolExecutor(1) as thread:  # outside the caller's traces
         return int(thread.submit(lambda: jax.device_get(program())).result())
 

@@ -65,7 +65,7 @@ def stamp(backend: Backend, device: Any, delay: int) -> Callable[[], Array]:
     call = jax.ffi.ffi_call(backend.target("clock"), jax.ShapeDtypeStruct((2,), np.uint32))
     program = jax.jit(
         functools.partial(call, delay=np.int64(delay)),
-        out_shardings=jax.sharding.SingleDeviceSharding(device),
+        out_shardings=jax.sharding.make_single_device_sharding(device),
     )
     compiled = program.lower().compile()
     compiled().block_until_ready()

@@ -11,6 +11,7 @@ from checks import assert_trees_close, assert_trees_exact, calls_in, integers, l
 from flax import linen
 from jax import lax
 from jax.experimental import checkify
+from programs import assert_close, conv, kernels_in, normal
 
 import jaxconv
 from jaxconv._lowering import custom_call
@@ -186,3 +187,17 @@ def test_accelerate_works_inside_haikus_transform():
     assert_trees_close(
         apply(*variables, None, X, True)[0], stock.apply(*variables, None, X, True)[0]
     )
+
+
+def test_closed_over_arrays_keep_their_places_and_are_fused():
+    x, w, a, b = normal(0, (1, 8, 8, 16), (3, 3, 16, 16), (8, 8, 16), (8, 8, 16))
+
+    def function(x):
+        y = conv(x, w)
+        late = jax.jit(lambda y: y * a)(y * y)
+        return jax.jit(lambda x: x + b)(x), jax.nn.relu(y), late
+
+    assert_close(jax.jit(jaxconv.accelerate(function))(x), function(x))
+    assert kernels_in(jaxconv.accelerate(lambda x: jax.nn.relu(conv(x, w))), x) == {
+        "fused_fprop": 1
+    }

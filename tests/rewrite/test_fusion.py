@@ -203,7 +203,7 @@ def test_bfloat16_stays_narrow(norm):
     steps = "conv", norm, "residual", "silu"
     function, variables, x = block(*steps, dtype=jnp.bfloat16)
     kernels = check(function, variables, x, tolerance=3e-2)
-    assert kernels == {"fused_fprop": 1}
+    assert kernels == {"fused_fprop": 1, "program": 1}
     text = lowered(with_gradients(accelerate(function)), variables, x)
     assert not re.search(r"@jaxconv_\w+\(.*x(30|90|6)x20xf32", text)
 

@@ -67,11 +67,11 @@ class Rig:
             return self.subject.sample(index, self.device)
 
     def _abstract(self, specs: Sequence[Spec], is_placed: bool = True) -> list[Any]:
-        sharding = jax.sharding.SingleDeviceSharding(self.device) if is_placed else None
+        sharding = jax.sharding.make_single_device_sharding(self.device) if is_placed else None
         return [jax.ShapeDtypeStruct(*each, sharding=sharding) for each in specs]
 
     def _lowered(self, function: Function, chooses_layouts: bool) -> Any:
-        place = jax.sharding.SingleDeviceSharding(self.device)
+        place = jax.sharding.make_single_device_sharding(self.device)
         place = any_layout(place) if chooses_layouts else place
         with self.context(), xla.unrerouted():
             jitted = jax.jit(function, in_shardings=place, out_shardings=place, keep_unused=True)

@@ -59,7 +59,7 @@ def convolutions(
     for (index, case), dtype in itertools.product(
         enumerate(map(Case.parse, problems or PROBLEMS)), map(jnp.dtype, types)
     ):
-        sharding = jax.sharding.SingleDeviceSharding(device)
+        sharding = jax.sharding.make_single_device_sharding(device)
         arrays = jax.device_put(
             {name: each.astype(dtype) for name, each in _solved(case)[0].items()}, sharding
         )

@@ -57,7 +57,7 @@ def options() -> dict[str, Any]:
 
 def compiled(jitted: Any, *arguments: Any) -> Any:
     """The arguments need only shapes and types."""
-    sharding = jax.sharding.SingleDeviceSharding(device())
+    sharding = jax.sharding.make_single_device_sharding(device())
     placed = jax.tree.map(
         lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=sharding), arguments
     )
