@@ -1,4 +1,4 @@
-"""Classifies a photograph with a pretrained ResNet-18, on jaxconv's layers and on Flax's."""
+"""Classifies a photograph with a pretrained ResNet-18, on jaxconv's layers, on Flax's and in int8."""
 
 import argparse
 import json
@@ -88,12 +88,18 @@ def prepared(photograph: np.ndarray) -> np.ndarray:
     return ((square - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]).astype(np.float32)[None]
 
 
+def in_int8(model: ResNet18, image: np.ndarray) -> ResNet18:
+    import qwix
+
+    rules = [qwix.QuantizationRule(weight_qtype="int8", act_qtype="int8")]
+    return qwix.quantize_model(model, qwix.PtqProvider(rules), image)
+
+
 def classify(model: ResNet18, image: np.ndarray) -> tuple[np.ndarray, float]:
-    """The logits, and the median time of a call."""
-    graph, state = nnx.split(model)
-    forward = jax.jit(lambda state, image: nnx.merge(graph, state)(image))
-    logits = np.asarray(forward(state, image))[0]
-    times = timeit.repeat(lambda: forward(state, image).block_until_ready(), number=1, repeat=20)
+    """The logits, and the median time of a call. The weights are constants, as in serving."""
+    forward = jax.jit(lambda image: model(image))
+    logits = np.asarray(forward(image))[0]
+    times = timeit.repeat(lambda: forward(image).block_until_ready(), number=1, repeat=20)
     return logits, statistics.median(times)
 
 
@@ -111,17 +117,24 @@ def main() -> None:
     weights = safetensors.numpy.load_file(hf_hub_download(WEIGHTS, "model.safetensors"))
     names = json.loads(Path(hf_hub_download(CLASS_NAMES, "config.json")).read_bytes())["id2label"]
     image = prepared(photograph)
-    logits, seconds = classify(pretrained(jaxconv.nnx, weights), image)
     stock_logits, stock_seconds = classify(pretrained(nnx, weights), image)
+    jaxconv.enable()
+    logits, seconds = classify(pretrained(jaxconv.nnx, weights), image)
+    int8_logits, int8_seconds = classify(in_int8(pretrained(nnx, weights), image), image)
 
     probabilities = np.asarray(jax.nn.softmax(logits))
+    int8_probabilities = np.asarray(jax.nn.softmax(int8_logits))
+    print("float32    int8")
     for index in np.argsort(-logits)[:3]:
-        print(f"{probabilities[index]:6.1%}  {names[str(index)]}")
+        print(f"{probabilities[index]:7.1%} {int8_probabilities[index]:7.1%}  {names[str(index)]}")
     error = np.linalg.norm(logits - stock_logits) / np.linalg.norm(stock_logits)
-    print(f"\njaxconv {1e3 * seconds:.1f} ms, stock Flax {1e3 * stock_seconds:.1f} ms")
+    times = {"jaxconv": seconds, "in int8": int8_seconds, "stock Flax": stock_seconds}
+    print("\n" + ", ".join(f"{name} {1e3 * each:.1f} ms" for name, each in times.items()))
     print(f"The logits differ by a relative error of {error:.1e}.")
     if not error <= TOLERANCE:
         sys.exit(f"That is more than {TOLERANCE:.0e}.")
+    if int8_logits.argmax() not in np.argsort(-logits)[:3]:
+        sys.exit("The model in int8 gives another answer.")
 
 
 if __name__ == "__main__":

@@ -140,6 +140,50 @@ def with_equations(jaxpr: Any, eqns: list[Any], outputs: Sequence[Any]) -> Any:
     return inner if isinstance(jaxpr, Jaxpr) else jaxpr.replace(jaxpr=inner)
 
 
+def jaxpr_of(inputs: Sequence[Any], eqns: list[Any], outputs: Sequence[Any], like: Any) -> Any:
+    return Jaxpr([], inputs, outputs, eqns, debug_info=like.debug_info.with_unknown_names())
+
+
+def evaluate_now(jaxpr: Any, values: Sequence[Any], device: Any) -> list[Any]:
+    """As NumPy arrays, whatever is being traced or lowered."""
+    with _core.eval_context(), jax.default_device(device):
+        arrays = jax.device_put(list(values), device)
+        compiled = jax.jit(functools.partial(_core.eval_jaxpr, jaxpr, [])).lower(*arrays).compile()
+        return list(jax.device_get(compiled(*arrays)))
+
+
+def loop_body(eqn: Any) -> tuple[Any, list[Any]] | None:
+    """With the operands that are the same in every turn, which are the body's first."""
+    params = eqn.params
+    if eqn.primitive.name == "while":
+        return params["body_jaxpr"], eqn.invars[params["cond_nconsts"] :][: params["body_nconsts"]]
+    if eqn.primitive.name != "scan":
+        return None
+    count = params["num_consts"] if "num_consts" in params else len(params["ft_in"].unpack()[0])
+    return params["jaxpr"], eqn.invars[:count]
+
+
+def with_loop_constants(eqn: Any, operands: list[Any], inputs: list[Any], eqns: list[Any]) -> Any:
+    """Its body gets those equations, and more such operands, which it knows as `inputs`."""
+    params, count = dict(eqn.params), len(operands)
+    name = "body_jaxpr" if eqn.primitive.name == "while" else "jaxpr"
+    body = open_form(params[name])
+    names = body.debug_info.with_unknown_names()
+    body = body.replace(invars=[*inputs, *body.invars], eqns=eqns, debug_info=names)
+    params[name] = body if isinstance(params[name], Jaxpr) else params[name].replace(jaxpr=body)
+    if "ft_in" in params:
+        from jax._src import flattree
+
+        constants, *others = params["ft_in"].unpack()
+        params["ft_in"] = flattree.pack((flattree.nones(count + len(constants)), *others))
+    else:
+        params["body_nconsts" if name == "body_jaxpr" else "num_consts"] += count
+    if "linear" in params:
+        params["linear"] = (False,) * count + params["linear"]
+    first = params.get("cond_nconsts", 0)
+    return eqn.replace(invars=[*eqn.invars[:first], *operands, *eqn.invars[first:]], params=params)
+
+
 def lowering_rule(primitive: Primitive, platform: str) -> Callable[..., Any]:
     """JAX can replace a rule, but has no public way to get the one that is replaced."""
     entry = _mlir._platform_specific_lowerings[platform].get(primitive)

@@ -93,6 +93,8 @@ struct Problem {
   bool is_causal = false;  // along some axis, a later input must not even round an earlier result
   bool channels_first = false;     // x and y are [*batch, channels, *pixels], which few can read
   bool transposed_filter = false;  // w is [*kernel, outputs, inputs], likewise
+  bool taps_last = false;          // w is [outputs, inputs, *kernel], likewise
+  bool is_prepared = false;        // the call also has w in the form that the CPU's tiles read
   int rank = kTunedRank;  // kTunedRank or kMaxRank: lower ranks get leading axes of extent 1
   Axis axes[kMaxRank];
   int64_t replicas = 1;
@@ -168,6 +170,7 @@ struct Call {
   const void* a = nullptr;
   const void* b = nullptr;
   Epilogue epilogue;
+  const void* prepared = nullptr;
 };
 
 }  // namespace jaxconv

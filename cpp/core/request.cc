@@ -133,6 +133,10 @@ Problem checked_problem(const Request& request) {
                problem.rank <= kTunedRank && !problem.empty()),
           "a transposed filter needs fprop or dgrad of one group, with the channels last, at most "
           "3 spatial axes and no empty array");
+  problem.taps_last = request.taps_last;
+  require(!problem.taps_last || (problem.transposed_filter && problem.pass == Pass::kFprop),
+          "a filter with its taps last needs fprop, and its outputs first");
+  problem.is_prepared = request.is_prepared;
   set_borders(request, problem);
   return problem;
 }

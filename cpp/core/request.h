@@ -27,6 +27,8 @@ struct Request {
   // Of the arrays. The shapes above are in the usual order even so.
   bool channels_first = false;
   bool transposed_filter = false;
+  bool taps_last = false;
+  bool is_prepared = false;
 };
 
 // Throws std::invalid_argument, naming the cause.

@@ -28,7 +28,10 @@ class PythonRequest {
                        .x = per_axis("x"),
                        .w = per_axis("w"),
                        .y = per_axis("y"),
-                       .channels_first = entries_.contains("channels_first")},
+                       .channels_first = entries_.contains("channels_first"),
+                       .transposed_filter = entries_.contains("taps_last"),
+                       .taps_last = entries_.contains("taps_last"),
+                       .is_prepared = entries_.contains("is_prepared")},
                       *this, kNewestVersion);
     problem_ = checked_problem(request);
   }

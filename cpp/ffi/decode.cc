@@ -35,6 +35,13 @@ std::vector<int64_t> with_channels_exchanged(Extents shape) {
   return exchanged;
 }
 
+std::vector<int64_t> with_taps_first(Extents shape) {
+  require(shape.size() >= 2, "w must have two channel axes");
+  std::vector<int64_t> moved(shape.begin(), shape.end());
+  std::ranges::rotate(moved, moved.begin() + 2);
+  return moved;
+}
+
 void add(const Addend& addend, ffi::AnyBuffer buffer, const Frame& frame, Call& call) {
   const Problem& problem = call.problem;
   Epilogue& epilogue = call.epilogue;
@@ -99,7 +106,7 @@ void decode_epilogue(Call& call, int version, const Frame& frame, Names activati
 
 }  // namespace
 
-DecodedCall decode(Pass pass, int version, const Frame& frame, Names activations, size_t others) {
+DecodedCall decode(Pass pass, int version, const Frame& frame, Names activations, Extras extras) {
   const ffi::AnyBuffer a = frame.operand(0);
   const ffi::AnyBuffer b = frame.operand(1);
   const ffi::AnyBuffer result = frame.result(0);
@@ -120,12 +127,29 @@ DecodedCall decode(Pass pass, int version, const Frame& frame, Names activations
   }
   request.transposed_filter = version >= 2 && frame.get<bool>("transposed_filter");
   std::vector<int64_t> w;
+  request.taps_last = extras.taps_last;
+  if (request.taps_last) request.w = w = with_taps_first(request.w);
   if (request.transposed_filter) request.w = w = with_channels_exchanged(request.w);
   const auto algorithm = frame.get<std::string_view>("algorithm");
   const bool insists = version >= 2 ? frame.get<bool>("insists") : algorithm != "auto";
   Call call{checked_problem(request), a.untyped_data(), b.untyped_data(), {}};
-  decode_epilogue(call, version, frame, activations, others);
+  decode_epilogue(call, version, frame, activations, extras.operands);
   return {call, algorithm, insists};
+}
+
+Call decode_preparation(const Frame& frame) {
+  const ffi::AnyBuffer w = frame.operand(0);
+  const Pass pass = named<Pass>("pass", frame.get<std::string_view>("pass"), kPassNames);
+  const Problem problem = checked_problem(with_geometry({.pass = pass,
+                                                         .type = type_of(w),
+                                                         .x = frame.per_axis("x"),
+                                                         .w = shape_of(w),
+                                                         .y = frame.per_axis("y"),
+                                                         .is_prepared = true},
+                                                        frame, kNewestVersion));
+  require(pass != Pass::kWgrad && problem.replicas == 1 && !problem.empty(),
+          "only one filter of fprop or dgrad can be prepared, and no array may be empty");
+  return {problem, nullptr, w.untyped_data(), {}};
 }
 
 }  // namespace jaxconv

@@ -13,8 +13,16 @@ struct DecodedCall {
   bool insists;  // the user named it; a measured winner gives way to keep a promise
 };
 
-// It leaves the last `others` operands alone.
+// What only the targets `fused_*` have.
+struct Extras {
+  size_t operands = 0;  // the last ones, which `decode` leaves alone
+  bool taps_last = false;
+};
+
 DecodedCall decode(Pass pass, int version, const Frame& frame, Names activations,
-                   size_t others = 0);
+                   Extras extras = {});
+
+// For the target `prepare`, whose attributes give the pass and the shapes of x and y.
+Call decode_preparation(const Frame& frame);
 
 }  // namespace jaxconv

@@ -6,6 +6,8 @@ These primitives are made only by the rewrite, after every transformation, so th
 import dataclasses
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jaxconv._compat import Primitive, ShapedArray
 from jaxconv._core.operation import Spec
 from jaxconv._core.task import Task
@@ -42,13 +44,15 @@ class Program:
 
 
 PROGRAM = Primitive("jaxconv_program")
-# A pass with a program as its tail, whose operands follow its own. The first result has the pass's
-# shape, and holds its sums until the program overwrites them.
+# A pass whose filter may have another form, and which may have a program as its tail. That one's
+# operands come last. The first result holds the pass's sums until the program overwrites them.
 FUSED = Primitive("jaxconv_fused")
+PREPARE = Primitive("jaxconv_prepare")  # gives the bytes of FilterForm.prepared, from w
+PREPARE.def_abstract_eval(lambda _, *, size, **__: ShapedArray((size,), np.uint8))
 
 
-def _abstract_eval(*_: Any, program: Program, task: Task | None = None) -> list[Any]:
-    results = [ShapedArray(*each) for each in program.results]
+def _abstract_eval(*_: Any, program: Program | None, task: Task | None = None) -> list[Any]:
+    results = [ShapedArray(*each) for each in program.results] if program else []
     return [ShapedArray(task.result.shape, task.result.dtype), *results[1:]] if task else results
 
 

@@ -5,6 +5,7 @@ own from it, and it is what is planned, timed, routed and encoded.
 """
 
 import dataclasses
+import enum
 import functools
 import math
 from typing import Any, NamedTuple
@@ -23,11 +24,23 @@ _TYPICAL_SIZE = 64  # of a symbolic spatial axis
 _MOST_LANES = 16
 
 
+class FilterForm(enum.Enum):
+    """How the CPU's kernel gets w. Only the rewrite chooses another than the plain one."""
+
+    plain = "plain"
+    taps_last = "taps_last"  # as [outputs, inputs, *kernel]
+    prepared = "is_prepared"  # also packed or transformed, in an operand after the addends
+
+
 class Operand(NamedTuple):
     name: str
     shape: Shape
     dtype: np.dtype
     has_batch: bool
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +52,7 @@ class Task:
     x: Shape
     w: Shape
     y: Shape
+    form: FilterForm = FilterForm.plain
 
     @classmethod
     def of(cls, pass_: Pass, problem: Problem, dtype: np.dtype, a: Shape, b: Shape) -> "Task":
@@ -144,6 +158,10 @@ class Task:
         problem = dataclasses.replace(self.problem, transposed_filter=False)
         return dataclasses.replace(self, problem=problem)
 
+    def in_form(self, form: FilterForm) -> "Task":
+        task = self.with_plain_filter() if form is FilterForm.prepared else self
+        return self if form is self.form else dataclasses.replace(task, form=form)
+
     def planar_shape(self, operand: Operand) -> Shape:
         shape, first = operand.shape, -self.problem.rank - 1
         return (*shape[:first], shape[-1], *shape[first:-1]) if operand.has_batch else shape
@@ -235,7 +253,8 @@ class Task:
     def request_with_borders(self) -> dict[str, Any]:
         task = self.in_reals().with_leading_axes((), (math.prod(known(self.batch_axes)),))
         task = task._of_typical_size() if task.is_symbolic else task
-        return {"pass": self.pass_.name, "dtype": task.dtype.name} | task.shapes | task.geometry
+        kind = {"pass": self.pass_.name, "dtype": task.dtype.name, self.form.value: True}
+        return kind | task.shapes | task.geometry
 
     def _of_typical_size(self) -> "Task":
         """It only sets the workspace and says what can run. The handler plans for the real size."""

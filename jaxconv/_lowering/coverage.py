@@ -108,11 +108,15 @@ def serving(platform: str) -> Backend | None:
     return None if refused else backends.for_platform(platform)
 
 
+def is_one_call(task: Task, route: Route) -> bool:
+    """Of one replica, on the CPU."""
+    is_plain = route.is_ours_on_cpu and not task.replicas and not task.is_empty
+    return is_plain and (task.problem.has_zeros or holds("reads_borders", task, route))
+
+
 def takes_a_tail(task: Task, route: Route) -> bool:
-    """Whether it is one custom call, which runs a program on its result while that is in cache."""
-    is_one_call = task.problem.has_zeros or holds("reads_borders", task, route)
-    is_plain = route.is_ours_on_cpu and is_one_call and not task.replicas and not task.is_empty
-    return is_plain and holds("runs_a_tail", task, route)
+    """Whether it runs a program on its result while that is in cache."""
+    return is_one_call(task, route) and holds("runs_a_tail", task, route)
 
 
 def with_kernel(platform: str, target: str) -> Backend | None:

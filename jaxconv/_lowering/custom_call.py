@@ -16,7 +16,7 @@ from jax import Array
 from jaxconv._core.operation import Operation, Spec
 from jaxconv._core.problem import Pass, known
 from jaxconv._core.program import Program
-from jaxconv._core.task import Operand, Task
+from jaxconv._core.task import FilterForm, Operand, Task
 from jaxconv._lowering import coverage, ffi
 from jaxconv._lowering.decision import Basis, Route
 from jaxconv._runtime import backends
@@ -42,7 +42,9 @@ def _call(
     if planar:
         arrays = list(map(task.to_planar, task.operands, arrays))
         shape = task.planar_shape(task.result)
-    if transposed:
+    if task.form is FilterForm.taps_last:
+        transposed = True
+    elif transposed:
         arrays[1] = arrays[1].swapaxes(-1, -2)
     result, *rest = ffi.call(
         route.backend.target("fused_" * bool(tail) + task.pass_.name),
@@ -57,10 +59,22 @@ def _call(
     return [task.from_planar(task.result, result) if planar else result, *rest]
 
 
-def fused(route: Route, task: Task, program: Program, *operands: Array) -> list[Array]:
-    """A pass with a tail, on one device."""
-    attributes = program.attributes() | {"tail_operands": len(operands) - len(task.operands)}
-    return _call(route, 1, task, operands, program.results[1:], attributes)
+def fused(route: Route, task: Task, program: Program | None, *operands: Array) -> list[Array]:
+    """On one device."""
+    is_prepared = task.form is FilterForm.prepared
+    attributes = {
+        "has_tail": program is not None,
+        "tail_operands": len(operands) - len(task.operands) - is_prepared,
+        "is_prepared": is_prepared,
+        "taps_last": task.form is FilterForm.taps_last,
+    } | (program.attributes() if program else {})
+    return _call(route, 1, task, operands, program.results[1:] if program else (), attributes)
+
+
+def prepare(task: Task, algorithm: str, size: int, w: Array) -> list[Array]:
+    attributes = {"pass": task.pass_.name, "x": task.x, "y": task.y, "algorithm": algorithm}
+    target, result = backends.CPU.target("prepare"), ((size,), np.dtype(np.uint8))
+    return ffi.call(target, [w], [result], attributes | task.geometry, split_axes=0)
 
 
 def program(program: Program, *operands: Array) -> list[Array]:

@@ -12,7 +12,7 @@ from jaxconv._compat import ir
 from jaxconv._core.notation import notation
 from jaxconv._core.operation import Operation
 from jaxconv._core.program import Program
-from jaxconv._core.task import Task
+from jaxconv._core.task import FilterForm, Task
 
 _LIBRARIES = (*sysconfig.get_paths().values(), str(Path(__file__).parents[1]), "<frozen")
 
@@ -49,7 +49,8 @@ def layer(scopes: str, traceback: Any) -> str:
 def operation(task: Task, tail: Program | None) -> str:
     epilogue = task.epilogue
     parts = [task.pass_.name, *(each.name for each in epilogue.addends), epilogue.activation, tail]
-    return " + ".join(str(each) for each in parts if each)
+    form = "prepared " * (task.form is FilterForm.prepared)
+    return form + " + ".join(str(each) for each in parts if each)
 
 
 @contextlib.contextmanager

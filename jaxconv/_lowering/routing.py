@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxconv._core.operation import Operation
 from jaxconv._core.problem import is_known
-from jaxconv._core.task import Task
+from jaxconv._core.task import FilterForm, Task
 from jaxconv._lowering import coverage
 from jaxconv._lowering.decision import Basis, Purpose, Route
 from jaxconv._lowering.fft import gain
@@ -32,6 +32,7 @@ def route(
 
     Raises ValueError if the algorithm that the user insists on cannot run.
     """
+    task = task.in_form(FilterForm.plain)
     backend, wanted = backends.for_platform(platform), coverage.wanted(platform, task)
     coverage.check_algorithm([platform], task, wanted)
     if wanted == "fft":

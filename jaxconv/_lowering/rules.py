@@ -13,7 +13,7 @@ from jax.sharding import AxisType
 from jaxconv._compat import ShapedArray, mlir
 from jaxconv._core.operation import OPERATION, Operation
 from jaxconv._core.primitives import PRIMITIVES
-from jaxconv._core.program import FUSED, PROGRAM, Program
+from jaxconv._core.program import FUSED, PREPARE, PROGRAM
 from jaxconv._core.task import Task
 from jaxconv._lowering import custom_call, execution, labels, xla
 from jaxconv._lowering.decision import Purpose
@@ -43,14 +43,19 @@ def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, task: T
         return _inline(lambda *arrays: [function(*arrays)], ctx, operands)
 
 
-def _lower_program(ctx: Any, *operands: Any, program: Program, task: Task | None = None) -> Any:
-    _layout(ctx).note_operation()
+def _lower_program(ctx: Any, *operands: Any, program: Any, task: Task | None = None) -> Any:
+    if program or (task and task.problem.channels_first):
+        _layout(ctx).note_operation()
     if task is None:
         with labels.describing(ctx, program):
             return _inline(functools.partial(custom_call.program, program), ctx, operands)
     decided = route(task := task.not_planar(), "cpu", _purpose(ctx))
     with labels.describing(ctx, task, program):
         return _inline(functools.partial(custom_call.fused, decided, task, program), ctx, operands)
+
+
+def _lower_preparation(ctx: Any, w: Any, *, task: Task, algorithm: str, size: int) -> Any:
+    return _inline(functools.partial(custom_call.prepare, task, algorithm, size), ctx, [w])
 
 
 def _lower_operation(platform: str, ctx: Any, *operands: Any, operation: Operation) -> Any:
@@ -106,5 +111,6 @@ for _primitive in PRIMITIVES.values():
 for _platform in _PLATFORMS:
     _rule = functools.partial(_lower_operation, _platform)
     mlir.register_lowering(OPERATION, _rule, platform=_platform, cacheable=False)
+mlir.register_lowering(PREPARE, _lower_preparation, platform="cpu")
 for _primitive in (PROGRAM, FUSED):
     mlir.register_lowering(_primitive, _lower_program, platform="cpu", cacheable=False)

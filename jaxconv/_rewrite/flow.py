@@ -21,7 +21,7 @@ from jaxconv._rewrite.view import Role, View
 
 Level = tuple[int, int]
 
-_IMAGE_PASSES = (PRIMITIVES[Pass.fprop], PRIMITIVES[Pass.dgrad])
+IMAGE_PASSES = (PRIMITIVES[Pass.fprop], PRIMITIVES[Pass.dgrad])
 _RESHAPES = ("reshape", "squeeze", "broadcast_in_dim", *IDENTITIES)
 
 
@@ -94,7 +94,7 @@ class Flow:
 
     def wave_of(self, eqn: Any) -> Wave | None:
         """None for a pass, which needs its operands whole."""
-        is_pass = eqn.primitive in _IMAGE_PASSES
+        is_pass = eqn.primitive in IMAGE_PASSES
         return None if is_pass or not eqn.outvars else self.waves.get(eqn.outvars[0])
 
     def _may_change(self, eqn: Any) -> bool:
@@ -109,7 +109,7 @@ class Flow:
             if eqn.primitive in PRIMITIVES.values():
                 task = eqn.params["task"]
                 is_planar = layout.settle(task, "cpu").may_be_planar
-                if eqn.primitive in _IMAGE_PASSES and not is_planar and is_array(eqn.outvars[0]):
+                if eqn.primitive in IMAGE_PASSES and not is_planar and is_array(eqn.outvars[0]):
                     found.add(id(eqn))
                     self._layouts[task.problem.rank, task.problem.channels_first] = None
                     self._images |= {

@@ -29,11 +29,11 @@ def folded(
 
     def follows_a_convolution(atom: Atom) -> bool:
         """With nothing but additions between them, and no other use for the convolution."""
-        source = _producer(atom, producers)
+        source = equations.producer(atom, producers)
         while source is not None and source.primitive is lax.add_p:
             if sum(uses[each] for each in equations.variables(source.invars[:1])) != 1:
                 return False
-            source = _producer(source.invars[0], producers)
+            source = equations.producer(source.invars[0], producers)
         return is_convolution(source)
 
     result = []
@@ -47,18 +47,14 @@ def folded(
         elif eqn.primitive is lax.max_p and follows_a_convolution(eqn.invars[0]):
             rectified[eqn.invars[0]] = eqn
         elif eqn.primitive is lax.gt_p and setting.algorithm_of(eqn):
-            eqn = _after_maximum(eqn, _producer(eqn.invars[0], rectified), producers)
+            eqn = _after_maximum(eqn, equations.producer(eqn.invars[0], rectified), producers)
         elif eqn.primitive in (lax.slice_p, lax.pad_p):
-            source = _producer(eqn.invars[0], producers)
+            source = equations.producer(eqn.invars[0], producers)
             if is_convolution(source) and uses[eqn.invars[0]] == 1:
                 eqn = _before_crop(source, eqn, producers) or eqn
         result.append(eqn)
         producers.update(dict.fromkeys(eqn.outvars, eqn))
     return equations.live(result, outputs)
-
-
-def _producer(atom: Atom, producers: Producers) -> Any:
-    return next((producers.get(each) for each in equations.variables([atom])), None)
 
 
 def _changes(eqn: Any, spec: Sequence[int], producers: Producers) -> Pads | None:
@@ -87,7 +83,7 @@ def _with_more_padding(conv: Any, changes: Pads, steps: Sequence[int]) -> dict[s
 
 
 def _after_pad(conv: Any, producers: Producers) -> Any:
-    pad, steps = _producer(conv.invars[0], producers), conv.params["lhs_dilation"]
+    pad, steps = equations.producer(conv.invars[0], producers), conv.params["lhs_dilation"]
     changes = pad and _changes(pad, conv.params["dimension_numbers"].lhs_spec, producers)
     if not changes or min(map(min, changes)) < 0 or 0 in pad.invars[0].aval.shape:
         return conv
@@ -97,7 +93,7 @@ def _after_pad(conv: Any, producers: Producers) -> Any:
 
 def _after_gaps(pool: Any, producers: Producers) -> Iterator[Any]:
     """JAX writes the gradient of a sum over windows as such a sum of dy, with zeros put in."""
-    pad = _producer(pool.invars[0], producers)
+    pad = equations.producer(pool.invars[0], producers)
     if pad is None or pad.primitive is not lax.pad_p or set(pool.params["base_dilation"]) != {1}:
         return
     if equations.constant(pad.invars[1], producers) == 0 and is_known(pad.invars[0].aval.shape):
@@ -111,7 +107,7 @@ def _after_gaps(pool: Any, producers: Producers) -> Iterator[Any]:
 def _after_reversal(conv: Any, producers: Producers) -> Any:
     """JAX reverses the filter for an input's gradient, and our kernels can read it backwards."""
     reversal, taps = (
-        _producer(conv.invars[1], producers),
+        equations.producer(conv.invars[1], producers),
         conv.params["dimension_numbers"].rhs_spec[2:],
     )
     if (
@@ -151,7 +147,7 @@ def _after_maximum(eqn: Any, maximum: Any, producers: Producers) -> Any:
 def _without_extremum(eqn: Any, producers: Producers) -> Any:
     """The derivative of `maximum` asks whether a == max(a, b), which is a >= b."""
     a, result = eqn.invars
-    extremum = _producer(result, producers)
+    extremum = equations.producer(result, producers)
     if extremum is None or extremum.primitive not in (lax.max_p, lax.min_p):
         return eqn
     if result.aval.dtype.kind == "c" or result.aval.shape != eqn.outvars[0].aval.shape:

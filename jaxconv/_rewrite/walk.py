@@ -12,7 +12,8 @@ from jaxconv._core import marks
 from jaxconv._core.operation import OPERATION
 from jaxconv._core.primitives import PRIMITIVES
 from jaxconv._core.problem import is_known
-from jaxconv._rewrite import dense, equations, folding, fusion, table
+from jaxconv._core.program import PREPARE
+from jaxconv._rewrite import dense, equations, filters, folding, fusion, hoisting, table
 from jaxconv._rewrite.equations import Atom, Names
 from jaxconv._rewrite.setting import Setting
 
@@ -41,11 +42,21 @@ class _Walk:
 
     def _rewrite(self, jaxpr: Any, setting: Setting) -> Any:
         eqns, outputs = jaxpr.eqns, _compat.open_form(jaxpr).outvars
-        if setting.fuses and self._has_ours(jaxpr, setting):
+        if fuses := setting.fuses and self._has_ours(jaxpr, setting):
             eqns, outputs = self._fused(eqns, outputs, setting)
-        eqns = [self._finished(each, setting) for each in eqns]
-        is_same = len(eqns) == len(jaxpr.eqns) and not _any_new(eqns, jaxpr.eqns)
+        eqns = [new for each in eqns for new in self._hoisted(each, setting)]
+        if fuses or any(each.primitive is PREPARE for each in eqns):
+            eqns = hoisting.with_constants(jaxpr, eqns, outputs, setting)
+        is_same = not _any_new(eqns, jaxpr.eqns)
         return jaxpr if is_same else _compat.with_equations(jaxpr, eqns, outputs)
+
+    def _hoisted(self, eqn: Any, setting: Setting) -> list[Any]:
+        """The finished equation, after any that leave it if it is a loop."""
+        finished, loop = self._finished(eqn, setting), _compat.loop_body(eqn)
+        if loop is None or not setting.fuses:
+            return [finished]
+        may_gain = finished is not eqn or self._has_ours(loop[0], setting.inside(eqn))
+        return hoisting.before_loop(finished, setting) if may_gain else [finished]
 
     def _find_ours(self, jaxpr: Any, setting: Setting) -> bool:
         """Among its own equations, and those of the calls that could be opened."""
@@ -96,7 +107,8 @@ class _Walk:
             expanded += new
             names |= results
         outputs = equations.renamed(outputs, names)
-        return fusion.fused(equations.live(expanded, outputs), outputs, setting)
+        fused, outputs = fusion.fused(equations.live(expanded, outputs), outputs, setting)
+        return equations.live(filters.as_they_lie(fused, setting), outputs), outputs
 
     def _flatten(self, eqns: Sequence[Any], setting: Setting, flat: list[Any]) -> Names:
         """Appends them with their calls opened, and returns the new names of the calls' results."""
@@ -148,4 +160,4 @@ def _unmarked(context: Any) -> Any:
 
 
 def _any_new(new: Sequence[Any], old: Sequence[Any]) -> bool:
-    return any(a is not b for a, b in zip(new, old, strict=True))
+    return len(new) != len(old) or any(a is not b for a, b in zip(new, old, strict=True))

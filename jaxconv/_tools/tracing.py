@@ -30,7 +30,8 @@ def of_its_arrays(
         function, positional, named = jax.tree.unflatten(tree, filled)
         # A training step may return nothing, and change its arguments instead.
         outputs = jax.tree.leaves((function(*positional, **named), function, positional, named))
-        return [each for each in outputs if isinstance(each, Tracer)]
+        given = set(map(id, arrays.values()))
+        return [each for each in outputs if isinstance(each, Tracer) and id(each) not in given]
 
     placed = (each for each in arrays.values() if getattr(each, "committed", False))
     return call, arrays, devices.device_of(next(placed, None))

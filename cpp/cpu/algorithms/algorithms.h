@@ -33,6 +33,12 @@ void correlate(const Call&, const Col2im&, const Kernels<Acc>&, const Pool&);
 template <class Acc>
 void correlate(const Call&, const Streamed&, const Kernels<Acc>&, const Pool&);
 
+// What `Call::prepared` then points to.
+template <class Acc>
+void pack_filter(const Call&, const Tiling&, const Kernels<Acc>&, const Pool&, Acc* memory);
+template <class Acc>
+void transform_filter(const Call&, const Winograd&, const Kernels<Acc>&, const Pool&, Acc* memory);
+
 // wgrad.
 template <class Acc>
 void filter_gradient(const Call&, const Tiling&, const Kernels<Acc>&, const Pool&);

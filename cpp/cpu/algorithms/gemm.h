@@ -46,10 +46,12 @@ struct GemmTile {
 
     template <class Acc>
     void multiply(const Kernels<Acc>& kernels, Product<Acc> job) const {
+      if (job.ahead) job.ahead_step = ceil_div(job.b_pitch * int64_t{sizeof(Acc)}, taller + others);
       if (job.tiles = taller; taller > 0) {
         kernels.product[width][height + 1](job);
         job.a += taller * (height + 1) * job.a_pitch;
         job.c += taller * (height + 1) * job.c_pitch;
+        if (job.ahead) job.ahead += taller * job.depth * job.ahead_step;
       }
       job.tiles = others;
       kernels.product[width][height](job);

@@ -53,7 +53,9 @@ constexpr void enter_transforms(Kernels<Acc>& kernels) {
 template <class T, int kType, class Acc, int kStride = 1, int kRows = kMinSlidingRows>
 constexpr void enter_sliding(Kernels<Acc>& kernels) {
   kernels.sliding[kType][kStride - 1][kRows] = sliding<T, Acc, kStride, kRows>;
-  kernels.sliding_gradient[kType][kStride - 1][kRows] = sliding_gradient<T, Acc, kStride, kRows>;
+  if constexpr (std::is_floating_point_v<Acc>) {
+    kernels.sliding_gradient[kType][kStride - 1][kRows] = sliding_gradient<T, Acc, kStride, kRows>;
+  }
   if constexpr (kRows < kMaxRows) {
     enter_sliding<T, kType, Acc, kStride, kRows + 1>(kernels);
   } else if constexpr (kStride == 1) {
@@ -82,6 +84,8 @@ consteval Kernels<Acc> kernels_for() noexcept {
     kernels.weigh = weigh<Acc>;
     enter_sliding<Acc, 0>(kernels);
     enter_combinations<Acc, 0>(kernels);
+  } else {
+    enter_sliding<int8_t, 0>(kernels);
   }
   if constexpr (std::is_same_v<Acc, float>) {
     enter_sliding<BFloat16, 1>(kernels);

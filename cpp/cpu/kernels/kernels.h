@@ -95,7 +95,9 @@ struct Product {
   int64_t c_pitch;
   int64_t depth;
   int64_t tiles;
-  bool resume;  // add what `c` holds
+  bool resume;                  // add what `c` holds
+  const char* ahead = nullptr;  // if set, memory to fetch meanwhile,
+  int64_t ahead_step = 0;       // at this many bytes for each step of a tile
 };
 
 // Winograd's F(m, r) computes m outputs of a filter of r taps from products at m + r - 1 points.

@@ -6,6 +6,25 @@
 
 namespace jaxconv::cpu::JAXCONV_ISA {
 
+// x86 multiplies 16-bit halves far sooner than whole lanes. A weight's upper half is then zero.
+#if defined(__AVX2__)
+JAXCONV_INLINE Vector<int32_t> as_factor(Vector<int32_t> weights) { return weights & 0xffff; }
+
+JAXCONV_INLINE Vector<int32_t> add_product(Vector<int32_t> sums, Vector<int32_t> a,
+                                           Vector<int32_t> b) {
+#if JAXCONV_VECTOR_BYTES == 64
+  return sums + reinterpret<Vector<int32_t>>(
+                    _mm512_madd_epi16(reinterpret<__m512i>(a), reinterpret<__m512i>(b)));
+#else
+  return sums + reinterpret<Vector<int32_t>>(
+                    _mm256_madd_epi16(reinterpret<__m256i>(a), reinterpret<__m256i>(b)));
+#endif
+}
+#endif
+
+JAXCONV_INLINE auto as_factor(auto weights) { return weights; }
+JAXCONV_INLINE auto add_product(auto sums, auto a, auto b) { return sums + a * b; }
+
 // Calls term(position, tap, source vector) for every term of a segment.
 template <class T, int kStride, int kRows, int kWidth, class Term>
 JAXCONV_INLINE void for_each_term(const void* const* pixels, int64_t channel, const Term& term) {
@@ -83,6 +102,7 @@ JAXCONV_INLINE Indices<Acc> next_in_group(int64_t group) {
 
 template <class T, class Acc, int kStride, int kRows>
 [[gnu::flatten]] void sliding(const Sweep<Acc>& description) {
+  using Result = std::conditional_t<std::is_integral_v<Acc>, Acc, T>;
   const Sweep<Acc> job = description;
   const Indices<Acc> order = next_in_group<Acc>(job.turns);
   for_each_vector(job, [&](int64_t channel, Acc* filters) {
@@ -94,10 +114,11 @@ template <class T, class Acc, int kStride, int kRows>
         const Acc* const taps = opaque(filter + segment.tap * kLanes<Acc>);
         Vector<Acc> weights[kWidth];
         JAXCONV_UNROLL
-        for (int tap = 0; tap < kWidth; ++tap) weights[tap] = load(taps + tap * kLanes<Acc>);
+        for (int tap = 0; tap < kWidth; ++tap)
+          weights[tap] = as_factor(load(taps + tap * kLanes<Acc>));
         for_each_term<T, kStride, kRows, kWidth>(
             segment.pixels + job.at, channel, [&](int m, int tap, Vector<Acc> value) {
-              sums[m] = in_register(sums[m] + value * weights[tap]);
+              sums[m] = in_register(add_product(sums[m], value, weights[tap]));
             });
       });
     });
@@ -114,7 +135,7 @@ template <class T, class Acc, int kStride, int kRows>
       if (job.per_channel.bias) sums[m] += load(job.per_channel.bias + channel);
       if (job.activation != Activation::kNone) sums[m] = relu(sums[m]);
       if (job.activation == Activation::kRelu6) sums[m] = capped(sums[m]);
-      store(static_cast<T*>(job.target) + m * job.target_pitch + channel, sums[m]);
+      store(static_cast<Result*>(job.target) + m * job.target_pitch + channel, sums[m]);
     }
   });
 }

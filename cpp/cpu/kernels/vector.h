@@ -247,6 +247,17 @@ JAXCONV_INLINE Acc sum_of_lanes(Vector<Acc, kCount> value) {
   }
 }
 
+// GCC would compare and blend. These instructions give their second operand if that is NaN.
+#if defined(__AVX512F__) && JAXCONV_VECTOR_BYTES == 64
+JAXCONV_INLINE Floats relu(Floats value) { return _mm512_maskz_max_ps(0xffff, Floats{}, value); }
+JAXCONV_INLINE Floats capped(Floats value) {
+  return _mm512_maskz_min_ps(0xffff, Floats{} + 6, value);
+}
+#elif defined(__AVX2__) && JAXCONV_VECTOR_BYTES == 32
+JAXCONV_INLINE Floats relu(Floats value) { return _mm256_max_ps(Floats{}, value); }
+JAXCONV_INLINE Floats capped(Floats value) { return _mm256_min_ps(Floats{} + 6, value); }
+#endif
+
 // Also for scalars. NaN stays.
 template <class V>
 JAXCONV_INLINE V relu(V value) {

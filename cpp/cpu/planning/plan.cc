@@ -111,12 +111,38 @@ void transpose_filter(std::vector<Candidate<Plan>>& listed, const Problem& probl
     if constexpr (requires { method.correlation; }) method.correlation.transpose_filter(problem);
   };
   for (Candidate<Plan>& each : listed) {
-    if (each.plan.reads_transposed_filter()) {
+    const auto* tiling = std::get_if<Tiling>(&each.plan.method);
+    const bool is_unstaged = problem.taps_last && tiling && tiling->lanes != Lanes::kOutputs;
+    if (each.plan.reads_transposed_filter() && !is_unstaged) {
       std::visit(transpose, each.plan.method);
     } else if (each.refusal.empty()) {
       each.refusal = "it needs the filter to be transposed first";
     }
   }
+}
+
+void describe_prepared_form(Plan& plan, const Problem& problem) {
+  constexpr int64_t kVersion = 1;  // of the layouts
+  int64_t elements = 0;
+  if (const auto* tiling = std::get_if<Tiling>(&plan.method)) {
+    elements = tiling->packed_filter_size();
+    plan.stamp = {kVersion,        tiling->lane_count, static_cast<int64_t>(tiling->lanes),
+                  tiling->unfolds, tiling->vectors,    tiling->slice};
+  } else if (const auto* winograd = std::get_if<Winograd>(&plan.method)) {
+    const Coordinates& tile = winograd->tile;
+    elements = problem.groups * winograd->filter_size(bytes_of(accumulator_of(problem.type)));
+    plan.stamp = {-kVersion,
+                  winograd->gemm.lanes,
+                  winograd->gemm.vectors,
+                  winograd->slice,
+                  winograd->block,
+                  tile[1],
+                  tile[2],
+                  tile[3]};
+  }
+  if (elements == 0) return;
+  plan.prepared_bytes =
+      int64_t{sizeof plan.stamp} + elements * bytes_of(accumulator_of(problem.type));
 }
 
 }  // namespace
@@ -174,6 +200,9 @@ std::vector<Candidate<Plan>> candidates(const Problem& problem, const Hardware& 
   listed.back().cycles += kLeastWinogradGain;
   listed.back().automatic = !problem.is_causal && problem.type != DType::kFloat64;
   if (problem.transposed_filter) transpose_filter(listed, problem);
+  for (Candidate<Plan>& each : listed) {
+    if (problem.is_prepared && each.refusal.empty()) describe_prepared_form(each.plan, problem);
+  }
   return listed;
 }
 
@@ -185,6 +214,7 @@ std::string describe(const Plan& plan) {
 Facts facts(const Plan& plan) {
   Facts all{{"threads", plan.threads},
             {"items", plan.items},
+            {"prepared_bytes", plan.prepared_bytes},
             {"runs_a_tail", plan.runs_a_tail()},
             {"reads_borders", plan.reads_borders},
             {"reads_transposed_filter", plan.reads_transposed_filter()}};

@@ -2,6 +2,7 @@
 // problem and the hardware.
 #pragma once
 
+#include <array>
 #include <string>
 #include <variant>
 #include <vector>
@@ -30,6 +31,11 @@ struct Plan {
   int64_t items = 1;          // that the threads share out
   Work work = {};
   bool reads_borders = false;  // other than zeros
+
+  // For a problem that `is_prepared`: the size of the filter's form, which is zero if the method
+  // has none, and all that its layout depends on beyond the problem.
+  int64_t prepared_bytes = 0;
+  std::array<int64_t, 16> stamp = {};
 
   template <class... Methods>
   bool is_any_of() const {

@@ -5,6 +5,7 @@
 
 #include "cpu/algorithms/algorithms.h"
 #include "cpu/algorithms/operations.h"
+#include "cpu/runtime/preparation.h"
 #include "cpu/runtime/run.h"
 #include "ffi/decode.h"
 #include "ffi/decode_causal.h"
@@ -30,13 +31,27 @@ void convolve(const Pool& pool, const Frame& frame) {
   for (const Program& program : moments) run_program(program, pool);
 }
 
+std::span<std::byte> bytes_in(ffi::AnyBuffer buffer) {
+  return {static_cast<std::byte*>(buffer.untyped_data()), buffer.size_bytes()};
+}
+
 template <Pass kPass>
 void convolve_with_tail(const Pool& pool, const Frame& frame) {
   const auto others = static_cast<size_t>(frame.get<int64_t>("tail_operands"));
-  auto [call, algorithm, insists] = decode(kPass, kNewestVersion, frame, kActivationNames, others);
-  const Program tail = decode_tail(frame, frame.operands.size() - others, call.problem);
-  call.epilogue.tail = &tail;
+  const bool is_prepared = frame.get<bool>("is_prepared");
+  const Extras extras{others + is_prepared, frame.get<bool>("taps_last")};
+  auto [call, algorithm, insists] = decode(kPass, kNewestVersion, frame, kActivationNames, extras);
+  const size_t first = frame.operands.size() - others;
+  const bool has_tail = frame.get<bool>("has_tail");
+  const Program tail = has_tail ? decode_tail(frame, first, call.problem) : Program{};
+  if (has_tail) call.epilogue.tail = &tail;
+  if (is_prepared) adopt(call, bytes_in(frame.operand(first - 1)), algorithm, pool.threads);
   run(call, algorithm, insists, pool);
+}
+
+void prepare_filter(const Pool& pool, const Frame& frame) {
+  const auto algorithm = frame.get<std::string_view>("algorithm");
+  prepare(decode_preparation(frame), algorithm, bytes_in(frame.result(0)), pool);
 }
 
 void interpret(const Pool& pool, const Frame& frame) { run_program(decode_program(frame), pool); }
@@ -88,6 +103,7 @@ XLA_FFI_Error* handle(XLA_FFI_CallFrame* call_frame) {
 
 std::vector<Target> targets() {
   std::vector<Target> all{{"logical", 1, handle<combine>},
+                          {"prepare", 1, handle<prepare_filter>},
                           {"program", 1, handle<interpret>},
                           {"fused_fprop", 1, handle<convolve_with_tail<Pass::kFprop>>},
                           {"fused_dgrad", 1, handle<convolve_with_tail<Pass::kDgrad>>},

@@ -50,14 +50,15 @@ Call nth_replica(Call call, int64_t n) {
 template <class Method, class Acc>
 void run_method(const Call& call, const Method& method, const Kernels<Acc>& kernels,
                 const Pool& pool) {
-  constexpr bool kNeedsFloats = std::is_same_v<Method, Winograd> ||
-                                std::is_same_v<Method, Sliding> || std::is_same_v<Method, Streamed>;
+  constexpr bool kNeedsFloats =
+      std::is_same_v<Method, Winograd> || std::is_same_v<Method, Streamed>;
   if constexpr (std::is_same_v<Method, Direct>) {
     direct(call, kernels, pool);
   } else if constexpr (kNeedsFloats && std::is_integral_v<Acc>) {
     throw std::logic_error("a floating-point kernel was planned for integers");
   } else {
-    if constexpr (!std::is_same_v<Method, Col2im>) {
+    constexpr bool kSlidesBytes = std::is_same_v<Method, Sliding> && std::is_integral_v<Acc>;
+    if constexpr (!std::is_same_v<Method, Col2im> && !kSlidesBytes) {
       if (call.problem.pass == Pass::kWgrad) return filter_gradient(call, method, kernels, pool);
     }
     correlate(call, method, kernels, pool);
@@ -73,15 +74,11 @@ void run_replica(Call call, const Plan& plan, const Isa& isa, const Pool& all) {
   const bool is_apart =
       call.epilogue.tail && (!plan.runs_a_tail() || sums_over_channels(*call.epilogue.tail));
   const Program* afterwards = is_apart ? std::exchange(call.epilogue.tail, nullptr) : nullptr;
-  const KernelSet& set = *isa.kernels;
   const Pool pool{plan.threads, all.schedule};
   std::visit(
       [&](const auto& method) {
-        switch (accumulator_of(call.problem.type)) {
-          case DType::kFloat64: return run_method(call, method, set.float64, pool);
-          case DType::kInt32: return run_method(call, method, set.int32, pool);
-          default: return run_method(call, method, set.float32, pool);
-        }
+        with_kernels(*isa.kernels, call.problem.type,
+                     [&](const auto& kernels) { run_method(call, method, kernels, pool); });
       },
       plan.method);
   if (afterwards) run_program(*afterwards, all);
@@ -95,6 +92,8 @@ bool should_give_way(const Call& call, const Winograd& plan, const KernelSet& ke
                                               : is_mostly_rough(call, plan, kernels.float32);
 }
 
+}  // namespace
+
 // Planning takes longer than a tiny call, so each thread remembers the plans that it used last.
 Plan plan_for(const Problem& problem, const Isa& isa, int threads, std::string_view algorithm) {
   thread_local Recent<std::tuple<Problem, const Isa*, int, std::string>, Plan> plans;
@@ -107,8 +106,6 @@ Plan plan_for(const Problem& problem, const Isa& isa, int threads, std::string_v
     return choose(listed, algorithm).plan;
   });
 }
-
-}  // namespace
 
 Hardware this_hardware(const Isa& isa, int threads) {
   static const int64_t l2 = l2_bytes();
@@ -136,9 +133,11 @@ void run(const Call& call, std::string_view algorithm, bool insists, const Pool&
   const Winograd* winograd = insists ? nullptr : std::get_if<Winograd>(&plan.method);
   parallel_for(whole ? pool : Pool{}, replicas, [&](int64_t begin, int64_t end) {
     for (int64_t n = begin; n < end; ++n) {
-      const Call replica = nth_replica(call, n);
+      Call replica = nth_replica(call, n);
       if (winograd && should_give_way(replica, *winograd, *isa.kernels)) {
-        Problem plain = call.problem;
+        replica.prepared = nullptr;
+        replica.problem.is_prepared = false;
+        Problem plain = replica.problem;
         plain.is_causal = true;  // which asks for plain sums
         run_replica(replica, plan_for(plain, isa, threads, "auto"), isa, pool);
       } else {

@@ -12,6 +12,17 @@ namespace jaxconv::cpu {
 
 Hardware this_hardware(const Isa& isa, int threads);
 
+Plan plan_for(const Problem& problem, const Isa& isa, int threads, std::string_view algorithm);
+
+// Calls `visit` with those for the operands' type.
+void with_kernels(const KernelSet& set, DType type, const auto& visit) {
+  switch (accumulator_of(type)) {
+    case DType::kFloat64: return visit(set.float64);
+    case DType::kInt32: return visit(set.int32);
+    default: return visit(set.float32);
+  }
+}
+
 // Unless the user `insists` on the algorithm, it gives way where it would break a promise.
 void run(const Call& call, std::string_view algorithm, bool insists, const Pool& pool);
 

@@ -97,13 +97,16 @@ struct Correlation {
     return count;
   }
 
-  // For w as [*kernel, outputs, inputs], with one group.
+  // For w as [*kernel, outputs, inputs], or with the taps last, and with one group.
   void transpose_filter(const Problem& problem) {
     const int64_t packed = sources_last ? source_pitch : source_pitch / row_pitch;
     sources_last = !sources_last;
     row_pitch = problem.inputs();
     source_pitch = packed * (sources_last ? 1 : row_pitch);
     target_pitch = sources_last ? row_pitch : 1;
+    if (!problem.taps_last) return;
+    tap_pitch = 1;
+    for (int64_t* pitch : {&row_pitch, &source_pitch, &target_pitch}) *pitch *= taps;
   }
 
   // Where w holds a tap, counted in row-major order before any flip.

@@ -24,7 +24,7 @@ struct Hardware {
 
   // Without the threads that would take longer to wake than to do their share.
   Hardware worth_using(double cycles) const {
-    constexpr double kCyclesWorthAThread = 60000;
+    constexpr double kCyclesWorthAThread = 20000;
     Hardware used = *this;
     used.threads = static_cast<int>(std::clamp<double>(cycles / kCyclesWorthAThread, 1, threads));
     return used;

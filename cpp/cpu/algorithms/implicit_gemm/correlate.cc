@@ -90,6 +90,7 @@ class Worker {
         tiling_(shared.tiling),
         slices_(tiling_.slices()),
         resumes_(tiling_.resumes()),
+        packs_(tiling_.packs_in_cache() && !shared.call.prepared),
         tile_size_(tiling_.rows * tiling_.panel_columns()),
         halo_(Use::kHalo, shared.halo.size()),
         unfolded_(Use::kUnfolded,
@@ -195,16 +196,14 @@ class Worker {
       const Range taps{std::min(band.taps.end, band.taps.begin + round.begin),
                        std::min(band.taps.end, band.taps.begin + round.end)};
       Acc* const packed = weights_.data() + i * pitch;
-      if (tiling_.packs_in_cache() && i % panels_.size() == 0) {
+      if (packs_ && i % panels_.size() == 0) {
         shared_.filter.pack_round(panels_, sources, taps, packed, pitch);
       }
       band.tile = {.a = halo + band.panel.halo_offset,
                    .rows = nullptr,
                    .steps = steps + taps.begin * tap_steps,
                    .depth = taps.size() * tap_steps,
-                   .b = tiling_.packs_in_cache()
-                            ? packed
-                            : shared_.filter.weights(band.panel, sources, taps.begin),
+                   .b = packs_ ? packed : shared_.filter.weights(band.panel, sources, taps.begin),
                    .b_pitch = band.panel.vectors * tiling_.lane_count,
                    .ahead = {},
                    .sums = nullptr,
@@ -230,10 +229,19 @@ class Worker {
     }
     const std::vector<Tap>& all = shared_.filter.taps();
     for (int64_t phase = block.phases.begin; phase < block.phases.end; ++phase) {
-      const Range taps = taps_of(all, phase);
-      const int64_t end = std::min(taps.end, taps.begin + tap + tiling_.round_taps);
-      for (int64_t i = taps.begin + tap; i < end; ++i) {
-        lookahead_.add(all[i].index, sources, tiling_.columns_of(block));
+      const Range of_phase = taps_of(all, phase);
+      const int64_t first = of_phase.begin + tap;
+      const int64_t count = std::min(of_phase.end - first, tiling_.round_taps);
+      if (packs_) {
+        const int64_t end =
+            first + (shared_.call.problem.taps_last ? std::min<int64_t>(count, 1) : count);
+        for (int64_t i = first; i < end; ++i)
+          lookahead_.add(all[i].index, sources, tiling_.columns_of(block));
+      } else if (count > 0) {
+        for (const Panel& panel : tiling_.panels_of(block)) {
+          const Acc* start = shared_.filter.weights(panel, sources, first);
+          lookahead_.add(std::span(start, shared_.filter.weights(panel, sources, first + count)));
+        }
       }
     }
     int64_t steps = 0;
@@ -387,6 +395,7 @@ class Worker {
   const Tiling& tiling_;
   const int64_t slices_;
   const bool resumes_;
+  const bool packs_;  // each round of weights
   const int64_t tile_size_;
   Scratch<Acc> halo_;
   Scratch<Acc> unfolded_;
@@ -431,6 +440,16 @@ void correlate(const Call& call, const Tiling& tiling, const Kernels<Acc>& kerne
   ledger.close();
 }
 
+template <class Acc>
+void pack_filter(const Call& call, const Tiling& tiling, const Kernels<Acc>& kernels,
+                 const Pool& pool, Acc* memory) {
+  const PackedFilter<Acc> packed(call, tiling, kernels, pool, memory);
+}
+
+template void pack_filter(const Call&, const Tiling&, const Kernels<float>&, const Pool&, float*);
+template void pack_filter(const Call&, const Tiling&, const Kernels<double>&, const Pool&, double*);
+template void pack_filter(const Call&, const Tiling&, const Kernels<int32_t>&, const Pool&,
+                          int32_t*);
 template void correlate(const Call&, const Tiling&, const Kernels<float>&, const Pool&);
 template void correlate(const Call&, const Tiling&, const Kernels<double>&, const Pool&);
 template void correlate(const Call&, const Tiling&, const Kernels<int32_t>&, const Pool&);

@@ -1,10 +1,11 @@
-// The part of w that a thread will pack next, as cache lines for its tiles to fetch meanwhile.
+// The part of w that a thread will need next, as cache lines for its tiles to fetch meanwhile.
 //
 // At a small batch each weight serves few positions, and comes from main memory. Fetching it then
 // takes about as long as multiplying, so the two must overlap.
 #pragma once
 
 #include <algorithm>
+#include <span>
 #include <vector>
 
 #include "cpu/kernels/kernels.h"
@@ -39,6 +40,15 @@ class Lookahead {
       for (int64_t line = 0; line < row_lines; ++line) *next++ = start + line * kLineBytes;
     }
     count_ += rows * row_lines;
+  }
+
+  // Of weights that are packed already.
+  template <class Acc>
+  void add(std::span<const Acc> weights) {
+    const auto* start = reinterpret_cast<const char*>(weights.data());
+    const int64_t lines = ceil_div(static_cast<int64_t>(weights.size_bytes()), kLineBytes);
+    lines_.resize(std::max(std::ssize(lines_), count_ + lines));
+    for (int64_t line = 0; line < lines; ++line) lines_[count_++] = start + line * kLineBytes;
   }
 
   // Over this many steps of the tiles' loops.

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "cpu/algorithms/implicit_gemm/plan.h"
+#include "cpu/algorithms/staged_filter.h"
 #include "cpu/support/parallel.h"
 #include "cpu/support/scratch.h"
 #include "cpu/support/taps.h"
@@ -19,14 +20,17 @@ namespace jaxconv::cpu {
 template <class Acc>
 class PackedFilter {
  public:
+  // It packs `into` that memory, if that is given, and not at all if the call is prepared.
   PackedFilter(const Call& call, const Tiling& tiling, const Kernels<Acc>& kernels,
-               const Pool& pool)
+               const Pool& pool, Acc* into = nullptr)
       : call_(call),
         tiling_(tiling),
         kernels_(kernels),
         taps_((tiling.unfolds ? taps_by_phase : live_taps_by_phase)(tiling.correlation.dims)),
         panel_size_(tiling.packed_panel_size()),
-        memory_(Use::kShared, tiling.shared_filter_size()) {
+        memory_(Use::kShared, into || call.prepared ? 0 : tiling.shared_filter_size()),
+        own_(into ? into : memory_.data()),
+        data_(call.prepared ? static_cast<const Acc*>(call.prepared) : own_) {
     if (tiling.lanes == Lanes::kGroups && tiling.correlation.target_pitch != 1 &&
         tiling.correlation.groups > 1 && !tiling.one_to_one()) {
       for (int64_t column = 0; column < tiling.group_columns(); ++column) {
@@ -34,21 +38,27 @@ class PackedFilter {
       }
     }
 
-    if (!tiling.packs_in_cache()) pack_all(pool.for_copying(tiling.shared_filter_size()));
+    if (into || (!call.prepared && !tiling.packs_in_cache())) {
+      pack_all(pool.for_copying(tiling.packed_filter_size()));
+    }
   }
 
   const std::vector<Tap>& taps() const { return taps_; }
 
-  Acc* weights(const Panel& panel, Range sources, int64_t tap) const {
-    const int64_t step = tiling_.steps(sources.begin) * tiling_.correlation.taps +
-                         tap * tiling_.steps(sources.size());
-    return memory_.data() + panel.index * panel_size_ + step * panel.vectors * tiling_.lane_count;
+  const Acc* weights(const Panel& panel, Range sources, int64_t tap) const {
+    return data_ + offset(panel, sources, tap);
   }
 
   // Packs some taps of neighbouring panels as [panel][tap][step][vector], `pitch` apart. It takes a
   // few rows at a time, so that w is read in order.
   void pack_round(std::span<const Panel> panels, Range sources, Range taps, Acc* target,
                   int64_t pitch) const {
+    if (call_.problem.taps_last) {
+      StagedFilter<Acc> staged(call_, tiling_.correlation, kernels_);
+      for (const Panel& panel : panels)
+        pack_taps(staged, panel, sources, std::exchange(target, target + pitch));
+      return;
+    }
     const int64_t rows = tiling_.correlation.sources_last ? sources.size() : 16;
     for (int64_t tap = 0; tap < taps.size(); ++tap) {
       for (int64_t row = 0; row < sources.size(); row += rows) {
@@ -63,10 +73,39 @@ class PackedFilter {
   }
 
  private:
+  int64_t offset(const Panel& panel, Range sources, int64_t tap) const {
+    const int64_t step = tiling_.steps(sources.begin) * tiling_.correlation.taps +
+                         tap * tiling_.steps(sources.size());
+    return panel.index * panel_size_ + step * panel.vectors * tiling_.lane_count;
+  }
+
+  // All of them, from a filter that has them last.
+  void pack_taps(StagedFilter<Acc>& staged, const Panel& panel, Range sources, Acc* target) const {
+    const int64_t width = panel.vectors * tiling_.lane_count;
+    for (int64_t first = sources.begin; first < sources.end; first += staged.kSources) {
+      staged.stage({first, std::min(first + staged.kSources, sources.end)},
+                   {panel.column, panel.column + panel.columns}, width);
+      for (int64_t tap = 0; tap < std::ssize(taps_); ++tap) {
+        staged.copy_tap(taps_[tap].index,
+                        target + (tap * sources.size() + first - sources.begin) * width);
+      }
+    }
+  }
+
   // The inner loop follows w's last axis, which holds either the panels or the slices.
   void pack_all(const Pool& pool) const {
     const std::vector<Panel> panels = tiling_.panels_of(tiling_.all_panels());
     const int64_t slices = tiling_.slices();
+    if (call_.problem.taps_last) {
+      return parallel_for(pool, std::ssize(panels) * slices, [&](int64_t begin, int64_t end) {
+        StagedFilter<Acc> staged(call_, tiling_.correlation, kernels_);
+        for (int64_t item = begin; item < end; ++item) {
+          const Range sources = tiling_.nth_slice(item % slices);
+          pack_taps(staged, panels[item / slices], sources,
+                    own_ + offset(panels[item / slices], sources, 0));
+        }
+      });
+    }
     const bool slices_inner = tiling_.correlation.sources_last && slices > 1;
     const int64_t outer = slices_inner ? std::ssize(panels) : slices;
     const int64_t inner = slices_inner ? slices : std::ssize(panels);
@@ -75,7 +114,7 @@ class PackedFilter {
         for (int64_t i = 0; i < inner; ++i) {
           const Panel& panel = panels[slices_inner ? item % outer : i];
           const Range sources = tiling_.nth_slice(slices_inner ? i : item % outer);
-          pack(panel, sources, item / outer, weights(panel, sources, item / outer));
+          pack(panel, sources, item / outer, own_ + offset(panel, sources, item / outer));
         }
       }
     });
@@ -150,6 +189,8 @@ class PackedFilter {
   std::vector<int64_t> column_offsets_;  // only where a panel's columns are unevenly spaced in w
   int64_t panel_size_;
   Scratch<Acc> memory_;
+  Acc* own_;  // where it packs
+  const Acc* data_;
 };
 
 }  // namespace jaxconv::cpu

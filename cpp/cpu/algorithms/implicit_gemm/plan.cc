@@ -66,6 +66,10 @@ class Blocker {
       choose_slice(kRoundDepth * (tiling_.lanes == Lanes::kReduction ? 4 : 1));
       if (phase_taps > 1) thin_the_slice();
       tiling_.round_taps = even_piece(phase_taps, kRoundDepth / tiling_.steps(tiling_.slice));
+      if (problem_.taps_last) {  // then a source's taps are packed together
+        choose_slice(std::max(kRoundDepth / phase_taps, correlation_.sources / (kMaxRounds / 2)));
+        tiling_.round_taps = phase_taps;
+      }
     }
     const int64_t band_taps = tiling_.packs_in_cache() ? tiling_.round_taps : phase_taps;
     choose_block(band_taps * tiling_.steps(tiling_.slice) * vector_elements());
@@ -245,7 +249,11 @@ Tiling Tiling::cheapest(const Problem& problem, const Hardware& hardware, const 
   tiling.region = tiling.correlation.positions;
   Tiling best = tiling;
   for (tiling.vectors = 1; tiling.vectors <= kMaxVectors; ++tiling.vectors) {
-    tiling.rows = max_rows(hardware.registers, tiling.vectors);
+    // AVX2 has no dot product of bytes, so each operand takes a second register for its odd ones.
+    const bool splits_bytes = form.lanes == Lanes::kPacked && hardware.vector_bytes == 32;
+    tiling.rows =
+        max_rows(hardware.registers - splits_bytes * (tiling.vectors + 3), tiling.vectors);
+    if (splits_bytes && tiling.vectors > 2) break;
     tiling.slice = tiling.correlation.sources;
     tiling.block_panels = tiling.group_panels();
     if (tiling.vectors == 1 || tiling.work(problem).cycles() < best.work(problem).cycles())
@@ -295,6 +303,7 @@ Work Tiling::work(const Problem& problem) const {
   const double calls = problem.pass == Pass::kWgrad ? 0 : tap_copies * kCopyCallCycles;
   work.filter = (tap_vectors * (along_w ? 2 : scattered) + calls) *
                 real(taps_used(*this, problem.pass) * (packs_in_cache() ? regions() : splits));
+  if (problem.is_prepared) work.filter = 0;
   double pixels = real(regions());
   for (int i = 0; i < kAxes; ++i) pixels *= real(slots_for(correlation.dims[i], region[i]));
   work.images += in_place ? 0 : copies * pixels * (pixel + 1);

@@ -112,9 +112,8 @@ struct Tiling {
     return correlation.taps * steps(correlation.sources) * vectors * lane_count;
   }
 
-  int64_t shared_filter_size() const {
-    return packs_in_cache() ? 0 : groups() * group_panels() * packed_panel_size();
-  }
+  int64_t packed_filter_size() const { return groups() * group_panels() * packed_panel_size(); }
+  int64_t shared_filter_size() const { return packs_in_cache() ? 0 : packed_filter_size(); }
 
   // Elements that the sums of a block take, with this many rows of tiles.
   int64_t block_sums(int64_t tile_rows) const {

@@ -7,6 +7,7 @@
 #include "cpu/algorithms/algorithms.h"
 #include "cpu/algorithms/channel_table.h"
 #include "cpu/algorithms/program/runner.h"
+#include "cpu/algorithms/staged_filter.h"
 #include "cpu/algorithms/winograd/exactness.h"
 #include "cpu/algorithms/winograd/plain_sums.h"
 #include "cpu/algorithms/winograd/tiles.h"
@@ -61,10 +62,11 @@ class FilterReader {
         tap_pitch_(spread(kSources * plan_.gemm.panel(), sizeof(Acc))),
         staged_(plan_.correlation.taps * tap_pitch_),
         rows_(TileTransform<Acc>::rows_at(staged_.data(), plan_.correlation.taps, tap_pitch_)),
-        weights_(2 * plan_.block) {}
+        weights_(2 * plan_.block),
+        taps_last_(shared.call, plan_.correlation, shared.kernels) {}
 
   // Returns whether Winograd's sums are accurate enough with these weights.
-  bool read(int64_t block, int64_t slice, Acc* piece) const {
+  bool read(int64_t block, int64_t slice, Acc* piece) {
     const GemmTile& gemm = plan_.gemm;
     const Range columns = plan_.nth_block(block);
     const Range sources = plan_.nth_slice(slice);
@@ -77,10 +79,7 @@ class FilterReader {
         const Range panel{columns.begin + column,
                           std::min(columns.begin + column + gemm.panel(), columns.end)};
         const int64_t width = round_up(panel.size(), gemm.lanes);
-        for (int64_t tap = 0; tap < plan_.correlation.taps; ++tap) {
-          shared_.kernels.copy(filter_copy(shared_.call, plan_, shared_.group, tap, some, panel,
-                                           staged_.data() + tap * tap_pitch_));
-        }
+        stage(some, panel, width);
         shared_.kernels.weigh({staged_.data(), plan_.correlation.taps, tap_pitch_, some.size(),
                                width, totals + column, largest + column});
         transform_(rows_.data(), {0, some.size() * width},
@@ -92,7 +91,21 @@ class FilterReader {
   }
 
  private:
-  static constexpr int64_t kSources = 16;  // at a time: a cache line of each of dgrad's rows
+  static constexpr int64_t kSources =
+      StagedFilter<Acc>::kSources;  // at a time: a cache line of each of dgrad's rows
+
+  void stage(Range sources, Range panel, int64_t width) {
+    const Call& call = shared_.call;
+    if (call.problem.taps_last) taps_last_.stage(sources, panel, width);
+    for (int64_t tap = 0; tap < plan_.correlation.taps; ++tap) {
+      Acc* const target = staged_.data() + tap * tap_pitch_;
+      if (call.problem.taps_last) {
+        taps_last_.copy_tap(tap, target);
+      } else {
+        shared_.kernels.copy(filter_copy(call, plan_, shared_.group, tap, sources, panel, target));
+      }
+    }
+  }
 
   const Shared<Acc>& shared_;
   const Winograd& plan_;
@@ -101,6 +114,7 @@ class FilterReader {
   AlignedArray<Acc> staged_;
   std::vector<const Acc*> rows_;
   AlignedArray<Acc> weights_;
+  StagedFilter<Acc> taps_last_;
 };
 
 // Sums a block over a batch of tiles, and stores it. For one thread.
@@ -131,19 +145,31 @@ class BlockSums {
     for (int64_t point = 0; point < std::ssize(rows_); ++point) {
       for (int64_t column = 0; column < columns; column += gemm.panel()) {
         const GemmTile::Cut& cut = column + gemm.panel() < columns ? whole : last;
-        cut.multiply(shared_.kernels,
-                     {.a = sources + shared_.sources.offset(slice, point),
-                      .a_pitch = shared_.sources.row_pitch,
-                      .a_step = 1,
-                      .b = piece + shared_.filter.offset(0, point) + column * depth,
-                      .b_pitch = cut.width * gemm.lanes,
-                      .c = sums_.data() + shared_.sums.offset(0, point) + column,
-                      .c_pitch = shared_.sums.row_pitch,
-                      .depth = depth,
-                      .tiles = 0,
-                      .resume = slice > 0});
+        const Acc* b = piece + shared_.filter.offset(0, point) + column * depth;
+        cut.multiply(shared_.kernels, {.a = sources + shared_.sources.offset(slice, point),
+                                       .a_pitch = shared_.sources.row_pitch,
+                                       .a_step = 1,
+                                       .b = b,
+                                       .b_pitch = cut.width * gemm.lanes,
+                                       .c = sums_.data() + shared_.sums.offset(0, point) + column,
+                                       .c_pitch = shared_.sums.row_pitch,
+                                       .depth = depth,
+                                       .tiles = 0,
+                                       .resume = slice > 0,
+                                       .ahead = shared_.call.prepared
+                                                    ? reinterpret_cast<const char*>(b) + kAheadBytes
+                                                    : nullptr});
       }
     }
+  }
+
+  // Adds each slice and stores, with a filter that is transformed already.
+  void run(const Acc* sources, Range tiles, int64_t block, const Exceptions* exceptions,
+           const auto& filter) {
+    for (int64_t slice = 0; slice < plan_.slices(); ++slice) {
+      add(sources, tiles.size(), block, slice, filter.piece(block, slice));
+    }
+    store(tiles, block, exceptions, filter.suits(block));
   }
 
   // Unless the filter `suits` Winograd, all outputs take plain sums.
@@ -191,6 +217,8 @@ class BlockSums {
   }
 
  private:
+  static constexpr int64_t kAheadBytes = 16 << 10;  // in a prepared filter, which is read in order
+
   void for_each_output(OutputMask mask, const auto& visit) const {
     for (; mask != 0; mask &= mask - 1)
       visit(outputs_.data() + std::countr_zero(mask) * plan_.block);
@@ -233,33 +261,46 @@ void prepare_then_work(const Shared<Acc>& shared, const Pool& pool, const auto& 
   share_out(pool, items, [&](const Share& share) { work(prepared, share); });
 }
 
+// One group's whole filter, as Winograd::filter_size has it.
 template <class Acc>
-struct FilterPoints {
-  FilterPoints(const Shared<Acc>& shared, const Pool& pool)
-      : slices(shared.plan.slices()),
-        pitch(shared.filter.part_pitch),
-        memory(Use::kShared, shared.plan.blocks() * slices * pitch),
-        suiting(shared.plan.blocks() * slices) {
-    share_out(pool, shared.plan.blocks() * slices, [&](const Share& share) {
-      const FilterReader<Acc> reader(shared);
+class FilterPoints {
+ public:
+  // It transforms `into` that memory, if that is given, and not at all if the call is prepared.
+  FilterPoints(const Shared<Acc>& shared, const Pool& pool, Acc* into = nullptr)
+      : slices_(shared.plan.slices()),
+        pieces_(shared.plan.blocks() * slices_),
+        pitch_(shared.filter.part_pitch),
+        data_(static_cast<const Acc*>(shared.call.prepared)) {
+    const int64_t size = shared.plan.filter_size(sizeof(Acc));
+    if (data_) {
+      data_ += shared.group * size;
+      return;
+    }
+    if (!into) into = memory_.emplace(Use::kShared, size).data();
+    data_ = into;
+    share_out(pool, pieces_, [&](const Share& share) {
+      FilterReader<Acc> reader(shared);
       share.for_each([&](int64_t i) {
-        suiting[i] = reader.read(i / slices, i % slices, memory.data() + i * pitch);
+        into[pieces_ * pitch_ + i] = reader.read(i / slices_, i % slices_, into + i * pitch_);
       });
     });
   }
 
   const Acc* piece(int64_t block, int64_t slice) const {
-    return memory.data() + (block * slices + slice) * pitch;
+    return data_ + (block * slices_ + slice) * pitch_;
   }
 
   bool suits(int64_t block) const {
-    return std::ranges::all_of(std::span(suiting).subspan(block * slices, slices), std::identity{});
+    const Acc* flags = data_ + pieces_ * pitch_ + block * slices_;
+    return std::count(flags, flags + slices_, Acc{0}) == 0;
   }
 
-  int64_t slices;
-  int64_t pitch;
-  Scratch<Acc> memory;
-  std::vector<uint8_t> suiting;  // of each piece
+ private:
+  int64_t slices_;
+  int64_t pieces_;
+  int64_t pitch_;
+  std::optional<Scratch<Acc>> memory_;
+  const Acc* data_;
 };
 
 template <class Acc>
@@ -278,10 +319,7 @@ void share_filter(const Shared<Acc>& shared, const Pool& pool) {
           const int64_t block = item % plan.blocks();
           if (std::exchange(read, tiles) != tiles)
             reader.read(tiles, sources.data(), exceptions.data());
-          for (int64_t slice = 0; slice < plan.slices(); ++slice) {
-            sums.add(sources.data(), tiles.size(), block, slice, filter.piece(block, slice));
-          }
-          sums.store(tiles, block, exceptions.data(), filter.suits(block));
+          sums.run(sources.data(), tiles, block, exceptions.data(), filter);
         });
       });
 }
@@ -315,9 +353,15 @@ void share_tiles(const Shared<Acc>& shared, const Pool& pool) {
     };
     prepare_then_work(
         shared, pool, prepare, [&](const TilePoints<Acc>& sources, const Share& share) {
-          const Scratch<Acc> piece(Use::kPanels, shared.filter.part_pitch);
-          const FilterReader<Acc> reader(shared);
           BlockSums<Acc> sums(shared);
+          if (shared.call.prepared) {
+            const FilterPoints<Acc> filter(shared, Pool{});
+            return share.for_each([&](int64_t block) {
+              sums.run(sources.memory.data(), tiles, block, sources.exceptions.data(), filter);
+            });
+          }
+          const Scratch<Acc> piece(Use::kPanels, shared.filter.part_pitch);
+          FilterReader<Acc> reader(shared);
           share.for_each([&](int64_t block) {
             bool suits = true;
             for (int64_t slice = 0; slice < plan.slices(); ++slice) {
@@ -345,6 +389,22 @@ void correlate(const Call& call, const Winograd& plan, const Kernels<Acc>& kerne
   ledger.close();
 }
 
+template <class Acc>
+void transform_filter(const Call& call, const Winograd& plan, const Kernels<Acc>& kernels,
+                      const Pool& pool, Acc* memory) {
+  const ChannelTable<Acc> table(call);
+  const TileWindows windows(plan);
+  Ledger ledger(nullptr);
+  for (int64_t group = 0; group < plan.correlation.groups; ++group) {
+    const Shared<Acc> shared{call, plan, windows, kernels, table, ledger, group};
+    const FilterPoints<Acc> filter(shared, pool, memory + group * plan.filter_size(sizeof(Acc)));
+  }
+}
+
+template void transform_filter(const Call&, const Winograd&, const Kernels<float>&, const Pool&,
+                               float*);
+template void transform_filter(const Call&, const Winograd&, const Kernels<double>&, const Pool&,
+                               double*);
 template void correlate(const Call&, const Winograd&, const Kernels<float>&, const Pool&);
 template void correlate(const Call&, const Winograd&, const Kernels<double>&, const Pool&);
 

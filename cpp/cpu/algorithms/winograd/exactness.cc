@@ -26,6 +26,14 @@ bool all_integers(std::span<const T> a, std::span<const T> b) {
 // A tap that is zero in all channels of a group.
 template <class T>
 bool has_masked_tap(const Problem& problem, const T* w) {
+  if (problem.taps_last) {
+    for (int64_t tap = 0; tap < problem.taps(); ++tap) {
+      int64_t at = tap;
+      while (at < problem.w_size() && widen(w[at]) == 0) at += problem.taps();
+      if (at >= problem.w_size()) return true;
+    }
+    return false;
+  }
   const auto is_masked = [&](const T* first) {
     for (int64_t input = 0; input < problem.group_inputs; ++input, first += problem.outputs()) {
       const auto is_zero = [](T weight) { return widen(weight) == 0; };

@@ -19,6 +19,7 @@ constexpr int64_t kMaxSharedBytes = 12 << 20;
 // A thread's duplicate stays near its caches, and all of them add little to the work.
 constexpr double kMaxDuplicateBytes = 1.5 * (1 << 20);
 constexpr double kMaxAddedShare = 0.15;
+constexpr double kStreamedBytesPerCycle = 4;
 
 double filtered_axes(const Correlation& correlation) {
   return real(
@@ -128,6 +129,7 @@ void choose_blocking(const Problem& problem, const Hardware& hardware, Winograd&
 bool should_duplicate(const Problem& problem, int64_t threads, const Winograd& plan) {
   const Correlation& correlation = plan.correlation;
   if (problem.pass == Pass::kWgrad || threads == 1) return false;
+  if (problem.is_prepared && !plan.shares_tiles) return false;
   const int64_t rows = plan.shares_tiles ? plan.tiles() : correlation.targets;
   const double elements = real(plan.points * rows * correlation.sources);
   const double added = real((threads - 1) * correlation.groups) * elements / real(plan.gemm.lanes) *
@@ -196,8 +198,14 @@ Work Winograd::work(const Problem& problem) const {
       correlation.sources + (problem.pass == Pass::kWgrad ? correlation.targets : block);
   const double batch_bytes = real(points * batch * channels) * sizeof(float);
   const double spill = !shares_tiles && batch_bytes > (2 << 20) ? 2 : 1;
+  // A prepared filter is larger than w, and streams from memory beside the products.
+  const double stream = real(shares_tiles ? batches() : 1) *
+                        real(correlation.sources * correlation.targets) *
+                        real(bytes_of(accumulator_of(problem.type))) / kStreamedBytesPerCycle;
+  const double wait = std::max(stream - products, 0.0) + std::min(stream, products) / 4;
   return {all * products, all * real(tiles()) * (sources + targets) * transform * spill,
-          all * filter, all * calls + real(correlation.groups) * 4 * kSetupCycles};
+          all * (problem.is_prepared ? wait : filter),
+          all * calls + real(correlation.groups) * 4 * kSetupCycles};
 }
 
 int64_t Winograd::scratch_elements(const Problem& problem, int threads) const {
@@ -215,6 +223,12 @@ int64_t Winograd::scratch_elements(const Problem& problem, int threads) const {
   const int64_t partials = splits * pieces * piece / points * correlation.taps;
   return partials +
          (shares_tiles ? tiles + 2 * piece * threads : threads * (tiles + (pieces + 1) * piece));
+}
+
+int64_t Winograd::filter_size(int64_t element_bytes) const {
+  const int64_t pieces = slices() * blocks();
+  return pieces * Points(*this, slice, block, element_bytes).part_pitch +
+         round_up(pieces, kLineBytes);
 }
 
 std::string Winograd::describe() const {

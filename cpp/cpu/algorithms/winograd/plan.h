@@ -46,6 +46,8 @@ struct Winograd {
     if (pass == Pass::kWgrad) return shares_tiles ? slices() * blocks() : splits;
     return shares_tiles ? blocks() : batches() * blocks();
   }
+  // Of one group when it is transformed: the pieces, and then a flag for each.
+  int64_t filter_size(int64_t element_bytes) const;
   std::string describe() const;
 
   TiledAxis axis(int i) const { return {correlation.dims[i], tile[i]}; }

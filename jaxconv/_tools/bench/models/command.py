@@ -16,7 +16,7 @@ from typing import Any
 
 from jaxconv._runtime import backends
 from jaxconv._tools.bench import chart
-from jaxconv._tools.bench.models.networks import FAMILIES, chosen
+from jaxconv._tools.bench.models.networks import CPU_MODES, FAMILIES, chosen
 
 WORKER = [sys.executable, "-m", f"{__package__}.worker"]
 PEERS = {"jax": ["flax"], "torch": ["torch"], "onnxruntime": ["torch", "onnx", "onnxruntime"]}
@@ -105,7 +105,7 @@ def _row(name: str, result: dict[str, Any], peers: Sequence[str]) -> str:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    names, modes = chosen("models", arguments.names[1:])
+    names, modes = chosen("models", arguments.names[1:], known_modes=CPU_MODES)
     wanted = (
         [each for each in PEERS if not _missing(each)]
         if arguments.peers is None

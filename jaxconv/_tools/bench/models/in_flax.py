@@ -1,5 +1,6 @@
 """The networks in stock Flax layers."""
 
+import functools
 from typing import Any
 
 import jax
@@ -136,10 +137,14 @@ def _ready(value: Array) -> Array:
     return value.block_until_ready()
 
 
-def step(network: Network, images: np.ndarray, trains: bool) -> Step:
+def step(network: Network, images: np.ndarray, trains: bool, is_frozen: bool = False) -> Step:
+    """A frozen model closes over its weights."""
     function, shapes = program(network, images, trains)
     state, inputs = _filled(shapes), jax.device_put(images)
     parameters = sum(each.size for each in jax.tree.leaves(shapes["params"]))
+    if is_frozen:
+        frozen = jax.jit(functools.partial(function, state)).lower(inputs).compile()
+        return Step(lambda: frozen(inputs), parameters, _ready, frozen.as_text())
     compiled = function.lower(state, inputs).compile()
     if not trains:
         return Step(lambda: compiled(state, inputs), parameters, _ready, compiled.as_text())

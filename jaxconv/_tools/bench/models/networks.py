@@ -199,14 +199,18 @@ NETWORKS = {
 }
 FAMILIES = {"classic": list(NETWORKS)[:6], "others": list(NETWORKS)[6:]}
 MODES = ("training", "inference")
+CPU_MODES = (*MODES, "serving")  # which is inference with the weights as constants
 
 
 def chosen(
-    command: str, words: Sequence[str], default: Iterable[str] = NETWORKS
+    command: str,
+    words: Sequence[str],
+    default: Iterable[str] = NETWORKS,
+    known_modes: Sequence[str] = MODES,
 ) -> tuple[list[str], list[str]]:
-    """The networks and the modes that a command line names. Naming no mode stands for both."""
-    if unknown := [word for word in words if word not in (*NETWORKS, *MODES)]:
-        known = ", ".join((*NETWORKS, *MODES))
+    """The networks and the modes that a command line names. Naming no mode stands for all."""
+    if unknown := [word for word in words if word not in (*NETWORKS, *known_modes)]:
+        known = ", ".join((*NETWORKS, *known_modes))
         raise ValueError(f"{command} takes any of {known}; got {unknown[0]!r}")
-    names, modes = ([word for word in each if word in words] for each in (NETWORKS, MODES))
-    return names or list(default), modes or list(MODES)
+    names, modes = ([word for word in each if word in words] for each in (NETWORKS, known_modes))
+    return names or list(default), modes or list(known_modes)

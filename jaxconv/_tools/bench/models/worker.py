@@ -46,6 +46,8 @@ def main(name: str, contender: str, mode: str, dtype: str) -> None:
     start = time.perf_counter()
     if contender == "onnxruntime":
         step = framework.onnx_step(network, images)
+    elif uses_flax:
+        step = framework.step(network, images, trains, is_frozen=mode == "serving")
     else:
         step = framework.step(network, images, trains)
     norm = float(np.linalg.norm(step.run().astype(float)))

@@ -79,7 +79,8 @@ void correlate(const Call& call, const Sliding& plan, const Kernels<Acc>& kernel
   const Epilogue& epilogue = call.epilogue;
   const ChannelTable<Acc> table(call);
 
-  const bool tile_can_store = epilogue.type == call.problem.type && fits_a_tile(epilogue);
+  const bool tile_can_store =
+      (std::is_integral_v<Acc> || epilogue.type == call.problem.type) && fits_a_tile(epilogue);
   const auto sweeps = kernels_for(kernels.sliding, call, plan);
   const int64_t regions = plan.regions();
   // A phase or a dilation leaves gaps between a tile's pixels, and a tail is faster without those.
@@ -126,5 +127,6 @@ void correlate(const Call& call, const Sliding& plan, const Kernels<Acc>& kernel
 
 template void correlate(const Call&, const Sliding&, const Kernels<float>&, const Pool&);
 template void correlate(const Call&, const Sliding&, const Kernels<double>&, const Pool&);
+template void correlate(const Call&, const Sliding&, const Kernels<int32_t>&, const Pool&);
 
 }  // namespace jaxconv::cpu

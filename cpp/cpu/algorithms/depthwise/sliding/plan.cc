@@ -33,7 +33,8 @@ std::string_view Sliding::refusal(const Problem& problem, const Hardware& hardwa
       lanes % problem.group_inputs != 0) {
     return "it needs as many outputs as inputs, in groups that fill whole vectors";
   }
-  if (problem.type == DType::kInt8) return "it needs a floating-point type";
+  if (problem.type == DType::kInt8 && problem.pass == Pass::kWgrad)
+    return "its wgrad needs a floating-point type";
   if (problem.taps() * problem.group_inputs > kMaxSerialTerms)
     return "it needs sums of at most 384 terms";
   const bool small_strides =

@@ -173,6 +173,7 @@ class Walker {
     const auto add = [&](const char* start, int64_t pixels) {
       streams_[count++] = {start + pixels * pixel_bytes_, pixels * plan_.lanes * element_bytes_};
     };
+    if (element_bytes_ == 1) return 0;  // the target has another type
     if (row_.target_step() == 1) {
       add(target_ + pixel * pixel_bytes_, job.positions);
     } else if (phase.at.back() == 0) {

@@ -1,0 +1,39 @@
+#include "cpu/runtime/preparation.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "cpu/algorithms/algorithms.h"
+#include "cpu/runtime/run.h"
+
+namespace jaxconv::cpu {
+
+void prepare(const Call& call, std::string_view algorithm, std::span<std::byte> form,
+             const Pool& pool) {
+  const Isa& isa = current_isa();
+  const Plan plan = plan_for(call.problem, isa, pool.threads, algorithm);
+  std::ranges::fill(form, std::byte{0});
+  if (plan.prepared_bytes == 0 || plan.prepared_bytes != std::ssize(form)) return;
+  std::memcpy(form.data(), plan.stamp.data(), sizeof plan.stamp);
+  with_kernels(*isa.kernels, call.problem.type, [&]<class Acc>(const Kernels<Acc>& kernels) {
+    auto* const memory = reinterpret_cast<Acc*>(form.data() + sizeof plan.stamp);
+    if (const auto* tiling = std::get_if<Tiling>(&plan.method)) {
+      pack_filter(call, *tiling, kernels, pool, memory);
+    } else if constexpr (!std::is_integral_v<Acc>) {
+      transform_filter(call, std::get<Winograd>(plan.method), kernels, pool, memory);
+    }
+  });
+}
+
+void adopt(Call& call, std::span<const std::byte> form, std::string_view algorithm, int threads) {
+  Problem problem = call.problem;
+  problem.is_prepared = true;
+  if (problem.replicas != 1 || problem.empty()) return;
+  const Plan plan = plan_for(problem, current_isa(), threads, algorithm);
+  if (plan.prepared_bytes == 0 || plan.prepared_bytes != std::ssize(form)) return;
+  if (std::memcmp(form.data(), plan.stamp.data(), sizeof plan.stamp) != 0) return;
+  call.problem = problem;
+  call.prepared = form.data() + sizeof plan.stamp;
+}
+
+}  // namespace jaxconv::cpu

@@ -1,0 +1,124 @@
+"""Hands each pass its filter in the form that costs least: as it lies, or prepared once."""
+
+import collections
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from jax import Array, lax
+
+from jaxconv._compat import Var
+from jaxconv._core.problem import Pass
+from jaxconv._core.program import FUSED, PREPARE
+from jaxconv._core.task import FilterForm, Task
+from jaxconv._lowering import coverage
+from jaxconv._lowering.decision import Purpose
+from jaxconv._lowering.routing import route
+from jaxconv._rewrite import equations
+from jaxconv._rewrite.equations import Atom
+from jaxconv._rewrite.flow import IMAGE_PASSES
+from jaxconv._rewrite.setting import Setting
+from jaxconv._runtime import backends
+from jaxconv._runtime.backend import Candidate
+
+_MOST_STAGED_TAPS = 64  # which then fit L1
+_LEAST_SHARERS = 3  # writing the form out and reading it back costs about one packing
+_LEAST_SAVED_SHARE = 0.02
+_LEAST_SAVED_CYCLES = 5000
+
+
+def as_they_lie(eqns: Sequence[Any], setting: Setting) -> list[Any]:
+    """fprop reads a filter in PyTorch's order itself, which XLA would transpose on every call."""
+    producers = equations.producers_in(eqns)
+
+    def changed(eqn: Any) -> Any:
+        if not (task := _task_of(eqn, setting)) or task.pass_ is not Pass.fprop:
+            return eqn
+        source, order = _origin(eqn.invars[1], producers)
+        taps = task.flops // (2 * task.result.size * task.w[-2])
+        is_torchs = order == (*range(2, len(task.w)), 1, 0) and 1 < taps <= _MOST_STAGED_TAPS
+        if not is_torchs or not task.may_transpose_filter or task.problem.rank > 3:
+            return eqn
+        ours = task.in_form(FilterForm.taps_last)
+        plain, staged = _plan(task, setting), _plan(ours, setting)
+        is_same = plain and staged and plain.full_name == staged.full_name
+        return _with_filter(eqn, ours, source) if is_same else eqn
+
+    return list(map(changed, eqns))
+
+
+def prepared(eqns: Sequence[Any], steady: Collection[Var], setting: Setting) -> list[Any]:
+    """Where that pays, and the filter is `steady` from run to run or has several uses."""
+    producers = equations.producers_in(eqns)
+    tasks = {id(eqn): task for eqn in eqns if (task := _task_of(eqn, setting))}
+    keys = {
+        id(eqn): (*_origin(eqn.invars[1], producers), task.plain(task.pass_))
+        for eqn in eqns
+        if (task := tasks.get(id(eqn))) and equations.variables(eqn.invars[1:2])
+    }
+    uses = collections.Counter(keys.values())
+    forms: dict[Any, list[Atom]] = {}
+    result = []
+    for eqn in eqns:
+        key = keys.get(id(eqn))
+        if key and (eqn.invars[1] in steady or uses[key] >= _LEAST_SHARERS):
+            if key not in forms:
+                new, forms[key] = _preparation(eqn, tasks[id(eqn)], setting)
+                result += new
+            if forms[key]:
+                eqn = _with_filter(eqn, tasks[id(eqn)].in_form(FilterForm.prepared), *forms[key])
+        result.append(eqn)
+    return result
+
+
+def _task_of(eqn: Any, setting: Setting) -> Task | None:
+    """If it is a pass whose filter may take another form."""
+    if eqn.primitive not in (FUSED, *IMAGE_PASSES) or setting.purpose is Purpose.export:
+        return None
+    task: Task = eqn.params["task"]
+    if task.form is FilterForm.prepared or task.is_symbolic or task.dtype.kind == "c":
+        return None
+    is_planar = task.may_be_planar and eqn.primitive is not FUSED
+    return None if is_planar else task
+
+
+def _plan(task: Task, setting: Setting) -> Candidate | None:
+    decided = route(task := task.not_planar(), "cpu", setting.purpose)
+    if not coverage.is_one_call(task.in_form(FilterForm.plain), decided):
+        return None
+    listed = coverage.candidates(task, backends.CPU, backends.CPU.first_device())
+    named = (each for each in listed if each.is_named(decided.algorithm) and not each.refusal)
+    return min(named, key=lambda each: each.cycles, default=None)
+
+
+def _origin(w: Atom, producers: Mapping[Var, Any]) -> tuple[Atom, tuple[int, ...]]:
+    """What it is a transpose of, and by which permutation."""
+    source = equations.producer(w, producers)
+    if source is None or source.primitive is not lax.transpose_p:
+        return w, ()
+    return source.invars[0], tuple(source.params["permutation"])
+
+
+def _preparation(eqn: Any, task: Task, setting: Setting) -> tuple[list[Any], list[Atom]]:
+    """Its equations, and the plain filter and its form. Both are empty if it would not pay."""
+    ours = task.plain(task.pass_).in_form(FilterForm.prepared)
+    before, after = _plan(task, setting), _plan(ours, setting)
+    if not before or not after or not after.facts["prepared_bytes"]:
+        return [], []
+    if before.cycles - after.cycles < max(_LEAST_SAVED_SHARE * before.cycles, _LEAST_SAVED_CYCLES):
+        return [], []
+
+    def prepare(w: Array) -> list[Array]:
+        if task.form is FilterForm.taps_last:
+            w = w.transpose(*range(2, w.ndim), 1, 0)
+        algorithm = route(task.not_planar(), "cpu", setting.purpose).algorithm
+        size = after.facts["prepared_bytes"]
+        return [w, PREPARE.bind(w, task=ours, algorithm=algorithm, size=size)]
+
+    return equations.added(prepare, eqn.invars[1:2], eqn)
+
+
+def _with_filter(eqn: Any, task: Task, w: Atom, *form: Atom) -> Any:
+    count = len(task.operands)
+    inputs = [eqn.invars[0], w, *eqn.invars[2:count], *form, *eqn.invars[count:]]
+    params = {"task": task, "program": eqn.params.get("program")}
+    return eqn.replace(primitive=FUSED, invars=inputs, params=params)
