@@ -8,9 +8,9 @@
 //       `transposed_filter` and `insists`. On the CPU, fprop may give its moments as a second
 //       result
 //
-// `fused_fprop` and `fused_dgrad` are v2 with more. If `is_prepared`, the result of `prepare`
-// follows the addends. If `has_tail`, a program takes the last `tail_operands` operands; see
-// decode_program.h. `taps_last` is as in Problem.
+// `fused_fprop` and `fused_dgrad` are v2 with more. If `is_prepared`, the result of `prepare`, or
+// its digest, follows the addends. If `has_tail`, a program takes the last `tail_operands`
+// operands; see decode_program.h. `taps_last` is as in Problem.
 #pragma once
 
 #include <string_view>

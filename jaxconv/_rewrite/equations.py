@@ -85,18 +85,6 @@ def traced(
     return eqns, dict(zip(outputs, results, strict=True))
 
 
-def added(
-    function: Callable[..., Sequence[Array]], inputs: Sequence[Atom], like: Any
-) -> tuple[list[Any], list[Atom]]:
-    """The equations of a function of those, and its results, which replace nothing."""
-    specs = (jax.ShapeDtypeStruct(each.aval.shape, each.aval.dtype) for each in inputs)
-    with _compat.context_of(like):
-        shapes = jax.eval_shape(function, *specs)
-    outputs = [Var(ShapedArray(each.shape, each.dtype)) for each in shapes]
-    eqns, names = traced(function, inputs, outputs, like)
-    return eqns, list(names.values())
-
-
 def constant(atom: Atom, producers: Mapping[Var, Any]) -> float | None:
     """The one value that all of its elements have, if the program shows that."""
     if isinstance(atom, Literal):

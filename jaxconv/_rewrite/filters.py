@@ -4,9 +4,10 @@ import collections
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from jax import Array, lax
 
-from jaxconv._compat import Var
+from jaxconv._compat import ShapedArray, Var
 from jaxconv._core.problem import Pass
 from jaxconv._core.program import FUSED, PREPARE
 from jaxconv._core.task import FilterForm, Task
@@ -107,14 +108,17 @@ def _preparation(eqn: Any, task: Task, setting: Setting) -> tuple[list[Any], lis
     if before.cycles - after.cycles < max(_LEAST_SAVED_SHARE * before.cycles, _LEAST_SAVED_CYCLES):
         return [], []
 
+    size = after.facts["prepared_bytes"]
+
     def prepare(w: Array) -> list[Array]:
         if task.form is FilterForm.taps_last:
             w = w.transpose(*range(2, w.ndim), 1, 0)
         algorithm = route(task.not_planar(), "cpu", setting.purpose).algorithm
-        size = after.facts["prepared_bytes"]
         return [w, PREPARE.bind(w, task=ours, algorithm=algorithm, size=size)]
 
-    return equations.added(prepare, eqn.invars[1:2], eqn)
+    outputs = [Var(ShapedArray(task.w, task.dtype)), Var(ShapedArray((size,), np.uint8))]
+    eqns, names = equations.traced(prepare, eqn.invars[1:2], outputs, eqn)
+    return eqns, list(names.values())
 
 
 def _with_filter(eqn: Any, task: Task, w: Atom, *form: Atom) -> Any:

@@ -15,6 +15,7 @@ from jaxconv._rewrite import equations, filters
 from jaxconv._rewrite.equations import Atom
 from jaxconv._rewrite.setting import Setting
 from jaxconv._runtime import backends
+from jaxconv._runtime.forms import Form
 
 _UNSTEADY = {"rng_uniform", "optimization_barrier", "axis_index", "after_all", "create_token"}
 _STEADY = {each.name for each in vars(lax).values() if isinstance(each, Primitive)} - _UNSTEADY
@@ -24,13 +25,18 @@ _STEADY |= {"add_any", PREPARE.name, *equations.IDENTITIES}
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Held:
     array: np.ndarray
+    form: Form | None = None  # whose digest it is
+
+
+def _lower_constant(ctx: Any, *, held: _Held) -> list[Any]:
+    if held.form:
+        ctx.module_context.add_keepalive(held.form)
+    return [mlir.ir_constant(held.array)]
 
 
 _CONSTANT = Primitive("jaxconv_constant")
 _CONSTANT.def_abstract_eval(lambda *, held: ShapedArray(held.array.shape, held.array.dtype))
-mlir.register_lowering(
-    _CONSTANT, lambda _, *, held: [mlir.ir_constant(held.array)], cacheable=False
-)
+mlir.register_lowering(_CONSTANT, _lower_constant, cacheable=False)
 
 
 def before_loop(loop: Any, setting: Setting) -> list[Any]:
@@ -70,13 +76,20 @@ def with_constants(
     results = _compat.evaluate_now(
         part, [values[each] for each in sources], backends.CPU.first_device()
     )
-    names, producers = {each: Var(each.aval) for each in needed}, equations.producers_in(steady)
-    constants = [
-        producers[old].replace(
-            primitive=_CONSTANT, invars=[], outvars=[new], params={"held": _Held(array)}
-        )
-        for (old, new), array in zip(names.items(), results, strict=True)
-    ]
+    producers, names, constants = equations.producers_in(steady), {}, []
+    in_loops = {
+        v for e in changed if e.primitive is not FUSED for v in equations.variables(e.invars)
+    }
+    for old in needed:
+        held = _Held(results.pop(0))
+        if (
+            producers[old].primitive is PREPARE and old not in in_loops
+        ):  # whose bodies know its size
+            form = Form(held.array)
+            held = _Held(np.frombuffer(form.digest, np.uint8), form)
+        names[old] = Var(old.aval.update(shape=held.array.shape))
+        fields = {"invars": [], "outvars": [names[old]], "params": {"held": held}}
+        constants.append(producers[old].replace(primitive=_CONSTANT, **fields))
     return equations.live(
         [*constants, *(equations.with_inputs(e, names) for e in changed)], outputs
     )

@@ -1,6 +1,7 @@
 """Filters are prepared once, or read as they lie, and the results are as without that."""
 
 import functools
+import gc
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +9,13 @@ import numpy as np
 import pytest
 from checks import assert_trees_exact, integers, lowered
 from jax import lax
+from jax.experimental import serialize_executable
 from programs import assert_close, conv, kernels_in, normal
 
 import jaxconv
 from jaxconv import accelerate
 from jaxconv._runtime import backends
+from jaxconv._runtime.forms import Form
 
 # x's shape, w's, and the options. Each filter costs enough to pack that it is prepared.
 LAYERS = {
@@ -62,6 +65,24 @@ def test_the_kernel_reads_the_prepared_form(monkeypatch):
 
     monkeypatch.setattr(jaxconv._compat, "evaluate_now", without_weights)
     assert not jax.jit(accelerate(lambda x: layer(x, w)))(x).any()
+
+
+def test_a_form_lives_as_long_as_its_program_and_is_serialised_with_it():
+    x, w, layer = frozen("pointwise")
+    compiled = jax.jit(accelerate(lambda x: layer(x, w + 1))).lower(x).compile()
+    stored = serialize_executable.serialize(compiled)
+    assert len(stored[0]) > 2 * w.nbytes
+    expected, before = layer(x, w + 1), _forms_alive()
+    del compiled
+    jax.clear_caches()
+    assert _forms_alive() < before
+    loaded = serialize_executable.deserialize_and_load(*stored, execution_devices=[*x.devices()])
+    assert_close(loaded(x), expected)
+
+
+def _forms_alive():
+    gc.collect()
+    return sum(type(each) is Form for each in gc.get_objects())
 
 
 @pytest.mark.parametrize("name", ["pointwise", "winograd, sharing tiles"])

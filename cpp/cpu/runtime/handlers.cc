@@ -45,7 +45,13 @@ void convolve_with_tail(const Pool& pool, const Frame& frame) {
   const bool has_tail = frame.get<bool>("has_tail");
   const Program tail = has_tail ? decode_tail(frame, first, call.problem) : Program{};
   if (has_tail) call.epilogue.tail = &tail;
-  if (is_prepared) adopt(call, bytes_in(frame.operand(first - 1)), algorithm, pool.threads);
+  std::shared_ptr<HeldForm> held;
+  if (is_prepared) {
+    const std::span<const std::byte> form = bytes_in(frame.operand(first - 1));
+    if (form.size() == kDigestBytes)
+      held = find_form({reinterpret_cast<const char*>(form.data()), form.size()});
+    adopt(call, held ? held->content() : form, algorithm, pool.threads);
+  }
   run(call, algorithm, insists, pool);
 }
 

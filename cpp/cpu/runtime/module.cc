@@ -1,7 +1,10 @@
+#include <nanobind/ndarray.h>
+
 #include "core/causal.h"
 #include "core/op.h"
 #include "cpu/runtime/handlers.h"
 #include "cpu/runtime/large_blocks.h"
+#include "cpu/runtime/preparation.h"
 #include "cpu/runtime/run.h"
 #include "cpu/support/scratch.h"
 #include "ffi/bindings.h"
@@ -32,6 +35,18 @@ NB_MODULE(cpu, module) {
   module.def("current_isa", [] { return current_isa().name; });
   module.def("use_isa", use_isa);
   module.def("keep_large_blocks", keep_large_blocks);
+  module.def("hold_form",
+             [](const nb::bytes& digest, const nb::ndarray<const uint8_t, nb::c_contig>& form) {
+               using Owner = std::shared_ptr<HeldForm>;
+               const auto bytes = std::as_bytes(std::span(form.data(), form.size()));
+               return nb::capsule(new Owner(hold_form({digest.c_str(), digest.size()}, bytes)),
+                                  [](void* owner) noexcept { delete static_cast<Owner*>(owner); });
+             });
+  module.def("held_form", [](const nb::bytes& digest) {
+    const auto form = find_form({digest.c_str(), digest.size()});
+    require(form != nullptr, "no such form is held");
+    return nb::bytes(form->memory.get(), form->size);
+  });
   module.def("kept_bytes", kept_bytes);
   module.def("take_peak_scratch_bytes", take_peak_scratch_bytes);
   // With a name, for any instruction set of the build, whether or not this CPU runs it.

@@ -2,11 +2,44 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
+#include <mutex>
+#include <string>
 
 #include "cpu/algorithms/algorithms.h"
 #include "cpu/runtime/run.h"
 
 namespace jaxconv::cpu {
+namespace {
+
+struct Shelf {
+  std::mutex mutex;
+  std::map<std::string, std::weak_ptr<HeldForm>, std::less<>> forms;
+};
+
+// It is never destroyed, since XLA's threads outlive this library's destructors.
+Shelf& shelf() {
+  static auto* const only = new Shelf;
+  return *only;
+}
+
+}  // namespace
+
+std::shared_ptr<HeldForm> hold_form(std::string_view digest, std::span<const std::byte> form) {
+  if (auto known = find_form(digest)) return known;
+  auto held = std::make_shared<HeldForm>(HeldForm{allocate(std::ssize(form)), form.size()});
+  std::memcpy(held->memory.get(), form.data(), form.size());
+  const std::scoped_lock lock(shelf().mutex);
+  std::erase_if(shelf().forms, [](const auto& each) { return each.second.expired(); });
+  shelf().forms[std::string(digest)] = held;
+  return held;
+}
+
+std::shared_ptr<HeldForm> find_form(std::string_view digest) {
+  const std::scoped_lock lock(shelf().mutex);
+  const auto found = shelf().forms.find(digest);
+  return found == shelf().forms.end() ? nullptr : found->second.lock();
+}
 
 void prepare(const Call& call, std::string_view algorithm, std::span<std::byte> form,
              const Pool& pool) {

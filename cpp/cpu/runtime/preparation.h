@@ -5,16 +5,33 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <span>
 #include <string_view>
 
 #include "core/problem.h"
 #include "cpu/support/parallel.h"
+#include "cpu/support/scratch.h"
 
 namespace jaxconv::cpu {
 
 void prepare(const Call& call, std::string_view algorithm, std::span<std::byte> form,
              const Pool& pool);
+
+inline constexpr size_t kDigestBytes = 32;
+
+struct HeldForm {
+  Memory memory;
+  size_t size;
+
+  std::span<const std::byte> content() const {
+    return {static_cast<std::byte*>(memory.get()), size};
+  }
+};
+
+// `find_form` gives a copy of the form for as long as the result lives, and otherwise null.
+std::shared_ptr<HeldForm> hold_form(std::string_view digest, std::span<const std::byte> form);
+std::shared_ptr<HeldForm> find_form(std::string_view digest);
 
 // Has the call use the form, if it fits.
 void adopt(Call& call, std::span<const std::byte> form, std::string_view algorithm, int threads);
