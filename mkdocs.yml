@@ -7,6 +7,7 @@ nav:
   - index.md
   - Using it:
       - switching.md
+      - serving.md
       - convolutions.md
       - sequences.md
       - devices.md

@@ -1,4 +1,4 @@
-"""Classifies a photograph with a pretrained ResNet-18, on jaxconv's layers, on Flax's and in int8."""
+"""Classifies a photograph with a pretrained ResNet-18, in jaxconv, in stock Flax and in int8."""
 
 import argparse
 import json

@@ -5,6 +5,7 @@ A new JAX that breaks jaxconv should break this file, and no other.
 
 import contextlib
 import functools
+import importlib
 import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -172,8 +173,7 @@ def with_loop_constants(eqn: Any, operands: list[Any], inputs: list[Any], eqns: 
     body = body.replace(invars=[*inputs, *body.invars], eqns=eqns, debug_info=names)
     params[name] = body if isinstance(params[name], Jaxpr) else params[name].replace(jaxpr=body)
     if "ft_in" in params:
-        from jax._src import flattree
-
+        flattree = importlib.import_module("jax._src.flattree")
         constants, *others = params["ft_in"].unpack()
         params["ft_in"] = flattree.pack((flattree.nones(count + len(constants)), *others))
     else:

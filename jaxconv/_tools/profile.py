@@ -75,20 +75,21 @@ class Profile(Table):
         ours, xlas = ([k for k in self.rows if (k.algorithm == "xla") == x] for x in (False, True))
         return [
             *[f"{len(hidden)} more kernels take {total(hidden)}."] * bool(hidden),
-            f"A call takes {1e3 * self.seconds:.3f} ms. Our {len(ours)} kernels take {total(ours)}, "
-            f"and XLA's {len(xlas)} take {total(xlas)}. Kernels may run side by side.",
+            f"A call takes {1e3 * self.seconds:.3f} ms. Our {len(ours)} kernels take "
+            f"{total(ours)}, and XLA's {len(xlas)} take {total(xlas)}. Some run side by side.",
         ]
 
 
 def profile(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
-    """Runs `fn(*args, **kwargs)` as one compiled program, and shows and returns its kernels by time.
+    """Runs `fn(*args, **kwargs)` as one program, and shows and returns its kernels by time.
 
     XLA's kernels are among them. The function runs several times, and its arguments are neither
     changed nor donated. It is timed as it stands, so call `enable` first.
 
     Examples:
-        >>> profile(conv, jnp.ones((2, 16, 8)), jnp.ones((5, 8, 8))).rows[0].flops  # doctest: +ELLIPSIS
+        >>> found = profile(conv, jnp.ones((2, 16, 8)), jnp.ones((5, 8, 8)))  # doctest: +ELLIPSIS
         name...
+        >>> sum(each.flops for each in found.rows)
         20480.0
     """
     call, arrays, device = tracing.of_its_arrays("profile", fn, args, kwargs)

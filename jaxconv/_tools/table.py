@@ -37,7 +37,7 @@ class Table(abc.ABC):
 
     def _ipython_display_(self) -> None:
         ipython = sys.modules["IPython"]
-        cell = getattr(ipython.get_ipython(), "get_parent", dict)()
+        cell: object = getattr(ipython.get_ipython(), "get_parent", dict)()
         if self.__dict__.get("_shown_in") is not cell:
             ipython.display.display({"text/plain": repr(self), "text/html": self._html()}, raw=True)
 

@@ -11,6 +11,7 @@ from checks import PASSES, best, candidates_for, one_pass, output_of, task_of
 import jaxconv
 from jaxconv._lowering import coverage
 from jaxconv._runtime import backends
+from jaxconv._tools.bench import layers
 from jaxconv._tools.case import Case
 
 every_isa = pytest.mark.parametrize("isa_name", backends.CPU.module.built_isas())
@@ -98,3 +99,35 @@ import jaxconv
 print(jaxconv.explain(jax.numpy.ones((8, 64, 64, 64)), jax.numpy.ones((5, 5, 64, 64))).fprop.plan)
 """
     assert output_of("-c", code).endswith(", 3 threads\n")
+
+
+@pytest.mark.parametrize("threads", [16, 64, 128])
+def test_many_threads_share_the_public_layers_evenly(threads):
+    """In nearly all of their passes, the busiest thread has at most 1.25 times the mean."""
+    plans = [
+        best(backends.CPU, name, layer.case.text, [threads]).facts
+        for layer in layers.read(layers.DEFAULT_FILE, gpu=False)
+        for name in PASSES
+    ]
+    uneven = [
+        each
+        for each in plans
+        if math.ceil(each["items"] / each["threads"]) * each["threads"] > 1.25 * each["items"]
+    ]
+    assert len(uneven) <= len(plans) / 20
+
+
+def test_results_with_64_threads():
+    code = """
+import jax; jax.config.update("jax_num_cpu_devices", 64)
+import jaxconv, numpy as np
+from jaxconv._tools.case import Case
+for text in ("2x28x28x96 k3 p1", "4x14x14x128 o200", "4x40x40x72 k5 g72", "4x64x64x3 k7 o32 s2"):
+    case = Case.parse(text)
+    x, w, dy = case.floats()
+    print(jaxconv.explain(x, w, **case.options).fprop.plan.split()[-2])
+    y, pullback = jax.vjp(lambda x, w: jaxconv.conv(x, w, **case.options), x, w)
+    for found, expected in zip((y, *pullback(dy)), case.expected(x, w, dy), strict=True):
+        np.testing.assert_allclose(found, expected, 0, 2e-5 * np.abs(expected).max())
+"""
+    assert min(map(int, output_of("-c", code).split())) > 16

@@ -33,7 +33,7 @@ def test_our_kernels_and_xlas(capsys):
         assert row.algorithm in ("implicit_gemm", "im2col", "winograd")
     assert by_name["Model", "max_pool"].bytes == X.nbytes * 5 // 4
     assert any(each.algorithm == "xla" and "sort" in each.operation for each in found.rows)
-    assert [each.seconds for each in found.rows] == sorted((k.seconds for k in found.rows))[::-1]
+    assert [each.seconds for each in found.rows] == sorted(k.seconds for k in found.rows)[::-1]
     assert "GFLOP/s" in capsys.readouterr().out
 
 
@@ -71,19 +71,21 @@ def test_a_table_fits_120_columns():
     assert "a_long_name/last" in lines[1]
 
 
-IN_A_NOTEBOOK = """
+IN_A_NOTEBOOK = '''
 from jupyter_client.manager import run_kernel
 
-CELLS = [
-    "import jaxconv, numpy as np; x = np.ones((9, 1), 'f'); r = jaxconv.report(jaxconv.conv, x, x[:3, None]); r",
-    "r",
-]
-with run_kernel() as client:
-    for cell in CELLS:
-        seen = []
-        client.execute_interactive(cell, timeout=120, output_hook=lambda m: seen.append(m["content"]))
-        print([each.get("text") or each["data"]["text/html"][:7] for each in seen if {"text", "data"} & set(each)])
+FIRST = """
+import jaxconv, numpy as np
+found = jaxconv.report(jaxconv.conv, np.ones((9, 1), "f"), np.ones((3, 1, 1), "f"))
+found
 """
+with run_kernel() as client:
+    for cell in (FIRST, "found"):
+        messages = []
+        client.execute_interactive(cell, timeout=120, output_hook=messages.append)
+        shown = [each["content"] for each in messages if {"text", "data"} & set(each["content"])]
+        print([each.get("text") or each["data"]["text/html"][:7] for each in shown])
+'''
 
 
 def test_a_notebook_shows_it_once_as_a_table():

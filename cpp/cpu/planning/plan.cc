@@ -1,6 +1,7 @@
 #include "cpu/planning/plan.h"
 
 #include <algorithm>
+#include <span>
 #include <utility>
 
 namespace jaxconv::cpu {
@@ -12,6 +13,16 @@ constexpr double kMaxWindowElements = 1 << 17;
 constexpr double kBytesPerCycle = 32;
 // Plain sums are exact on small integers, which is not worth giving up for microseconds.
 constexpr double kLeastWinogradGain = 50000;
+
+// Many threads make pieces small and their number telling, so other cuts are tried too.
+constexpr int kFewThreads = 4;
+constexpr double kGrains[] = {2, 0.7, 0.5, 0.42, 0.35, 0.25, 0.18, 0.125, 0.1, 0.08, 0.06};
+
+// The busiest thread's share of equal items, over the mean.
+double stretch(int64_t items, int threads) {
+  if (threads <= kFewThreads) return std::max(1.0, real(threads) / real(items));
+  return real(round_up(items, threads)) / real(items);
+}
 
 // wgrad can move dy past x instead. Every pixel of x then meets every tap, if only through a zero,
 // so this is right only if none of them is outside all windows: it might hold a NaN.
@@ -67,11 +78,21 @@ class Listing {
       const Work rates = fitted_rates(hardware_, kernel, problem_.pass);
       const Hardware used = hardware_.worth_using(work_of(method, kernel).cycles(rates));
       if (used.threads < hardware_.threads) method = Method::cheapest(problem_, used, options...);
+      const auto cycles = [&](const Method& each) {
+        return work_of(each, kernel).cycles(rates) *
+               stretch(each.items(problem_.pass), used.threads);
+      };
+      for (const double grain :
+           std::span(kGrains).first(used.threads > kFewThreads ? std::size(kGrains) : 0)) {
+        Hardware other = used;
+        other.grain = grain;
+        const Method cut = Method::cheapest(problem_, other, options...);
+        if (cycles(cut) < cycles(method)) method = cut;
+      }
       const int64_t scratch = method.scratch_elements(problem_, used.threads);
       const int64_t items = method.items(problem_.pass);
-      const double idle = std::max(1.0, real(used.threads) / real(items));
       const Work work = work_of(method, kernel);
-      candidate.cycles = work.cycles(rates) * idle;
+      candidate.cycles = cycles(method);
       candidate.plan = {method, used.threads, scratch * bytes_of(accumulator_of(problem_.type)),
                         items,  work,         !problem_.pads_with_zeros()};
     }

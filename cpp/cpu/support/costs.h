@@ -18,7 +18,14 @@ struct Hardware {
   bool has_quads;    // int8 dot products
   int pair_cost;     // FMAs that take as long as a bfloat16 dot product: 3 on Intel, but 1 on AMD
   int fma_cost;      // 2 where a vector runs in halves, as AVX-512's do on a Zen 4
+  double grain = 1;  // scales the number of items that plans aim for
 
+  // For that many items on each thread.
+  int64_t wanted_items(int64_t each) const {
+    return threads == 1 ? 1
+                        : std::max<int64_t>(
+                              1, static_cast<int64_t>(grain * static_cast<double>(each * threads)));
+  }
   int64_t lanes(DType type) const { return vector_bytes / bytes_of(accumulator_of(type)); }
   int64_t l2_elements(DType type) const { return l2_bytes / bytes_of(accumulator_of(type)); }
 

@@ -53,7 +53,7 @@ class Blocker {
       : problem_(problem),
         correlation_(tiling.correlation),
         tiling_(tiling),
-        threads_(hardware.threads),
+        hardware_(hardware),
         element_bytes_(bytes_of(accumulator_of(problem.type))),
         l2_(hardware.l2_bytes / element_bytes_) {}
 
@@ -89,7 +89,7 @@ class Blocker {
 
     // Regions give way first, as long as each still pays for fetching its block's weights.
     const auto too_few = [&](int64_t per_thread) {
-      return threads_ > 1 && tiling_.regions() * tiling_.blocks() < per_thread * threads_;
+      return tiling_.regions() * tiling_.blocks() < hardware_.wanted_items(per_thread);
     };
     const int64_t items = tiling_.packs_in_cache() ? 2 : kItemsPerThread;
     const int64_t least = tiling_.packs_in_cache() ? kFewPositions : 128;
@@ -116,7 +116,7 @@ class Blocker {
 
     // Few pieces cannot keep every thread busy, so their regions are shared out too.
     const int64_t least_regions = tiling_.lanes == Lanes::kPacked ? 2 : 1;
-    const int64_t wanted = threads_ == 1 ? 1 : kItemsPerThread * threads_;
+    const int64_t wanted = hardware_.wanted_items(kItemsPerThread);
     const auto pieces = [&] { return tiling_.blocks() * tiling_.slices(); };
     shrink_region_while([&] { return tiling_.regions() < least_regions; });
     const int64_t most_splits =
@@ -124,8 +124,8 @@ class Blocker {
     while (pieces() * most_splits < wanted && halve_block()) {
     }
     tiling_.splits = std::min(most_splits, ceil_div(wanted, pieces()));
-    while (pieces() * tiling_.splits % threads_ != 0 && pieces() * tiling_.splits < 2 * wanted &&
-           tiling_.splits < most_splits) {
+    while (pieces() * tiling_.splits % hardware_.threads != 0 && hardware_.grain == 1 &&
+           pieces() * tiling_.splits < 2 * wanted && tiling_.splits < most_splits) {
       ++tiling_.splits;
     }
   }
@@ -230,7 +230,7 @@ class Blocker {
   const Problem& problem_;
   const Correlation& correlation_;
   Tiling& tiling_;
-  int64_t threads_;
+  const Hardware& hardware_;
   int64_t element_bytes_;
   int64_t l2_;  // in elements
 };

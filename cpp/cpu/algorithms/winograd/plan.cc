@@ -88,7 +88,8 @@ void choose_blocking(const Problem& problem, const Hardware& hardware, Winograd&
   const int64_t rows = plan.gemm.rows();
   const int64_t tiles = plan.tiles();
   const int64_t threads = hardware.threads;
-  const int64_t wanted_items = threads == 1 ? 1 : 2 * threads;
+  const int64_t busy = std::min(threads, hardware.wanted_items(2));
+  const int64_t wanted_items = hardware.wanted_items(2);
   const auto cut_targets = [&](int64_t blocks) {
     const int64_t most = ceil_div(correlation.targets, blocks);
     plan.block =
@@ -97,16 +98,16 @@ void choose_blocking(const Problem& problem, const Hardware& hardware, Winograd&
 
   plan.shares_tiles = should_share_tiles(problem, threads, plan);
   plan.slice = even_piece(correlation.sources, Winograd::kMaxDepth, line);
-  plan.splits = 1;
+  plan.splits = plan.readers = 1;
   if (plan.shares_tiles) {
     plan.batch = even_piece(tiles, most_shared_tiles(problem, plan));
     const int64_t blocks = ceil_div(correlation.targets, 64);
-    if (!gradient) return cut_targets(round_up(std::max(blocks, wanted_items), threads));
+    if (!gradient) return cut_targets(round_up(std::max(blocks, wanted_items), busy));
     const int64_t most = std::min<int64_t>(48, correlation.sources * blocks / wanted_items);
     plan.slice = even_piece(correlation.sources, most, line);
     cut_targets(std::max(blocks, ceil_div(wanted_items, plan.slices())));
     // A narrower tile is slower, but not as slow as an idle thread.
-    while (plan.blocks() * plan.slices() < threads && plan.block > plan.gemm.lanes)
+    while (plan.blocks() * plan.slices() < busy && plan.block > plan.gemm.lanes)
       plan.block -= plan.gemm.lanes;
     return;
   }
@@ -119,10 +120,12 @@ void choose_blocking(const Problem& problem, const Hardware& hardware, Winograd&
       std::clamp(room / (correlation.sources + correlation.targets), least, Winograd::kMaxDepth);
   const int64_t most = std::min(fitting, ceil_div(tiles, wanted_items));
   plan.batch = gradient ? even_piece(tiles, most) : even_piece(tiles, most / rows * rows, rows);
-  cut_targets(std::max(ceil_div(correlation.targets, 128),
-                       gradient ? 1 : ceil_div(threads, plan.batches())));
+  if (hardware.grain != 1) plan.batch = even_piece(tiles, std::max(most, rows / 2 + 1));
+  cut_targets(
+      std::max(ceil_div(correlation.targets, 128), gradient ? 1 : ceil_div(busy, plan.batches())));
+  if (!gradient) plan.readers = std::min(plan.blocks(), ceil_div(threads, 2 * plan.batches()));
   if (gradient && threads > 1) {
-    plan.splits = std::min(plan.batches(), plan.batches() >= 8 * threads ? wanted_items : threads);
+    plan.splits = std::min(plan.batches(), plan.batches() >= 8 * threads ? wanted_items : busy);
   }
 }
 
@@ -168,7 +171,8 @@ Winograd Winograd::cheapest(const Problem& problem, const Hardware& hardware) {
     if (!tile_fits(plan)) return;
     plan.points = volume(plan.each(&TiledAxis::points));
     choose_blocking(problem, hardware, plan);
-    if (const double cycles = plan.work(problem).cycles(rates); cycles < least) {
+    const double idle = std::max(1.0, real(hardware.threads) / real(2 * plan.items(problem.pass)));
+    if (const double cycles = plan.work(problem).cycles(rates) * idle; cycles < least) {
       least = cycles;
       best = plan;
     }
@@ -203,7 +207,8 @@ Work Winograd::work(const Problem& problem) const {
                         real(correlation.sources * correlation.targets) *
                         real(bytes_of(accumulator_of(problem.type))) / kStreamedBytesPerCycle;
   const double wait = std::max(stream - products, 0.0) + std::min(stream, products) / 4;
-  return {all * products, all * real(tiles()) * (sources + targets) * transform * spill,
+  return {all * products,
+          all * real(tiles()) * (sources * real(readers) + targets) * transform * spill,
           all * (problem.is_prepared ? wait : filter),
           all * calls + real(correlation.groups) * 4 * kSetupCycles};
 }

@@ -36,7 +36,8 @@ struct Winograd {
   int64_t block = 1;
   bool shares_tiles = false;
   bool duplicates = false;
-  int64_t splits = 1;  // wgrad, unless it shares tiles: ranges of batches that are summed apart
+  int64_t readers = 1;  // the threads that are expected to transform each batch, for their blocks
+  int64_t splits = 1;   // wgrad, unless it shares tiles: ranges of batches that are summed apart
 
   static std::string_view refusal(const Problem& problem);
   static Winograd cheapest(const Problem& problem, const Hardware& hardware);

@@ -45,7 +45,7 @@ std::string_view Sliding::refusal(const Problem& problem, const Hardware& hardwa
 Sliding Sliding::cheapest(const Problem& problem, const Hardware& hardware) {
   Sliding plan{Correlation(problem, problem.pass == Pass::kDgrad), hardware.lanes(problem.type)};
   const Coordinates& positions = plan.correlation.positions;
-  const int64_t threads = hardware.threads;
+  const int64_t wanted = hardware.wanted_items(kItemsPerThread);
 
   // A block's weights, and the source rows that one line reads, stay in L2.
   const int64_t period = kMaxRows * plan.tap_spacing();
@@ -60,16 +60,14 @@ Sliding Sliding::cheapest(const Problem& problem, const Hardware& hardware) {
   // A block has at least two vectors, so one that overlaps does so within its block.
   plan.blocks = ceil_div(plan.vectors(), std::max<int64_t>(fitting, 4));
 
-  const auto too_few = [&] {
-    return threads > 1 && plan.regions() * plan.blocks < kItemsPerThread * threads;
-  };
+  const auto too_few = [&] { return plan.regions() * plan.blocks < wanted; };
   shrink_while(
       plan.region, positions,
       [](int axis, int64_t extent) { return axis == kAxes - 1 ? 1 + 8 / real(extent) : 1; },
       [&] { return too_few() && volume(plan.region) > 2 * period; });
   while (too_few() && plan.vectors() >= 8 * plan.blocks) plan.blocks *= 2;
-  if (problem.pass == Pass::kWgrad && threads > 1) {
-    plan.splits = std::min(plan.regions(), ceil_div(kItemsPerThread * threads, plan.blocks));
+  if (problem.pass == Pass::kWgrad) {
+    plan.splits = std::min(plan.regions(), ceil_div(wanted, plan.blocks));
   }
   return plan;
 }
