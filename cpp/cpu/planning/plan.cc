@@ -16,7 +16,8 @@ constexpr double kLeastWinogradGain = 50000;
 
 // Many threads make pieces small and their number telling, so other cuts are tried too.
 constexpr int kFewThreads = 4;
-constexpr double kGrains[] = {2, 0.7, 0.5, 0.42, 0.35, 0.25, 0.18, 0.125, 0.1, 0.08, 0.06};
+constexpr double kGrains[] = {4,    2,    1.4,  0.85, 0.7,   0.6, 0.5,  0.46,
+                              0.42, 0.35, 0.25, 0.18, 0.125, 0.1, 0.08, 0.06};
 
 // The busiest thread's share of equal items, over the mean.
 double stretch(int64_t items, int threads) {

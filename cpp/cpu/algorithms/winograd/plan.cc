@@ -222,7 +222,7 @@ int64_t Winograd::scratch_elements(const Problem& problem, int threads) const {
   if (problem.pass != Pass::kWgrad) {
     const int64_t copies = duplicates ? threads : 1;
     return shares_tiles ? copies * sources + threads * (piece + targets)
-                        : copies * pieces * piece + threads * (sources + targets);
+                        : copies * filter_size(element_bytes) + threads * (sources + targets);
   }
   const int64_t tiles = sources + blocks() * targets;
   const int64_t partials = splits * pieces * piece / points * correlation.taps;
