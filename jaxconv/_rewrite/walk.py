@@ -12,7 +12,6 @@ from jaxconv._core import marks
 from jaxconv._core.operation import OPERATION
 from jaxconv._core.primitives import PRIMITIVES
 from jaxconv._core.problem import is_known
-from jaxconv._core.program import PREPARE
 from jaxconv._rewrite import dense, equations, filters, folding, fusion, hoisting, table
 from jaxconv._rewrite.equations import Atom, Names
 from jaxconv._rewrite.setting import Setting
@@ -44,8 +43,9 @@ class _Walk:
         eqns, outputs = jaxpr.eqns, _compat.open_form(jaxpr).outvars
         if fuses := setting.fuses and self._has_ours(jaxpr, setting):
             eqns, outputs = self._fused(eqns, outputs, setting)
+        count = len(eqns)
         eqns = [new for each in eqns for new in self._hoisted(each, setting)]
-        if fuses or any(each.primitive is PREPARE for each in eqns):
+        if fuses or len(eqns) > count:  # what has left a loop may follow from constants
             eqns = hoisting.with_constants(jaxpr, eqns, outputs, setting)
         is_same = not _any_new(eqns, jaxpr.eqns)
         return jaxpr if is_same else _compat.with_equations(jaxpr, eqns, outputs)

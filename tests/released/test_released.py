@@ -19,7 +19,8 @@ from jaxconv._tools import reference
 from jaxconv._tools.case import Case
 
 RELEASES = [each.parent for each in Path(__file__).parent.glob("*/autotune.json")]
-UNRELEASED = ("threads", "program", "fused_fprop", "fused_dgrad")  # no export names the first
+NEVER_EXPORTED = ("threads", "prepare")
+UNRELEASED = ("program", "fused_fprop", "fused_dgrad")
 CASE = Case.parse(PROBLEM)
 every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda each: each.name)
 
@@ -95,7 +96,7 @@ def test_the_stored_programs_name_every_target_and_option_that_an_export_can():
     text = "".join(stored(each.parent, each.name.split(".")[0]).mlir_module() for each in files)
     offered = {backends.CPU.target(*key) for key in backends.CPU.module.handlers}
     assert offered - set(re.findall(r"@(jaxconv_\w+)", text)) == {
-        f"jaxconv_{name}_v1" for name in UNRELEASED
+        f"jaxconv_{name}_v1" for name in NEVER_EXPORTED + UNRELEASED
     }
     for option in ("channels_first", "transposed_filter", "has_rows", "has_residual", "has_ids"):
         assert f"{option} = true" in text

@@ -56,6 +56,16 @@ def test_a_constant_filter_is_prepared_when_the_program_is_compiled(isa, name, d
     assert_close(jax.jit(ours)(x), jax.jit(both_ways)(x, w), 1e-5 if dtype == np.float32 else 2e-2)
 
 
+def test_so_is_one_that_the_program_makes_from_nothing():
+    x, w, layer = frozen("pointwise")
+
+    def waves(x):
+        return layer(x, jnp.sin(jnp.arange(w.size, dtype=np.float32)).reshape(w.shape))
+
+    assert is_prepared(accelerate(waves), x)
+    assert_close(jax.jit(accelerate(waves))(x), waves(x), 1e-4)
+
+
 def test_the_kernel_reads_the_prepared_form(monkeypatch):
     x, w, layer = frozen("pointwise")
     evaluate = jaxconv._compat.evaluate_now
