@@ -51,7 +51,9 @@ def continued(state: Array, ids: Array, previous_id: Array, lengths: Array | Non
     goes_on = previous_id.astype(ids.dtype) == ids[..., 0]
     if lengths is not None:
         goes_on |= lengths <= 0
-    return jnp.where(goes_on[..., None, None], state, jnp.zeros_like(state))
+    # With AVX2, JAX 0.12.1 aborts on compiling this choice in bfloat16 together with a transpose.
+    wide = state.astype(np.float32) if state.dtype == jnp.bfloat16 else state
+    return jnp.where(goes_on[..., None, None], wide, jnp.zeros_like(wide)).astype(state.dtype)
 
 
 def last_id(ids: Array, previous_id: Array, lengths: Any) -> Array:

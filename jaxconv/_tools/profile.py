@@ -5,6 +5,7 @@ import dataclasses
 import re
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -111,7 +112,7 @@ def profile(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
         max(int(_SECONDS / min(seconds_of_a_run(), seconds_of_a_run())), _LEAST_RUNS), _MOST_RUNS
     )
     times: list[float] = []
-    events = list(traced_events(lambda: times.extend(seconds_of_a_run() for _ in range(runs))))
+    events = traced_events(lambda: times.extend(seconds_of_a_run() for _ in range(runs)))
     kernels = _kernels(events, runs, compiled.as_text() or "", known, device)
     found = Profile(
         tuple(sorted(kernels, key=lambda each: -each.seconds)), sorted(times)[runs // 2]
@@ -120,7 +121,7 @@ def profile(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
     return found
 
 
-def traced_events(run: Callable[[], Any]) -> Iterator[tuple[str, float]]:
+def traced_events(run: Callable[[], Any]) -> list[tuple[str, float]]:
     """The name of the instruction and the seconds, for each kernel that runs meanwhile."""
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder):
@@ -129,10 +130,11 @@ def traced_events(run: Callable[[], Any]) -> Iterator[tuple[str, float]]:
         data = jax.profiler.ProfileData.from_file(str(file))
     lines = [(plane.name, line) for plane in data.planes for line in plane.lines]
     streams = [each for plane, each in lines if "GPU" in plane and each.name.startswith("Stream")]
-    for line in streams or [each for _, each in lines]:
-        for event in line.events:
-            if instruction := dict(event.stats).get("hlo_op"):
-                yield instruction, event.duration_ns / 1e9
+    events = (event for line in streams or [each for _, each in lines] for event in line.events)
+    # jaxlib warns of a type of its own here, and aborts if warnings are errors.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        named = [(dict(each.stats).get("hlo_op"), each.duration_ns / 1e9) for each in events]
+    return [(instruction, seconds) for instruction, seconds in named if instruction]
 
 
 def _kernels(
