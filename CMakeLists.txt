@@ -17,7 +17,7 @@ target_include_directories(settings SYSTEM INTERFACE "${JAXLIB_INCLUDE_DIR}")
 target_compile_definitions(settings INTERFACE JAXCONV_JAXLIB_VERSION="${JAXLIB_VERSION}")
 
 add_library(common OBJECT cpp/core/request.cc cpp/ffi/decode.cc cpp/ffi/decode_causal.cc
-                          cpp/ffi/decode_logical.cc)
+                          cpp/ffi/decode_logical.cc cpp/ffi/decode_pooling.cc cpp/ffi/decode_tail.cc)
 target_link_libraries(common PUBLIC settings)
 
 # Extensions go in a package of their own, so the source folder jaxconv/ cannot shadow them.
@@ -31,7 +31,7 @@ endfunction()
 add_subdirectory(cpp/cpu)
 add_extension(cpu cpp/cpu/runtime/handlers.cc cpp/cpu/runtime/large_blocks.cc
                   cpp/cpu/runtime/module.cc cpp/ffi/decode_normalization.cc
-                  cpp/ffi/decode_pooling.cc cpp/ffi/decode_program.cc)
+                  cpp/ffi/decode_program.cc)
 target_link_libraries(cpu PRIVATE cpu_kernels ${CMAKE_DL_LIBS})
 
 include(cpp/cuda/sources.cmake)

@@ -96,6 +96,7 @@ def pytest_generate_tests(metafunc):
     fixtures = {
         "target": targets(),
         "backend": reversed(defaults.values()),
+        "card": [each for each in targets() if each.variant == "sm_90" or each.backend == "gpu"],
         "isa": [each for each in targets() if each.backend == "cpu"],
     }
     for name, choices in fixtures.items():

@@ -95,6 +95,9 @@ struct Problem {
   bool transposed_filter = false;  // w is [*kernel, outputs, inputs], likewise
   bool taps_last = false;          // w is [outputs, inputs, *kernel], likewise
   bool is_prepared = false;        // the call also has w in the form that the CPU's tiles read
+  bool has_tail = false;           // on CUDA; see tail.h
+  bool shares_filter = false;      // the replicas are the samples that a tail tells apart
+  int tail_sums = 0;
   int rank = kTunedRank;  // kTunedRank or kMaxRank: lower ranks get leading axes of extent 1
   Axis axes[kMaxRank];
   int64_t replicas = 1;
@@ -103,6 +106,7 @@ struct Problem {
   int64_t group_inputs = 1;
   int64_t group_outputs = 1;
 
+  JAXCONV_SHARED int64_t filters() const { return shares_filter ? 1 : replicas; }
   JAXCONV_SHARED int64_t inputs() const { return groups * group_inputs; }
   JAXCONV_SHARED int64_t outputs() const { return groups * group_outputs; }
   JAXCONV_SHARED int64_t taps() const { return product<&Axis::kernel>(); }

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "core/tail.h"
+
 namespace jaxconv {
 namespace {
 
@@ -138,6 +140,18 @@ Problem checked_problem(const Request& request) {
           "a filter with its taps last needs fprop, and its outputs first");
   problem.is_prepared = request.is_prepared;
   set_borders(request, problem);
+  return problem;
+}
+
+Problem with_tail(Problem problem, int64_t sums, bool by_sample) {
+  require(problem.pass != Pass::kWgrad && problem.replicas == 1 && !problem.empty() &&
+              accumulator_of(problem.type) == DType::kFloat32,
+          "a tail needs one fprop or dgrad in float32, bfloat16 or float16, with no empty array");
+  require(sums >= 0 && sums <= kMaxTailSums, "a tail has at most 3 sums");
+  problem.has_tail = true;
+  problem.tail_sums = static_cast<int>(sums);
+  problem.shares_filter = by_sample;
+  if (by_sample) std::swap(problem.replicas, problem.batch);
   return problem;
 }
 

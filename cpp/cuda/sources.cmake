@@ -3,13 +3,14 @@ set(CUDA_KERNEL_SOURCES
   algorithms/mma/mma.cu algorithms/implicit_gemm/implicit_gemm.cu
   algorithms/depthwise/strips.cu algorithms/depthwise/strips_wgrad.cu algorithms/depthwise/halo.cu
   algorithms/mma/halo.cu algorithms/mma/halo_wgrad.cu
-  algorithms/causal/causal.cu
+  algorithms/causal/causal.cu algorithms/pooling/max_pool.cu
   algorithms/direct/direct.cu algorithms/add_splits.cu algorithms/logical/logical.cu
   runtime/clock.cu)
 set(CUDA_HOST_SOURCES
   algorithms/depthwise/halo_layout.cc algorithms/depthwise/halo_plan.cc
   algorithms/depthwise/strips_plan.cc algorithms/direct/plan.cc
-  algorithms/mma/bundles.cc algorithms/mma/halo_plan.cc algorithms/wgmma/tensor_map.cc
+  algorithms/mma/bundles.cc algorithms/mma/halo_plan.cc algorithms/pooling/plan.cc
+  algorithms/wgmma/tensor_map.cc
   planning/description.cc planning/gemm_plan.cc planning/geometry.cc planning/halo.cc
   planning/halo_search.cc planning/plan.cc planning/planner.cc
   runtime/device.cc runtime/handlers.cc runtime/run.cc)

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "core/names.h"
+#include "core/tail.h"
 #include "ffi/table.h"
 #include "ffi/targets.h"
 
@@ -34,6 +35,8 @@ class PythonRequest {
                        .is_prepared = entries_.contains("is_prepared")},
                       *this, kNewestVersion);
     problem_ = checked_problem(request);
+    if (entries_.contains("sums"))
+      problem_ = with_tail(problem_, get<int64_t>("sums"), get<bool>("by_sample"));
   }
 
   const Problem& problem() const { return problem_; }

@@ -5,8 +5,7 @@
 
 namespace jaxconv {
 
-// It has the geometry of a depthwise convolution, so the same checks serve.
-MaxPool decode_max_pool(const Frame& frame, bool is_gradient) {
+Problem decode_windows(const Frame& frame, bool is_gradient) {
   const ffi::AnyBuffer x = frame.operand(0);
   const ffi::AnyBuffer y = is_gradient ? frame.operand(1) : frame.result(0);
   const Extents window = frame.per_axis("window");
@@ -20,7 +19,7 @@ MaxPool decode_max_pool(const Frame& frame, bool is_gradient) {
   w.insert(w.end(), {1, channels});
   const Extents stride = frame.per_axis("stride");
   require(stride.size() == window.size(), "stride must have one entry per axis of the window");
-  const Problem problem = checked_problem({.pass = Pass::kFprop,
+  const Problem problem = checked_problem({.pass = is_gradient ? Pass::kDgrad : Pass::kFprop,
                                            .type = type_of(x),
                                            .x = shape_of(x),
                                            .w = w,
@@ -30,19 +29,24 @@ MaxPool decode_max_pool(const Frame& frame, bool is_gradient) {
                                            .pad = frame.per_axis("pad"),
                                            .groups = channels});
   require(problem.taps() <= kMaxExtent, "the window must have fewer than 2^31 pixels");
-  require(frame.operands.size() == size_t{1} + is_gradient && frame.results.size() == 1,
-          "there are more operands or results than the attributes call for");
   const ffi::AnyBuffer result = frame.result(0);
   require(!is_gradient || (result.element_type() == x.element_type() &&
                            std::ranges::equal(shape_of(result), shape_of(x))),
           "an array must have the shape and the type of x");
+  return problem;
+}
+
+MaxPool decode_max_pool(const Frame& frame, bool is_gradient) {
+  const Problem problem = decode_windows(frame, is_gradient);
+  require(frame.operands.size() == size_t{1} + is_gradient && frame.results.size() == 1,
+          "there are more operands or results than the attributes call for");
   return {.type = problem.type,
           .samples = problem.batch,
-          .channels = channels,
+          .channels = problem.groups,
           .axes = {problem.axes[0], problem.axes[1], problem.axes[2]},
-          .x = x.untyped_data(),
-          .dy = is_gradient ? y.untyped_data() : nullptr,
-          .result = result.untyped_data()};
+          .x = frame.operand(0).untyped_data(),
+          .dy = is_gradient ? frame.operand(1).untyped_data() : nullptr,
+          .result = frame.result(0).untyped_data()};
 }
 
 }  // namespace jaxconv

@@ -9,4 +9,7 @@ namespace jaxconv {
 // x -> y, or x, dy -> dx. Attributes: window, stride, dilation, pad.
 MaxPool decode_max_pool(const Frame& frame, bool is_gradient);
 
+// The depthwise fprop, or dgrad, that has its geometry. More operands and results may follow.
+Problem decode_windows(const Frame& frame, bool is_gradient);
+
 }  // namespace jaxconv

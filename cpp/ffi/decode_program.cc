@@ -104,7 +104,7 @@ Element element_of(ffi::AnyBuffer buffer) {
 
 Program decode_program(const Frame& frame) { return decode(frame, 0, false); }
 
-Program decode_tail(const Frame& frame, size_t first_operand, const Problem& problem) {
+Program decode_tail_program(const Frame& frame, size_t first_operand, const Problem& problem) {
   const Extents domain = frame.per_axis("domain");
   const int64_t channels = problem.result_channels();
   require(problem.replicas == 1 && !problem.channels_first && problem.result_size() > 0,

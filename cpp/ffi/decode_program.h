@@ -16,6 +16,6 @@ Program decode_program(const Frame& frame);
 
 // Its operands follow those of the pass. The first result is the pass's, in its own shape, which
 // the program may load and then overwrite.
-Program decode_tail(const Frame& frame, size_t first_operand, const Problem& problem);
+Program decode_tail_program(const Frame& frame, size_t first_operand, const Problem& problem);
 
 }  // namespace jaxconv

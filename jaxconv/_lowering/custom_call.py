@@ -50,7 +50,7 @@ def _call(
         route.backend.target("fused_" * bool(tail) + task.pass_.name),
         arrays,
         [(shape, task.result.dtype), *extra],
-        _attributes(task, route)
+        attributes(task, route)
         | {"channels_first": planar, "transposed_filter": transposed}
         | (tail or {}),
         split_axes=len(task.replicas) if devices > 1 and not task.is_symbolic else 0,
@@ -62,19 +62,19 @@ def _call(
 def fused(route: Route, task: Task, program: Program | None, *operands: Array) -> list[Array]:
     """On one device."""
     is_prepared = task.form is FilterForm.prepared
-    attributes = {
+    options = {
         "has_tail": program is not None,
         "tail_operands": len(operands) - len(task.operands) - is_prepared,
         "is_prepared": is_prepared,
         "taps_last": task.form is FilterForm.taps_last,
     } | (program.attributes() if program else {})
-    return _call(route, 1, task, operands, program.results[1:] if program else (), attributes)
+    return _call(route, 1, task, operands, program.results[1:] if program else (), options)
 
 
 def prepare(task: Task, algorithm: str, size: int, w: Array) -> list[Array]:
-    attributes = {"pass": task.pass_.name, "x": task.x, "y": task.y, "algorithm": algorithm}
+    shapes = {"pass": task.pass_.name, "x": task.x, "y": task.y, "algorithm": algorithm}
     target, result = backends.CPU.target("prepare"), ((size,), np.dtype(np.uint8))
-    return ffi.call(target, [w], [result], attributes | task.geometry, split_axes=0)
+    return ffi.call(target, [w], [result], shapes | task.geometry, split_axes=0)
 
 
 def program(program: Program, *operands: Array) -> list[Array]:
@@ -110,7 +110,7 @@ def run(route: Route, devices: int, task: Task, *operands: Array) -> Array:
     return result.reshape(task.result.shape)
 
 
-def _attributes(task: Task, route: Route) -> dict[str, Any]:
+def attributes(task: Task, route: Route) -> dict[str, Any]:
     """Those of the newest version in cpp/ffi/table.h."""
     epilogue = task.epilogue
     return task.geometry | {

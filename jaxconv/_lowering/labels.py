@@ -12,6 +12,7 @@ from jaxconv._compat import ir
 from jaxconv._core.notation import notation
 from jaxconv._core.operation import Operation
 from jaxconv._core.program import Program
+from jaxconv._core.tail import Tail
 from jaxconv._core.task import FilterForm, Task
 
 _LIBRARIES = (*sysconfig.get_paths().values(), str(Path(__file__).parents[1]), "<frozen")
@@ -46,7 +47,9 @@ def layer(scopes: str, traceback: Any) -> str:
     return next((f"{Path(each.file_name).name}:{each.line_num}" for each in frames), "")
 
 
-def operation(task: Task, tail: Program | None) -> str:
+def operation(task: Task | Operation, tail: Program | Tail | None) -> str:
+    if isinstance(task, Operation):
+        return " + ".join(filter(None, (task.target, str(tail or ""))))
     epilogue = task.epilogue
     parts = [task.pass_.name, *(each.name for each in epilogue.addends), epilogue.activation, tail]
     form = "prepared " * (task.form is FilterForm.prepared)
@@ -55,7 +58,7 @@ def operation(task: Task, tail: Program | None) -> str:
 
 @contextlib.contextmanager
 def describing(
-    ctx: Any, work: Task | Program | Operation, tail: Program | None = None
+    ctx: Any, work: Task | Program | Operation, tail: Program | Tail | None = None
 ) -> Iterator[None]:
     """For the custom calls that are lowered meanwhile."""
     name = layer(str(ctx.name_stack), ctx.traceback)
@@ -64,7 +67,7 @@ def describing(
     else:
         largest = max((*ctx.avals_in, *ctx.avals_out), key=lambda each: each.ndim)
         shape = work.domain if isinstance(work, Program) else largest.shape
-        kind = str(work) if isinstance(work, Program) else work.target
+        kind = str(work) if isinstance(work, Program) else operation(work, tail)
         label = Label(name, kind, f"{largest.dtype} {'x'.join(map(str, shape))}", None)
     if (noted := _noted.get()) is not None:
         noted[label.identifier] = label

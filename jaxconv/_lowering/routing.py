@@ -10,12 +10,14 @@ import numpy as np
 
 from jaxconv._core.operation import Operation
 from jaxconv._core.problem import is_known
+from jaxconv._core.tail import Tailed
 from jaxconv._core.task import FilterForm, Task
-from jaxconv._lowering import coverage
+from jaxconv._lowering import coverage, tails
 from jaxconv._lowering.decision import Basis, Purpose, Route
 from jaxconv._lowering.fft import gain
 from jaxconv._lowering.trials import agreement, first_compile, winners
 from jaxconv._lowering.trials.subjects import OperationSubject, PassSubject, Subject
+from jaxconv._lowering.trials.tailed import APART, TailedSubject
 from jaxconv._runtime import backends
 from jaxconv._runtime.backend import Backend
 
@@ -87,6 +89,23 @@ def route_operation(
 
     subject = OperationSubject.of(operation, avals, backend, devices)
     return _agreed(subject, device, purpose, unmeasured, "auto", False)
+
+
+def route_tailed(work: Tailed, platform: str, purpose: Purpose, algorithm: str) -> Route | None:
+    """None leaves the equations as they are. Only "native" takes a tail that no trial has seen."""
+    backend = backends.for_platform(platform)
+    wanted = work.head.algorithm if isinstance(work.head, Task) else algorithm
+    if backend is None or wanted not in ("auto", "native") or coverage.platform_refusal(platform):
+        return None
+    if not any(each.automatic for each in tails.eligible(work, backend)):
+        return None
+
+    def unmeasured(why: str) -> Route:
+        return Route(backend, "auto" if wanted == "native" else "xla", Basis.planned, why)
+
+    purpose = Purpose.inspect if winners.note() else purpose  # autotune does its own measuring
+    found = _agreed(TailedSubject(work, backend), None, purpose, unmeasured, wanted, True)
+    return None if found.algorithm in ("xla", APART) else found
 
 
 def _agreed(

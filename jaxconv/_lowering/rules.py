@@ -14,9 +14,10 @@ from jaxconv._compat import ShapedArray, mlir
 from jaxconv._core.operation import OPERATION, Operation
 from jaxconv._core.primitives import PRIMITIVES
 from jaxconv._core.program import FUSED, PREPARE, PROGRAM
+from jaxconv._core.tail import TAILED, Tailed
 from jaxconv._core.task import Task
-from jaxconv._lowering import custom_call, execution, labels, xla
-from jaxconv._lowering.decision import Purpose
+from jaxconv._lowering import custom_call, execution, labels, tails, xla
+from jaxconv._lowering.decision import Purpose, Route
 from jaxconv._lowering.layout import ProgramLayout
 from jaxconv._lowering.partitioning import partitioner
 from jaxconv._lowering.partitioning.operations import SharedOperation
@@ -52,6 +53,11 @@ def _lower_program(ctx: Any, *operands: Any, program: Any, task: Task | None = N
     decided = route(task := task.not_planar(), "cpu", _purpose(ctx))
     with labels.describing(ctx, task, program):
         return _inline(functools.partial(custom_call.fused, decided, task, program), ctx, operands)
+
+
+def _lower_tailed(ctx: Any, *operands: Any, work: Tailed, route: Route) -> Any:
+    with labels.describing(ctx, work.head, work.tail):
+        return _inline(functools.partial(tails.call, route, work), ctx, operands)
 
 
 def _lower_preparation(ctx: Any, w: Any, *, task: Task, algorithm: str, size: int) -> Any:
@@ -111,6 +117,7 @@ for _primitive in PRIMITIVES.values():
 for _platform in _PLATFORMS:
     _rule = functools.partial(_lower_operation, _platform)
     mlir.register_lowering(OPERATION, _rule, platform=_platform, cacheable=False)
+mlir.register_lowering(TAILED, _lower_tailed, cacheable=False)
 mlir.register_lowering(PREPARE, _lower_preparation, platform="cpu")
 for _primitive in (PROGRAM, FUSED):
     mlir.register_lowering(_primitive, _lower_program, platform="cpu", cacheable=False)

@@ -25,7 +25,8 @@ _MAX_POWER = 8
 class Builder:
     """Equal instructions are made once."""
 
-    def __init__(self) -> None:
+    def __init__(self, rounds: bool = True) -> None:
+        self._rounds = rounds
         self.code: list[Instruction] = []
         self._numbers: dict[Instruction, Value] = {}
         self.select = functools.cache(self._select)
@@ -56,7 +57,8 @@ class Builder:
 
     def rounded(self, value: Value, dtype: np.dtype) -> Value:
         op = f"to_{dtype.name}"
-        return value if dtype.itemsize != 2 or self.code[value].op == op else self(op, value)
+        is_due = self._rounds and dtype.itemsize == 2 and self.code[value].op != op
+        return self(op, value) if is_due else value
 
     def finished(self, ends: Sequence[Instruction]) -> tuple[Instruction, ...]:
         """What those stores and sums need, with products that have one use joined to that use."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxconv._compat import Var
 from jaxconv._core.program import FUSED, PROGRAM, Instruction, Program
@@ -134,6 +134,5 @@ class Assembly:
             return flow.views[value].restored(array)
         eqn = flow.producers[value]
         view = flow.views[eqn.invars[0]].only(self._roles(end))
-        left = tuple(axis for axis in eqn.params["axes"] if view.shape[axis] > 1)
-        sums = lax.reduce_sum(view.restored(array), left) if left else view.restored(array)
+        sums = view.summed(array, eqn.params["axes"])
         return sums.reshape(value.aval.shape).astype(value.aval.dtype)

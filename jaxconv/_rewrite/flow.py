@@ -9,12 +9,14 @@ import collections
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jaxconv._compat import Var
+from jax import lax
+
+from jaxconv._compat import Literal, Var
 from jaxconv._core.operation import OPERATION, TYPES
 from jaxconv._core.primitives import PRIMITIVES
 from jaxconv._core.problem import Pass, is_known
 from jaxconv._lowering.layout import ProgramLayout
-from jaxconv._rewrite import arithmetic, equations
+from jaxconv._rewrite import arithmetic, equations, pooling
 from jaxconv._rewrite.equations import IDENTITIES, Atom
 from jaxconv._rewrite.setting import Setting
 from jaxconv._rewrite.view import Role, View
@@ -47,6 +49,11 @@ def only_moves(eqn: Any) -> bool:
     return is_array(eqn.invars[0]) and eqn.invars[0].aval.size == eqn.outvars[0].aval.size
 
 
+def spreads(eqn: Any) -> bool:
+    is_broadcast = eqn.primitive.name == "broadcast_in_dim" and not only_moves(eqn)
+    return is_broadcast and not isinstance(eqn.invars[0], Literal)
+
+
 def summed_role(view: View, axes: Sequence[int]) -> Role | None:
     """One that a sum over those axes covers whole."""
     roles = (Role.pixel, Role.channel)
@@ -68,7 +75,9 @@ class Flow:
         self._layouts: dict[tuple[int, bool], None] = {}
         self._images: set[tuple[int, ...]] = set()
 
-        tasks = self._channels_last_passes()
+        self._places = {value: i for i, eqn in enumerate(eqns) for value in eqn.outvars}
+
+        ranks = self._channels_last_passes()
         after_effects = (0, 0)
         for number, eqn in enumerate(eqns, 1):
             inputs = equations.variables(eqn.invars)
@@ -76,8 +85,8 @@ class Flow:
                 self.users[each].append(eqn)
                 self._guess_view(each)
             level = max((self._levels[each] for each in inputs), default=(0, 0))
-            if id(eqn) in tasks:
-                level = self._start(eqn, (number, 0))
+            if id(eqn) in ranks:
+                level = self._start(eqn, ranks[id(eqn)], (number, 0))
             elif not self._joins_a_wave(eqn, level) and any(each in self.views for each in inputs):
                 level = level[0], level[1] + 1
             if eqn.effects:
@@ -89,39 +98,43 @@ class Flow:
         is_light = only_moves(eqn) or arithmetic.is_supported(eqn)
         return is_light and self._may_change(eqn) and is_array(eqn.outvars[0])
 
+    def place(self, value: Var) -> int:
+        """It comes after those of its operands."""
+        return self._places.get(value, -1)
+
     def is_sum(self, eqn: Any) -> bool:
         return eqn.primitive.name == "reduce_sum" and eqn.outvars[0] in self.waves
 
     def wave_of(self, eqn: Any) -> Wave | None:
         """None for a pass, which needs its operands whole."""
-        is_pass = eqn.primitive in IMAGE_PASSES
+        is_pass = eqn.primitive in IMAGE_PASSES or eqn.primitive is lax.select_and_scatter_add_p
         return None if is_pass or not eqn.outvars else self.waves.get(eqn.outvars[0])
 
     def _may_change(self, eqn: Any) -> bool:
         return bool(self.setting.algorithm_of(eqn)) and not eqn.effects
 
-    def _channels_last_passes(self) -> set[int]:
-        """A program around a planar pass would bring its transposes back."""
-        layout, found = ProgramLayout(), set()
+    def _channels_last_passes(self) -> dict[int, int]:
+        """With their ranks. A program around a planar pass would bring its transposes back."""
+        layout, found, is_for_cpu = ProgramLayout(), {}, self.setting.is_for_cpu
         for eqn in self.eqns:
+            if not is_for_cpu and (gradient := pooling.plain_gradient(eqn)):
+                found[id(eqn)] = gradient.rank
             if eqn.primitive is OPERATION:
                 layout.note_operation()
             if eqn.primitive in PRIMITIVES.values():
                 task = eqn.params["task"]
-                is_planar = layout.settle(task, "cpu").may_be_planar
+                is_planar = is_for_cpu and layout.settle(task, "cpu").may_be_planar
                 if eqn.primitive in IMAGE_PASSES and not is_planar and is_array(eqn.outvars[0]):
-                    found.add(id(eqn))
+                    found[id(eqn)] = task.problem.rank
                     self._layouts[task.problem.rank, task.problem.channels_first] = None
                     self._images |= {
                         tuple(n for n in each[:-1] if n > 1) for each in (task.x, task.y)
                     }
         return found
 
-    def _start(self, eqn: Any, level: Level) -> Level:
+    def _start(self, eqn: Any, rank: int, level: Level) -> Level:
         (result,) = eqn.outvars
-        view = self.views[result] = View.of_image(
-            result.aval.shape, eqn.params["task"].problem.rank
-        )
+        view = self.views[result] = View.of_image(result.aval.shape, rank)
         self.waves[result] = wave = Wave(level, view.domain)
         self.passes[wave] = eqn
         return level

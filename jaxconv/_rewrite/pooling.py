@@ -85,6 +85,16 @@ def max_pool_gradient(dy: Array, x: Array, **params: Any) -> Array:
     )
 
 
+def plain_gradient(eqn: Any) -> MaxPoolGradient | None:
+    """If the equation is one, on [samples, *pixels, channels]."""
+    if eqn.primitive is not lax.select_and_scatter_add_p:
+        return None
+    windows, result = _Windows.of(eqn.params), eqn.outvars[0].aval
+    is_plain = windows.pooled == tuple(range(1, result.ndim - 1))
+    is_refused = refusal([each.aval for each in eqn.invars], result, eqn.params)
+    return MaxPoolGradient(windows.pool) if is_plain and not is_refused else None
+
+
 def _is_planar(windows: _Windows, params: dict[str, Any]) -> bool:
     return windows.ends_with_pixels and bool(params.get("keeps_planes"))
 

@@ -11,7 +11,7 @@ from jaxconv._core.problem import Shape
 from jaxconv._rewrite import arithmetic, equations
 from jaxconv._rewrite.arithmetic import Builder, Value
 from jaxconv._rewrite.equations import Atom
-from jaxconv._rewrite.flow import Flow, Wave, only_moves, summed_role
+from jaxconv._rewrite.flow import Flow, Wave, only_moves, spreads, summed_role
 from jaxconv._rewrite.view import Role, View
 
 _FLOAT32 = np.dtype(np.float32)
@@ -19,11 +19,6 @@ _FLOAT32 = np.dtype(np.float32)
 
 class UnfusibleError(Exception):
     """The wave stays as it is."""
-
-
-def _spreads(eqn: Any) -> bool:
-    is_broadcast = eqn.primitive.name == "broadcast_in_dim" and not only_moves(eqn)
-    return is_broadcast and not isinstance(eqn.invars[0], Literal)
 
 
 class Source(NamedTuple):
@@ -86,7 +81,7 @@ class Region:
     def _computed(self, value: Var, view: View) -> Value:
         flow, eqn = self.flow, self.flow.producers.get(value)
         is_others = value in self._stored and flow.waves.get(value) != self.wave
-        if eqn is not None and _spreads(eqn):
+        if eqn is not None and spreads(eqn):
             sizes = dict(
                 zip(eqn.params["broadcast_dimensions"], eqn.invars[0].aval.shape, strict=True)
             )
@@ -106,8 +101,5 @@ class Region:
         return self._value(eqn.invars[0], before) if before else self._load(value, view.shape, view)
 
     def _load(self, atom: Var, aligned: Shape, view: View) -> Value:
-        roles = tuple(
-            role if n > 1 else Role.sample for role, n in zip(view.roles, view.shape, strict=True)
-        )
-        source = Source(atom, aligned, View(view.shape, roles))
+        source = Source(atom, aligned, view.plain())
         return self.build("load", immediate=self.sources.setdefault(source, len(self.sources)))

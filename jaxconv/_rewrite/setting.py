@@ -27,8 +27,15 @@ class Setting:
         return self.platforms == ("cpu",) and backends.for_platform("cpu") is backends.CPU
 
     @property
+    def is_for_cuda(self) -> bool:
+        backend = backends.for_platform(self.platforms[0])
+        return len(self.platforms) == 1 and backend is not None and backend.is_cuda
+
+    @property
     def fuses(self) -> bool:
-        return self.is_for_cpu and self.devices == 1 and not self.keeps_order
+        """An export may run on another card, for which no trial has chosen its tails."""
+        has_tails = self.is_for_cuda and self.purpose is not Purpose.export
+        return (self.is_for_cpu or has_tails) and self.devices == 1 and not self.keeps_order
 
     def inside(self, eqn: Any) -> "Setting":
         """For the jaxprs among its parameters."""

@@ -33,13 +33,21 @@ REPLACEMENTS: dict[Primitive, Replacement] = {
     ),
 }
 
+_GRADIENT_ON_CUDA = (
+    "on a GPU, jaxconv takes it beside convolutions on one device, with a multiple of 4 channels "
+    "that come last, once a trial has shown a gain"
+)
+
 
 def reason_to_stay(eqn: Any, setting: Setting) -> str | None:
     """Why an equation of one of those stays in lax."""
     replacement, algorithm = REPLACEMENTS[eqn.primitive], setting.algorithm_of(eqn)
     if algorithm is None:
         return "nothing reroutes it; use jaxconv.enable or jaxconv.accelerate"
-    if others := set(setting.platforms) - set(replacement.platforms):
+    if setting.is_for_cuda and eqn.primitive is lax.select_and_scatter_add_p:
+        return _GRADIENT_ON_CUDA
+    platforms = {"cuda"} if setting.is_for_cuda else set(setting.platforms)
+    if others := platforms - set(replacement.platforms):
         return f"jaxconv has no kernel for it on {', '.join(sorted(others))}"
     operands = [each.aval for each in eqn.invars]
     if refusal := replacement.refusal(operands, eqn.outvars[0].aval, eqn.params):

@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Collection, Sequence
 
-from jax import Array
+from jax import Array, lax
 
 from jaxconv._api.arrays import inverse, permuted
 from jaxconv._core.problem import Shape
@@ -58,6 +58,16 @@ class View:
 
     def restored(self, canonical: Array) -> Array:
         return canonical.reshape(permuted(self.shape, self._order)).transpose(inverse(self._order))
+
+    def summed(self, canonical: Array, axes: Sequence[int]) -> Array:
+        """Over those of its axes that are still there."""
+        left = tuple(axis for axis in axes if self.shape[axis] > 1)
+        return lax.reduce_sum(self.restored(canonical), left) if left else self.restored(canonical)
+
+    def plain(self) -> "View":
+        """Equal to any other that means the same."""
+        pairs = zip(self.roles, self.shape, strict=True)
+        return View(self.shape, tuple(role if n > 1 else Role.sample for role, n in pairs))
 
     def only(self, roles: Collection[Role]) -> "View":
         """With axes of 1 for the other roles."""

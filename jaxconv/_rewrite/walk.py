@@ -15,6 +15,7 @@ from jaxconv._core.problem import is_known
 from jaxconv._rewrite import dense, equations, filters, folding, fusion, hoisting, table
 from jaxconv._rewrite.equations import Atom, Names
 from jaxconv._rewrite.setting import Setting
+from jaxconv._rewrite.tails import attachment
 
 _OURS = frozenset({*PRIMITIVES.values(), OPERATION})
 _MAX_HELPER_EQUATIONS = 60
@@ -45,7 +46,8 @@ class _Walk:
             eqns, outputs = self._fused(eqns, outputs, setting)
         count = len(eqns)
         eqns = [new for each in eqns for new in self._hoisted(each, setting)]
-        if fuses or len(eqns) > count:  # what has left a loop may follow from constants
+        # What has left a loop may follow from constants.
+        if setting.is_for_cpu and (fuses or len(eqns) > count):
             eqns = hoisting.with_constants(jaxpr, eqns, outputs, setting)
         is_same = not _any_new(eqns, jaxpr.eqns)
         return jaxpr if is_same else _compat.with_equations(jaxpr, eqns, outputs)
@@ -53,7 +55,7 @@ class _Walk:
     def _hoisted(self, eqn: Any, setting: Setting) -> list[Any]:
         """The finished equation, after any that leave it if it is a loop."""
         finished, loop = self._finished(eqn, setting), _compat.loop_body(eqn)
-        if loop is None or not setting.fuses:
+        if loop is None or not (setting.fuses and setting.is_for_cpu):
             return [finished]
         may_gain = finished is not eqn or self._has_ours(loop[0], setting.inside(eqn))
         return hoisting.before_loop(finished, setting) if may_gain else [finished]
@@ -77,7 +79,7 @@ class _Walk:
         outputs = equations.renamed(outputs, self._flatten(eqns, setting, flat))
         rerouted = functools.partial(_is_rerouted, setting=setting)
         flat = folding.folded(equations.live(flat, outputs), outputs, setting, rerouted)
-        ranks = dense.image_ranks(filter(rerouted, flat))
+        ranks = dense.image_ranks(filter(rerouted, flat)) if setting.is_for_cpu else set()
         # Between convolutions, a pooling takes their layout, so that the transposes cancel.
         keeps_planes = not any(
             e.primitive is lax.conv_general_dilated_p for e in filter(rerouted, flat)
@@ -107,7 +109,10 @@ class _Walk:
             expanded += new
             names |= results
         outputs = equations.renamed(outputs, names)
-        fused, outputs = fusion.fused(equations.live(expanded, outputs), outputs, setting)
+        expanded = equations.live(expanded, outputs)
+        if setting.is_for_cuda:
+            return attachment.attached(expanded, outputs, setting)
+        fused, outputs = fusion.fused(expanded, outputs, setting)
         return equations.live(filters.as_they_lie(fused, setting), outputs), outputs
 
     def _flatten(self, eqns: Sequence[Any], setting: Setting, flat: list[Any]) -> Names:

@@ -32,6 +32,11 @@ class Candidate(NamedTuple):
     def full_name(self) -> str:
         return f"{self.algorithm}/{self.variant}" if self.variant else self.algorithm
 
+    @property
+    def may_win(self) -> bool:
+        """What "auto" leaves out is less exact than it promises, but wgmma only awaits a trial."""
+        return self.automatic or self.algorithm == "wgmma"
+
     def is_named(self, name: str) -> bool:
         return self.automatic if name == "auto" else name in (self.algorithm, self.full_name)
 

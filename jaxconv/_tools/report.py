@@ -16,9 +16,10 @@ from jaxconv._core.notation import notation
 from jaxconv._core.operation import OPERATION
 from jaxconv._core.primitives import PRIMITIVES
 from jaxconv._core.program import FUSED, PROGRAM, Program
+from jaxconv._core.tail import TAILED, Tailed
 from jaxconv._core.task import Task
-from jaxconv._lowering import labels, xla
-from jaxconv._lowering.decision import Purpose
+from jaxconv._lowering import labels, tails, xla
+from jaxconv._lowering.decision import Purpose, Route
 from jaxconv._lowering.layout import ProgramLayout
 from jaxconv._lowering.routing import route_operation
 from jaxconv._rewrite import table, walk
@@ -28,7 +29,15 @@ from jaxconv._tools import tracing
 from jaxconv._tools.explain import choice
 from jaxconv._tools.table import Table
 
-_SHOWN = {*PRIMITIVES.values(), FUSED, OPERATION, PROGRAM, table.REROUTED, *table.REPLACEMENTS}
+_SHOWN = {
+    *PRIMITIVES.values(),
+    FUSED,
+    OPERATION,
+    PROGRAM,
+    TAILED,
+    table.REROUTED,
+    *table.REPLACEMENTS,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,6 +121,8 @@ def _rows(
         if eqn.primitive in (FUSED, *PRIMITIVES.values()):
             task = layout.settle(eqn.params["task"], devices.platform(device))
             yield _convolution(name, task, eqn.params.get("program"), device)
+        elif eqn.primitive is TAILED:
+            yield _tailed(name, eqn, **eqn.params)
         elif eqn.primitive is OPERATION:
             yield _operation(name, eqn, device)
         elif eqn.primitive is PROGRAM:
@@ -144,6 +155,15 @@ def _convolution(name: str, task: Task, tail: Program | None, device: Any) -> Ro
     made = choice(task, device, 1)
     shapes, runs = f"{task.dtype} {notation(task)}", made.algorithm.replace("xla", "lax")
     return Row(name, labels.operation(task, tail), shapes, runs, made.reason, task.flops)
+
+
+def _tailed(name: str, eqn: Any, work: Tailed, route: Route) -> Row:
+    head, kind = work.head, labels.operation(work.head, work.tail)
+    listed = tails.eligible(work, route.backend) if route.backend else []
+    runs = min((e for e in listed if e.is_named(route.algorithm)), key=lambda e: e.cycles).algorithm
+    if isinstance(head, Task):
+        return Row(name, kind, f"{head.dtype} {notation(head)}", runs, route.reason, head.flops)
+    return Row(name, kind, _shapes(eqn), runs, route.reason, 0)
 
 
 def _operation(name: str, eqn: Any, device: Any) -> Row:

@@ -36,7 +36,8 @@ const char* Block::run(const std::function<void()>& kernel) {
   do {
     for (int n = 0; n < warps; ++n) run_warp(in_order(n, warps));
     if (!fault_) shared_.count_noted_accesses();
-  } while (!fault_ && (release(0, threads, State::kAtBlockBarrier) || release_ended_phases()));
+  } while (!fault_ && (release(0, threads, State::kAtBlockBarrier) || release_warpgroups() ||
+                       release_ended_phases()));
   running_ = nullptr;
   if (fault_) return fault_;
   if (std::ranges::count(threads_, State::kDone, &Thread::state) == threads)
@@ -94,6 +95,13 @@ void Block::wait_for_phase(const uint64_t* barrier, unsigned parity) {
   threads_[thread_].barrier = barrier;
   threads_[thread_].parity = parity;
   wait(State::kAtPhase);
+}
+
+bool Block::release_warpgroups() {
+  bool any = false;
+  for (int first = 0; first + kWarpgroupSize <= std::ssize(threads_); first += kWarpgroupSize)
+    any |= release(first, kWarpgroupSize, State::kAtWarpgroupBarrier);
+  return any;
 }
 
 bool Block::release_ended_phases() {

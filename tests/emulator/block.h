@@ -39,6 +39,7 @@ class Block {
   Barriers& barriers() { return barriers_; }
   void wait_for_phase(const uint64_t* barrier, unsigned parity);
   void meet_block() { wait(State::kAtBlockBarrier); }
+  void meet_warpgroup() { wait(State::kAtWarpgroupBarrier); }
   void meet_warp(Collective collective, void* operands);
   void fail(const char* fault);  // does not return
 
@@ -48,6 +49,7 @@ class Block {
     kReady,
     kAtCollective,
     kAtBlockBarrier,
+    kAtWarpgroupBarrier,
     kAtPhase,
     kDone,
     kFailed
@@ -66,6 +68,7 @@ class Block {
   void run_new_lanes();
   bool run_collective(int first);
   void wait(State state);
+  bool release_warpgroups();
   bool release_ended_phases();
   bool release(int first, int count, State state);
 

@@ -75,6 +75,8 @@ void issue(const emulator::Warpgroups::Operands& operands) {
 
 inline int warpgroup_index() { return thread_index() / kWarpgroupSize; }
 
+inline void warpgroup_barrier() { Block::current().meet_warpgroup(); }
+
 template <int kRegisters>
 void shrink_registers() {}
 template <int kRegisters>

@@ -51,6 +51,9 @@ T gated(T value, T gate) {
   return value / (1 + std::exp(-gate));
 }
 
+inline float exponential(float value) { return std::exp(value); }
+inline float reciprocal(float value) { return 1 / value; }
+
 // Conversions
 
 template <class T>
@@ -111,6 +114,9 @@ void store(void* to, V value) {
   emulator::SharedMemory& shared = Block::current().shared();
   if (shared.holds(to, sizeof value)) shared.note_write(to, sizeof value, false);
 }
+
+// It reads, so that the sanitizer sees an address outside the array.
+inline void prefetch(const void* address) { (void)*static_cast<const volatile char*>(address); }
 
 inline uint32_t shared_address(const void* pointer) {
   return Block::current().shared().address_of(pointer);

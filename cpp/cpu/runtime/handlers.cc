@@ -43,7 +43,7 @@ void convolve_with_tail(const Pool& pool, const Frame& frame) {
   auto [call, algorithm, insists] = decode(kPass, kNewestVersion, frame, kActivationNames, extras);
   const size_t first = frame.operands.size() - others;
   const bool has_tail = frame.get<bool>("has_tail");
-  const Program tail = has_tail ? decode_tail(frame, first, call.problem) : Program{};
+  const Program tail = has_tail ? decode_tail_program(frame, first, call.problem) : Program{};
   if (has_tail) call.epilogue.tail = &tail;
   std::shared_ptr<HeldForm> held;
   if (is_prepared) {

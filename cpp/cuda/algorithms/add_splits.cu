@@ -40,19 +40,33 @@ __global__ void __launch_bounds__(kThreads) sum_splits(const __grid_constant__ S
   if (exists && thread_index() < params.width) finish_element<T>(params.call, index, sum);
 }
 
+void add(const SplitParams& params, DType type, Stream stream) {
+  with_operand_type(type, [&]<class T>(T) {
+    launch(
+        "adding partial sums", sum_splits<T>,
+        {ceil_div(params.elements, params.width), kThreads, kBlockSumBytes<Accumulator<T>>, stream},
+        params);
+  });
+}
+
 }  // namespace
 
 void add_splits(const Job& job) {
   const Call& call = job.call;
   const Splits& splits = job.plan.splits;
-  const SplitParams params{call, job.workspace, call.problem.replicas * call.problem.w_size(),
-                           static_cast<int>(splits.partials()), splits.adder_width};
-  with_operand_type(call.problem.type, [&]<class T>(T) {
-    launch("adding wgrad's splits", sum_splits<T>,
-           {ceil_div(params.elements, params.width), kThreads, kBlockSumBytes<Accumulator<T>>,
-            job.stream},
-           params);
-  });
+  add({call, job.workspace, call.problem.replicas * call.problem.w_size(),
+       static_cast<int>(splits.partials()), splits.adder_width},
+      call.problem.type, job.stream);
+}
+
+void add_slots(const Job& job, const Device& device) {
+  const int64_t elements = slot_bytes(job.call.problem) / 4;
+  add({{job.call.problem, nullptr, nullptr, {.result = job.tail.sums}},
+       job.tail_partials(),
+       elements,
+       static_cast<int>(job.plan.slots),
+       adder_width(elements, job.plan.slots, device)},
+      DType::kFloat32, job.stream);
 }
 
 }  // namespace jaxconv::cuda

@@ -6,7 +6,9 @@
 
 #include "core/logical.h"
 #include "core/problem.h"
+#include "core/tail.h"
 #include "cuda/planning/plan.h"
+#include "cuda/planning/tail_plan.h"
 #include "cuda/runtime/launch.h"
 
 namespace jaxconv::cuda {
@@ -16,7 +18,12 @@ struct Job {
   Plan plan;
   void* workspace;
   Stream stream;
+  Tail tail = {};
   int round = 0;
+
+  float* tail_partials() const {
+    return static_cast<float*>(workspace) + round_up(plan.scratch_bytes, kWorkspaceAlignment) / 4;
+  }
 
   // Of wgrad's ranges: the first one of this round, and those of all rounds.
   int first_split() const { return static_cast<int>(round * plan.splits.count); }
@@ -35,6 +42,8 @@ void depthwise_halo(const Job& job);
 
 // Adds the workspace's partial sums in a fixed order, and applies the call's epilogue.
 void add_splits(const Job& job);
+// Likewise for the slots of a tail's sums.
+void add_slots(const Job& job, const Device& device);
 
 void logical(const Logical& job, Stream stream);
 

@@ -4,7 +4,7 @@
 
 #include <ptx.cuh>
 
-#include "cuda/kernels/gemm_work.cuh"
+#include "cuda/kernels/gemm_tail.cuh"
 #include "cuda/kernels/loader.cuh"
 #include "cuda/kernels/shared_tile.cuh"
 
@@ -22,7 +22,9 @@ struct Gemm {
   static constexpr int kWarpRows = kRows / kGemmTiles[kTile].warp_rows;
   static constexpr int kWarpColumns = kColumns / kGemmTiles[kTile].warp_columns;
   // Sets the register budget. Without one, ptxas spills to reach an occupancy of its own choice.
-  static constexpr int kResidentBlocks = kRows * kColumns * sizeof(Acc) > (16 << 10) ? 1 : 3;
+  static constexpr bool kFitsFour = kRunsTails<T, kTile, kPass> && kRows + kColumns <= 128;
+  static constexpr int kResidentBlocks =
+      kRows * kColumns * sizeof(Acc) > (16 << 10) ? 1 : 3 + kFitsFour;
   using A = SharedTile<T, kRows, kPass != Pass::kWgrad>;
   using B = SharedTile<T, kColumns, kPass == Pass::kDgrad>;
   static_assert(sizeof(Acc) * kRows * kColumns <= sizeof(T) * kStages * (A::kSize + B::kSize),
@@ -99,6 +101,19 @@ JAXCONV_DEVICE void finish_tile(const Work& work) {
   }
 }
 
+// A warp takes a band of rows.
+template <class G, class Work>
+JAXCONV_DEVICE void finish_with_tail(const Work& work) {
+  constexpr int kBandRows = G::kRows * kWarpSize / G::kBlockThreads;
+  const int row = thread_index() / kWarpSize * kBandRows;
+  BandTail<typename G::T, G::kColumns, Work> tail(work, 0);
+  tail.template run<kBandRows>(row, [&](int m, int n) {
+    return load<Quad>(shared_memory<float>() + sum_index<G::kColumns>(row + m, n));
+  });
+  tail.template fill_slot<G::kBlockThreads>(work.slot(), shared_memory<Quad>(),
+                                            [] { block_barrier(); });
+}
+
 template <template <class> class Arithmetic, class T, int kTile, Pass kPass>
 __global__ void __launch_bounds__(Gemm<T, kTile, kPass>::kBlockThreads,
                                   Gemm<T, kTile, kPass>::kResidentBlocks)
@@ -106,8 +121,13 @@ __global__ void __launch_bounds__(Gemm<T, kTile, kPass>::kBlockThreads,
   using G = Gemm<T, kTile, kPass>;
   if constexpr (Arithmetic<G>::kSupported) {
     const GemmWork<T, kTile, kPass> work(params, block_index());
+    if constexpr (kRunsTails<T, kTile, kPass>)
+      prefetch_tail<T, G::kColumns>(work, 0, G::kRows, G::kBlockThreads);
     multiply_tile<G, Arithmetic<G>>(work.a(), work.b(), work.row(), work.column(),
                                     work.first_depth(), work.depth());
+    if constexpr (kRunsTails<T, kTile, kPass>) {
+      if (params.tail.exists) return finish_with_tail<G>(work);
+    }
     constexpr int kPack = kResultPack<T, kPass>;
     if (params.geometry.targets.value % kPack == 0) return finish_tile<G, kPack>(work);
     finish_tile<G, 1>(work);

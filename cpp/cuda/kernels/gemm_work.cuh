@@ -12,6 +12,7 @@
 #include "cuda/kernels/epilogue.cuh"
 #include "cuda/kernels/operands.cuh"
 #include "cuda/kernels/tables.h"
+#include "cuda/kernels/tail.cuh"
 #include "cuda/planning/gemm_shape.h"
 
 namespace jaxconv::cuda {
@@ -33,6 +34,7 @@ struct GemmParams {
   Divisor phases;
   Divisor row_tiles;
   Divisor replicas;
+  TailParams tail;
 };
 
 inline GemmParams gemm_params(const Job& job) {
@@ -54,13 +56,18 @@ inline GemmParams gemm_params(const Job& job) {
           .groups = Divisor(problem.groups),
           .phases = Divisor(shape.geometry.phases),
           .row_tiles = Divisor(shape.row_tiles),
-          .replicas = Divisor(problem.replicas)};
+          .replicas = Divisor(problem.replicas),
+          .tail = TailParams(job)};
 }
 
 // The sums that a thread stores at once. wgrad's are mostly partial, and so as wide as they come.
 template <class T, Pass kPass>
 inline constexpr int kResultPack =
     kAccessBytes / (sizeof(T) == 1 || kPass == Pass::kWgrad ? sizeof(Accumulator<T>) : sizeof(T));
+
+template <class T, int kTile, Pass kPass>
+inline constexpr bool kRunsTails = kPass != Pass::kWgrad && std::is_same_v<Accumulator<T>, float> &&
+                                   kGemmTiles[kTile].engine != Engine::kFma;
 
 template <class T, int kTile, Pass kPass>
 class GemmWork {
@@ -81,6 +88,11 @@ class GemmWork {
   JAXCONV_DEVICE int replica() const { return static_cast<int>(replica_); }
   JAXCONV_DEVICE int row() const { return row_; }
   JAXCONV_DEVICE int column() const { return column_; }
+
+  JAXCONV_DEVICE const TailParams& tail() const { return params_.tail; }
+
+  // Of a tail's sums.
+  JAXCONV_DEVICE int slot() const { return row_ / kRows * geometry_.phases + phase_.index(); }
 
   JAXCONV_DEVICE int first_depth() const {
     const int64_t skipped =
@@ -114,6 +126,8 @@ class GemmWork {
   // m and n count the rows and columns of the tile.
 
   JAXCONV_DEVICE bool has_column(int n) const { return column_ + n < targets(); }
+
+  JAXCONV_DEVICE int channel(int n) const { return group_ * targets() + column_ + n; }
 
   // The pixel, or the row of w, that holds a row's sums; negative if there is none.
   JAXCONV_DEVICE int result_line(int m) const {
@@ -158,7 +172,6 @@ class GemmWork {
   }
 
   JAXCONV_DEVICE int targets() const { return geometry_.targets.value; }
-  JAXCONV_DEVICE int channel(int n) const { return group_ * targets() + column_ + n; }
   JAXCONV_DEVICE int whole_depth() const {
     return kPass == Pass::kWgrad ? geometry_.positions
                                  : phase_.tap_count() * params_.tap_rows.value;

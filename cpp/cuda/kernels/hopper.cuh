@@ -90,6 +90,11 @@ JAXCONV_DEVICE int warpgroup_index() {
   return __shfl_sync(0xffffffffU, thread_index() / kWarpgroupSize, 0);
 }
 
+// Barrier 0 is the block's.
+JAXCONV_DEVICE void warpgroup_barrier() {
+  asm volatile("bar.sync %0, 128;" ::"r"(1 + thread_index() / kWarpgroupSize) : "memory");
+}
+
 // Sets the registers per thread. One warpgroup's are there for the others to take.
 template <int kRegisters>
 JAXCONV_DEVICE void shrink_registers() {

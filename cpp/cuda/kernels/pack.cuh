@@ -44,7 +44,7 @@ JAXCONV_DEVICE Pack<Accumulator<T>, kCount> load_pack(const T* from, bool valid 
 }
 
 template <class T, class Acc, int kCount>
-JAXCONV_DEVICE void store_pack(T* to, const Pack<Acc, kCount>& wide) {
+JAXCONV_DEVICE Stored<T, kCount> narrowed(const Pack<Acc, kCount>& wide) {
   Stored<T, kCount> stored;
   JAXCONV_UNROLL
   for (int i = 0; i < kCount; i += kInPairs<T, kCount> ? 2 : 1) {
@@ -54,7 +54,12 @@ JAXCONV_DEVICE void store_pack(T* to, const Pack<Acc, kCount>& wide) {
       stored.at[i] = from_accumulator<T>(wide.at[i]);
     }
   }
-  store(to, stored);
+  return stored;
+}
+
+template <class T, class Acc, int kCount>
+JAXCONV_DEVICE void store_pack(T* to, const Pack<Acc, kCount>& wide) {
+  store(to, narrowed<T>(wide));
 }
 
 }  // namespace jaxconv::cuda

@@ -34,6 +34,11 @@ class Phase {
   // The only one of fprop and wgrad.
   JAXCONV_DEVICE explicit Phase(const Geometry& geometry) : geometry_(geometry), at_{} {}
 
+  JAXCONV_DEVICE int index() const {
+    return (at_[0] * geometry_.axes[1].phases.value + at_[1]) * geometry_.axes[2].phases.value +
+           at_[2];
+  }
+
   JAXCONV_DEVICE const Divisor& taps(int axis) const { return table(axis).count; }
   JAXCONV_DEVICE int tap_count() const { return taps(0).value * taps(1).value * taps(2).value; }
 

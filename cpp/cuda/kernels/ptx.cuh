@@ -51,6 +51,10 @@ JAXCONV_DEVICE uint64_t clock_nanoseconds() {
 JAXCONV_DEVICE float gated(float value, float gate) { return __fdividef(value, 1 + __expf(-gate)); }
 JAXCONV_DEVICE double gated(double value, double gate) { return value / (1 + exp(-gate)); }
 
+// Likewise.
+JAXCONV_DEVICE float exponential(float value) { return __expf(value); }
+JAXCONV_DEVICE float reciprocal(float value) { return __fdividef(1, value); }
+
 // Conversions
 
 template <class T>
@@ -142,6 +146,11 @@ JAXCONV_DEVICE void store(void* to, V value) {
   const auto bits = reinterpret<Words<V>>(value);
   JAXCONV_UNROLL
   for (int i = 0; i < bits.kCount; ++i) static_cast<Word<sizeof(V)>*>(to)[i] = bits.words[i];
+}
+
+// Brings its line into L2.
+JAXCONV_DEVICE void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 // The same value, of which the compiler no longer knows the origin. So it keeps it in registers,

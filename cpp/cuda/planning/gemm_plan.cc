@@ -14,12 +14,16 @@ std::string_view refusal_of(const Planner& planner, const GemmTile& tile) {
   const std::string_view refusal =
       tile.engine == Engine::kFma ? planner.tuned_refusal() : planner.tensor_core_refusal();
   if (!refusal.empty()) return refusal;
+  if (const Problem& problem = planner.problem; problem.has_tail) {
+    if (tile.engine == Engine::kFma) return "it runs no tail";
+    if (problem.result_channels() / problem.groups % kQuad != 0) return kNeedsQuads;
+  }
   return tile.shared_bytes() > planner.device.shared_bytes ? "it needs more shared memory" : "";
 }
 
 int64_t transposed_filter_bytes(const Problem& problem) {
   const bool transposes = problem.pass == Pass::kFprop && problem.type == DType::kFloat32;
-  return transposes ? problem.replicas * partial_bytes(problem) : 0;
+  return transposes ? problem.filters() * partial_bytes(problem) : 0;
 }
 
 // Why wgmma leaves a problem to mma; empty if it does not.
@@ -89,6 +93,7 @@ Candidate<Plan> plan_tile(const Planner& planner, int index, const GemmShape& sh
   } else if (is_wgmma) {
     plan.scratch_bytes = transposed_filter_bytes(shape.problem);
   }
+  plan.slots = shape.row_tiles * shape.geometry.phases * tile.teams();
   plan.tiles = shape.tiles() * plan.splits.count;
   if (plan.tiles > kMaxExtent - planner.device.multiprocessors)
     return {tile.algorithm(), "it needs fewer than 2^31 tiles"};

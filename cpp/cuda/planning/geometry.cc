@@ -77,7 +77,7 @@ Geometry::Geometry(const Problem& problem, TapOrder order)
       phases(1),
       taps(narrow(problem.taps())),
       filter_columns(narrow(problem.outputs())),
-      filter_size(problem.w_size()) {
+      filter_size(problem.shares_filter ? 0 : problem.w_size()) {
   const bool transposed = problem.pass == Pass::kDgrad;
   for (int i = 0; i < kTunedRank; ++i) {
     axes[i] = slide_of(problem.axes[i], transposed, problem.flip, order);
@@ -111,7 +111,8 @@ void Geometry::fold_row(int factor) {
 Problem with_merged_pixels(Problem problem) {
   Axis& row = problem.axes[kRowAxis];
   const int64_t merged = std::gcd(std::gcd(row.stride, row.kernel), std::gcd(row.pad, row.input));
-  if (problem.groups > 1 || problem.flip || row.dilation > 1 ||
+  const bool needs_its_channels = problem.has_tail && problem.pass == Pass::kDgrad;
+  if (problem.groups > 1 || problem.flip || row.dilation > 1 || needs_its_channels ||
       problem.group_inputs * merged > kMaxChannels) {
     return problem;
   }
@@ -122,9 +123,10 @@ Problem with_merged_pixels(Problem problem) {
 
 std::string_view geometry_refusal(const Problem& problem) {
   if (problem.rank > kTunedRank) return "it needs a spatial rank of at most 3";
-  if (std::max({problem.input_pixels(), problem.output_pixels(), problem.w_size()}) > kMaxCount) {
+  const int64_t pixels = std::max(problem.input_pixels(), problem.output_pixels());
+  if (std::max(pixels * (problem.shares_filter ? problem.replicas : 1), problem.w_size()) >
+      kMaxCount)
     return "it needs fewer than 2^31 pixels and weights";
-  }
   if (std::max(problem.inputs(), problem.outputs()) > kMaxChannels)
     return "it needs at most 2^24 channels";
   for (const Axis& axis : problem.axes) {

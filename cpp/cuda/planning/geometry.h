@@ -91,7 +91,7 @@ struct Geometry {
   // Elements of one replica.
   int64_t source_size;
   int64_t target_size;
-  int64_t filter_size;
+  int64_t filter_size;  // zero if the replicas share it
 };
 
 // Why a problem has no Geometry; empty if it has one.

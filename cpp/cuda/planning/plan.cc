@@ -7,10 +7,25 @@
 #include "cuda/planning/planner.h"
 
 namespace jaxconv::cuda {
+namespace {
+
+// Any good plan has fewer slots. A small problem gets room for a bad one too.
+int64_t room_for_slots(const Problem& problem) {
+  constexpr int64_t kLeastPixels = 32;
+  constexpr int64_t kSpare = 256 << 10;
+  if (problem.tail_sums == 0) return 0;
+  const int64_t pixels = problem.result_size() / problem.result_channels();
+  return (pixels / kLeastPixels + 2) * slot_bytes(problem) + kSpare;
+}
+
+}  // namespace
+
+int64_t workspace_used(const Problem& problem, const Plan& plan) {
+  return round_up(plan.scratch_bytes, kWorkspaceAlignment) + plan.slots * slot_bytes(problem);
+}
 
 int64_t workspace_bytes(const Problem& problem, int64_t replicas) {
-  constexpr int64_t kAlignment = 256;
-  if (problem.w_size() == 0 || replicas < 1) return kAlignment;
+  if (problem.w_size() == 0 || replicas < 1) return kWorkspaceAlignment;
   const int64_t filter = partial_bytes(problem);
   // A lone filter always gets room for one copy, which a long sum or wgmma's TF32 needs.
   const int64_t copies =
@@ -26,7 +41,7 @@ int64_t workspace_bytes(const Problem& problem, int64_t replicas) {
     if (!sample.empty() && geometry_refusal(sample).empty() && Bundles::refusal(sample).empty())
       bytes = std::max(bytes, Bundles(sample).packed_bytes());
   }
-  return round_up(bytes, kAlignment);
+  return round_up(bytes, kWorkspaceAlignment) + room_for_slots(problem);
 }
 
 std::vector<Candidate<Plan>> candidates(const Problem& problem, const Device& device,

@@ -30,6 +30,7 @@ enum class Kernel : uint8_t {
   kMmaHalo,
   kDepthwiseStrips,
   kDepthwiseHalo,
+  kMaxPoolGradient,
 };
 
 // What one block of a halo kernel takes. See halo.h.
@@ -62,12 +63,19 @@ struct Plan {
   int64_t tiles = 0;  // of a GEMM: one per block, unless its blocks are persistent
   int64_t shared_bytes = 0;
   int64_t scratch_bytes = 0;
+  int64_t slots = 0;  // a tail's partial sums, which follow the scratch in the workspace
   std::string_view substitution = {};  // why this kernel stands in for the one that was named
 };
 
 // The workspace to reserve per replica. It is fixed when a program is lowered, before the device
 // and perhaps the batch are known, so it depends on neither.
 int64_t workspace_bytes(const Problem& problem, int64_t replicas);
+
+// What a plan needs of it.
+int64_t workspace_used(const Problem& problem, const Plan& plan);
+
+// How many sums a block of the kernel that adds partial sums takes.
+int adder_width(int64_t elements, int64_t partials, const Device& device);
 
 // `workspace` is the bytes at hand for all replicas. Plans fit inside it, however small it is.
 std::vector<Candidate<Plan>> candidates(const Problem& problem, const Device& device,

@@ -21,6 +21,18 @@ int64_t partial_bytes(const Problem& problem) {
   return problem.w_size() * bytes_of(accumulator_of(problem.type));
 }
 
+// Threads share an element as long as that fills the card. Loads cover a sector, unless that would
+// leave each thread many of them.
+int adder_width(int64_t elements, int64_t partials, const Device& device) {
+  const int narrowest = partials > 1024 ? 1 : 8;
+  int width = kThreads;
+  while (width > narrowest && elements / width < int64_t{4} * device.multiprocessors &&
+         kThreads / width < partials) {
+    width /= 2;
+  }
+  return width;
+}
+
 int64_t Planner::resident_blocks(int64_t shared_bytes, int64_t most) const {
   constexpr int64_t kReserved = 1 << 10;  // by the driver, per block
   return std::clamp<int64_t>((device.shared_bytes + kReserved) / (shared_bytes + kReserved), 1,
@@ -40,9 +52,9 @@ double Planner::multiplies_per_cycle(Engine engine) const {
 
 double Planner::memory_cycles() const {
   const double bytes_per_cycle = is_data_centre(device) ? 13 : 4;
-  const double elements = real(problem.x_size()) + real(problem.w_size()) + real(problem.y_size());
-  return elements * real(problem.replicas * element_bytes()) / bytes_per_cycle /
-         device.multiprocessors;
+  const double images = real(problem.replicas) * (real(problem.x_size()) + real(problem.y_size()));
+  const double elements = images + real(problem.filters()) * real(problem.w_size());
+  return elements * real(element_bytes()) / bytes_per_cycle / device.multiprocessors;
 }
 
 std::string_view Planner::tuned_refusal() const {
@@ -78,15 +90,7 @@ void Planner::split(Plan& plan, int64_t count, int64_t sharers, int64_t terms) c
   if (!splits.need_workspace()) return;
 
   plan.scratch_bytes = splits.partials() * problem.replicas * partial_bytes(problem);
-  // Threads share an element as long as that fills the card. Loads cover a sector, unless that
-  // would leave each thread many of them.
-  const int64_t elements = problem.replicas * problem.w_size();
-  const int narrowest = splits.partials() > 1024 ? 1 : 8;
-  splits.adder_width = kThreads;
-  while (splits.adder_width > narrowest && elements / splits.adder_width < blocks_to_fill(4) &&
-         kThreads / splits.adder_width < splits.partials()) {
-    splits.adder_width /= 2;
-  }
+  splits.adder_width = adder_width(problem.replicas * problem.w_size(), splits.partials(), device);
 }
 
 double Planner::over_threads(const Plan& plan, double instructions, double loads) const {
@@ -100,11 +104,14 @@ double Planner::over_threads(const Plan& plan, double instructions, double loads
 Candidate<Plan> Planner::finished(std::string_view algorithm, const Plan& plan,
                                   double cycles) const {
   if (plan.blocks > kMaxExtent) return {algorithm, "it needs fewer than 2^31 blocks"};
+  if (problem.has_tail && workspace_used(problem, plan) > workspace)
+    return {algorithm, "it needs a larger workspace"};
   // Memory and arithmetic overlap, but not entirely.
   const double overlapped = std::cbrt(std::pow(cycles, 3) + std::pow(memory_cycles(), 3));
   const double launches = real(plan.splits.rounds + (plan.scratch_bytes > 0));
-  const double scratch = real(2 * plan.splits.rounds * plan.scratch_bytes) /
-                         (kL2BytesPerCycle / 2 * device.multiprocessors);
+  const double scratch =
+      real(2 * (plan.splits.rounds * plan.scratch_bytes + plan.slots * slot_bytes(problem))) /
+      (kL2BytesPerCycle / 2 * device.multiprocessors);
   return {algorithm, "", overlapped + launches * kLaunchCycles + scratch, plan};
 }
 

@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "cuda/planning/plan.h"
-#include "cuda/planning/tiles.h"
+#include "cuda/planning/tail_plan.h"
 
 namespace jaxconv::cuda {
 

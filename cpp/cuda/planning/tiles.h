@@ -51,6 +51,8 @@ struct GemmTile {
     if (engine == Engine::kFma) return "implicit_gemm";
     return engine == Engine::kMma ? "mma" : "wgmma";
   }
+  // Each team of threads that has rows of its own leaves a tail's sums in a slot.
+  constexpr int teams() const { return warp_rows == kConsumerWarps ? 2 : 1; }
   constexpr bool takes(int64_t element_bytes) const {
     return least_element_bytes <= element_bytes && element_bytes <= most_element_bytes;
   }
@@ -99,7 +101,7 @@ constexpr bool is_narrow_pixel(int64_t channels, int64_t element_bytes) {
 }
 
 // The halo kernels.
-inline constexpr int kQuad = 4;            // depthwise: channels per thread
+inline constexpr int kQuad = 4;            // depthwise, and tails: channels per thread
 inline constexpr int kRun = 8;             // depthwise: positions along a row per thread
 inline constexpr int kWarpPositions = 32;  // mma: positions that a warp multiplies at a time
 

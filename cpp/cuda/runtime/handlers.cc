@@ -6,6 +6,8 @@
 #include "ffi/decode.h"
 #include "ffi/decode_causal.h"
 #include "ffi/decode_logical.h"
+#include "ffi/decode_pooling.h"
+#include "ffi/decode_tail.h"
 
 #ifdef JAXCONV_EMULATED
 #include "stream_binding.h"
@@ -14,20 +16,50 @@
 namespace jaxconv::cuda {
 namespace {
 
+std::span<uint8_t> workspace_of(const Frame& frame) {
+  const ffi::AnyBuffer workspace = frame.result(frame.results.size() - 1);
+  require(workspace.element_type() == ffi::U8, "the workspace must be of type uint8");
+  return {static_cast<uint8_t*>(workspace.untyped_data()), workspace.size_bytes()};
+}
+
+DecodedCall decode_pass(Pass pass, int version, const Frame& frame, Extras extras = {}) {
+  const DecodedCall decoded = decode(pass, version, frame, kCudaActivationNames, extras);
+  const Problem& problem = decoded.call.problem;
+  require(problem.pads_with_zeros(), "the CUDA kernels pad only with zeros");
+  require(!decoded.call.epilogue.scale, "the CUDA kernels take no scale");
+  require(!problem.channels_first, "the CUDA kernels need the channels last");
+  require(!problem.transposed_filter, "the CUDA kernels take no transposed filter");
+  return decoded;
+}
+
 // Each of these decodes one kind of call, and enqueues it.
 
 template <Pass kPass, int kVersion>
 void convolve(Stream stream, const Frame& frame) {
   require(frame.results.size() == 2, "the results must be an array and the workspace");
-  const ffi::AnyBuffer workspace = frame.result(1);
-  require(workspace.element_type() == ffi::U8, "the workspace must be of type uint8");
-  const auto [call, algorithm, insists] = decode(kPass, kVersion, frame, kCudaActivationNames);
-  require(call.problem.pads_with_zeros(), "the CUDA kernels pad only with zeros");
-  require(!call.epilogue.scale, "the CUDA kernels take no scale");
-  require(!call.problem.channels_first, "the CUDA kernels need the channels last");
-  require(!call.problem.transposed_filter, "the CUDA kernels take no transposed filter");
-  run(call, algorithm, {static_cast<uint8_t*>(workspace.untyped_data()), workspace.size_bytes()},
-      stream);
+  const std::span<uint8_t> workspace = workspace_of(frame);
+  const auto [call, algorithm, insists] = decode_pass(kPass, kVersion, frame);
+  run(call, {}, algorithm, workspace, stream);
+}
+
+template <Pass kPass>
+void convolve_with_tail(Stream stream, const Frame& frame) {
+  auto [call, algorithm, insists] =
+      decode_pass(kPass, kNewestVersion, frame, {count_tail_operands(frame)});
+  const Epilogue& epilogue = call.epilogue;
+  require(epilogue.is_simple() && !epilogue.bias && epilogue.activation == Activation::kNone,
+          "a pass with a tail has no other epilogue");
+  const Tail tail = decode_tail(frame, call.problem);
+  run(call, tail, algorithm, workspace_of(frame), stream);
+}
+
+void unpool_with_tail(Stream stream, const Frame& frame) {
+  Call call{decode_windows(frame, true),
+            frame.operand(1).untyped_data(),
+            frame.operand(0).untyped_data(),
+            {.result = frame.result(0).untyped_data()}};
+  const Tail tail = decode_tail(frame, call.problem);
+  run_max_pool_gradient(call, tail, workspace_of(frame), stream);
 }
 
 void combine(Stream stream, const Frame& frame) { logical(decode_logical(frame), stream); }
@@ -73,9 +105,13 @@ Target target(std::string_view operation, int version) {
 }  // namespace
 
 std::vector<Target> targets() {
-  std::vector<Target> all{target<combine>("logical", 1), target<stamp>("clock", 1),
+  std::vector<Target> all{target<combine>("logical", 1),
+                          target<stamp>("clock", 1),
                           target<filter_stream<false>>("causal", 1),
-                          target<filter_stream<true>>("causal_gradient", 1)};
+                          target<filter_stream<true>>("causal_gradient", 1),
+                          target<convolve_with_tail<Pass::kFprop>>("tailed_fprop", 1),
+                          target<convolve_with_tail<Pass::kDgrad>>("tailed_dgrad", 1),
+                          target<unpool_with_tail>("tailed_max_pool_gradient", 1)};
   add_passes(all, []<Pass kPass, int kVersion>(std::string_view name) {
     return target<convolve<kPass, kVersion>>(name, kVersion);
   });

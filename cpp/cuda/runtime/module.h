@@ -1,6 +1,7 @@
 // The Python interface of the CUDA back end, which the emulator's module has too.
 #pragma once
 
+#include "cuda/algorithms/pooling/max_pool.h"
 #include "cuda/planning/description.h"
 #include "cuda/runtime/device.h"
 #include "cuda/runtime/handlers.h"
@@ -18,6 +19,12 @@ inline void define_module(nb::module_& module) {
   });
   module.def("workspace_bytes", [](const nb::dict& request, int64_t replicas) {
     return workspace_bytes(PythonRequest(request).problem(), replicas);
+  });
+  // Its refusal, and the bytes of its workspace.
+  module.def("plan_max_pool_gradient", [](const nb::dict& request) {
+    const Problem problem = PythonRequest(request).problem();
+    const Candidate<Plan> only = plan_max_pool_gradient(problem);
+    return nb::make_tuple(only.refusal, workspace_used(problem, only.plan));
   });
   module.def("roofline_cycles",
              [](const nb::dict& request, int capability, int multiprocessors, int shared_bytes) {

@@ -4,11 +4,15 @@
 #include <span>
 #include <string_view>
 
-#include "core/problem.h"
+#include "core/tail.h"
 #include "cuda/runtime/launch.h"
 
 namespace jaxconv::cuda {
 
-void run(const Call& call, std::string_view algorithm, std::span<uint8_t> workspace, Stream stream);
+// The tail counts only if the problem has one.
+void run(const Call& call, const Tail& tail, std::string_view algorithm,
+         std::span<uint8_t> workspace, Stream stream);
+void run_max_pool_gradient(const Call& call, const Tail& tail, std::span<uint8_t> workspace,
+                           Stream stream);
 
 }  // namespace jaxconv::cuda

@@ -127,24 +127,21 @@ class PassSubject(Subject):
         return [each.full_name for each in coverage.eligible(self.task, self.backend, device)]
 
     def candidates(self, device: Any) -> dict[str, float]:
-        """What "auto" leaves out is less exact than it promises, but wgmma only awaits a trial."""
         listed = coverage.eligible(self.task, self.backend, device)
-        return {
-            each.full_name: each.cycles
-            for each in listed
-            if each.automatic or each.algorithm == "wgmma"
-        }
+        return {each.full_name: each.cycles for each in listed if each.may_win}
 
     def function(self, algorithm: str) -> Function:
         task = self.task
         run = execution.function(task, Route(self.backend, algorithm, Basis.asked))
 
         def in_the_users_layout(*arrays: Array) -> list[Array]:
-            orders = (np.argsort(self._order(each)).tolist() for each in task.operands)
-            result = run(*map(jnp.transpose, arrays, orders))
-            return [result.transpose(self._order(task.result))]
+            return [run(*self.channels_last(arrays)).transpose(self.order(task.result))]
 
         return in_the_users_layout
+
+    def channels_last(self, operands: Sequence[Array]) -> list[Array]:
+        orders = (np.argsort(self.order(each)).tolist() for each in self.task.operands)
+        return list(map(jnp.transpose, operands, orders))
 
     def precise(self, algorithm: str) -> Function:
         task, wide = self.task, accumulator(self.task.dtype)
@@ -156,7 +153,7 @@ class PassSubject(Subject):
         run = dataclasses.replace(self, task=task).function(algorithm)
         return lambda a, b, *addends: run(a, b, *(each.astype(wide) for each in addends))
 
-    def _order(self, operand: Operand) -> tuple[int, ...]:
+    def order(self, operand: Operand) -> tuple[int, ...]:
         """Its axes as the user has them, so that our transposes are timed too."""
         problem, axes = self.task.problem, tuple(range(len(operand.shape)))
         if operand.has_batch and problem.channels_first:
@@ -170,7 +167,7 @@ class PassSubject(Subject):
         return axes
 
     def _spec(self, operand: Operand) -> Spec:
-        return tuple(operand.shape[axis] for axis in self._order(operand)), operand.dtype
+        return tuple(operand.shape[axis] for axis in self.order(operand)), operand.dtype
 
 
 @dataclasses.dataclass(frozen=True)

@@ -71,7 +71,7 @@ def run(
     precise = functools.cache(functools.partial(rig.precise_results, judge, operands))
     bound = subject.promised_error
     if judge == "xla":  # which makes no such promise itself
-        bound = min(10 * bound, LOOSEST)
+        bound = max(bound, min(10 * bound, LOOSEST))
 
     calls: dict[str, Call] = {}
     dropped: dict[str, str] = {}

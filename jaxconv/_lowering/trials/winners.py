@@ -58,8 +58,8 @@ def noting_tasks() -> Iterator[list[Task]]:
         _noted.reset(token)
 
 
-def note(task: Task) -> bool:
+def note(*tasks: Task) -> bool:
     """Whether anyone is collecting."""
     if (noted := _noted.get()) is not None:
-        noted.append(task)
+        noted += tasks
     return noted is not None

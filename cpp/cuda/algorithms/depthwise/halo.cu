@@ -6,6 +6,7 @@
 #include "cuda/kernels/epilogue.cuh"
 #include "cuda/kernels/halo.cuh"
 #include "cuda/kernels/tables.h"
+#include "cuda/kernels/tail.cuh"
 
 namespace jaxconv::cuda {
 namespace {
@@ -21,9 +22,8 @@ struct DepthwiseParams {
   int sharers;
   int first_split;
   int all_splits;
+  TailParams tail;
 };
-
-using Quad = Pack<float, kQuad>;
 
 template <class T>
 JAXCONV_DEVICE Quad load_quad(const T* from) {
@@ -112,7 +112,7 @@ JAXCONV_DEVICE Position nth_run(const DepthwiseLayout& layout, int index) {
 }
 
 // fprop and dgrad: a block takes one tile of one phase.
-template <class T>
+template <class T, bool kHasTail>
 __global__ void __launch_bounds__(kThreads, 2)
     slide_taps(const __grid_constant__ DepthwiseParams params) {
   const Geometry& geometry = params.geometry;
@@ -140,14 +140,20 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int quad = layout.units.pop(item) * kQuad;
   const int channel = first_channel + quad;
   const int workers = layout.units.quotient(layout.source.threads);
-  if (item >= workers || channel >= geometry.target_channels) return;
+  const bool works = item < workers && channel < geometry.target_channels;
+  if (!kHasTail && !works) return;
+  // There are no registers to keep a tail's totals from run to run.
+  auto* const totals = reinterpret_cast<Quad*>(shared_memory<uint8_t>() + layout.totals_start);
+  const int totals_pitch = workers * layout.units.value;
+  if (kHasTail && item < workers)
+    TailRunner<T>(params.tail, replica, -1).leave_totals(totals + thread_index(), totals_pitch);
   const Slide& axis = geometry.axes[kRowAxis];
   const Divisor& planes = layout.source.planes;
   const int taps = phase.taps(kRowAxis).value;
   const int tap_pitch = axis.tap_step * planes.value * pitch;
 
   JAXCONV_NO_UNROLL
-  for (; item < layout.items; item += workers) {
+  for (; works && item < layout.items; item += workers) {
     const Position local = nth_run(layout, item);
     if (phase.target_pixel(tile.position(local)) < 0) continue;
 
@@ -176,14 +182,32 @@ __global__ void __launch_bounds__(kThreads, 2)
     const int pixel = phase.target_pixel(position);
     const int left = axis.target - phase.target_coordinate(kRowAxis, position);
     const int step = layout.halo.axes[kRowAxis].classes.value * axis.target_step;
-    int64_t index =
-        replica * geometry.target_size + int64_t{pixel} * geometry.target_channels + channel;
-    int64_t indices[kRun];
-    JAXCONV_UNROLL
-    for (int i = 0; i < kRun; ++i, index += int64_t{step} * geometry.target_channels)
-      indices[i] = i * step < left ? index : -1;
-    Finisher<T, kQuad>(params.results, replica, channel)(indices, sums);
+    if constexpr (kHasTail) {
+      QuadQueue<T, kRun> queue(sums);
+      TailRunner<T> runner(params.tail, replica, kept(channel));
+      runner.run(
+          kRun, [&](int i) { return i * step < left ? pixel + i * step : -1; },
+          [&](int) { return queue.pop(); });
+      runner.leave_totals(totals + thread_index(), totals_pitch, true);
+    } else {
+      int64_t index =
+          replica * geometry.target_size + int64_t{pixel} * geometry.target_channels + channel;
+      int64_t indices[kRun];
+      JAXCONV_UNROLL
+      for (int i = 0; i < kRun; ++i, index += int64_t{step} * geometry.target_channels)
+        indices[i] = i * step < left ? index : -1;
+      Finisher<T, kQuad>(params.results, replica, channel)(indices, sums);
+    }
   }
+  if (!kHasTail || params.tail.sums == 0) return;
+
+  block_barrier();
+  fill_slots(params.tail, replica, totals, layout.units.value, workers, layout.source.threads,
+             [&](int unit) {
+               const int own = first_channel + unit * kQuad;
+               return Slot{block * geometry.phases + phase.index(),
+                           own < geometry.target_channels ? own : -1};
+             });
 }
 
 // wgrad: a thread keeps its task's sums over all the tiles of a split.
@@ -272,10 +296,12 @@ void depthwise_halo(const Job& job) {
                                .replicas = Divisor(problem.replicas),
                                .sharers = static_cast<int>(job.plan.splits.sharers),
                                .first_split = job.first_split(),
-                               .all_splits = job.all_splits()};
+                               .all_splits = job.all_splits(),
+                               .tail = TailParams(job)};
   with_short_float(problem.type, [&]<class T>() {
-    launch("depthwise", problem.pass == Pass::kWgrad ? slide_products<T> : slide_taps<T>,
-           halo_launch(job), params);
+    auto* const kernel = problem.has_tail ? slide_taps<T, true> : slide_taps<T, false>;
+    launch("depthwise", problem.pass == Pass::kWgrad ? slide_products<T> : kernel, halo_launch(job),
+           params);
   });
 }
 

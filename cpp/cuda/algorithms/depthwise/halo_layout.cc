@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <span>
 
-#include "cuda/planning/tiles.h"
+#include "cuda/planning/tail_plan.h"
 
 namespace jaxconv::cuda {
 namespace {
@@ -49,7 +49,9 @@ DepthwiseLayout::DepthwiseLayout(const Problem& problem, const Geometry& geometr
       tap_runs(ceil_div(ceil_div(geometry.axes[kRowAxis].kernel, source.planes.value), kRun)),
       teams(geometry.taps / geometry.axes[kRowAxis].kernel * tap_planes.value * tap_runs.value,
             tile.threads / tile.units),
-      shared_bytes((source.size() + other.size()) * bytes_of(problem.type)) {}
+      totals_start(round_up((source.size() + other.size()) * bytes_of(problem.type),
+                            problem.has_tail ? kAccessBytes : 1)),
+      shared_bytes(totals_start + totals_bytes(problem, tile.threads)) {}
 
 std::string_view DepthwiseLayout::refusal(const Problem& problem) {
   constexpr int64_t kMaxTaps = 1 << 14;

@@ -28,6 +28,7 @@ struct DepthwiseLayout {
   Divisor tap_runs;
   Teams teams;
 
+  int64_t totals_start;  // in bytes, for a tail's sums
   int64_t shared_bytes;
 };
 

@@ -45,6 +45,7 @@ std::optional<Candidate<Plan>> plan_depthwise_tile(const Planner& planner, const
   int64_t team = tile.units;
   int64_t workers = tile.threads / team;
   draft.plan.blocks = kinds * layout.halo.tiles;
+  draft.plan.slots = int64_t{layout.halo.tiles} * geometry.phases;
   if (planner.is_wgrad()) {
     team *= layout.teams.tasks.value;
     workers = std::clamp<int64_t>(planner.partials_that_fit(), 1,

@@ -5,6 +5,7 @@
 #include "cuda/algorithms/depthwise/strips.cuh"
 #include "cuda/kernels/epilogue.cuh"
 #include "cuda/kernels/tables.h"
+#include "cuda/kernels/tail.cuh"
 #include "cuda/runtime/launch.h"
 
 namespace jaxconv::cuda {
@@ -22,6 +23,9 @@ struct StripParams {
   Divisor outer_units;
   Divisor inner_strips;  // per row: all of them are either inner or outer
   Divisor outer_strips;
+  TailParams tail;
+  Slabs slabs;  // with a tail, in place of the units
+  Divisor slots;
 };
 
 template <class U>
@@ -75,6 +79,8 @@ class Strip {
     }
     Finisher<T, U::kTargets>(params_.results, replica_, target_)(indices, sums_);
   }
+
+  JAXCONV_DEVICE const auto& sums() const { return sums_; }
 
  private:
   // Larger units already reuse each load, and have no registers for more taps.
@@ -159,6 +165,40 @@ __global__ void __launch_bounds__(kThreads, 2)
   strip.finish(position);
 }
 
+// A block keeps to one slab of channels, so that its threads can add up their totals.
+template <class U>
+__global__ void __launch_bounds__(kThreads, 2)
+    sum_strips_with_tail(const __grid_constant__ StripParams params) {
+  using T = typename U::T;
+  const Geometry& geometry = params.geometry;
+  int replica = block_index();
+  const SlabThread thread(params.tail, params.slabs, replica);
+  const int slot = params.slots.pop(replica);
+  int item = slot;
+  const Phase phase(geometry, params.phases.pop(item));
+  item = item * params.slabs.sharers + thread.sharer();
+
+  Position position;
+  position.at[kRowAxis] = params.inner_strips.pop(item) * kStrip;
+  position.at[1] = geometry.axes[1].positions.pop(item);
+  position.at[kRowAxis] += params.outer_strips.pop(item) * kStrip;
+  position.at[0] = geometry.axes[0].positions.pop(item);
+  position.sample = item;
+  const int channel = position.sample < geometry.batch ? thread.channel() : -1;
+
+  Strip<U> strip(params, phase, replica, greater(channel, 0));
+  if (channel >= 0) strip.sum(position);
+  QuadQueue<T, kStrip> queue(strip.sums());
+  TailRunner<T> runner(params.tail, replica, channel);
+  const auto next_pixel = [&](int) {
+    const int pixel = phase.target_pixel(position);
+    ++position.at[kRowAxis];
+    return pixel;
+  };
+  if (channel >= 0) runner.run(kStrip, next_pixel, [&](int) { return queue.pop(); });
+  thread.finish(runner, replica, slot);
+}
+
 }  // namespace
 
 void depthwise(const Job& job) {
@@ -179,11 +219,18 @@ void depthwise(const Job& job) {
       .inner_units = Divisor(neighbouring_units(units)),
       .outer_units = Divisor(units / neighbouring_units(units)),
       .inner_strips = Divisor(is_narrow ? strips : 1),
-      .outer_strips = Divisor(is_narrow ? 1 : strips)};
+      .outer_strips = Divisor(is_narrow ? 1 : strips),
+      .tail = TailParams(job),
+      .slabs = Slabs(round_up(geometry.target_channels, kQuad)),
+      .slots = Divisor(plan.slots)};
   with_type_and_row<std::size(kUnits)>(call.problem.type, plan.shape, [&]<class T, int kUnit>() {
     if constexpr (kUnits[kUnit].takes(sizeof(T))) {
-      launch("depthwise", sum_strips<UnitOf<T, kUnit>>, {plan.blocks, kThreads, 0, job.stream},
-             params);
+      using U = UnitOf<T, kUnit>;
+      auto* kernel = sum_strips<U>;
+      if constexpr (U::kTargets == kQuad) {
+        if (call.problem.has_tail) kernel = sum_strips_with_tail<U>;
+      }
+      launch("depthwise", kernel, {plan.blocks, kThreads, plan.shared_bytes, job.stream}, params);
     }
   });
 }

@@ -4,7 +4,7 @@
 #include <bit>
 #include <numeric>
 
-#include "cuda/planning/tiles.h"
+#include "cuda/planning/tail_plan.h"
 
 namespace jaxconv::cuda {
 namespace {
@@ -104,6 +104,9 @@ Bundles::Bundles(const Problem& problem)
   const bool is_wide = problem.pass == Pass::kWgrad || adjacent % chunk_of(problem) == 0;
   has_packs = adjacent % 4 == 0;
   fragments = !is_wide || columns <= 16 ? 2 : round_up(columns, 32) < round_up(columns, 64) ? 4 : 8;
+  // In float32, a tail has no registers beside more.
+  if (problem.has_tail && problem.type == DType::kFloat32) fragments = std::min(fragments, 4);
+  pack = problem.has_tail ? kQuad : std::min(2 * fragments, chunk_of(problem));
   column_tiles = Divisor(ceil_div(columns, int64_t{8} * fragments));
 }
 
@@ -145,7 +148,11 @@ BundleLayout::BundleLayout(const Problem& problem, const Bundles& bundles, const
   const bool is_wgrad = problem.pass == Pass::kWgrad;
   table_start = other_start + (is_wgrad ? dy.size() * bytes_of(problem.type)
                                         : int64_t{4} * tile.units * bundles.tile_words());
-  shared_bytes = table_start + int64_t{4} * (is_wgrad ? halo.size : 2 * bundles.steps.value);
+  totals_start =
+      round_up(table_start + int64_t{4} * (is_wgrad ? halo.size : 2 * bundles.steps.value),
+               problem.has_tail ? kAccessBytes : 1);
+  shared_bytes =
+      totals_start + totals_bytes(problem, int64_t{tile.threads / 32} * 2 * bundles.fragments);
 }
 
 }  // namespace jaxconv::cuda

@@ -8,6 +8,7 @@
 #include "cuda/kernels/epilogue.cuh"
 #include "cuda/kernels/halo.cuh"
 #include "cuda/kernels/tables.h"
+#include "cuda/kernels/tail.cuh"
 
 namespace jaxconv::cuda {
 
@@ -25,7 +26,9 @@ struct BundleParams {
         all_splits(job.call.problem.pass == Pass::kWgrad
                        ? job.all_splits()
                        : static_cast<int>(job.plan.blocks / replicas.value / layout.slabs.value /
-                                          bundles.column_tiles.value)) {}
+                                          bundles.column_tiles.value)),
+        filters(static_cast<int>(job.call.problem.filters())),
+        tail(job) {}
 
   const void* source;
   const void* other;  // w, or wgrad's dy
@@ -37,6 +40,8 @@ struct BundleParams {
   int sharers;
   int first_split;
   int all_splits;  // a block takes every all_splits-th tile
+  int filters;
+  TailParams tail;
 };
 
 template <class T>

@@ -44,6 +44,7 @@ struct Bundles {
 
   int columns;
   bool has_packs;  // whether the result has a thread's columns together, and aligned
+  int pack;        // neighbouring columns that a lane holds
   int fragments;   // of 8 columns, per tile: 2, 4 or 8
   Divisor column_tiles;
 };
@@ -65,6 +66,7 @@ struct BundleLayout {
 
   int64_t other_start;  // in bytes
   int64_t table_start;
+  int64_t totals_start;  // of a tail's sums, for each warp
   int64_t shared_bytes;
 };
 

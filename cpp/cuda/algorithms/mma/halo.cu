@@ -7,17 +7,9 @@
 namespace jaxconv::cuda {
 namespace {
 
-// The columns are packed in an order that gives each lane runs of neighbouring ones, so results go
-// straight from the fragments to memory.
-template <class T>
-JAXCONV_DEVICE constexpr int pack_of(int fragments) {
-  return lesser(2 * fragments, kChunk<T>);
-}
-
-// Of the tile's columns, the one that is number `own` of those of a quad's lane.
-template <class T>
-JAXCONV_DEVICE int column_of(int fragments, int lane, int own) {
-  const int pack = pack_of<T>(fragments);
+// The columns are packed in an order that gives each lane runs of `pack` neighbouring ones, so
+// results go straight from the fragments to memory. This is number `own` of a quad's lane.
+JAXCONV_DEVICE int column_of(int pack, int lane, int own) {
   return (own / pack * 4 + lane) * pack + own % pack;
 }
 
@@ -34,9 +26,9 @@ __global__ void __launch_bounds__(kThreads)
   rest /= bundles.fragments / 2;
   const int depth = (2 * bundles.steps.pop(rest) + word % 2) * kChunk<T> + lane % 4 * kPerWord;
   const int column = bundles.column_tiles.pop(rest) * 8 * bundles.fragments +
-                     column_of<T>(bundles.fragments, lane / 8, 2 * fragment + lane / 4 % 2);
+                     column_of(bundles.pack, lane / 8, 2 * fragment + lane / 4 % 2);
   const int bundle = bundles.count.pop(rest);
-  if (rest >= params.replicas.value) return;
+  if (rest >= params.filters) return;
 
   const T* w = static_cast<const T*>(params.other) + rest * bundles.geometry.filter_size;
   Pack<T, kPerWord> weights{};
@@ -51,7 +43,7 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 // A warp's product of kWarpPositions positions and one bundle's tile of columns.
-template <class T, int kFragments>
+template <class T, int kFragments, bool kHasTail>
 class Product {
  public:
   JAXCONV_DEVICE Product(const BundleParams& params, int64_t replica, int bundle, int column,
@@ -112,24 +104,68 @@ class Product {
     if constexpr (kFragments == 2) {
       if (!bundles_.has_packs) return finish_packs<1>(tile);
     }
-    finish_packs<pack_of<T>(kFragments)>(tile);
+    finish_packs<kLanePack>(tile);
+  }
+
+  // The warp's totals are in shared memory, by their quad of the tile's columns.
+  JAXCONV_DEVICE void finish_with_tail(const Tile& tile, Quad* totals, int totals_pitch) {
+    constexpr int kOwnQuads = kOwnColumns / kQuad;
+    Quad quads[kOwnQuads * kOwnRows];
+    for_each_sum([&](int i, float sum) {
+      quads[i % kOwnColumns / kQuad * kOwnRows + i / kOwnColumns].at[i % kQuad] = sum;
+    });
+    QuadQueue<T, kOwnQuads * kOwnRows> queue(quads);
+
+    JAXCONV_NO_UNROLL
+    for (int quad = 0; quad < kOwnQuads; ++quad) {
+      int column = own_column(quad * kQuad);
+      const bool exists = column < bundles_.columns;
+      const int channel = bundle_ * bundles_.targets.value + bundles_.targets.pop(column);
+      const Phase phase(bundles_.geometry, column);
+      TailRunner<T, (kFragments < 8)> runner(params_.tail, replica_, exists ? channel : -1);
+      runner.run(
+          kOwnRows, [&](int m) { return exists ? phase.target_pixel(position_of(tile, m)) : -1; },
+          [&](int) { return queue.pop(); });
+
+      JAXCONV_UNROLL
+      for (int s = 0; s < kMaxTailSums; ++s) {
+        if (s >= params_.tail.sums) break;
+        Quad total = runner.total(s);
+        JAXCONV_UNROLL
+        for (float& each : total.at) {
+          JAXCONV_UNROLL
+          for (int mask = 4; mask < kWarpSize; mask *= 2) each += shuffle_xor(each, mask);
+        }
+        Quad* const own = totals + s * totals_pitch + 4 * quad + lane();
+        if (lane() < 4) store(own, load<Quad>(own) + total);
+      }
+    }
   }
 
  private:
   static constexpr int kHalves = kWarpPositions / 16;
   static constexpr int kOwnRows = 2 * kHalves;
   static constexpr int kOwnColumns = 2 * kFragments;
+  static constexpr int kLanePack =
+      kHasTail ? kQuad : lesser(kOwnColumns, kChunk<T>);  // as in Bundles
 
   JAXCONV_DEVICE static int lane() { return thread_index() % kWarpSize; }
   JAXCONV_DEVICE static int own_row(int m) { return 8 * m + lane() / 4; }
   JAXCONV_DEVICE int own_column(int n) const {
-    return column_ + column_of<T>(kFragments, lane() % 4, n);
+    return column_ + column_of(kLanePack, lane() % 4, n);
   }
   JAXCONV_DEVICE float& sum_at(int m, int n) { return sums_[m / 2][n / 2][m % 2 * 2 + n % 2]; }
 
   JAXCONV_DEVICE const T* window(int row) const {
     return source_ +
            position_offset(params_.layout, lesser(position_ + row, params_.layout.halo.size - 1));
+  }
+
+  JAXCONV_DEVICE Position position_of(const Tile& tile, int m) const {
+    const int local = position_ + own_row(m);
+    Position position = tile.position(Tile::nth_local(params_.layout.halo, local));
+    if (local >= params_.layout.halo.size) position.sample = bundles_.geometry.batch;
+    return position;
   }
 
   template <class Visit>
@@ -157,11 +193,7 @@ class Product {
     const Geometry& geometry = bundles_.geometry;
     Position positions[kOwnRows];
     JAXCONV_UNROLL
-    for (int m = 0; m < kOwnRows; ++m) {
-      const int local = position_ + own_row(m);
-      positions[m] = tile.position(Tile::nth_local(params_.layout.halo, local));
-      if (local >= params_.layout.halo.size) positions[m].sample = geometry.batch;
-    }
+    for (int m = 0; m < kOwnRows; ++m) positions[m] = position_of(tile, m);
     JAXCONV_UNROLL
     for (int n = 0; n < kOwnColumns; n += kPack) {
       int column = own_column(n);
@@ -193,7 +225,7 @@ class Product {
   float sums_[kHalves][kFragments][4] = {};
 };
 
-template <class T, int kFragments>
+template <class T, int kFragments, bool kHasTail>
 __global__ void __launch_bounds__(kThreads, 2)
     multiply_halos(const __grid_constant__ BundleParams params) {
   if constexpr (kHasAmpereInstructions) {
@@ -210,7 +242,8 @@ __global__ void __launch_bounds__(kThreads, 2)
     auto* const offsets = reinterpret_cast<int*>(shared_memory<uint8_t>() + layout.table_start);
     const int words = bundles.tile_words();
     for (int unit = 0; unit < units; ++unit) {
-      const int64_t bundle = replica * bundles.count.value + first_bundle + unit;
+      const int64_t bundle =
+          (params.filters > 1 ? replica : 0) * bundles.count.value + first_bundle + unit;
       const uint32_t* packed =
           params.packed + (bundle * bundles.column_tiles.value + column_tile) * words;
       for (int i = 4 * thread_index(); i < words; i += 4 * threads)
@@ -218,6 +251,13 @@ __global__ void __launch_bounds__(kThreads, 2)
     }
     for (int i = thread_index(); i < 2 * bundles.steps.value; i += threads)
       offsets[i] = chunk_offset<T>(params, i);
+
+    // For a tail's sums, each warp keeps to one bundle.
+    constexpr int kTileQuads = 2 * kFragments;
+    auto* const totals = reinterpret_cast<Quad*>(shared_memory<uint8_t>() + layout.totals_start);
+    const int totals_pitch = threads / kWarpSize * kTileQuads;
+    for (int i = thread_index(); kHasTail && i < params.tail.sums * totals_pitch; i += threads)
+      store(totals + i, Quad{});
 
     const int items =
         layout.units.value * static_cast<int>(ceil_div(layout.halo.size, kWarpPositions));
@@ -231,15 +271,31 @@ __global__ void __launch_bounds__(kThreads, 2)
         int part = item;
         const int unit = layout.units.pop(part);
         if (unit >= units) continue;
-        Product<T, kFragments> product(params, replica, first_bundle + unit,
-                                       column_tile * 8 * kFragments, part * kWarpPositions,
-                                       shared_memory<T>() + unit * bundles.sources.value);
+        Product<T, kFragments, kHasTail> product(
+            params, replica, first_bundle + unit, column_tile * 8 * kFragments,
+            part * kWarpPositions, shared_memory<T>() + unit * bundles.sources.value);
         product.multiply(filter + unit * words, offsets);
         product.mend(offsets);
-        product.finish(tile);
+        if constexpr (kHasTail) {
+          product.finish_with_tail(tile, totals + thread_index() / kWarpSize * kTileQuads,
+                                   totals_pitch);
+        } else {
+          product.finish(tile);
+        }
       }
       block_barrier();  // no warp still reads this tile
     }
+    if (!kHasTail) return;
+
+    fill_slots(params.tail, replica, totals, layout.units.value * kTileQuads,
+               layout.units.quotient(threads / kWarpSize), threads, [&](int quad) {
+                 const int unit = quad / kTileQuads;
+                 int column = (column_tile * kTileQuads + quad % kTileQuads) * kQuad;
+                 const bool exists = unit < units && column < bundles.columns;
+                 const int channel =
+                     (first_bundle + unit) * bundles.targets.value + bundles.targets.pop(column);
+                 return Slot{split * bundles.geometry.phases + column, exists ? channel : -1};
+               });
   }
 }
 
@@ -247,11 +303,15 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 void mma_halo(const Job& job) {
   const BundleParams params(job);
-  const int64_t words = params.replicas.value * params.bundles.packed_bytes() / 4;
+  const int64_t words = params.filters * params.bundles.packed_bytes() / 4;
   with_bundle_kernel(job.call.problem, params.bundles, [&]<class T, int kFragments>() {
     launch("packing w", pack_filter<T>, {ceil_div(words, kThreads), kThreads, 0, job.stream},
            params);
-    launch("mma", multiply_halos<T, kFragments>, halo_launch(job), params);
+    auto* kernel = multiply_halos<T, kFragments, false>;
+    if constexpr (sizeof(T) == 2 || kFragments < 8) {
+      if (job.call.problem.has_tail) kernel = multiply_halos<T, kFragments, true>;
+    }
+    launch("mma", kernel, halo_launch(job), params);
   });
 }
 

@@ -22,7 +22,8 @@ double step_cycles(const Planner& planner, const HaloTile& tile, double rows, do
 void plan_products(HaloPlan& draft, const Bundles& bundles) {
   const HaloTile& tile = draft.plan.halo;
   draft.persist();
-  draft.plan.scratch_bytes = draft.planner.problem.replicas * bundles.packed_bytes();
+  draft.plan.scratch_bytes = draft.planner.problem.filters() * bundles.packed_bytes();
+  draft.plan.slots = draft.plan.blocks / draft.kinds * bundles.geometry.phases;
 
   const int64_t products = tile.units * ceil_div(tile.size(), kWarpPositions);
   const double steps = bundles.steps.value;
@@ -67,6 +68,8 @@ std::optional<Candidate<Plan>> plan_bundle_tile(const Planner& planner, const Bu
                  kinds,
                  {.kernel = Kernel::kMmaHalo, .halo = tile, .shared_bytes = layout.shared_bytes}};
   if (!draft.fits()) return std::nullopt;
+  if (planner.problem.tail_sums > 0 && tile.threads / kWarp % tile.units != 0)
+    return Candidate<Plan>{"mma", "its sums need each warp to keep to one bundle"};
   if (!planner.is_wgrad()) {
     plan_products(draft, bundles);
   } else if (tile.size() % 16 == 0) {
@@ -89,9 +92,10 @@ Candidate<Plan> plan_mma_halo(const Planner& planner) {
   if (!refusal.empty()) return {"mma", refusal};
 
   const Bundles bundles(problem);
+  if (problem.has_tail && bundles.targets.value % kQuad != 0) return {"mma", kNeedsQuads};
   const int64_t phases = bundles.geometry.phases;
   if (planner.is_wgrad() ? phases > 1 && phases > planner.partials_that_fit()
-                         : problem.replicas * bundles.packed_bytes() > planner.workspace) {
+                         : problem.filters() * bundles.packed_bytes() > planner.workspace) {
     return {"mma", "it needs a larger workspace"};
   }
   const int most_bundles = bundles.column_tiles.value > 1 ? 1 : 8;

@@ -52,13 +52,14 @@ class Producer {
     const Phase& phase = work.phase();
     const Position corner = corner_of(work, work.row());
     const int sources = geometry_.sources.value;
+    const int first_matrix = geometry_.filter_size == 0 ? 0 : work.replica() * geometry_.taps;
     const int first_source = work.group() * sources;
     const int first_target = work.group() * geometry_.targets.value + work.column();
     JAXCONV_NO_UNROLL
     for (int index = 0; index < phase.tap_count(); ++index) {
       int j[kTunedRank];
       Tap tap = nth_tap(phase, index, j);
-      const int matrix = work.replica() * geometry_.taps + phase.filter_tap(j);
+      const int matrix = first_matrix + phase.filter_tap(j);
       JAXCONV_NO_UNROLL
       for (int source = 0; source < sources; source += kDepth, ++step_) {
         uint64_t* const barrier = ring_.start_filling(step_);

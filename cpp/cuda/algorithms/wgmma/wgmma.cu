@@ -8,6 +8,7 @@
 #include "cuda/algorithms/wgmma/hopper_tile.cuh"
 #include "cuda/algorithms/wgmma/producer.cuh"
 #include "cuda/algorithms/wgmma/transpose.cuh"
+#include "cuda/kernels/gemm_tail.cuh"
 
 namespace jaxconv::cuda {
 namespace {
@@ -35,6 +36,8 @@ class Consumer {
     step_ += (work.depth() + kDepth - 1) / kDepth;
     if (kTakesTurns && static_cast<int>(ordinal % 2) != index_) return;
 
+    if constexpr (kRunsTails<T, kTile, kPass>)
+      prefetch_tail<T, kColumns>(work, first_row(0), kBands * kPanel, kWarpgroupSize);
     float sums[kBands * kBandSums] = {};
     ring_.wait_for_turn(ordinal);
     JAXCONV_NO_UNROLL
@@ -47,6 +50,9 @@ class Consumer {
     ring_.end_turn(ordinal);
     warpgroup_wait<0>(sums);
     if (step_ != first) ring_.release(step_ - 1);
+    if constexpr (kRunsTails<T, kTile, kPass>) {
+      if (work.tail().exists) return finish_with_tail(work, sums);
+    }
     finish(work, sums);
   }
 
@@ -57,6 +63,7 @@ class Consumer {
   static constexpr int kDepth = kDepthBytes / sizeof(T);
   static constexpr int kBands = kRows / kPanel / (kTakesTurns ? 1 : 2);  // of 64 rows
   static constexpr int kBandSums = kColumns / 2;
+  static constexpr int kBandSlabs = kColumns / kSlabColumns;
   using A = HopperTile<kRows, kPass != Pass::kWgrad>;
   using B = HopperTile<kColumns, kRowsOfBAlongDepth<T, kPass>>;
   using Sums = float[kBands * kBandSums];
@@ -80,29 +87,52 @@ class Consumer {
     warpgroup_commit();
   }
 
-  // A warp holds 16 rows of each band. They pass through its own slab of shared memory, so that it
-  // stores whole lines of the cache.
-  JAXCONV_DEVICE void finish(const Work& work, const Sums& sums) const {
-    constexpr int kSlabSums = kSlabRows * kSlabColumns / kWarpSize;
-    constexpr int kBandSlabs = kColumns / kSlabColumns;
-    const int warp = thread_index() / kWarpSize % 4;
-    const int lane = thread_index() % kWarpSize;
-    float* const slab = ring_.slab(4 * index_ + warp);
+  JAXCONV_DEVICE static int warp() { return thread_index() / kWarpSize % 4; }
 
-    // Registers need constant indices, but the epilogue is too long to repeat for each slab.
+  // A warp holds 16 rows of each band. They pass through its own slab of shared memory, so that it
+  // stores whole lines of the cache. Registers need constant indices, but what follows is too long
+  // to repeat for each slab.
+  JAXCONV_DEVICE const float* fill_slab(const Sums& sums, int index) const {
+    constexpr int kSlabSums = kSlabRows * kSlabColumns / kWarpSize;
+    const int lane = thread_index() % kWarpSize;
+    float* const slab = ring_.slab(4 * index_ + warp());
+    JAXCONV_UNROLL
+    for (int i = 0; i < kBands * kBandSums; i += 2) {
+      if (i / kSlabSums != index) continue;
+      store(slab + slab_index(lane / 4 + i / 2 % 2 * 8, i % kSlabSums / 4 * 8 + lane % 4 * 2),
+            Pack<float, 2>{sums[i], sums[i + 1]});
+    }
+    warp_barrier();
+    return slab;
+  }
+
+  JAXCONV_DEVICE void finish(const Work& work, const Sums& sums) const {
     JAXCONV_NO_UNROLL
     for (int index = 0; index < kBands * kBandSlabs; ++index) {
       const int column = index % kBandSlabs * kSlabColumns;
       if (!work.has_column(column)) continue;
-      JAXCONV_UNROLL
-      for (int i = 0; i < kBands * kBandSums; i += 2) {
-        if (i / kSlabSums != index) continue;
-        store(slab + slab_index(lane / 4 + i / 2 % 2 * 8, i % kSlabSums / 4 * 8 + lane % 4 * 2),
-              Pack<float, 2>{sums[i], sums[i + 1]});
+      finish_slab(work, fill_slab(sums, index), first_row(index / kBandSlabs) + warp() * kSlabRows,
+                  column);
+      warp_barrier();
+    }
+  }
+
+  // All bands of the same columns come together, so that they share their totals.
+  JAXCONV_DEVICE void finish_with_tail(const Work& work, const Sums& sums) const {
+    JAXCONV_NO_UNROLL
+    for (int part = 0; part < kBandSlabs && work.has_column(part * kSlabColumns); ++part) {
+      BandTail<T, kSlabColumns, Work, kTakesTurns || kBands == 1> tail(work, part * kSlabColumns);
+      JAXCONV_NO_UNROLL
+      for (int band = 0; band < kBands; ++band) {
+        const float* const slab = fill_slab(sums, band * kBandSlabs + part);
+        tail.template run<kSlabRows>(first_row(band) + warp() * kSlabRows, [&](int m, int n) {
+          return load<Quad>(slab + slab_index(m, n));
+        });
+        warp_barrier();
       }
-      warp_barrier();
-      finish_slab(work, slab, first_row(index / kBandSlabs) + warp * kSlabRows, column);
-      warp_barrier();
+      tail.template fill_slot<kWarpgroupSize>(kTakesTurns ? work.slot() : 2 * work.slot() + index_,
+                                              reinterpret_cast<Quad*>(ring_.slab(4 * index_)),
+                                              [] { warpgroup_barrier(); });
     }
   }
 
@@ -165,7 +195,7 @@ void wgmma(const Job& job) {
   const GemmTile& tile = kGemmTiles[job.plan.shape];
   const GemmShape shape(job.call.problem, tile);
   const Problem& problem = shape.problem;
-  Matrices b{job.call.b, problem.replicas * problem.taps(), problem.group_inputs,
+  Matrices b{job.call.b, problem.filters() * problem.taps(), problem.group_inputs,
              problem.outputs()};
   if (shape.is_wgrad()) {
     b = {job.call.b, problem.replicas, problem.output_pixels(), problem.outputs()};

@@ -1,0 +1,140 @@
+"""A CUDA kernel with the arithmetic that follows it. cpp/core/tail.h has the formula.
+
+The primitive is made only by the rewrite, after every transformation, so it needs no rules.
+"""
+
+import dataclasses
+import enum
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxconv._compat import Primitive, ShapedArray
+from jaxconv._core.curve import Curve
+from jaxconv._core.operation import Spec
+from jaxconv._core.pooling import MaxPoolGradient
+from jaxconv._core.task import Task
+
+VECTORS = ("bias", "centre", "scale", "shift")  # each is [samples or 1, channels]
+IMAGES = ("addend", "input", "gate")  # each is like the result
+
+
+class Step(enum.IntEnum):
+    none = 0
+    bias = 1
+    affine = 2
+    addend = 3
+    curve = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Tail:
+    names: tuple[str, ...] = ()  # of its operands, in the order of VECTORS and IMAGES
+    curve: Curve = dataclasses.field(default_factory=Curve)
+    pulls_back: bool = False
+    adds_late: bool = False
+    roundings: frozenset[Step] = frozenset()
+    keeps_before: Step = Step.none
+    sums: int = 0
+    by_sample: bool = False
+
+    def attributes(self) -> dict[str, Any]:
+        curve = self.curve
+        return {
+            "tail_operands": " ".join(self.names),
+            "curve": curve.kind,
+            **{name: float(getattr(curve, name)) for name in "abc"},
+            "masks": curve.masks,
+            "pulls_back": self.pulls_back,
+            "adds_late": self.adds_late,
+            "roundings": sum(1 << step for step in self.roundings),
+            "keeps_before": int(self.keeps_before),
+            "sums": self.sums,
+            "by_sample": self.by_sample,
+        }
+
+    def __str__(self) -> str:
+        parts = {
+            "bias": "bias" in self.names,
+            "affine": self._is_affine,
+            "addend": "addend" in self.names,
+            self.curve.kind + "'" * self.pulls_back: self.curve.kind != "none",
+            f"{self.sums} sum{'s' * (self.sums > 1)}": self.sums,
+        }
+        return " + ".join(word for word, holds in parts.items() if holds)
+
+    @property
+    def _is_affine(self) -> bool:
+        return not self.pulls_back and bool(set(self.names) & set(VECTORS[1:]))
+
+    def reference(self, v: Array, *operands: Array) -> list[Array]:
+        """In `jax.numpy`, which a trial gives to XLA."""
+        dtype, shape = v.dtype, v.shape
+        pixel_axes = tuple(range(1, v.ndim - 1))
+        given: dict[str, Any] = {
+            name: (jnp.expand_dims(each, pixel_axes) if name in VECTORS else each).astype("float32")
+            for name, each in zip(self.names, operands, strict=True)
+        }
+
+        def after(step: Step, value: Array) -> Array:
+            return value.astype(dtype).astype("float32") if step in self.roundings else value
+
+        def centred(value: Array) -> Array:
+            return value - given.get("centre", 0)
+
+        def normalised(value: Array) -> Array:
+            return after(
+                Step.affine, centred(value) * given.get("scale", 1) + given.get("shift", 0)
+            )
+
+        def added(value: Array, is_due: bool) -> Array:
+            is_added = is_due and "addend" in given
+            return after(Step.addend, value + given["addend"]) if is_added else value
+
+        v = v.astype("float32")
+        before = {Step.affine: after(Step.bias, v + given["bias"]) if "bias" in given else v}
+        v = normalised(before[Step.affine]) if self._is_affine else before[Step.affine]
+        v = before[Step.curve] = added(v, not self.adds_late)
+        if self.curve.kind != "none" and self.pulls_back:
+            z = given["gate"] if "gate" in given else normalised(given["input"])
+            v = after(Step.curve, self.curve.pulled_back(v, z))
+        elif self.curve.kind != "none":
+            v = after(Step.curve, self.curve.value(v))
+        v = added(v, self.adds_late)
+
+        factors = 1, centred(given["input"]) if "input" in given else v, given.get("scale", 1)
+        axes = pixel_axes if self.by_sample else (0, *pixel_axes)
+        sums = [(v * each).sum(axes).reshape(-1, shape[-1]) for each in factors[: self.sums]]
+        images = [v, *([before[self.keeps_before]] if self.keeps_before else [])]
+        return [each.astype(dtype) for each in images] + ([jnp.stack(sums, 1)] if sums else [])
+
+
+@dataclasses.dataclass(frozen=True)
+class Tailed:
+    """Its images have one axis of samples."""
+
+    head: Task | MaxPoolGradient
+    tail: Tail
+    operands: tuple[Spec, ...]  # the head's two, and then the tail's
+
+    @property
+    def name(self) -> str:
+        return self.head.pass_.name if isinstance(self.head, Task) else self.head.target
+
+    @property
+    def image(self) -> Spec:
+        head = self.head
+        return (head.result.shape, head.dtype) if isinstance(head, Task) else self.operands[0]
+
+    @property
+    def results(self) -> list[Spec]:
+        (shape, _), tail = self.image, self.tail
+        sums = (shape[0] if tail.by_sample else 1, tail.sums, shape[-1]), np.dtype(np.float32)
+        return [self.image] * (1 + bool(tail.keeps_before)) + [sums] * bool(tail.sums)
+
+
+TAILED = Primitive("jaxconv_tailed")
+TAILED.multiple_results = True
+TAILED.def_abstract_eval(lambda *_, work, route: [ShapedArray(*each) for each in work.results])
