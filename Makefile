@@ -138,9 +138,10 @@ endef
 	$(call IF_CUDA,$(@D)/bin/pip $(INSTALL) --no-deps --group cuda-tools)
 	touch $@
 
+# The tests read the machine code of several cards, whichever one is here.
 .venv/installed: .venv/requirements $(SOURCES)
 	PATH="$(CURDIR)/$(@D)/bin:$$PATH" JAXCONV_CUDA=$(WITH_CUDA) JAXCONV_EMULATOR=ON \
-	  $(@D)/bin/pip install --no-build-isolation --no-deps -Cbuild-dir=build/dev -Cinstall.strip=false .
+	  CUDAARCHS="75-real;80-real;90" $(@D)/bin/pip install --no-build-isolation --no-deps -Cbuild-dir=build/dev -Cinstall.strip=false .
 	touch $@
 
 # XLA's compiler for GPUs. In .venv, it would complain to every process that finds no card.

@@ -13,9 +13,11 @@ if(CMAKE_CUDA_COMPILER STREQUAL "${PYPI_NVCC_DIR}/nvcc")
   string(APPEND CMAKE_CUDA_FLAGS " -L\"${PYPI_NVCC_DIR}/../lib\"")
 endif()
 
-# Cards from 10.0 up compile the PTX of 9.0.
+# Unless told otherwise, it builds for this machine's cards, with PTX for newer ones. With no card it
+# builds for all, and those from 10.0 up compile the PTX of 9.0.
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
+  include(cmake/cards.cmake)
+  architectures_of_cards(CMAKE_CUDA_ARCHITECTURES "${CMAKE_CUDA_COMPILER}")
 endif()
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)

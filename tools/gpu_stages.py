@@ -11,7 +11,7 @@ from pathlib import Path
 from gpu_results import ROOT, Result
 from gpu_setting import PYTHON, Setting, verdict
 
-CHECKED = ["direct", "implicit_gemm", "depthwise", "mma", "causal", "masks", "clock"]
+CHECKED = ["direct", "implicit_gemm", "depthwise", "mma", "causal", "pooling", "masks", "clock"]
 REFUSALS = ("Device not supported", "Failed to initialize", "Unable to initialize")
 
 

@@ -58,6 +58,7 @@ struct Tail {
   bool masks = false;  // whether a ramp's slope of zero also hides an infinity or a NaN in v
   bool pulls_back = false;
   bool adds_late = false;
+  bool rectifies = false;  // whether max pooling's gradient takes max(z, 0) for its x
   unsigned roundings = 0;  // a bit for each Step whose result is rounded to the result's type
 
   Step keeps_before = Step::kNone;  // kAffine or kCurve, if v is also stored there

@@ -76,6 +76,8 @@ Tail decode_tail(const Frame& frame, Problem& problem) {
   tail.masks = frame.get<bool>("masks");
   tail.pulls_back = frame.get<bool>("pulls_back");
   tail.adds_late = frame.get<bool>("adds_late");
+  tail.rectifies = frame.get<bool>("rectifies");
+  require(!tail.rectifies || tail.input, "a tail that rectifies needs an input");
   tail.roundings = static_cast<unsigned>(frame.get<int64_t>("roundings"));
   require(!tail.pulls_back || tail.curve == Curve::kNone || tail.gate || tail.input,
           "a curve's derivative needs a gate or an input");

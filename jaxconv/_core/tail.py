@@ -5,6 +5,8 @@ The primitive is made only by the rewrite, after every transformation, so it nee
 
 import dataclasses
 import enum
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -39,6 +41,7 @@ class Tail:
     keeps_before: Step = Step.none
     sums: int = 0
     by_sample: bool = False
+    rectifies: bool = False  # whether a pooling's x is max(z, 0), in place of its first operand
 
     def attributes(self) -> dict[str, Any]:
         curve = self.curve
@@ -53,6 +56,7 @@ class Tail:
             "keeps_before": int(self.keeps_before),
             "sums": self.sums,
             "by_sample": self.by_sample,
+            "rectifies": self.rectifies,
         }
 
     def __str__(self) -> str:
@@ -71,44 +75,53 @@ class Tail:
 
     def reference(self, v: Array, *operands: Array) -> list[Array]:
         """In `jax.numpy`, which a trial gives to XLA."""
-        dtype, shape = v.dtype, v.shape
-        pixel_axes = tuple(range(1, v.ndim - 1))
-        given: dict[str, Any] = {
-            name: (jnp.expand_dims(each, pixel_axes) if name in VECTORS else each).astype("float32")
-            for name, each in zip(self.names, operands, strict=True)
-        }
-
-        def after(step: Step, value: Array) -> Array:
-            return value.astype(dtype).astype("float32") if step in self.roundings else value
-
-        def centred(value: Array) -> Array:
-            return value - given.get("centre", 0)
-
-        def normalised(value: Array) -> Array:
-            return after(
-                Step.affine, centred(value) * given.get("scale", 1) + given.get("shift", 0)
-            )
+        dtype, shape, pixel_axes = v.dtype, v.shape, tuple(range(1, v.ndim - 1))
+        given = self._widened(v, operands)
+        after = functools.partial(self._after, dtype)
 
         def added(value: Array, is_due: bool) -> Array:
             is_added = is_due and "addend" in given
             return after(Step.addend, value + given["addend"]) if is_added else value
 
         v = v.astype("float32")
-        before = {Step.affine: after(Step.bias, v + given["bias"]) if "bias" in given else v}
-        v = normalised(before[Step.affine]) if self._is_affine else before[Step.affine]
+        v = after(Step.bias, v + given["bias"]) if "bias" in given else v
+        before = {Step.affine: v}
+        v = self._normalised(dtype, v, given) if self._is_affine else v
         v = before[Step.curve] = added(v, not self.adds_late)
         if self.curve.kind != "none" and self.pulls_back:
-            z = given["gate"] if "gate" in given else normalised(given["input"])
+            z = given["gate"] if "gate" in given else self._normalised(dtype, given["input"], given)
             v = after(Step.curve, self.curve.pulled_back(v, z))
         elif self.curve.kind != "none":
             v = after(Step.curve, self.curve.value(v))
         v = added(v, self.adds_late)
 
-        factors = 1, centred(given["input"]) if "input" in given else v, given.get("scale", 1)
+        partner = given["input"] - given.get("centre", 0) if "input" in given else v
+        factors = 1, partner, given.get("scale", 1)
         axes = pixel_axes if self.by_sample else (0, *pixel_axes)
         sums = [(v * each).sum(axes).reshape(-1, shape[-1]) for each in factors[: self.sums]]
         images = [v, *([before[self.keeps_before]] if self.keeps_before else [])]
         return [each.astype(dtype) for each in images] + ([jnp.stack(sums, 1)] if sums else [])
+
+    def pooled(self, x: Array, *operands: Array) -> Array:
+        """The image whose maxima a pooling's gradient goes to."""
+        if not self.rectifies:
+            return x
+        given = self._widened(x, operands)
+        return jnp.maximum(self._normalised(x.dtype, given["input"], given), 0).astype(x.dtype)
+
+    def _widened(self, image: Array, operands: Sequence[Array]) -> dict[str, Any]:
+        pixel_axes = tuple(range(1, image.ndim - 1))
+        return {
+            name: (jnp.expand_dims(each, pixel_axes) if name in VECTORS else each).astype("float32")
+            for name, each in zip(self.names, operands, strict=True)
+        }
+
+    def _after(self, dtype: np.dtype, step: Step, value: Array) -> Array:
+        return value.astype(dtype).astype("float32") if step in self.roundings else value
+
+    def _normalised(self, dtype: np.dtype, value: Array, given: dict[str, Any]) -> Array:
+        scaled = (value - given.get("centre", 0)) * given.get("scale", 1)
+        return self._after(dtype, Step.affine, scaled + given.get("shift", 0))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,6 +131,7 @@ class Tailed:
     head: Task | MaxPoolGradient
     tail: Tail
     operands: tuple[Spec, ...]  # the head's two, and then the tail's
+    is_product: bool = False  # whether the user wrote the head as a product of matrices
 
     @property
     def name(self) -> str:

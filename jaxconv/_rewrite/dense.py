@@ -32,6 +32,10 @@ def replacement(eqn: Any, ranks: set[int]) -> Callable[..., Array] | None:
     return _gradient if b.ndim == a.ndim and left == right == tuple(range(a.ndim - 1)) else None
 
 
+def is_layer(eqn: Any, ranks: set[int]) -> bool:
+    return replacement(eqn, ranks) is _layer
+
+
 def _layer(x: Array, w: Array, *, dimension_numbers: Any, **params: Any) -> Array:
     ((_, (inputs,)), _), rank = dimension_numbers, x.ndim - 2
     image = (0, rank + 1, *range(1, rank + 1))

@@ -6,17 +6,15 @@ level and one domain need nothing that needs them, so together they are a *wave*
 """
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
-
-from jax import lax
 
 from jaxconv._compat import Literal, Var
 from jaxconv._core.operation import OPERATION, TYPES
 from jaxconv._core.primitives import PRIMITIVES
 from jaxconv._core.problem import Pass, is_known
 from jaxconv._lowering.layout import ProgramLayout
-from jaxconv._rewrite import arithmetic, equations, pooling
+from jaxconv._rewrite import arithmetic, equations
 from jaxconv._rewrite.equations import IDENTITIES, Atom
 from jaxconv._rewrite.setting import Setting
 from jaxconv._rewrite.view import Role, View
@@ -61,7 +59,14 @@ def summed_role(view: View, axes: Sequence[int]) -> Role | None:
 
 
 class Flow:
-    def __init__(self, eqns: Sequence[Any], outputs: Sequence[Atom], setting: Setting) -> None:
+    def __init__(
+        self,
+        eqns: Sequence[Any],
+        outputs: Sequence[Atom],
+        setting: Setting,
+        others: Collection[int] = (),
+    ) -> None:
+        """`others` are the ids of more equations that count as passes, with one axis of samples."""
         self.eqns, self.setting = eqns, setting
         self.outputs = set(equations.variables(outputs))
         self.producers = equations.producers_in(eqns)
@@ -76,6 +81,8 @@ class Flow:
         self._images: set[tuple[int, ...]] = set()
 
         self._places = {value: i for i, eqn in enumerate(eqns) for value in eqn.outvars}
+
+        self._others = others
 
         ranks = self._channels_last_passes()
         after_effects = (0, 0)
@@ -107,7 +114,7 @@ class Flow:
 
     def wave_of(self, eqn: Any) -> Wave | None:
         """None for a pass, which needs its operands whole."""
-        is_pass = eqn.primitive in IMAGE_PASSES or eqn.primitive is lax.select_and_scatter_add_p
+        is_pass = eqn.primitive in IMAGE_PASSES or id(eqn) in self._others
         return None if is_pass or not eqn.outvars else self.waves.get(eqn.outvars[0])
 
     def _may_change(self, eqn: Any) -> bool:
@@ -117,8 +124,8 @@ class Flow:
         """With their ranks. A program around a planar pass would bring its transposes back."""
         layout, found, is_for_cpu = ProgramLayout(), {}, self.setting.is_for_cpu
         for eqn in self.eqns:
-            if not is_for_cpu and (gradient := pooling.plain_gradient(eqn)):
-                found[id(eqn)] = gradient.rank
+            if id(eqn) in self._others:
+                found[id(eqn)] = eqn.outvars[0].aval.ndim - 2
             if eqn.primitive is OPERATION:
                 layout.note_operation()
             if eqn.primitive in PRIMITIVES.values():

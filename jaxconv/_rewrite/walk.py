@@ -79,7 +79,7 @@ class _Walk:
         outputs = equations.renamed(outputs, self._flatten(eqns, setting, flat))
         rerouted = functools.partial(_is_rerouted, setting=setting)
         flat = folding.folded(equations.live(flat, outputs), outputs, setting, rerouted)
-        ranks = dense.image_ranks(filter(rerouted, flat)) if setting.is_for_cpu else set()
+        ranks = dense.image_ranks(filter(rerouted, flat))
         # Between convolutions, a pooling takes their layout, so that the transposes cancel.
         keeps_planes = not any(
             e.primitive is lax.conv_general_dilated_p for e in filter(rerouted, flat)
@@ -95,7 +95,7 @@ class _Walk:
                 function = (
                     table.REPLACEMENTS[eqn.primitive].function
                     if rerouted(eqn)
-                    else dense.replacement(eqn, ranks)
+                    else dense.replacement(eqn, ranks if setting.is_for_cpu else set())
                 )
             if function is None or not (algorithm := setting.algorithm_of(eqn)):
                 expanded.append(eqn)
@@ -111,7 +111,7 @@ class _Walk:
         outputs = equations.renamed(outputs, names)
         expanded = equations.live(expanded, outputs)
         if setting.is_for_cuda:
-            return attachment.attached(expanded, outputs, setting)
+            return attachment.attached(expanded, outputs, setting, ranks)
         fused, outputs = fusion.fused(expanded, outputs, setting)
         return equations.live(filters.as_they_lie(fused, setting), outputs), outputs
 

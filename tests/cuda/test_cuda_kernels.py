@@ -218,3 +218,18 @@ def test_the_kernels_are_clean_under_the_sanitizers(dtype, texts):
     loop = f"for text in {texts}: checks.check_exact(text, jax.numpy.{dtype})"
     run = sanitized("-c", f"import checks, jax.numpy\n{loop}")
     assert run.returncode == 0, run.stderr
+
+
+@pytest.mark.needs("sanitized_emulator")
+def test_so_are_their_tails():
+    code = """
+import jax, test_tailed_kernels as tests
+jax.config.update("jax_default_device", jax.devices()[0])
+cases = ("fprop", "bfloat16", "forwards"), ("dgrad", "float32", "backwards, by sample")
+for name, dtype, tail in cases:
+    for text in ("2x7x5x8 k3 o12 s2 p1", "2x5x9x24 k3 g24 p1"):
+        assert len(tests.check_pass(name, text, dtype, tests.TAILS[tail])) > 4
+    tests.check_pool("overlapping", dtype, tests.TAILS[tail])
+"""
+    run = sanitized("-c", code)
+    assert run.returncode == 0, run.stderr

@@ -1,5 +1,6 @@
 """Every CUDA kernel that runs a tail gives the formula's values, which whole numbers make exact."""
 
+import dataclasses
 import math
 
 import jax
@@ -114,7 +115,9 @@ def check_pool(name, dtype, tail):
     x[0, :3], x[1, 1, ..., 0] = -np.inf, np.inf
     (dy,) = integers(8, pool.results(x)[0][0], dtype=dtype)
     head, others = MaxPoolGradient(pool), operands_for(tail, shape, dtype)
-    expected = jax.jit(lambda x, dy, *rest: tail.reference(*head.reference(x, dy), *rest))
+    expected = jax.jit(
+        lambda x, dy, *rest: tail.reference(*head.reference(tail.pooled(x, *rest), dy), *rest)
+    )
     (found,) = run(head, tail, (x, dy), others).values()
     assert_trees_exact(found, expected(x, dy, *others))
 
@@ -122,7 +125,11 @@ def check_pool(name, dtype, tail):
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", POOLS)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize("tail", [Tail(), TAILS["backwards, by sample"], TAILS["gated"]], ids=str)
+@pytest.mark.parametrize(
+    "tail",
+    [Tail(), dataclasses.replace(TAILS["backwards, by sample"], rectifies=True), TAILS["gated"]],
+    ids=str,
+)
 def test_max_poolings_gradient(card, tail, dtype, name):
     check_pool(name, dtype, tail)
 

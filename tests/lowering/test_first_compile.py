@@ -28,50 +28,18 @@ import jaxconv
 from jaxconv._lowering import custom_call, rules
 from jaxconv._lowering import xla as xla_route
 from jaxconv._lowering.decision import Basis, Route
-from jaxconv._lowering.trials import first_compile, trial
+from jaxconv._lowering.trials import trial
 from jaxconv._rewrite import hook
 from jaxconv._runtime import backends, store
 from jaxconv._tools.bench.models import in_flax, networks
 from jaxconv._tools.case import Case
 
-pytestmark = [pytest.mark.on_emulator, pytest.mark.uses_lax]
+pytestmark = [pytest.mark.on_emulator, pytest.mark.uses_lax, pytest.mark.usefixtures("measuring")]
 
 CASE = Case.parse("2x6x7x8 k2x3 o16 s2 p1")
 X, W, DY = CASE.integers()
 conv = functools.partial(jaxconv.conv, **CASE.options)
 DEPTHWISE = Case.parse("64x56x56x128 k3 g128 p1")
-
-
-@pytest.fixture(autouse=True)
-def _measuring(autotune_file, monkeypatch):
-    monkeypatch.setenv("JAXCONV_AUTOTUNE", "on")
-    monkeypatch.setattr(first_compile, "_failures", {})
-    jax.clear_caches()
-    yield
-    jax.clear_caches()
-
-
-@pytest.fixture
-def clock(monkeypatch):
-    """Gives XLA its seconds, and our last candidate one. Returns each trial's candidates."""
-
-    def set_clock(xla, one_more_pass=0.25):
-        def take_turns(calls, *_):
-            if trial.ONE_MORE_PASS in calls:
-                return {trial.ONE_MORE_PASS: [one_more_pass]}
-            trials.append(list(calls))
-            own = [name for name in calls if name != "xla"]
-            return (
-                {key: [2.0] for key in own}
-                | {key: [1.0] for key in own[-1:]}
-                | {"xla": np.ravel(xla)}
-            )
-
-        trials = []
-        monkeypatch.setattr(trial, "_take_turns", take_turns)
-        return trials
-
-    return set_clock
 
 
 def route_of(function, *args):
@@ -200,8 +168,14 @@ def test_an_unchanged_flax_resnet_trains_on_the_cuda_kernels_as_in_stock_jax():
     with pytest.MonkeyPatch.context() as patch, hook.rerouting("native"):
         patch.setenv("JAXCONV_AUTOTUNE", "off")
         program, ours = losses()
-    calls = re.findall(r'custom_call_target="jaxconv_(\w+)_v2_emulated', program)
-    assert collections.Counter(calls) == {"fprop": 6, "dgrad": 5, "wgrad": 6}
+    calls = re.findall(r'custom_call_target="jaxconv_(\w+)_v\d_emulated', program)
+    assert collections.Counter(calls) == {
+        "tailed_fprop": 6,
+        "tailed_dgrad": 4,
+        "dgrad": 1,
+        "wgrad": 6,
+        "tailed_max_pool_gradient": 1,
+    }
     np.testing.assert_allclose(ours, stock, rtol=0, atol=(stock[0] - stock[-1]) / 20)  # in TF32
 
 

@@ -33,8 +33,9 @@ def check(function, *arguments, tolerance=2e-5):
     """Returns the operations of a training step."""
     step = with_gradients(function)
     as_written = functools.partial(jax.jit, compiler_options={"xla_allow_excess_precision": False})
-    results = (as_written(each)(*arguments) for each in (native(step), step))
-    for actual, expected in zip(*results, strict=True):
+    with jax.default_matmul_precision("highest"):
+        stock = as_written(step)(*arguments)
+    for actual, expected in zip(as_written(native(step))(*arguments), stock, strict=True):
         assert_close(actual, expected, tolerance)
     return operations(step, *arguments)
 
@@ -71,6 +72,27 @@ def test_a_residual_block_in_bfloat16(card):
         "max_pool_gradient + ramp' + 3 sums",
         "dgrad + addend",
     ]
+
+
+def test_a_poolings_gradient_needs_no_stored_activation(card):
+    function, *arguments = block("conv", "group", "relu", "pool", groups=20)
+    assert "max_pool_gradient + ramp' + 3 sums" in check(function, *arguments)
+    assert "rectifies = true" in lowered(native(with_gradients(function)), *arguments)
+
+
+def test_a_dense_layer_on_an_image_is_ours_only_with_a_tail(card):
+    def function(x, w, up, down, scale):
+        return (jax.nn.relu(depthwise(x, w) @ up + up[0]) @ down + down[0]) * scale + x
+
+    arrays = integers(0, (2, 9, 8), (3, 1, 8), (8, 16), (16, 8), 8)
+    assert check(function, *arrays, tolerance=1e-3) == [  # in TF32
+        "fprop",
+        "fprop + bias + ramp",
+        "fprop + bias + affine + addend",
+        "dgrad + ramp' + 1 sum",
+        "dgrad + addend",
+    ]
+    assert lowered(native(with_gradients(function)), *arrays).count("dot_general") == 3
 
 
 @pytest.mark.parametrize("is_late", [False, True])

@@ -19,6 +19,7 @@ def half(*shape):
 
 
 X, W, BIAS = half(8, 16, 16, 64), half(3, 3, 64, 64), half(64)
+LARGE = half(32, 64, 64, 64)
 
 
 def stock(x, w):
@@ -27,6 +28,17 @@ def stock(x, w):
 
 def layer(x, w, bias):
     return jax.nn.relu(stock(x, w) + bias)
+
+
+def normalised(x, w, scale):
+    """Two layers, with batch normalisation, ReLU and pooling after each."""
+    for _ in range(2):
+        y = stock(x, w).astype(jnp.float32)
+        mean, squares = y.mean((0, 1, 2)), jnp.square(y).mean((0, 1, 2))
+        z = (y - mean) * (lax.rsqrt(squares - mean**2 + 1e-5) * scale)
+        x = jax.nn.relu(z.astype(x.dtype))
+        x = lax.reduce_window(x, -jnp.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), "SAME")
+    return x
 
 
 def gradients(function):
@@ -52,6 +64,7 @@ def in_trial(algorithm, x, w):
 found = {
     "stock layer": launches(layer, X, W, BIAS),
     "stock step": launches(gradients(layer), X, W, BIAS),
+    "stock normalised": launches(gradients(normalised), LARGE, W, BIAS),
     "xla route": launches(in_xla(activation="relu"), X, W, BIAS),
     "xla route, step": launches(gradients(in_xla(activation="silu")), X, W, BIAS),
     "xla route, to float32": launches(in_xla(out_dtype=jnp.float32), X, W, BIAS),
@@ -60,7 +73,9 @@ found = {
 }
 with hook.rerouting("native"):
     found["native layer"] = launches(layer, X, W, BIAS)
+    found["native normalised"] = launches(gradients(normalised), LARGE, W, BIAS)
     found["native step"] = launches(gradients(layer), X, W, BIAS)
 with hook.rerouting("auto"):
+    found["unmeasured normalised"] = launches(gradients(normalised), LARGE, W, BIAS)
     found["unmeasured layer"] = launches(layer, X, W, BIAS)
 print(json.dumps(found))

@@ -59,10 +59,18 @@ class TestBlocks:
         assert {each.bytes for each in convolutions(blocks["native step"])} == {2 * IMAGE + FILTER}
         assert len(blocks["native step"]) <= len(blocks["stock step"])
 
-    def test_a_layer_that_cudnn_fuses_costs_us_the_pass_that_trials_charge(self, blocks):
-        (fused,) = convolutions(blocks["stock layer"])
-        assert fused.kind == "__cudnn$convBiasActivationForward"
-        assert moved(blocks["native layer"]) == fused.bytes + 2 * IMAGE
+    def test_a_layer_that_cudnn_fuses_is_one_kernel_of_ours_too(self, blocks):
+        (theirs,), (ours,) = convolutions(blocks["stock layer"]), blocks["native layer"]
+        assert theirs.kind == "__cudnn$convBiasActivationForward"
+        assert (ours.kind, ours.bytes) == ("jaxconv_tailed_fprop_v1", theirs.bytes)
+
+    def test_a_normalised_block_moves_far_less_and_untried_no_more(self, blocks):
+        stock, ours, untried = (
+            blocks[f"{e} normalised"] for e in ("stock", "native", "unmeasured")
+        )
+        assert moved(ours) < 0.7 * moved(stock)
+        assert len(ours) < len(stock)
+        assert (len(untried), moved(untried)) == (len(stock), moved(stock))
 
     @pytest.mark.parametrize("name", ["unmeasured layer", "xla route"])
     def test_what_stays_in_xla_is_stocks_program(self, blocks, name):

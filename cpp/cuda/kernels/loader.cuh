@@ -28,12 +28,12 @@ class Loader {
   JAXCONV_DEVICE void fill_next(T* stage) {
     if constexpr (!Tile::kRowsAlongDepth) place_rows(depth_);
     const int bytes = operand_.access * static_cast<int>(sizeof(T));
-    if (bytes == kAccessBytes) {
+    if (bytes >= kAccessBytes) {  // equalities would become a jump table
       copy_chunks(stage);
-    } else if (sizeof(T) == 8 || bytes == 8) {
+    } else if (sizeof(T) == 8 || bytes >= 8) {
       copy_pieces<8>(stage);
     } else if constexpr (sizeof(T) <= 4) {
-      if (sizeof(T) == 4 || bytes == 4) {
+      if (sizeof(T) == 4 || bytes >= 4) {
         copy_pieces<4>(stage);
       } else {
         copy_pieces<sizeof(T)>(stage);

@@ -84,6 +84,13 @@ class TailRunner {
     }
   }
 
+  JAXCONV_DEVICE Quad normalised(Quad v) const {
+    JAXCONV_UNROLL
+    for (int i = 0; i < kQuad; ++i)
+      v.at[i] = (v.at[i] - centre_.at[i]) * scale_.at[i] + shift_.at[i];
+    return v;
+  }
+
   JAXCONV_DEVICE const Quad& total(int sum) const { return totals_[sum]; }
 
   // Sum s goes to scratch[s * pitch].
@@ -138,8 +145,8 @@ class TailRunner {
   }
 
   JAXCONV_DEVICE void normalise(Quad (&values)[kRows]) const {
-    update(values,
-           [&](float v, int, int i) { return (v - centre_.at[i]) * scale_.at[i] + shift_.at[i]; });
+    JAXCONV_UNROLL
+    for (Quad& each : values) each = normalised(each);
     round(values, tail_.rounds(Step::kAffine));
   }
 

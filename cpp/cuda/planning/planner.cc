@@ -60,6 +60,8 @@ double Planner::memory_cycles() const {
 std::string_view Planner::tuned_refusal() const {
   const std::string_view refusal = geometry_refusal(problem);
   if (!refusal.empty() || is_wgrad()) return refusal;
+  if (problem.has_tail && device.compute_capability < kAmpere)
+    return "its tail needs a card and a build of compute capability 8.0";
   const bool transposed = problem.pass == Pass::kDgrad;
   int64_t depth = transposed ? problem.group_outputs : problem.group_inputs;
   for (const Axis& axis : problem.axes)

@@ -3,7 +3,9 @@
 import concurrent.futures
 import math
 import os
+import sys
 import threading
+import time
 from typing import Any
 
 import jax
@@ -15,9 +17,30 @@ from jaxconv._runtime import store
 SWITCH = "JAXCONV_AUTOTUNE"
 _MAX_CANDIDATES = 5
 _MAX_ESTIMATE = 2.5  # times the best one's
+_QUIET_SECONDS = 5.0
 
 _failures: dict[str, str] = {}  # by subject, so that each fails only once
 _alone_on_the_card = threading.Lock()
+
+
+class _Progress:
+    """Says why compiling is slow, whenever trials have taken another few seconds."""
+
+    def __init__(self) -> None:
+        self._trials, self._seconds, self._shown = 0, 0.0, 0.0
+
+    def add(self, seconds: float) -> None:
+        self._trials, self._seconds = self._trials + 1, self._seconds + seconds
+        if self._seconds - self._shown >= max(_QUIET_SECONDS, self._shown / 2):
+            self._shown = self._seconds
+            print(
+                f"jaxconv: timed {self._trials} operations beside XLA in {self._seconds:.0f} s so "
+                "far. The winners are stored, so this happens only once.",
+                file=sys.stderr,
+            )
+
+
+_progress = _Progress()
 
 
 class CannotMeasureError(Exception):
@@ -46,7 +69,9 @@ def measure(subject: Subject, device: Any) -> store.Winner:
         # A thread of its own is outside the caller's traces, meshes and other contexts.
         with _alone_on_the_card, concurrent.futures.ThreadPoolExecutor(1) as thread:
             _check_memory(subject, device)
+            start = time.perf_counter()
             outcome = thread.submit(trial.run, subject, device, [*names, "xla"], "xla").result()
+            _progress.add(time.perf_counter() - start)
     except CannotMeasureError as error:
         _failures[str(subject)] = str(error)
         raise

@@ -6,9 +6,10 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxconv._core.operation import Spec
+from jaxconv._core.problem import Pass
 from jaxconv._core.tail import Tailed
 from jaxconv._core.task import Task
 from jaxconv._lowering import tails
@@ -30,7 +31,14 @@ class TailedSubject(Subject):
         head = self.work.head
         attributes = self.work.tail.attributes() | ({} if self._pass else head.attributes())
         given = (f"{name}={value}" for name, value in attributes.items() if value)
-        return " ".join(["tailed", str(self._pass or self.work.name), *shapes, *given])
+        return " ".join(
+            [
+                "tailed product" if self.work.is_product else "tailed",
+                str(self._pass or self.work.name),
+                *shapes,
+                *given,
+            ]
+        )
 
     @property
     def operands(self) -> list[Spec]:
@@ -49,7 +57,8 @@ class TailedSubject(Subject):
     def candidates(self, device: Any) -> dict[str, float]:
         listed = tails.eligible(self.work, self.backend, device)
         costs = {each.full_name: each.cycles for each in listed if each.may_win}
-        return costs | ({APART: min(costs.values())} if self._pass else {})
+        may_part = self._pass and not self.work.is_product
+        return costs | ({APART: min(costs.values())} if may_part else {})
 
     def function(self, algorithm: str) -> Function:
         ours = functools.partial(tails.call, Route(self.backend, algorithm, Basis.asked), self.work)
@@ -57,7 +66,8 @@ class TailedSubject(Subject):
         def in_the_users_layout(*arrays: Array) -> list[Array]:
             rest = list(map(self._channels_last, arrays[2:]))
             if algorithm in ("xla", APART):
-                (v,) = self._head(algorithm)(*arrays[:2])
+                first = self.work.tail.pooled(arrays[0], *rest)
+                (v,) = self._head(algorithm)(first, arrays[1])
                 results = self.work.tail.reference(self._channels_last(v), *rest)
             else:
                 head = self._pass.channels_last(arrays[:2]) if self._pass else arrays[:2]
@@ -78,6 +88,8 @@ class TailedSubject(Subject):
     def _head(self, algorithm: str) -> Function:
         if self._pass is None:
             return self.work.head.reference
+        if self.work.is_product:
+            return functools.partial(_product, self._pass.task)
         costs = self._pass.candidates(None)
         return self._pass.function(
             min(costs, key=costs.__getitem__) if algorithm == APART else "xla"
@@ -96,3 +108,9 @@ class TailedSubject(Subject):
         """Of a vector or an image."""
         is_image = array.ndim == len(self.work.image[0])
         return array.transpose(np.argsort(self._order(self.work.image[0]))) if is_image else array
+
+
+def _product(task: Task, image: Array, w: Array) -> list[Array]:
+    summed = (image.ndim - 1,), (int(task.pass_ is Pass.dgrad),)
+    matrix = w.reshape(w.shape[-2:])
+    return [lax.dot_general(image, matrix, (summed, ((), ())), task.problem.precision)]

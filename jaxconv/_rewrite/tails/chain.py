@@ -28,13 +28,13 @@ class Chain:
     tail: Tail = dataclasses.field(default_factory=Tail)
     operands: Operands = dataclasses.field(default_factory=dict)
     before: Mapping[Step, Node] = dataclasses.field(default_factory=dict)  # what it could keep
+    rectified: Node | None = None  # max(z, 0), if it works out z and the program has that
 
     def after(self, step: Step, start: Node, operands: Operands, **fields: Any) -> "Chain":
         """With one more step at the front."""
         tail = dataclasses.replace(self.tail, **fields)
-        return Chain(
-            start, _rounding(tail, step, self.start), {**self.operands, **operands}, self.before
-        )
+        tail, operands = _rounding(tail, step, self.start), {**self.operands, **operands}
+        return dataclasses.replace(self, start=start, tail=tail, operands=operands)
 
     def noting(self, step: Step) -> "Chain":
         return dataclasses.replace(self, before={**self.before, step: self.start})
@@ -96,11 +96,11 @@ def _bent(reader: Reader, chain: Chain) -> Iterator[Chain]:
         elif found := [each for each in _affines(reader, z) if reader.is_operand(each[0])]:
             source, vectors = found[-1]
             operands = {**bent.operands, **vectors, "input": source}
-            yield dataclasses.replace(
-                bent, tail=_rounding(bent.tail, Step.affine, z), operands=operands
-            )
+            tail, rectified = _rounding(bent.tail, Step.affine, z), _rectified(reader, z)
+            yield dataclasses.replace(bent, tail=tail, operands=operands, rectified=rectified)
         elif reader.is_operand(z):
-            gate = _rectified(reader, z) if curve == _RELU_DERIVATIVE else z
+            # max(z, 0) is above zero where z is, and the next layer needs it anyway.
+            gate = (curve == _RELU_DERIVATIVE and _rectified(reader, z)) or z
             yield dataclasses.replace(bent, operands={**bent.operands, "gate": gate})
 
 
@@ -113,10 +113,9 @@ def _affines(reader: Reader, result: Node) -> Iterator[tuple[Node, Operands]]:
             yield v, dict(vectors)
 
 
-def _rectified(reader: Reader, z: Node) -> Node:
-    """max(z, 0) is above zero where z is, and the next layer needs it anyway."""
+def _rectified(reader: Reader, z: Node) -> Node | None:
     flow = reader.flow
     for eqn in flow.users[z.atom]:
         if eqn.primitive is lax.max_p and equations.constant(eqn.invars[1], flow.producers) == 0:
             return z._replace(atom=eqn.outvars[0])
-    return z
+    return None

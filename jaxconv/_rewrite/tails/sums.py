@@ -10,7 +10,7 @@ from jaxconv._rewrite.view import Role
 
 class Sum(NamedTuple):
     eqn: Any
-    index: int  # type: ignore[assignment]  # among the tail's three
+    place: int  # among the tail's three
     sign: int
 
 
@@ -27,9 +27,9 @@ def taken(
             (term,), sign = negated, -sign
         if (form := _form(reader, term, end)) is None:
             continue
-        index, needs = form
+        place, needs = form
         if all(_key(operands.get(name, node)) == _key(node) for name, node in needs.items()):
-            found.append(Sum(eqn, index, sign))
+            found.append(Sum(eqn, place, sign))
             operands = {**operands, **needs}
     return found, operands
 

@@ -61,7 +61,7 @@ def convolutions(
     ):
         sharding = jax.sharding.make_single_device_sharding(device)
         arrays = jax.device_put(
-            {name: each.astype(dtype) for name, each in _solved(case)[0].items()}, sharding
+            {name: each.astype(dtype) for name, each in solved(case)[0].items()}, sharding
         )
         explanation = jaxconv.explain(arrays["x"], arrays["w"], **case.options)
         calls = [
@@ -76,7 +76,7 @@ def convolutions(
 
 
 @functools.cache
-def _solved(case: Case) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+def solved(case: Case) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
     """The operands and the exact results, by the arrays' names."""
     operands = case.integers(np.float64)
     return dict(zip("xwy", operands, strict=True)), dict(
@@ -87,7 +87,7 @@ def _solved(case: Case) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
 def _plain_and_fused(
     case: Case, pass_: Pass, name: str, dtype: np.dtype, keeps_sums: bool
 ) -> list[Call]:
-    operands, results = _solved(case)
+    operands, results = solved(case)
     sums, c = results[pass_.result], operands[pass_.result]
     bias = np.arange(sums.shape[-1]) % 7 - 3
     activation = "relu" if dtype == np.int8 else PROBLEMS.get(case.text, "relu")

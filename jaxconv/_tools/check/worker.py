@@ -14,9 +14,9 @@ import numpy as np
 from jaxconv._api.arguments import KERNELS
 from jaxconv._lowering import coverage
 from jaxconv._runtime import backends, devices
-from jaxconv._tools.check import calls
+from jaxconv._tools.check import calls, tailed
 
-SUBJECTS = (*KERNELS, "causal", "masks", "clock")
+SUBJECTS = (*KERNELS, "causal", "pooling", "masks", "clock")
 
 
 def check(
@@ -40,8 +40,14 @@ def check(
         checked = int(bool(waits))
         return report("absent" if waits is None else "ok" if waits else "WRONG")
 
-    others = {"masks": calls.masks(device), "causal": calls.streams(device, types)}
-    for batch in others.get(subject) or calls.convolutions(subject, device, types, problems):
+    others = {
+        "masks": calls.masks(device),
+        "causal": calls.streams(device, types),
+        "pooling": tailed.pooling(device, types),
+    }
+    kinds = calls.convolutions, tailed.passes
+    kernels = (batch for kind in kinds for batch in kind(subject, device, types, problems))
+    for batch in others.get(subject, kernels):
         report("running", batch.place)
         for call, result in zip(batch.calls, batch.results(), strict=True):
             if wrong := call.wrong_elements(np.asarray(result)):

@@ -113,8 +113,7 @@ JAXCONV_DEVICE Position nth_run(const DepthwiseLayout& layout, int index) {
 
 // fprop and dgrad: a block takes one tile of one phase.
 template <class T, bool kHasTail>
-__global__ void __launch_bounds__(kThreads, 2)
-    slide_taps(const __grid_constant__ DepthwiseParams params) {
+JAXCONV_DEVICE void slide_over_tile(const DepthwiseParams& params) {
   const Geometry& geometry = params.geometry;
   const DepthwiseLayout& layout = params.layout;
   const int pitch = layout.source.pixel.pitch;
@@ -208,6 +207,12 @@ __global__ void __launch_bounds__(kThreads, 2)
                return Slot{block * geometry.phases + phase.index(),
                            own < geometry.target_channels ? own : -1};
              });
+}
+
+template <class T, bool kHasTail>
+__global__ void __launch_bounds__(kThreads, 2)
+    slide_taps(const __grid_constant__ DepthwiseParams params) {
+  if constexpr (!kHasTail || kHasAmpereInstructions) slide_over_tile<T, kHasTail>(params);
 }
 
 // wgrad: a thread keeps its task's sums over all the tiles of a split.

@@ -167,8 +167,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 // A block keeps to one slab of channels, so that its threads can add up their totals.
 template <class U>
-__global__ void __launch_bounds__(kThreads, 2)
-    sum_strips_with_tail(const __grid_constant__ StripParams params) {
+JAXCONV_DEVICE void sum_slab(const StripParams& params) {
   using T = typename U::T;
   const Geometry& geometry = params.geometry;
   int replica = block_index();
@@ -197,6 +196,12 @@ __global__ void __launch_bounds__(kThreads, 2)
   };
   if (channel >= 0) runner.run(kStrip, next_pixel, [&](int) { return queue.pop(); });
   thread.finish(runner, replica, slot);
+}
+
+template <class U>
+__global__ void __launch_bounds__(kThreads, 2)
+    sum_strips_with_tail(const __grid_constant__ StripParams params) {
+  if constexpr (kHasAmpereInstructions) sum_slab<U>(params);
 }
 
 }  // namespace

@@ -104,8 +104,7 @@ Bundles::Bundles(const Problem& problem)
   const bool is_wide = problem.pass == Pass::kWgrad || adjacent % chunk_of(problem) == 0;
   has_packs = adjacent % 4 == 0;
   fragments = !is_wide || columns <= 16 ? 2 : round_up(columns, 32) < round_up(columns, 64) ? 4 : 8;
-  // In float32, a tail has no registers beside more.
-  if (problem.has_tail && problem.type == DType::kFloat32) fragments = std::min(fragments, 4);
+  if (problem.has_tail) fragments = std::min(fragments, 4);  // it has no registers beside more
   pack = problem.has_tail ? kQuad : std::min(2 * fragments, chunk_of(problem));
   column_tiles = Divisor(ceil_div(columns, int64_t{8} * fragments));
 }

@@ -122,7 +122,7 @@ class Product {
       const bool exists = column < bundles_.columns;
       const int channel = bundle_ * bundles_.targets.value + bundles_.targets.pop(column);
       const Phase phase(bundles_.geometry, column);
-      TailRunner<T, (kFragments < 8)> runner(params_.tail, replica_, exists ? channel : -1);
+      TailRunner<T> runner(params_.tail, replica_, exists ? channel : -1);
       runner.run(
           kOwnRows, [&](int m) { return exists ? phase.target_pixel(position_of(tile, m)) : -1; },
           [&](int) { return queue.pop(); });
@@ -308,7 +308,7 @@ void mma_halo(const Job& job) {
     launch("packing w", pack_filter<T>, {ceil_div(words, kThreads), kThreads, 0, job.stream},
            params);
     auto* kernel = multiply_halos<T, kFragments, false>;
-    if constexpr (sizeof(T) == 2 || kFragments < 8) {
+    if constexpr (kFragments < 8) {
       if (job.call.problem.has_tail) kernel = multiply_halos<T, kFragments, true>;
     }
     launch("mma", kernel, halo_launch(job), params);

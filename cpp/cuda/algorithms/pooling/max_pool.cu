@@ -14,6 +14,7 @@ struct WinnerParams {
   uint32_t* winners;  // a tap for each channel of a quad
   Geometry geometry;  // of fprop, with the replicas in its batch
   Divisor quads;
+  TailParams tail;
 };
 
 struct SpreadParams {
@@ -52,13 +53,23 @@ __global__ void __launch_bounds__(kThreads) pick_taps(const __grid_constant__ Wi
   const Geometry& geometry = params.geometry;
   const int index = block_index() * kThreads + thread_index();
   int window = index;
-  const T* x = static_cast<const T*>(params.x) + params.quads.pop(window) * kQuad;
+  const int channel = params.quads.pop(window) * kQuad;
   if (window >= geometry.positions) return;
+  const T* x = static_cast<const T*>(params.x) + channel;
+  const Position position = nth_position(geometry, window);
+  const bool rectifies = params.tail.tail.rectifies;
+  const TailRunner<T> runner(params.tail, params.tail.replicas > 1 ? position.sample : 0,
+                             rectifies ? channel : -1);
 
   Quad held{-INFINITY, -INFINITY, -INFINITY, -INFINITY};
   uint32_t taps[kQuad] = {};
-  for_each_tap(geometry, Phase(geometry), nth_position(geometry, window), [&](int tap, int pixel) {
-    const Quad values = load_pack<kQuad>(nth_line(x, pixel, geometry.source_channels), pixel >= 0);
+  for_each_tap(geometry, Phase(geometry), position, [&](int tap, int pixel) {
+    Quad values = load_pack<kQuad>(nth_line(x, pixel, geometry.source_channels), pixel >= 0);
+    if (rectifies) {
+      values = widened<T, kQuad>(narrowed<T>(runner.normalised(values)));
+      JAXCONV_UNROLL
+      for (float& each : values.at) each = activate(Activation::kRelu, each);
+    }
     JAXCONV_UNROLL
     for (int i = 0; i < kQuad; ++i) {
       const float next = pixel >= 0 ? values.at[i] : -INFINITY;
@@ -113,8 +124,9 @@ void max_pool_gradient(const Job& job) {
   pooling.pass = Pass::kFprop;
   pooling.batch *= problem.replicas;
   auto* const winners = static_cast<uint32_t*>(job.workspace);
-  const WinnerParams picking{job.call.b, winners, Geometry(pooling, TapOrder::kAsStored),
-                             Divisor(problem.groups / kQuad)};
+  const WinnerParams picking{job.tail.rectifies ? job.tail.input : job.call.b, winners,
+                             Geometry(pooling, TapOrder::kAsStored),
+                             Divisor(problem.groups / kQuad), TailParams(job)};
   const Geometry geometry(problem, TapOrder::kAsStored);
   const SpreadParams spreading{job.call.a,
                                winners,
