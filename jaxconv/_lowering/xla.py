@@ -91,6 +91,12 @@ def _reversed(w: Array, flip: bool) -> Array:
     return jnp.flip(w, tuple(range(w.ndim - 2))) if flip else w
 
 
+def _evenly(pads: tuple[int, int], stride: int) -> tuple[int, int]:
+    """cuDNN pads both ends alike, and for any other padding XLA makes a copy."""
+    low, high = pads
+    return low, low if high <= low < high + stride else max(high, 0)
+
+
 def _fprop(convolve: Callable[..., Array], problem: Problem, x: Array, w: Array) -> Array:
     pads = problem.reach
     # A tail shorter than the stride starts no window, so it needs no crop.
@@ -101,7 +107,7 @@ def _fprop(convolve: Callable[..., Array], problem: Problem, x: Array, w: Array)
         x,
         _reversed(w, problem.flip),
         problem.stride,
-        [(low, max(high, 0)) for low, high in pads],
+        list(map(_evenly, pads, problem.stride)),
         rhs_dilation=problem.dilation,
         dimension_numbers=lax.ConvDimensionNumbers(image, kernel, image),
         feature_group_count=problem.groups,

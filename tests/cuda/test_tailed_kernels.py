@@ -1,6 +1,7 @@
 """Every CUDA kernel that runs a tail gives the formula's values, which whole numbers make exact."""
 
 import dataclasses
+import functools
 import math
 
 import jax
@@ -12,7 +13,7 @@ from programs import normal
 
 from jaxconv._core.curve import Curve
 from jaxconv._core.pooling import MaxPool, MaxPoolGradient
-from jaxconv._core.tail import VECTORS, Step, Tail, Tailed
+from jaxconv._core.tail import IMAGES, VECTORS, Step, Tail, Tailed
 from jaxconv._lowering import ffi, tails
 from jaxconv._lowering.decision import Basis, Route
 from jaxconv._runtime import backends
@@ -20,16 +21,20 @@ from jaxconv._tools.case import Case
 
 EVERY_STEP = frozenset(Step) - {Step.none}
 RELU6, LEAKY = Curve("ramp", 0, 6, 0, True), Curve("ramp", 2, math.inf, 1)
+rounding = functools.partial(Tail, roundings=EVERY_STEP)
 TAILS = {
-    "forwards": Tail(
-        ("bias", "centre", "scale", "shift", "addend"), RELU6, False, False, EVERY_STEP, Step.affine, 2
+    "forwards": rounding((*VECTORS, "addend"), RELU6, keeps_before=Step.affine, sums=2),
+    "backwards, by sample": rounding(
+        (*VECTORS[1:], "addend", "input"),
+        RELU6,
+        pulls_back=True,
+        keeps_before=Step.curve,
+        sums=3,
+        by_sample=True,
     ),
-    "backwards, by sample": Tail(
-        ("centre", "scale", "shift", "addend", "input"), RELU6, True, False, EVERY_STEP, Step.curve, 3, True
-    ),
-    "gated": Tail(("centre", "scale", "addend", "input", "gate"), LEAKY, True, True, EVERY_STEP, sums=3),
+    "gated": rounding(("centre", "scale", *IMAGES), LEAKY, pulls_back=True, adds_late=True, sums=3),
     "no sums": Tail(("scale",), LEAKY, roundings=frozenset({Step.affine}), by_sample=True),
-}  # fmt: skip
+}
 # With the kernels that must take them.
 LAYERS = {
     "3x9x7x8 k3 o72 p1": {"wgmma", "mma", "mma/halo"},
@@ -88,9 +93,8 @@ def check_pass(name, text, dtype, tail):
 @pytest.mark.parametrize("name", ["fprop", "dgrad"])
 @pytest.mark.parametrize("tail", TAILS)
 def test_every_kernel(card, tail, name, dtype, text):
-    assert check_pass(name, text, dtype, TAILS[tail]) >= LAYERS[text] - {"wgmma"} | (
-        LAYERS[text] & {"wgmma"} if backend_now().hardware()[0] == 90 else set()
-    )
+    absent = set() if backend_now().hardware()[0] == 90 else {"wgmma"}
+    assert check_pass(name, text, dtype, TAILS[tail]) >= LAYERS[text] - absent
 
 
 @pytest.mark.on_emulator
@@ -105,8 +109,11 @@ def test_blocks_that_take_many_tiles_add_them_all(backwards):
 POOLS = {
     "overlapping": ((3, 11, 10, 72), MaxPool((3, 3), (2, 2), (1, 1), ((1, 1), (0, 1)))),
     "with gaps": ((2, 300, 4), MaxPool((2,), (3,), (1,), ((0, 0),))),
-    "three axes": ((2, 4, 5, 6, 8), MaxPool((2, 3, 2), (2, 1, 2), (1, 1, 1), ((0, 0), (1, 1), (0, 0)))),
-}  # fmt: skip
+    "three axes": (
+        (2, 4, 5, 6, 8),
+        MaxPool((2, 3, 2), (2, 1, 2), (1, 1, 1), ((0, 0), (1, 1), (0, 0))),
+    ),
+}
 
 
 def check_pool(name, dtype, tail):

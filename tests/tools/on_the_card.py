@@ -41,6 +41,12 @@ def normalised(x, w, scale):
     return x
 
 
+def strided(x, w):
+    return lax.conv_general_dilated(
+        x, w, (2, 2), [(1, 1)] * 2, None, None, ("NHWC", "HWIO", "NHWC")
+    )
+
+
 def gradients(function):
     return jax.grad(lambda *each: jnp.square(function(*each)).sum().astype(float), (0, 1, 2))
 
@@ -65,6 +71,7 @@ found = {
     "stock layer": launches(layer, X, W, BIAS),
     "stock step": launches(gradients(layer), X, W, BIAS),
     "stock normalised": launches(gradients(normalised), LARGE, W, BIAS),
+    "stock strided": launches(strided, X, W),
     "xla route": launches(in_xla(activation="relu"), X, W, BIAS),
     "xla route, step": launches(gradients(in_xla(activation="silu")), X, W, BIAS),
     "xla route, to float32": launches(in_xla(out_dtype=jnp.float32), X, W, BIAS),
@@ -77,5 +84,6 @@ with hook.rerouting("native"):
     found["native step"] = launches(gradients(layer), X, W, BIAS)
 with hook.rerouting("auto"):
     found["unmeasured normalised"] = launches(gradients(normalised), LARGE, W, BIAS)
+    found["unmeasured strided"] = launches(strided, X, W)
     found["unmeasured layer"] = launches(layer, X, W, BIAS)
 print(json.dumps(found))

@@ -29,7 +29,9 @@ class TailedSubject(Subject):
     def __str__(self) -> str:
         shapes = (f"{dtype}[{'x'.join(map(str, shape))}]" for shape, dtype in self.work.operands)
         head = self.work.head
-        attributes = self.work.tail.attributes() | ({} if self._pass else head.attributes())
+        attributes = self.work.tail.attributes() | (
+            {} if isinstance(head, Task) else head.attributes()
+        )
         given = (f"{name}={value}" for name, value in attributes.items() if value)
         return " ".join(
             [
@@ -86,19 +88,19 @@ class TailedSubject(Subject):
         return PassSubject.of(head, self.backend) if isinstance(head, Task) else None
 
     def _head(self, algorithm: str) -> Function:
-        if self._pass is None:
-            return self.work.head.reference
+        if not isinstance(head := self.work.head, Task):
+            return head.reference
         if self.work.is_product:
-            return functools.partial(_product, self._pass.task)
-        costs = self._pass.candidates(None)
-        return self._pass.function(
-            min(costs, key=costs.__getitem__) if algorithm == APART else "xla"
-        )
+            return functools.partial(_product, head)
+        alone = PassSubject.of(head, self.backend)
+        costs = alone.candidates(None)
+        return alone.function(min(costs, key=costs.__getitem__) if algorithm == APART else "xla")
 
     def _order(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """Its axes as the user has them."""
-        is_image = shape == self.work.image[0] and self._pass is not None
-        return self._pass.order(self._pass.task.result) if is_image else tuple(range(len(shape)))
+        if self._pass and shape == self.work.image[0]:
+            return self._pass.order(self._pass.task.result)
+        return tuple(range(len(shape)))
 
     def _spec(self, spec: Spec) -> Spec:
         shape, dtype = spec

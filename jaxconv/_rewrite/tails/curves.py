@@ -166,7 +166,7 @@ def _fitted(code: Code, probes: np.ndarray, pulls_back: bool) -> Iterator[Curve]
 def _error(code: Code, curve: Curve, z: np.ndarray, pulls_back: bool) -> float:
     """Relative to the result, or to a quarter of the value that goes in."""
     worst = 0.0
-    cotangents = (np.cos(np.arange(z.size)), np.inf) if pulls_back else (z,)
+    cotangents: Any = (np.cos(np.arange(z.size)), np.inf) if pulls_back else (z,)
     for v in cotangents:
         theirs = _evaluated(code, z, v)
         ours = curve.pulled_back(v, z) if pulls_back else curve.value(z)
