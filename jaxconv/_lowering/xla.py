@@ -91,6 +91,12 @@ def _reversed(w: Array, flip: bool) -> Array:
     return jnp.flip(w, tuple(range(w.ndim - 2))) if flip else w
 
 
+def _needs_a_crop(problem: Problem) -> bool:
+    """A rest that is shorter than the stride starts no window, and JAX leaves it in too."""
+    axes = zip(problem.reach, problem.stride, strict=True)
+    return any(low < 0 or high <= -step for (low, high), step in axes)
+
+
 def _evenly(pads: tuple[int, int], stride: int) -> tuple[int, int]:
     """cuDNN pads both ends alike, and for any other padding XLA makes a copy."""
     low, high = pads
@@ -99,8 +105,7 @@ def _evenly(pads: tuple[int, int], stride: int) -> tuple[int, int]:
 
 def _fprop(convolve: Callable[..., Array], problem: Problem, x: Array, w: Array) -> Array:
     pads = problem.reach
-    # A tail shorter than the stride starts no window, so it needs no crop.
-    if any(lo < 0 or hi <= -step for (lo, hi), step in zip(pads, problem.stride, strict=True)):
+    if _needs_a_crop(problem):
         x, pads = resized(x, pads), ((0, 0),) * problem.rank
     image, kernel = _specs(problem.rank)
     return convolve(
@@ -136,7 +141,7 @@ def _dgrad(convolve: Callable[..., Array], problem: Problem, dy: Array, w: Array
 
 def _wgrad(convolve: Callable[..., Array], problem: Problem, x: Array, dy: Array) -> Array:
     pads = problem.reach
-    if any(min(pair) < 0 for pair in pads):
+    if _needs_a_crop(problem):
         x, pads = resized(x, pads), ((0, 0),) * problem.rank
     image, kernel = map(_exchanged, _specs(problem.rank))
     dw = convolve(

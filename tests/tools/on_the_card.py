@@ -47,6 +47,11 @@ def strided(x, w):
     )
 
 
+def shortcut(x, w):
+    y = lax.conv_general_dilated(x, w, (2, 2), "VALID", None, None, ("NHWC", "HWIO", "NHWC"))
+    return jnp.square(y).sum().astype(float)
+
+
 def gradients(function):
     return jax.grad(lambda *each: jnp.square(function(*each)).sum().astype(float), (0, 1, 2))
 
@@ -72,6 +77,7 @@ found = {
     "stock step": launches(gradients(layer), X, W, BIAS),
     "stock normalised": launches(gradients(normalised), LARGE, W, BIAS),
     "stock strided": launches(strided, X, W),
+    "stock shortcut": launches(jax.grad(shortcut, (0, 1)), X, half(1, 1, 64, 64)),
     "xla route": launches(in_xla(activation="relu"), X, W, BIAS),
     "xla route, step": launches(gradients(in_xla(activation="silu")), X, W, BIAS),
     "xla route, to float32": launches(in_xla(out_dtype=jnp.float32), X, W, BIAS),
@@ -85,5 +91,6 @@ with hook.rerouting("native"):
 with hook.rerouting("auto"):
     found["unmeasured normalised"] = launches(gradients(normalised), LARGE, W, BIAS)
     found["unmeasured strided"] = launches(strided, X, W)
+    found["unmeasured shortcut"] = launches(jax.grad(shortcut, (0, 1)), X, half(1, 1, 64, 64))
     found["unmeasured layer"] = launches(layer, X, W, BIAS)
 print(json.dumps(found))

@@ -76,8 +76,9 @@ class TestBlocks:
     def test_what_stays_in_xla_is_stocks_program(self, blocks, name):
         assert blocks[name] == blocks["stock layer"]
 
-    def test_a_strided_layer_gets_no_padded_copy(self, blocks):
-        assert moved(blocks["unmeasured strided"]) == moved(blocks["stock strided"])
+    @pytest.mark.parametrize("name", ["strided", "shortcut"])
+    def test_a_strided_layer_gets_no_padded_or_cropped_copy(self, blocks, name):
+        assert moved(blocks[f"unmeasured {name}"]) == moved(blocks[f"stock {name}"])
 
     def test_only_a_float32_result_makes_cudnn_convolve_in_float32(self, blocks):
         assert [each.result[:5] for each in convolutions(blocks["xla route, step"])] == [
