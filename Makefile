@@ -1,6 +1,6 @@
 PYTHON ?= python3
-# JAX 0.11 and later need Python 3.12.
-NEWER_PYTHON ?= python3.12
+# JAX 0.11 and later need Python 3.12. Only `test-newest` cannot do without one.
+NEWER_PYTHON ?= $(firstword $(foreach each,$(addprefix python3.,12 13 14 15),$(shell $(each) -c '' 2>/dev/null && echo $(each))) $(PYTHON))
 PYTEST_ARGS ?=
 
 CXX_FILES := $(shell find cpp tests -name '*.h' -o -name '*.cc' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
@@ -61,7 +61,7 @@ test-newest: .venv-newest/installed
 	.venv-newest/bin/python $(PYTEST) $(addprefix --ignore=tests/,cpu cuda kernels runtime/test_concurrency.py)
 
 test-wheel: build/dist/built
-	build/packaging/bin/abi3audit --strict build/dist/*.whl
+	$(call audit_abi,build/dist)
 	$(if $(filter Linux,$(shell uname)),build/packaging/bin/auditwheel show build/dist/*.whl)
 	$(NEWER_PYTHON) tools/check_install.py build/dist/*.whl
 
@@ -70,7 +70,7 @@ wheel: build/packaging/requirements
 	rm -rf build/wheel
 	pip $(INSTALL) patchelf
 	python -m build --wheel --outdir build/wheel
-	abi3audit --strict build/wheel/*.whl
+	$(call audit_abi,build/wheel)
 	auditwheel repair --wheel-dir dist build/wheel/*.whl
 
 # The URL installs the last commit.
@@ -118,6 +118,9 @@ define new_environment
 	$(1) -m venv $(@D)
 	$(@D)/bin/pip $(INSTALL) 'pip>=25.1'
 endef
+
+# A wheel for Python 3.11 does not claim the stable ABI.
+audit_abi = find $(1) -maxdepth 1 -name '*-abi3-*.whl' -exec build/packaging/bin/abi3audit --strict {} +
 
 .venv-demo/requirements: pyproject.toml
 	$(call new_environment,$(PYTHON))
@@ -174,6 +177,7 @@ build/dist/built: build/packaging/requirements $(SOURCES)
 	touch $@
 
 .venv-newest/installed: build/dist/built
+	$(NEWER_PYTHON) -c 'import sys; sys.version_info >= (3, 12) or sys.exit("set NEWER_PYTHON to Python 3.12 or newer")'
 	$(call new_environment,$(NEWER_PYTHON))
 	$(@D)/bin/pip $(INSTALL) --group newest build/dist/*.whl
 	$(@D)/bin/pip $(INSTALL) --force-reinstall --no-deps build/dist/*.whl

@@ -65,7 +65,6 @@ struct Tail {
   void* kept = nullptr;
   float* sums = nullptr;  // [replica][sum][channel]
 
-  JAXCONV_SHARED bool is_affine() const { return centre.data || scale.data || shift.data; }
   JAXCONV_SHARED bool rounds(Step step) const {
     return (roundings >> static_cast<unsigned>(step) & 1U) != 0;
   }

@@ -75,7 +75,7 @@ Tail decode_tail(const Frame& frame, Problem& problem) {
   if (tail.curve == Curve::kRamp && std::isinf(tail.b)) tail.b = NAN;
   tail.masks = frame.get<bool>("masks");
   tail.pulls_back = frame.get<bool>("pulls_back");
-  tail.adds_late = frame.get<bool>("adds_late");
+  tail.adds_late = tail.addend && frame.get<bool>("adds_late");
   tail.rectifies = frame.get<bool>("rectifies");
   require(!tail.rectifies || tail.input, "a tail that rectifies needs an input");
   tail.roundings = static_cast<unsigned>(frame.get<int64_t>("roundings"));

@@ -6,6 +6,7 @@ The primitive is made only by the rewrite, after every transformation, so it nee
 import dataclasses
 import enum
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -68,6 +69,21 @@ class Tail:
             f"{self.sums} sum{'s' * (self.sums > 1)}": self.sums,
         }
         return " + ".join(word for word, holds in parts.items() if holds)
+
+    def without_idle_roundings(self) -> "Tail":
+        """The store rounds too, and ReLU makes no new digits."""
+        steps = {
+            Step.bias: "bias" in self.names,
+            Step.affine: self._is_affine,
+            Step.addend: "addend" in self.names and not self.adds_late,
+        }
+        before = [step for step, is_there in steps.items() if is_there][-1:]
+        curve = self.curve
+        is_flat = curve.kind == "ramp" and curve.a == curve.c == 0 and curve.b in (6, math.inf)
+        idle = {Step.curve} if is_flat and self.roundings.issuperset(before) else set()
+        if not self.sums and not self.adds_late:
+            idle |= {Step.curve, *(before if is_flat or curve.kind == "none" else ())}
+        return dataclasses.replace(self, roundings=self.roundings - idle)
 
     @property
     def _is_affine(self) -> bool:

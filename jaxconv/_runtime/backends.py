@@ -83,6 +83,7 @@ def _load() -> None:
 
 _load()
 CPU = BUILT["cpu"]
+CPU.module.set_usable_cores(devices.usable_cores())
 
 if _isa := os.environ.get("JAXCONV_ISA"):
     CPU.module.use_isa(_isa)

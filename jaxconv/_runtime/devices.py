@@ -23,6 +23,16 @@ def cpu_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def usable_cores(limits: Path = Path("/sys/fs/cgroup")) -> int:
+    """Those that a container's quota lets run all the time, in either version of cgroups."""
+    files = limits / "cpu.max", limits / "cpu/cpu.cfs_quota_us", limits / "cpu/cpu.cfs_period_us"
+    words = [
+        word for each in files if os.access(each, os.R_OK) for word in each.read_text().split()
+    ]
+    has_quota = len(words) == 2 and all(map(str.isdigit, words))
+    return min(cpu_cores(), int(words[0]) // int(words[1])) if has_quota else cpu_cores()
+
+
 @functools.cache
 def cpu_model() -> str:
     info = Path("/proc/cpuinfo")

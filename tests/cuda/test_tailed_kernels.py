@@ -33,6 +33,7 @@ TAILS = {
         by_sample=True,
     ),
     "gated": rounding(("centre", "scale", *IMAGES), LEAKY, pulls_back=True, adds_late=True, sums=3),
+    "light": rounding(VECTORS, RELU6, roundings=EVERY_STEP - {Step.curve}, sums=2, by_sample=True),
     "no sums": Tail(("scale",), LEAKY, roundings=frozenset({Step.affine}), by_sample=True),
 }
 # With the kernels that must take them.

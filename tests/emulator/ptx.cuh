@@ -53,6 +53,10 @@ T gated(T value, T gate) {
 
 inline float exponential(float value) { return std::exp(value); }
 inline float reciprocal(float value) { return 1 / value; }
+inline float either(bool condition, float yes, float no) { return condition ? yes : no; }
+inline float clamped(float value, float least, float most) {
+  return std::clamp(value, least, most);
+}
 
 // Conversions
 
@@ -113,6 +117,11 @@ void store(void* to, V value) {
   std::memcpy(to, &value, sizeof value);
   emulator::SharedMemory& shared = Block::current().shared();
   if (shared.holds(to, sizeof value)) shared.note_write(to, sizeof value, false);
+}
+
+template <class V>
+void store_if(bool wanted, void* to, V value) {
+  if (wanted) store(to, value);
 }
 
 // It reads, so that the sanitizer sees an address outside the array.

@@ -7,7 +7,7 @@ from checks import ROOT, output_of, python
 
 from jaxconv._api import arguments
 from jaxconv._core.problem import Pass
-from jaxconv._runtime import backends
+from jaxconv._runtime import backends, devices
 
 EXPLAIN = "import jaxconv; print(jaxconv.explain([[1.0]], [[1.0]]), jaxconv.conv([2.0], [[3.0]]))"
 
@@ -54,3 +54,22 @@ def test_the_names_that_editors_offer_are_the_kernels_own():
 def test_every_algorithm_has_a_folder():
     folders = {each.name for each in ROOT.glob("cpp/*/algorithms/*") if each.is_dir()}
     assert folders >= set(arguments.KERNELS)
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, 64),
+        ({"cpu.max": "max 100000\n"}, 64),
+        ({"cpu.max": "450000 100000\n"}, 4),
+        ({"cpu.max": "9900000 100000\n"}, 64),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 64),
+        ({"cpu/cpu.cfs_quota_us": "100000\n", "cpu/cpu.cfs_period_us": "50000\n"}, 2),
+    ],
+)
+def test_a_containers_quota_limits_the_threads_that_may_spin(tmp_path, monkeypatch, files, cores):
+    monkeypatch.setattr(devices, "cpu_cores", lambda: 64)
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert devices.usable_cores(tmp_path) == cores

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cfenv>
 #include <chrono>
+#include <climits>
 #include <exception>
 #include <memory>
 #include <mutex>
@@ -13,19 +14,32 @@
 namespace jaxconv::cpu {
 namespace {
 
+constexpr int kFanOut = 8;  // helpers that one thread wakes, which takes it a few microseconds each
+
+std::atomic<int> usable_cores = INT_MAX;
+
+class Loop;
+void help_with(std::shared_ptr<Loop> loop, std::thread::id waker);
+
 // Shared with helpers that may start after the call has returned. Those find nothing to claim, and
-// so never touch `work`.
-class Loop {
+// so never touch `work` or `pool`.
+class Loop : public std::enable_shared_from_this<Loop> {
  public:
-  Loop(int64_t count, int threads, const std::function<void(const Share&)>& work)
-      : count_(count), threads_(threads), work_(&work) {
+  Loop(const Pool& pool, int64_t count, int threads, const std::function<void(const Share&)>& work)
+      : pool_(&pool), count_(count), threads_(threads), work_(&work) {
     std::fegetenv(&environment_);
   }
+
+  // Beyond the cores, or a container's quota of them, a thread that waits takes a worker's time.
+  bool may_spin() const { return threads_ <= usable_cores; }
+
+  void want_helpers(int count) { unwoken_ = count; }
 
   void drain() {
     // Only an exception leaves items for a second round.
     for (Range first = claim(); first.size() > 0; first = claim()) {
       int64_t claimed = first.size();
+      wake_helpers();
       try {
         (*work_)(Share([&] {
           if (first.size() > 0) return std::exchange(first, {});
@@ -53,7 +67,7 @@ class Loop {
   void wait() {
     const auto patience = std::chrono::steady_clock::now() + std::chrono::microseconds(500);
     for (int64_t done = done_.load(); done < count_; done = done_.load()) {
-      if (std::chrono::steady_clock::now() < patience) {
+      if (may_spin() && std::chrono::steady_clock::now() < patience) {
         std::this_thread::yield();
       } else {
         done_.wait(done);
@@ -63,6 +77,18 @@ class Loop {
   }
 
  private:
+  // Only with items in hand, since those keep the call from returning.
+  void wake_helpers() {
+    try {
+      for (int i = 0; i < kFanOut && unwoken_ > 0 && unwoken_-- > 0; ++i) {
+        pool_->schedule([loop = shared_from_this(), waker = std::this_thread::get_id()] {
+          help_with(loop, waker);
+        });
+      }
+    } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): fewer helpers still finish
+    }
+  }
+
   // Ranges shrink as the work runs out: long ones keep neighbours in one cache, short ones balance.
   Range claim() {
     for (int64_t begin = next_.load(); begin < count_;) {
@@ -72,10 +98,12 @@ class Loop {
     return {};
   }
 
+  const Pool* pool_;
   const int64_t count_;
   const int64_t threads_;
   const std::function<void(const Share&)>* work_;
   std::fenv_t environment_{};
+  std::atomic<int> unwoken_ = 0;
   std::atomic<int64_t> next_ = 0;
   std::atomic<int64_t> done_ = 0;
   std::atomic<bool> failed_ = false;
@@ -129,13 +157,15 @@ Lobby& lobby() {
   return *only;
 }
 
-void help_with(std::shared_ptr<Loop> loop, std::thread::id caller) {
-  // A full pool runs a task on the caller, whose scratch memory another loop would overwrite.
-  if (std::this_thread::get_id() == caller) return;
-  for (; loop; loop = lobby().wait()) loop->help();
+void help_with(std::shared_ptr<Loop> loop, std::thread::id waker) {
+  // A full pool runs a task on the waker, whose scratch memory another loop would overwrite.
+  if (std::this_thread::get_id() == waker) return;
+  for (; loop; loop = loop->may_spin() ? lobby().wait() : nullptr) loop->help();
 }
 
 }  // namespace
+
+void set_usable_cores(int cores) { usable_cores = cores; }
 
 void share_out(const Pool& pool, int64_t count, const std::function<void(const Share&)>& work) {
   const int threads = static_cast<int>(std::min<int64_t>(pool.threads, count));
@@ -143,13 +173,8 @@ void share_out(const Pool& pool, int64_t count, const std::function<void(const S
     Range all{0, count};
     return work(Share([&] { return std::exchange(all, {}); }));
   }
-  const auto loop = std::make_shared<Loop>(count, threads, work);
-  try {
-    for (int i = 1 + lobby().offer(loop, threads - 1); i < threads; ++i) {
-      pool.schedule([loop, caller = std::this_thread::get_id()] { help_with(loop, caller); });
-    }
-  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): fewer helpers still finish
-  }
+  const auto loop = std::make_shared<Loop>(pool, count, threads, work);
+  loop->want_helpers(threads - 1 - lobby().offer(loop, threads - 1));
   loop->drain();
   loop->wait();
 }

@@ -20,7 +20,7 @@ JAXCONV_DEVICE Gate logistic_gate(float z, float linear, float cubic) {
 
 JAXCONV_DEVICE Gate hard_gate(float z) {
   constexpr float kSixth = 1.0F / 6;
-  return {lesser(greater(z + 3, 0.0F), 6.0F) * kSixth, z > -3 && z < 3 ? z * kSixth : 0};
+  return {clamped(z + 3, 0, 6) * kSixth, z > -3 && z < 3 ? z * kSixth : 0};
 }
 
 // Formula 26.2.17 of Abramowitz and Stegun, whose error is below 7.5e-8.
@@ -34,31 +34,31 @@ JAXCONV_DEVICE Gate normal_gate(float z) {
   return {z < 0 ? beyond : 1 - beyond, z * density};
 }
 
-// exp(z) - 1, which near zero would cancel.
-JAXCONV_DEVICE float growth(float z, float exp_z) {
-  return z > -0.03F ? z + z * z * (0.5F + z * (1.0F / 6)) : exp_z - 1;
-}
-
 // Calls update(function), which must set each v to function(v, z). Forwards, z is v.
 template <class Update>
 JAXCONV_DEVICE void apply_curve(const Tail& tail, const Update& update) {
+  const float a = tail.a;
+  const float b = tail.b;
+  const float c = tail.c;
+  const bool pulls_back = tail.pulls_back;
+  const bool masks = tail.masks;
   const auto gated_by = [&](const auto& gate_at) {
     update([&](float v, float z) {
       const Gate gate = gate_at(z);
-      return v * (tail.pulls_back ? gate.value + gate.z_slope : gate.value);
+      return v * (pulls_back ? gate.value + gate.z_slope : gate.value);
     });
   };
-  if (tail.curve == Curve::kRamp && tail.pulls_back) {
+  if (tail.curve == Curve::kRamp && pulls_back) {
     update([&](float v, float z) {
-      const float slope = z > 0 ? (z >= tail.b ? 0 : 1) : (z == 0 ? tail.c : tail.a);
-      return tail.masks && slope == 0 ? 0 : slope * v;
+      const float slope = either(z >= b, 0, either(z > 0, 1, either(z == 0, c, a)));
+      return either(masks & (slope == 0), 0, slope * v);
     });
   } else if (tail.curve == Curve::kRamp) {
     update([&](float, float z) {
-      return z < 0 ? (tail.a == 0 ? 0 : tail.a * z) : (z > tail.b ? tail.b : z);
+      return either(z < 0, either(a == 0, 0, a * z), either(z > b, b, z));
     });
   } else if (tail.curve == Curve::kLogisticGate) {
-    gated_by([&](float z) { return logistic_gate(z, tail.a, tail.b); });
+    gated_by([&](float z) { return logistic_gate(z, a, b); });
   } else if (tail.curve == Curve::kHardGate) {
     gated_by([](float z) { return hard_gate(z); });
   } else if (tail.curve == Curve::kNormalGate) {
@@ -66,7 +66,9 @@ JAXCONV_DEVICE void apply_curve(const Tail& tail, const Update& update) {
   } else {
     update([&](float v, float z) {
       const float exp_z = exponential(z);
-      return z > 0 ? v : tail.a * (tail.pulls_back ? v * exp_z : growth(z, exp_z));
+      const float series = z + z * z * (0.5F + z * (1.0F / 6));  // where exp(z) - 1 would cancel
+      return either(z > 0, v,
+                    a * either(pulls_back, v * exp_z, either(z > -0.03F, series, exp_z - 1)));
     });
   }
 }

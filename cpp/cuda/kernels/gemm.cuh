@@ -108,7 +108,8 @@ JAXCONV_DEVICE void finish_with_tail(const Work& work) {
   const int row = thread_index() / kWarpSize * kBandRows;
   BandTail<typename G::T, G::kColumns, Work> tail(work, 0);
   tail.template run<kBandRows>(row, [&](int m, int n) {
-    return load<Quad>(shared_memory<float>() + sum_index<G::kColumns>(row + m, n));
+    return narrowed<typename G::T>(
+        load<Quad>(shared_memory<float>() + sum_index<G::kColumns>(row + m, n)));
   });
   tail.template fill_slot<G::kBlockThreads>(work.slot(), shared_memory<Quad>(),
                                             [] { block_barrier(); });

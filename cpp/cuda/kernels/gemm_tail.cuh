@@ -12,8 +12,8 @@ namespace jaxconv::cuda {
 template <class T, int kColumns, class Work>
 JAXCONV_DEVICE void prefetch_tail(const Work& work, int first_row, int rows, int threads) {
   constexpr int kLine = 128 / sizeof(T);
+  if (!work.tail().reads_images) return;
   const Tail& tail = work.tail().tail;
-  if (!tail.addend && !tail.input && !tail.gate) return;
   JAXCONV_NO_UNROLL
   for (int m = thread_index() % threads; m < rows; m += threads) {
     const int line = work.result_line(first_row + m);
@@ -30,7 +30,7 @@ JAXCONV_DEVICE void prefetch_tail(const Work& work, int first_row, int rows, int
 }
 
 // kColumns of a tile. A warp's lanes take their quads, and share out the rows.
-template <class T, int kColumns, class Work, bool kHasRegisters = true>
+template <class T, int kColumns, class Work>
 class BandTail {
  public:
   JAXCONV_DEVICE BandTail(const Work& work, int column)
@@ -38,10 +38,11 @@ class BandTail {
         column_(column),
         runner_(work.tail(), work.replica(), channel_of(lane() % kUnits)) {}
 
-  // The whole warp must call it. sums(m, n) gives the quad at row m and column n of the band.
+  // The whole warp must call it. sums(m, n) gives the rounded quad at row m and column n of the
+  // band.
   template <int kRows, class Sums>
   JAXCONV_DEVICE void run(int row, const Sums& sums) {
-    static_assert(kWarpSize % kRows == 0 && kRows / kSharers % 2 == 0);
+    static_assert(kWarpSize % kRows == 0 && kRows / kSharers % 4 == 0);
     const int own_line = work_.result_line(row + lane() % kRows);
     const int n = lane() % kUnits * kQuad;
     const auto nth_row = [](int i) { return i * kSharers + lane() / kUnits; };
@@ -78,7 +79,7 @@ class BandTail {
 
   const Work& work_;
   int column_;
-  TailRunner<T, kHasRegisters> runner_;
+  TailRunner<T> runner_;
 };
 
 }  // namespace jaxconv::cuda

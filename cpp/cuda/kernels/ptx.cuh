@@ -55,6 +55,25 @@ JAXCONV_DEVICE double gated(double value, double gate) { return value / (1 + exp
 JAXCONV_DEVICE float exponential(float value) { return __expf(value); }
 JAXCONV_DEVICE float reciprocal(float value) { return __fdividef(1, value); }
 
+// One instruction. Left to itself, the compiler makes branches of nested choices.
+JAXCONV_DEVICE float either(bool condition, float yes, float no) {
+  float chosen;
+  asm("{ .reg .pred p; setp.ne.b32 p, %3, 0; selp.f32 %0, %1, %2, p; }"
+      : "=f"(chosen)
+      : "f"(yes), "f"(no), "r"(static_cast<int>(condition)));
+  return chosen;
+}
+
+// NaN stays.
+JAXCONV_DEVICE float clamped(float value, float least, float most) {
+  if constexpr (!kHasAmpereInstructions) {
+    return either(value < least, least, either(value > most, most, value));
+  } else {
+    asm("max.NaN.f32 %0, %0, %1; min.NaN.f32 %0, %0, %2;" : "+f"(value) : "f"(least), "f"(most));
+    return value;
+  }
+}
+
 // Conversions
 
 template <class T>
@@ -146,6 +165,23 @@ JAXCONV_DEVICE void store(void* to, V value) {
   const auto bits = reinterpret<Words<V>>(value);
   JAXCONV_UNROLL
   for (int i = 0; i < bits.kCount; ++i) static_cast<Word<sizeof(V)>*>(to)[i] = bits.words[i];
+}
+
+// 8 or 16 bytes to global memory. The compiler's own would be a branch around the address.
+template <class V>
+JAXCONV_DEVICE void store_if(bool wanted, void* to, V value) {
+  const auto word = reinterpret<Word<sizeof(V)>>(value);
+  if constexpr (sizeof(V) == 8) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }" ::"r"(
+            static_cast<int>(wanted)),
+        "l"(to), "r"(word.x), "r"(word.y));
+  } else {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
+            static_cast<int>(wanted)),
+        "l"(to), "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w));
+  }
 }
 
 // Brings its line into L2.

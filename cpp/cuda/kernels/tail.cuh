@@ -4,6 +4,7 @@
 // threads' totals into a slot of the workspace, and a second kernel adds the slots.
 #pragma once
 
+#include <cmath>
 #include <ptx.cuh>
 
 #include "cuda/algorithms/algorithms.h"
@@ -23,7 +24,17 @@ struct TailParams {
         sums(job.call.problem.tail_sums),
         channels(static_cast<int>(job.call.problem.result_channels())),
         replicas(job.call.problem.replicas),
-        replica_size(job.call.problem.result_size()) {}
+        replica_size(job.call.problem.result_size()) {
+    const bool is_affine = tail.centre.data || tail.scale.data || tail.shift.data;
+    const bool is_flat = tail.curve == Curve::kRamp && tail.a == 0 && !tail.pulls_back &&
+                         (sums == 0 || !tail.rounds(Step::kCurve));
+    has_vectors = is_affine || tail.bias.data;
+    normalises = is_affine && !tail.pulls_back;
+    adds_early = tail.addend && !tail.adds_late;
+    reads_images = tail.addend || tail.input || tail.gate;
+    is_light = !reads_images && !tail.kept && sums < 3 && (tail.curve == Curve::kNone || is_flat);
+    ceiling = std::isnan(tail.b) ? INFINITY : tail.b;
+  }
 
   Tail tail;
   void* result;
@@ -33,6 +44,13 @@ struct TailParams {
   int channels;
   int64_t replicas;
   int64_t replica_size;
+
+  bool has_vectors;
+  bool normalises;  // v itself
+  bool adds_early;
+  bool reads_images;
+  bool is_light;  // at most a bias, the affine step, ReLU or ReLU6, and the sums of v and v * v
+  float ceiling;
 };
 
 JAXCONV_DEVICE Quad operator+(Quad a, const Quad& b) {
@@ -41,53 +59,62 @@ JAXCONV_DEVICE Quad operator+(Quad a, const Quad& b) {
   return a;
 }
 
-// In 16 bits, its loads run a turn ahead if the kernel has registers for that.
+// In 16 bits, it keeps more rows in flight if the kernel has registers for that.
 template <class T, bool kHasRegisters = true>
 class TailRunner {
  public:
   // With a negative channel, it may be given only rows that do not exist.
   JAXCONV_DEVICE TailRunner(const TailParams& params, int64_t replica, int channel)
-      : params_(params), tail_(params.tail), first_(replica * params.replica_size + channel) {
-    const auto fetch = [&](const TailVector& vector, float otherwise) -> Quad {
-      if (!vector.data || channel < 0) return {otherwise, otherwise, otherwise, otherwise};
+      : params_(params),
+        tail_(params.tail),
+        first_(replica * params.replica_size + greater(channel, 0)) {
+    if (!params.has_vectors || channel < 0) return;
+    const auto fetch = [&](const TailVector& vector, Quad& to) {
+      if (!vector.data) return;
       const int64_t index = replica * vector.pitch + channel;
-      if (sizeof(T) == 4 || vector.is_float32)
-        return load_pack<kQuad>(static_cast<const float*>(vector.data) + index);
-      return load_pack<kQuad>(static_cast<const T*>(vector.data) + index);
+      to = sizeof(T) == 4 || vector.is_float32
+               ? load_pack<kQuad>(static_cast<const float*>(vector.data) + index)
+               : load_pack<kQuad>(static_cast<const T*>(vector.data) + index);
     };
-    bias_ = narrowed<T>(fetch(tail_.bias, 0));
-    centre_ = fetch(tail_.centre, 0);
-    scale_ = fetch(tail_.scale, 1);
-    shift_ = fetch(tail_.shift, -0.0F);
+    if (const TailVector& bias = tail_.bias; bias.data)
+      bias_ = load<Raw>(static_cast<const T*>(bias.data) + replica * bias.pitch + channel);
+    fetch(tail_.centre, centre_);
+    fetch(tail_.scale, scale_);
+    fetch(tail_.shift, shift_);
   }
 
-  // Row i has the values sums(i), and is pixel line(i) unless that is negative. Both are called
-  // once for each row, in order. `count` is even.
+  // Row i has the rounded values sums(i), and is pixel line(i) unless that is negative. Both are
+  // called once for each row, in order. `count` is a multiple of 4.
   template <class Line, class Sums>
   JAXCONV_DEVICE void run(int count, const Line& line, const Sums& sums) {
-    Row rows[kRows] = {};
+    if constexpr (sizeof(T) == 2) {
+      if (params_.is_light) return run_light(count, line, sums);
+    }
+    run_any(count, line, sums);
+  }
+
+  template <class Line, class Sums>
+  JAXCONV_DEVICE void run_any(int count, const Line& line, const Sums& sums) {
+    constexpr int kAhead = kIsRoomy ? kRows : 0;
+    Rows next{};
     JAXCONV_NO_UNROLL
     for (int i = -kAhead; i < count; i += kRows) {
-      Row next[kRows] = {};
-      JAXCONV_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        if (i + kAhead < count) next[r] = fetch(line(i + kAhead + r));
+      const Rows earlier = next;
+      if (!kAhead) next = {};  // or its registers would never be free
+      if (i + kAhead < count) {
+        each(next.lines, [&](int& own, int r) { own = line(i + kAhead + r); });
+        fetch(next);
       }
-      if (i >= 0) {
-        Quad values[kRows];
-        JAXCONV_UNROLL
-        for (int r = 0; r < kRows; ++r) values[r] = sums(i + r);
-        finish(kAhead ? rows : next, values);
-      }
-      JAXCONV_UNROLL
-      for (int r = 0; r < kRows; ++r) rows[r] = next[r];
+      if (i < 0) continue;
+      Quad v[kRows];
+      each(v, [&](Quad& own, int r) { own = wide(sums(i + r)); });
+      finish(kAhead ? earlier : next, v);
     }
   }
 
   JAXCONV_DEVICE Quad normalised(Quad v) const {
-    JAXCONV_UNROLL
-    for (int i = 0; i < kQuad; ++i)
-      v.at[i] = (v.at[i] - centre_.at[i]) * scale_.at[i] + shift_.at[i];
+    each(v.at,
+         [&](float& own, int i) { own = (own - centre_.at[i]) * scale_.at[i] + shift_.at[i]; });
     return v;
   }
 
@@ -95,124 +122,155 @@ class TailRunner {
 
   // Sum s goes to scratch[s * pitch].
   JAXCONV_DEVICE void leave_totals(Quad* scratch, int pitch, bool adds = false) const {
-    JAXCONV_UNROLL
-    for (int s = 0; s < kMaxTailSums; ++s, scratch += pitch) {
-      if (s < params_.sums) store(scratch, adds ? load<Quad>(scratch) + totals_[s] : totals_[s]);
-    }
+    each(totals_, [&](const Quad& total, int s) {
+      Quad* const own = scratch + s * pitch;
+      if (s < params_.sums) store(own, adds ? load<Quad>(own) + total : total);
+    });
   }
 
  private:
   using Raw = Stored<T, kQuad>;
+  static constexpr bool kIsRoomy = kHasRegisters && sizeof(T) == 2;
   static constexpr int kRows = 2;  // share the branches
-  static constexpr int kAhead = kHasRegisters && sizeof(T) == 2 ? kRows : 0;
 
-  struct Row {
-    int line;
-    Raw addend;
-    Raw input;
-    Raw gate;
+  struct Rows {
+    int lines[kRows];
+    Raw addend[kRows];
+    Raw input[kRows];
+    Raw gate[kRows];
   };
 
-  JAXCONV_DEVICE int64_t index_of(const Row& row) const {
-    return first_ + int64_t{row.line} * params_.channels;
+  template <class Item, int kCount, class Visit>
+  JAXCONV_DEVICE static void each(Item (&items)[kCount], const Visit& visit) {
+    JAXCONV_UNROLL
+    for (int i = 0; i < kCount; ++i) visit(items[i], i);
   }
 
-  JAXCONV_DEVICE Row fetch(int line) const {
-    Row row{line, {}, {}, {}};
-    const auto from = [&](const void* image, Raw& raw) {
-      if (image && line >= 0) raw = load<Raw>(static_cast<const T*>(image) + index_of(row));
+  JAXCONV_DEVICE static Quad wide(const Raw& raw) { return widened<T, kQuad>(raw); }
+
+  template <int kCount>
+  JAXCONV_DEVICE static void round(Quad (&v)[kCount], bool wanted = true) {
+    if (wanted) each(v, [](Quad& own, int) { own = wide(narrowed<T>(own)); });
+  }
+
+  JAXCONV_DEVICE int64_t index_of(int line) const {
+    return first_ + int64_t{line} * params_.channels;
+  }
+
+  template <int kCount>
+  JAXCONV_DEVICE void write(void* image, const int (&lines)[kCount],
+                            const Quad (&v)[kCount]) const {
+    each(lines, [&](int line, int r) {
+      store_if(line >= 0, static_cast<T*>(image) + index_of(line), narrowed<T>(v[r]));
+    });
+  }
+
+  template <int kCount>
+  JAXCONV_DEVICE void add_bias(Quad (&v)[kCount]) const {
+    if (!tail_.bias.data) return;
+    each(v, [&](Quad& own, int) { own = own + wide(bias_); });
+    round(v, tail_.rounds(Step::kBias));
+  }
+
+  template <int kCount>
+  JAXCONV_DEVICE void normalise(Quad (&v)[kCount]) const {
+    each(v, [&](Quad& own, int) { own = normalised(own); });
+    round(v, tail_.rounds(Step::kAffine));
+  }
+
+  // A light tail in 16 bits moves so few bytes that every instruction shows.
+  template <class Line, class Sums>
+  JAXCONV_DEVICE void run_light(int count, const Line& line, const Sums& sums) {
+    constexpr int kLightRows = kIsRoomy ? 4 : 2;
+    JAXCONV_NO_UNROLL
+    for (int i = 0; i < count; i += kLightRows) {
+      int lines[kLightRows];
+      Quad v[kLightRows];
+      each(lines, [&](int& own, int r) { own = line(i + r); });
+      each(v, [&](Quad& own, int r) { own = wide(sums(i + r)); });
+      add_bias(v);
+      if (params_.normalises) normalise(v);
+      if (tail_.curve != Curve::kNone) {
+        each(v, [&](Quad& row, int) {
+          each(row.at, [&](float& z, int) { z = clamped(z, 0, params_.ceiling); });
+        });
+      }
+      write(params_.result, lines, v);
+      if (params_.sums == 0) continue;
+      each(v, [&](const Quad& row, int r) {
+        if (lines[r] < 0) return;
+        totals_[0] = totals_[0] + row;
+        each(row.at, [&](float own, int k) { totals_[1].at[k] += own * own; });
+      });
+    }
+  }
+
+  // A row that does not exist reads the first one.
+  JAXCONV_DEVICE void fetch(Rows& rows) const {
+    const auto from = [&](const void* image, Raw(&raws)[kRows]) {
+      if (!image) return;
+      each(raws, [&](Raw& raw, int r) {
+        raw = load<Raw>(static_cast<const T*>(image) + index_of(greater(rows.lines[r], 0)));
+      });
     };
-    from(tail_.addend, row.addend);
-    from(tail_.input, row.input);
-    from(tail_.gate, row.gate);
-    return row;
+    from(tail_.addend, rows.addend);
+    from(tail_.input, rows.input);
+    from(tail_.gate, rows.gate);
   }
 
-  // Sets element i of row r to function(element, r, i).
-  template <class Function>
-  JAXCONV_DEVICE static void update(Quad (&values)[kRows], const Function& function) {
-    JAXCONV_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      JAXCONV_UNROLL
-      for (int i = 0; i < kQuad; ++i) values[r].at[i] = function(values[r].at[i], r, i);
-    }
-  }
-
-  JAXCONV_DEVICE static void round(Quad (&values)[kRows], bool wanted = true) {
-    if (!wanted) return;
-    JAXCONV_UNROLL
-    for (Quad& each : values) each = widened<T, kQuad>(narrowed<T>(each));
-  }
-
-  JAXCONV_DEVICE void normalise(Quad (&values)[kRows]) const {
-    JAXCONV_UNROLL
-    for (Quad& each : values) each = normalised(each);
-    round(values, tail_.rounds(Step::kAffine));
-  }
-
-  JAXCONV_DEVICE void write(void* image, const Row (&rows)[kRows], const Quad (&v)[kRows]) const {
-    JAXCONV_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      if (rows[r].line >= 0) store_pack(static_cast<T*>(image) + index_of(rows[r]), v[r]);
-    }
-  }
-
-  JAXCONV_DEVICE void finish(const Row (&rows)[kRows], Quad (&v)[kRows]) {
+  JAXCONV_DEVICE void finish(const Rows& rows, Quad (&v)[kRows]) {
     const auto add = [&] {
-      JAXCONV_UNROLL
-      for (int r = 0; r < kRows; ++r) v[r] = v[r] + widened<T, kQuad>(rows[r].addend);
+      each(v, [&](Quad& own, int r) { own = own + wide(rows.addend[r]); });
       round(v, tail_.rounds(Step::kAddend));
     };
-    round(v);
-    if (tail_.bias.data) {
-      JAXCONV_UNROLL
-      for (Quad& each : v) each = each + widened<T, kQuad>(bias_);
-      round(v, tail_.rounds(Step::kBias));
-    }
-    if (tail_.keeps_before == Step::kAffine) write(tail_.kept, rows, v);
-    if (tail_.is_affine() && !tail_.pulls_back) normalise(v);
-    if (tail_.addend && !tail_.adds_late) add();
-    if (tail_.keeps_before == Step::kCurve) write(tail_.kept, rows, v);
+    add_bias(v);
+    if (tail_.keeps_before == Step::kAffine) write(tail_.kept, rows.lines, v);
+    if (params_.normalises) normalise(v);
+    if (params_.adds_early) add();
+    if (tail_.keeps_before == Step::kCurve) write(tail_.kept, rows.lines, v);
     if (tail_.curve != Curve::kNone) bend(rows, v);
-    if (tail_.addend && tail_.adds_late) add();
-    write(params_.result, rows, v);
+    if (tail_.adds_late) add();
+    write(params_.result, rows.lines, v);
     if (params_.sums > 0) add_to_totals(rows, v);
   }
 
-  JAXCONV_DEVICE void bend(const Row (&rows)[kRows], Quad (&v)[kRows]) const {
+  JAXCONV_DEVICE void bend(const Rows& rows, Quad (&v)[kRows]) const {
     Quad z[kRows];
-    JAXCONV_UNROLL
-    for (int r = 0; r < kRows; ++r)
-      z[r] = tail_.pulls_back ? widened<T, kQuad>(tail_.gate ? rows[r].gate : rows[r].input) : v[r];
-    if (tail_.pulls_back && !tail_.gate) normalise(z);
+    if (!tail_.pulls_back) {
+      each(z, [&](Quad& own, int r) { own = v[r]; });
+    } else if (tail_.gate) {
+      each(z, [&](Quad& own, int r) { own = wide(rows.gate[r]); });
+    } else {
+      each(z, [&](Quad& own, int r) { own = wide(rows.input[r]); });
+      normalise(z);
+    }
     apply_curve(tail_, [&](const auto& curve) {
-      update(v, [&](float value, int r, int i) { return curve(value, z[r].at[i]); });
+      each(v, [&](Quad& row, int r) {
+        each(row.at, [&](float& own, int i) { own = curve(own, z[r].at[i]); });
+      });
     });
     round(v, tail_.rounds(Step::kCurve));
   }
 
-  JAXCONV_DEVICE void add_to_totals(const Row (&rows)[kRows], const Quad (&values)[kRows]) {
-    JAXCONV_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      if (rows[r].line < 0) continue;
-      const Quad input = widened<T, kQuad>(rows[r].input);
-      JAXCONV_UNROLL
-      for (int i = 0; i < kQuad; ++i) {
-        const float v = values[r].at[i];
-        totals_[0].at[i] += v;
-        totals_[1].at[i] += v * (tail_.input ? input.at[i] - centre_.at[i] : v);
-        totals_[2].at[i] += v * scale_.at[i];
-      }
-    }
+  JAXCONV_DEVICE void add_to_totals(const Rows& rows, const Quad (&v)[kRows]) {
+    each(v, [&](const Quad& row, int r) {
+      if (rows.lines[r] < 0) return;
+      const Quad input = wide(rows.input[r]);
+      each(row.at, [&](float own, int i) {
+        totals_[0].at[i] += own;
+        totals_[1].at[i] += own * (tail_.input ? input.at[i] - centre_.at[i] : own);
+        totals_[2].at[i] += own * scale_.at[i];
+      });
+    });
   }
 
   const TailParams& params_;
   const Tail& tail_;
   int64_t first_;
-  Raw bias_;
-  Quad centre_;
-  Quad scale_;
-  Quad shift_;
+  Raw bias_{};
+  Quad centre_{};
+  Quad scale_{1, 1, 1, 1};
+  Quad shift_{-0.0F, -0.0F, -0.0F, -0.0F};
   Quad totals_[kMaxTailSums] = {};
 };
 
@@ -225,11 +283,11 @@ class QuadQueue {
     for (int i = 0; i < kCount; ++i) quads_[i] = narrowed<T>(sums[i]);
   }
 
-  JAXCONV_DEVICE Quad pop() {
+  JAXCONV_DEVICE Stored<T, kQuad> pop() {
     const Stored<T, kQuad> front = quads_[0];
     JAXCONV_UNROLL
     for (int i = 1; i < kCount; ++i) quads_[i - 1] = quads_[i];
-    return widened<T, kQuad>(front);
+    return front;
   }
 
  private:

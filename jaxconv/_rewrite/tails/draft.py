@@ -41,7 +41,7 @@ class Draft:
             self.steps, names=tuple(self.operands), sums=count, by_sample=by_sample
         )
         specs = (*self.head.specs, *map(self._spec, nodes))
-        return Tailed(self.head.work, tail, specs, self.head.is_product)
+        return Tailed(self.head.work, tail.without_idle_roundings(), specs, self.head.is_product)
 
     def equations(self, route: Route) -> tuple[list[Any], Names]:
         inputs = [*self.head.inputs, *(each.atom for each in self.operands.values())]

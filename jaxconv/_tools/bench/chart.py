@@ -32,10 +32,11 @@ def of_layers(path: Path, described: dict[str, Any], results: Sequence[Measureme
 
 
 def of_models(
-    path: Path, device: str, speedups: Mapping[str, Mapping[str, Mapping[str, float]]]
+    path: Path, setting: str, speedups: Mapping[str, Mapping[str, Mapping[str, float]]]
 ) -> None:
     """`speedups` is by mode, then by peer, then by model."""
-    figure = _figure(3.6)
+    bars = max(sum(map(len, peers.values())) for peers in speedups.values())
+    figure = _figure(1.2 + 0.14 * bars)
     panels = figure.subplots(1, len(speedups), squeeze=False)[0]
     handles = {}
     for axes, (mode, peers) in zip(panels, speedups.items(), strict=True):
@@ -47,7 +48,7 @@ def of_models(
         axes.set_title(mode.capitalize(), fontsize=10)
     labels = [f"over {peer}" for peer in handles]
     figure.legend(handles.values(), labels, loc="outside lower center", ncols=3, fontsize=8)
-    figure.suptitle(f"jaxconv's speed-up in float32 on {device}", fontsize=10)
+    figure.suptitle(f"jaxconv's speed-up in {setting}", fontsize=10)
     _save(figure, path)
 
 

@@ -122,7 +122,7 @@ class Product {
       const bool exists = column < bundles_.columns;
       const int channel = bundle_ * bundles_.targets.value + bundles_.targets.pop(column);
       const Phase phase(bundles_.geometry, column);
-      TailRunner<T> runner(params_.tail, replica_, exists ? channel : -1);
+      TailRunner<T, kFragments == 2> runner(params_.tail, replica_, exists ? channel : -1);
       runner.run(
           kOwnRows, [&](int m) { return exists ? phase.target_pixel(position_of(tile, m)) : -1; },
           [&](int) { return queue.pop(); });

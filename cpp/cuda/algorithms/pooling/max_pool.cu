@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   const auto gather = [&](int i) {
     const Position position = position_of(i);
     Quad sums{};
-    if (position.sample >= geometry.batch) return sums;
+    if (position.sample >= geometry.batch) return narrowed<T>(sums);
     for_each_tap(geometry, phase, position, [&](int tap, int window) {
       if (window < 0) return;
       const int64_t index =
@@ -108,11 +108,11 @@ __global__ void __launch_bounds__(kThreads, 2)
       JAXCONV_UNROLL
       for (unsigned k = 0; k < kQuad; ++k) sums.at[k] += misses & 0xffU << 8 * k ? 0 : dy.at[k];
     });
-    return sums;
+    return narrowed<T>(sums);
   };
   TailRunner<T> runner(params.tail, replica, channel);
   if (channel >= 0)
-    runner.run(kPoolRows, [&](int i) { return phase.target_pixel(position_of(i)); }, gather);
+    runner.run_any(kPoolRows, [&](int i) { return phase.target_pixel(position_of(i)); }, gather);
   thread.finish(runner, replica, slot);
 }
 

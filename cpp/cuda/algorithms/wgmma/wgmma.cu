@@ -23,6 +23,16 @@ JAXCONV_DEVICE unsigned slab_index(unsigned row, unsigned column) {
   return row * kSlabColumns + odd * 32 + (column / 8 ^ row % 4 ^ odd * 4) * 4 + column % 4;
 }
 
+// The same for 16-bit values, whose rows are in runs of 8.
+JAXCONV_DEVICE unsigned narrow_slab_index(unsigned row, unsigned column) {
+  return row * kSlabColumns + (column ^ row % 8 * 8);
+}
+
+template <class Element>
+JAXCONV_DEVICE Element* in_slab(Element* slab, unsigned row, unsigned column) {
+  return slab + (sizeof(Element) == 2 ? narrow_slab_index(row, column) : slab_index(row, column));
+}
+
 template <class T, int kTile, Pass kPass>
 class Consumer {
  public:
@@ -92,15 +102,16 @@ class Consumer {
   // A warp holds 16 rows of each band. They pass through its own slab of shared memory, so that it
   // stores whole lines of the cache. Registers need constant indices, but what follows is too long
   // to repeat for each slab.
-  JAXCONV_DEVICE const float* fill_slab(const Sums& sums, int index) const {
+  template <class Element, class Pairs>
+  JAXCONV_DEVICE const Element* fill_slab(int index, const Pairs& pair_at) const {
     constexpr int kSlabSums = kSlabRows * kSlabColumns / kWarpSize;
     const int lane = thread_index() % kWarpSize;
-    float* const slab = ring_.slab(4 * index_ + warp());
+    auto* const slab = reinterpret_cast<Element*>(ring_.slab(4 * index_ + warp()));
     JAXCONV_UNROLL
     for (int i = 0; i < kBands * kBandSums; i += 2) {
       if (i / kSlabSums != index) continue;
-      store(slab + slab_index(lane / 4 + i / 2 % 2 * 8, i % kSlabSums / 4 * 8 + lane % 4 * 2),
-            Pack<float, 2>{sums[i], sums[i + 1]});
+      store(in_slab(slab, lane / 4 + i / 2 % 2 * 8, i % kSlabSums / 4 * 8 + lane % 4 * 2),
+            pair_at(i));
     }
     warp_barrier();
     return slab;
@@ -111,22 +122,29 @@ class Consumer {
     for (int index = 0; index < kBands * kBandSlabs; ++index) {
       const int column = index % kBandSlabs * kSlabColumns;
       if (!work.has_column(column)) continue;
-      finish_slab(work, fill_slab(sums, index), first_row(index / kBandSlabs) + warp() * kSlabRows,
-                  column);
+      const float* const slab =
+          fill_slab<float>(index, [&](int i) { return Pack<float, 2>{sums[i], sums[i + 1]}; });
+      finish_slab(work, slab, first_row(index / kBandSlabs) + warp() * kSlabRows, column);
       warp_barrier();
     }
   }
 
   // All bands of the same columns come together, so that they share their totals.
   JAXCONV_DEVICE void finish_with_tail(const Work& work, const Sums& sums) const {
+    Stored<T, 2> pairs[kBands * kBandSums / 2];  // in 16 bits, that frees registers for the tail
+    JAXCONV_UNROLL
+    for (int i = 0; i < kBands * kBandSums; i += 2)
+      pairs[i / 2] = narrowed<T>(Pack<float, 2>{sums[i], sums[i + 1]});
+
     JAXCONV_NO_UNROLL
     for (int part = 0; part < kBandSlabs && work.has_column(part * kSlabColumns); ++part) {
-      BandTail<T, kSlabColumns, Work, kTakesTurns || kBands == 1> tail(work, part * kSlabColumns);
+      BandTail<T, kSlabColumns, Work> tail(work, part * kSlabColumns);
       JAXCONV_NO_UNROLL
       for (int band = 0; band < kBands; ++band) {
-        const float* const slab = fill_slab(sums, band * kBandSlabs + part);
+        const T* const slab =
+            fill_slab<T>(band * kBandSlabs + part, [&](int i) { return pairs[i / 2]; });
         tail.template run<kSlabRows>(first_row(band) + warp() * kSlabRows, [&](int m, int n) {
-          return load<Quad>(slab + slab_index(m, n));
+          return load<Stored<T, kQuad>>(in_slab(slab, m, n));
         });
         warp_barrier();
       }

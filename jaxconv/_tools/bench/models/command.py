@@ -153,4 +153,5 @@ def run(arguments: argparse.Namespace) -> None:
                 title = f"geometric mean, {family}"
                 print(f"{title:<{16 + len(columns)}}" + "".join(f"{each:15.2f}x" for each in means))
     if arguments.chart:
-        chart.of_models(arguments.chart, document["device"], speedups)
+        setting = f"{arguments.dtype} on {document['device']}"
+        chart.of_models(arguments.chart, setting, speedups)
