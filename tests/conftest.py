@@ -1,4 +1,4 @@
-"""Where tests run: on the CPU unless they ask for a `backend`, an `isa` or any `target`."""
+"""Where tests run: on the CPU unless they ask for a `backend`, an `isa`, `cuda` or a `target`."""
 
 import collections
 import ctypes.util
@@ -96,7 +96,7 @@ def pytest_generate_tests(metafunc):
     fixtures = {
         "target": targets(),
         "backend": reversed(defaults.values()),
-        "card": [each for each in targets() if each.variant == "sm_90" or each.backend == "gpu"],
+        "cuda": [each for each in targets() if each.variant == "sm_90" or each.backend == "gpu"],
         "isa": [each for each in targets() if each.backend == "cpu"],
     }
     for name, choices in fixtures.items():

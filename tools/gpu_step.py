@@ -95,7 +95,7 @@ def _times(step: Step, turns: int, turn_seconds: float) -> dict[str, float]:
 
 def _kernels(step: Step) -> dict[str, Any]:
     """The profiler turns CUDA graphs off, so it comes last."""
-    targets = r'custom_call_target="(jaxconv_[a-z]+|__cudnn\$conv\w+)'
+    targets = r'custom_call_target="(jaxconv_\w+?(?=_v\d)|__cudnn\$conv\w+)'
     found: dict[str, Any] = {"calls": collections.Counter(re.findall(targets, step.program or ""))}
     try:
         kinds = list(profile.seconds_by_kind(step).items())

@@ -23,6 +23,7 @@ class Label(NamedTuple):
     operation: str
     shapes: str
     task: Task | None
+    algorithm: str | None = None  # if the task alone does not tell
 
     @property
     def identifier(self) -> str:
@@ -58,12 +59,17 @@ def operation(task: Task | Operation, tail: Program | Tail | None) -> str:
 
 @contextlib.contextmanager
 def describing(
-    ctx: Any, work: Task | Program | Operation, tail: Program | Tail | None = None
+    ctx: Any,
+    work: Task | Program | Operation,
+    tail: Program | Tail | None = None,
+    algorithm: str | None = None,
 ) -> Iterator[None]:
     """For the custom calls that are lowered meanwhile."""
     name = layer(str(ctx.name_stack), ctx.traceback)
     if isinstance(work, Task):
-        label = Label(name, operation(work, tail), f"{work.dtype} {notation(work)}", work)
+        label = Label(
+            name, operation(work, tail), f"{work.dtype} {notation(work)}", work, algorithm
+        )
     else:
         largest = max((*ctx.avals_in, *ctx.avals_out), key=lambda each: each.ndim)
         shape = work.domain if isinstance(work, Program) else largest.shape

@@ -56,7 +56,7 @@ def _lower_program(ctx: Any, *operands: Any, program: Any, task: Task | None = N
 
 
 def _lower_tailed(ctx: Any, *operands: Any, work: Tailed, route: Route) -> Any:
-    with labels.describing(ctx, work.head, work.tail):
+    with labels.describing(ctx, work.head, work.tail, tails.algorithm(route, work)):
         return _inline(functools.partial(tails.call, route, work), ctx, operands)
 
 

@@ -39,6 +39,13 @@ def _eligible(work: Tailed, backend: Backend, hardware: Hardware) -> list[Candid
     return [each for each in listed if not each.refusal and not each.is_substitute]
 
 
+def algorithm(route: Route, work: Tailed) -> str:
+    """What the handler runs for that route."""
+    assert route.backend is not None
+    named = (each for each in eligible(work, route.backend) if each.is_named(route.algorithm))
+    return min(named, key=lambda each: each.cycles).algorithm
+
+
 def call(route: Route, work: Tailed, *operands: Array) -> list[Array]:
     """On one device."""
     backend, head = route.backend, work.head

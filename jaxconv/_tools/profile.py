@@ -157,7 +157,8 @@ def _kernels(
             result = re.sub(r"\{.*?\}", "", launch.result)
             label = labels.Label(labels.layer(scopes, None), kind, result, None)
         if label.task:
-            algorithm, flops = choice(label.task, device, 1).algorithm, label.task.flops
+            algorithm = label.algorithm or choice(label.task, device, 1).algorithm
+            flops = label.task.flops
         yield Kernel(
             *label[:3], algorithm, calls, sum(own) / runs, calls * flops, calls * launch.bytes
         )

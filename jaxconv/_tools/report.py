@@ -159,8 +159,7 @@ def _convolution(name: str, task: Task, tail: Program | None, device: Any) -> Ro
 
 def _tailed(name: str, eqn: Any, work: Tailed, route: Route) -> Row:
     head, kind = work.head, labels.operation(work.head, work.tail)
-    listed = tails.eligible(work, route.backend) if route.backend else []
-    runs = min((e for e in listed if e.is_named(route.algorithm)), key=lambda e: e.cycles).algorithm
+    runs = tails.algorithm(route, work)
     if isinstance(head, Task):
         return Row(name, kind, f"{head.dtype} {notation(head)}", runs, route.reason, head.flops)
     return Row(name, kind, _shapes(eqn), runs, route.reason, 0)

@@ -41,7 +41,7 @@ def test_no_tuned_kernel_uses_local_memory():
     usage = re.findall(
         r"Function (\S+):\s+REG:\d+ STACK:(\d+) .*LOCAL:(\d+)", cuobjdump("-res-usage")
     )
-    tuned = [row for row in usage if re.search("gemm|strip|halo", row[0])]
+    tuned = [row for row in usage if re.search("gemm|strip|halo|pool", row[0])]
     assert len(tuned) > 100
     assert [name for name, stack, local in tuned if (stack, local) != ("0", "0")] == []
 
@@ -109,7 +109,7 @@ def test_instructions(architecture):
             assert len(step) <= STEP_BUDGETS[architecture][element][int(pass_)], name
             assert sum("MOV" in each for each in step) <= 32, name
             seen["counted"] += 1
-    assert seen == {"16-bit": 24, "float32": 12, "float64": 3, "halo": 18, "counted": 6}
+    assert seen == {"16-bit": 24, "float32": 12, "float64": 3, "halo": 24, "counted": 6}
 
 
 def test_wgmma_is_asynchronous():

@@ -93,7 +93,7 @@ def check_pass(name, text, dtype, tail):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float16"])
 @pytest.mark.parametrize("name", ["fprop", "dgrad"])
 @pytest.mark.parametrize("tail", TAILS)
-def test_every_kernel(card, tail, name, dtype, text):
+def test_every_kernel(cuda, tail, name, dtype, text):
     absent = set() if backend_now().hardware()[0] == 90 else {"wgmma"}
     assert check_pass(name, text, dtype, TAILS[tail]) >= LAYERS[text] - absent
 
@@ -138,7 +138,7 @@ def check_pool(name, dtype, tail):
     [Tail(), dataclasses.replace(TAILS["backwards, by sample"], rectifies=True), TAILS["gated"]],
     ids=str,
 )
-def test_max_poolings_gradient(card, tail, dtype, name):
+def test_max_poolings_gradient(cuda, tail, dtype, name):
     check_pool(name, dtype, tail)
 
 
@@ -160,7 +160,7 @@ CURVES = {
 
 
 @pytest.mark.parametrize("curve", CURVES, ids=lambda each: each.kind)
-def test_a_curve_is_jaxs_own(card, curve):
+def test_a_curve_is_jaxs_own(cuda, curve):
     sizes = np.geomspace(1e-12, 1e9, 124)
     unusual = [0, 3, -3, 6, np.inf, -np.inf, np.nan, 1]
     z = np.float32([*np.linspace(-9, 9, 256), *sizes, *-sizes, *unusual]).reshape(1, -1, 4)
@@ -175,7 +175,7 @@ def test_a_curve_is_jaxs_own(card, curve):
     np.testing.assert_array_equal(forwards[~finite], value[~finite])
 
 
-def test_a_nan_stays_in_its_own_samples_sums(card):
+def test_a_nan_stays_in_its_own_samples_sums(cuda):
     v = np.ones((2, 5, 4), np.float32)
     v[1, 0, 2] = np.nan
     _, sums = through(Tail(sums=1, by_sample=True), v)
@@ -197,7 +197,7 @@ def test_a_nan_stays_in_its_own_samples_sums(card):
         ({"algorithm": "direct"}, "cannot run this"),
     ],
 )
-def test_a_call_that_is_wrong_is_refused(card, monkeypatch, change, message):
+def test_a_call_that_is_wrong_is_refused(cuda, monkeypatch, change, message):
     call = ffi.call
 
     def changed(target, operands, results, attributes, **options):

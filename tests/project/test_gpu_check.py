@@ -130,15 +130,15 @@ if "gpu_step.py" in words:
     tiny = lambda nn, x: layer(nn, nn.activate("relu", layer(nn, x, 8)), 4)
     networks.NETWORKS["vgg"] = networks.NETWORKS["vgg"]._replace(apply=tiny)
     if "float32" in words and "MENDED" not in os.environ:
-        from jaxconv._lowering import custom_call
-        run = custom_call.run
-        custom_call.run = lambda *arguments: 1.02 * run(*arguments)
+        from jaxconv._lowering import tails
+        run = tails.call
+        tails.call = lambda *arguments: [1.02 * each for each in run(*arguments)]
 if "denoise.py" in words:
     print("20.0 dB noisy, 21.0 dB denoised", flush=True)
     os._exit(0)
 if "check.worker" in words:
-    from jaxconv._tools.check import calls
-    calls.PROBLEMS = dict.fromkeys(["1x9x8 k2 p1 g8", "1x9x8 k2 p1"], "relu")
+    from jaxconv._tools.check import calls, tailed
+    calls.PROBLEMS = tailed.PROBLEMS = dict.fromkeys(["1x9x8 k2 p1 g8", "1x9x8 k2 p1"], "relu")
     calls.TYPES = ("bfloat16",)
     if words.endswith("wgmma") and "BROKEN_WGMMA" in os.environ:
         os.abort()
@@ -188,8 +188,9 @@ def test_a_rehearsal_keeps_what_it_learns_whatever_fails(tmp_path):
     assert "timed as queued calls" in run.stdout
     trained, served = stages["models"]["cases"].values()
     assert trained["jaxconv"]["calls"] == {
-        "jaxconv_fprop": 2,
-        "jaxconv_dgrad": 1,
+        "jaxconv_tailed_fprop": 1,
+        "jaxconv_fprop": 1,
+        "jaxconv_tailed_dgrad": 1,
         "jaxconv_wgrad": 2,
     }
     assert "wgrad" in trained["jaxconv"]["kernel_ms"]

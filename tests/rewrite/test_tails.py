@@ -48,7 +48,7 @@ def check(function, *arguments, tolerance=2e-5):
         ("instance", "gelu_exact", "normal_gate"),
     ],
 )
-def test_the_sums_of_a_normalisation_come_out_of_the_passes(card, norm, activation, curve):
+def test_the_sums_of_a_normalisation_come_out_of_the_passes(cuda, norm, activation, curve):
     function, *arguments = block("conv", norm, activation, "conv", groups=20)
     assert check(function, *arguments) == [
         "fprop + 2 sums",
@@ -59,7 +59,7 @@ def test_the_sums_of_a_normalisation_come_out_of_the_passes(card, norm, activati
     assert not large_sums_in(native(with_gradients(function)), *arguments)
 
 
-def test_a_residual_block_in_bfloat16(card):
+def test_a_residual_block_in_bfloat16(cuda):
     steps = "conv", "batch", "residual", "relu", "pool", "biased", "relu", "conv"
     function, *arguments = block(*steps, shape=(2, 6, 6, 16), dtype=jnp.bfloat16, groups=16)
     assert check(function, *arguments, tolerance=3e-2) == [
@@ -74,13 +74,13 @@ def test_a_residual_block_in_bfloat16(card):
     ]
 
 
-def test_a_poolings_gradient_needs_no_stored_activation(card):
+def test_a_poolings_gradient_needs_no_stored_activation(cuda):
     function, *arguments = block("conv", "group", "relu", "pool", groups=20)
     assert "max_pool_gradient + ramp' + 3 sums" in check(function, *arguments)
     assert "rectifies = true" in lowered(native(with_gradients(function)), *arguments)
 
 
-def test_a_dense_layer_on_an_image_is_ours_only_with_a_tail(card):
+def test_a_dense_layer_on_an_image_is_ours_only_with_a_tail(cuda):
     def function(x, w, up, down, scale):
         return (jax.nn.relu(depthwise(x, w) @ up + up[0]) @ down + down[0]) * scale + x
 
@@ -96,7 +96,7 @@ def test_a_dense_layer_on_an_image_is_ours_only_with_a_tail(card):
 
 
 @pytest.mark.parametrize("is_late", [False, True])
-def test_inference_is_one_kernel(card, is_late):
+def test_inference_is_one_kernel(cuda, is_late):
     steps = ("hard_swish", "residual") if is_late else ("residual", "hard_swish")
     function, *arguments = block("biased", "running", *steps)
     assert operations(function, *arguments) == ["fprop + bias + affine + addend + hard_gate"]
@@ -130,7 +130,7 @@ def sandwich(activation):
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
-def test_a_curve_is_known_however_it_is_written(card, name):
+def test_a_curve_is_known_however_it_is_written(cuda, name):
     x, w, bias = integers(0, (2, 40, 8), (3, 1, 8), 8)  # which meet its kinks
     first, _, backwards, _ = check(sandwich(SPELLINGS[name]), x, w / 2, bias)
     curve = first.removeprefix("fprop + bias + ")
@@ -138,7 +138,7 @@ def test_a_curve_is_known_however_it_is_written(card, name):
 
 
 @pytest.mark.parametrize("name", LOOKALIKES)
-def test_what_only_looks_like_one_keeps_its_values(card, name):
+def test_what_only_looks_like_one_keeps_its_values(cuda, name):
     function = sandwich(LOOKALIKES[name])
     x, w, bias = integers(0, (2, 40, 8), (3, 1, 8), 8)
     x[0, 5], x[1], bias[0] = np.nan, 0, 1 / 3
@@ -148,7 +148,7 @@ def test_what_only_looks_like_one_keeps_its_values(card, name):
     )
 
 
-def test_a_value_that_is_needed_twice_is_not_convolved_twice(card):
+def test_a_value_that_is_needed_twice_is_not_convolved_twice(cuda):
     def function(x, w, scale):
         y = depthwise(x, w)
         z = y * scale + x
@@ -159,7 +159,7 @@ def test_a_value_that_is_needed_twice_is_not_convolved_twice(card):
     assert_trees_exact(jax.jit(native(function))(*arrays), function(*arrays))
 
 
-def test_channels_first_and_several_batch_axes(card):
+def test_channels_first_and_several_batch_axes(cuda):
     def function(x, w, scale):
         y = lax.conv_general_dilated(x, w, (1, 1), "SAME", feature_group_count=8)
         y = jax.nn.relu(y * scale[:, None, None] + x)
@@ -173,7 +173,7 @@ def test_channels_first_and_several_batch_axes(card):
     assert_trees_exact(jax.jit(native(function))(*alone), function(*alone))
 
 
-def test_an_export_has_no_tail(card):
+def test_an_export_has_no_tail(cuda):
     function = jax.jit(native(sandwich(jax.nn.relu)))
     arrays = normal(0, (2, 9, 8), (3, 1, 8), 8)
     exported = jax.export.export(function, disabled_checks=jaxconv.export_checks())(*arrays)

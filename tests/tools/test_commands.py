@@ -11,7 +11,7 @@ import pytest
 from checks import EMULATOR, cuobjdump, output_of, python, spoil
 
 import jaxconv
-from jaxconv._tools.check import calls, command, worker
+from jaxconv._tools.check import command, worker
 
 
 @pytest.mark.parametrize(
@@ -22,9 +22,9 @@ from jaxconv._tools.check import calls, command, worker
 def test_check_passes_every_algorithm_of_the_cpu(options):
     run = python("-m", "jaxconv", "check", *options)
     assert run.returncode == 0, run.stdout + run.stderr
-    rows = {words[0]: words[1] for words in map(str.split, run.stdout.splitlines()[1:11])}
+    rows = {words[0]: words[1] for words in map(str.split, run.stdout.splitlines()[1:12])}
     assert rows == dict.fromkeys(worker.SUBJECTS, "ok") | dict.fromkeys(
-        ["mma", "wgmma", "clock"], "absent"
+        ["mma", "wgmma", "pooling", "clock"], "absent"
     )
 
 
@@ -73,7 +73,7 @@ def test_check_launches_every_compiled_kernel():
     emulator.set_options(last_blocks=-1)
     emulator.take_counts()
     for subject in worker.KERNELS:
-        for batch in calls.convolutions(subject, device):
+        for batch in worker.batches(subject, device):
             jax.block_until_ready(batch.results())
     emulator.set_options()
     for subject in worker.SUBJECTS[len(worker.KERNELS) :]:

@@ -59,7 +59,7 @@ JAXCONV_DEVICE Quad operator+(Quad a, const Quad& b) {
   return a;
 }
 
-// In 16 bits, it keeps more rows in flight if the kernel has registers for that.
+// It keeps more rows in flight if the kernel has registers for that.
 template <class T, bool kHasRegisters = true>
 class TailRunner {
  public:
@@ -131,7 +131,7 @@ class TailRunner {
  private:
   using Raw = Stored<T, kQuad>;
   static constexpr bool kIsRoomy = kHasRegisters && sizeof(T) == 2;
-  static constexpr int kRows = 2;  // share the branches
+  static constexpr int kRows = kHasRegisters || sizeof(T) == 2 ? 2 : 1;  // share the branches
 
   struct Rows {
     int lines[kRows];

@@ -5,7 +5,7 @@ It has a process of its own, so a kernel that crashes or hangs still leaves its 
 
 import argparse
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -17,6 +17,19 @@ from jaxconv._runtime import backends, devices
 from jaxconv._tools.check import calls, tailed
 
 SUBJECTS = (*KERNELS, "causal", "pooling", "masks", "clock")
+
+
+def batches(
+    subject: str, device: Any, types: Sequence[str] = calls.TYPES, problems: Sequence[str] = ()
+) -> Iterator[calls.Batch]:
+    others = {
+        "masks": calls.masks(device),
+        "causal": calls.streams(device, types),
+        "pooling": tailed.pooling(device, types),
+    }
+    kinds = calls.convolutions, tailed.passes
+    kernels = (batch for kind in kinds for batch in kind(subject, device, types, problems))
+    return others.get(subject, kernels)
 
 
 def check(
@@ -40,14 +53,7 @@ def check(
         checked = int(bool(waits))
         return report("absent" if waits is None else "ok" if waits else "WRONG")
 
-    others = {
-        "masks": calls.masks(device),
-        "causal": calls.streams(device, types),
-        "pooling": tailed.pooling(device, types),
-    }
-    kinds = calls.convolutions, tailed.passes
-    kernels = (batch for kind in kinds for batch in kind(subject, device, types, problems))
-    for batch in others.get(subject, kernels):
+    for batch in batches(subject, device, types, problems):
         report("running", batch.place)
         for call, result in zip(batch.calls, batch.results(), strict=True):
             if wrong := call.wrong_elements(np.asarray(result)):

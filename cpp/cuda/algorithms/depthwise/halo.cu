@@ -183,7 +183,7 @@ JAXCONV_DEVICE void slide_over_tile(const DepthwiseParams& params) {
     const int step = layout.halo.axes[kRowAxis].classes.value * axis.target_step;
     if constexpr (kHasTail) {
       QuadQueue<T, kRun> queue(sums);
-      TailRunner<T> runner(params.tail, replica, kept(channel));
+      TailRunner<T, sizeof(T) == 2> runner(params.tail, replica, kept(channel));
       runner.run(
           kRun, [&](int i) { return i * step < left ? pixel + i * step : -1; },
           [&](int) { return queue.pop(); });
