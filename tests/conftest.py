@@ -22,6 +22,7 @@ from jaxconv._rewrite import choice
 from jaxconv._runtime import backends
 
 jax.config.update("jax_num_cpu_devices", 4)
+backends.CPU.module.limit_threads(1024)  # the same plans under any quota
 
 
 @dataclasses.dataclass(frozen=True)

@@ -105,9 +105,9 @@ class Flow:
         is_light = only_moves(eqn) or arithmetic.is_supported(eqn)
         return is_light and self._may_change(eqn) and is_array(eqn.outvars[0])
 
-    def place(self, value: Var) -> int:
+    def place(self, atom: Atom) -> int:
         """It comes after those of its operands."""
-        return self._places.get(value, -1)
+        return -1 if isinstance(atom, Literal) else self._places.get(atom, -1)
 
     def is_sum(self, eqn: Any) -> bool:
         return eqn.primitive.name == "reduce_sum" and eqn.outvars[0] in self.waves

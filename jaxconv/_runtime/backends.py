@@ -83,8 +83,9 @@ def _load() -> None:
 
 _load()
 CPU = BUILT["cpu"]
-CPU.module.set_usable_cores(devices.usable_cores())
 
+if _quota := devices.cpu_quota():
+    CPU.module.limit_threads(_quota)
 if _isa := os.environ.get("JAXCONV_ISA"):
     CPU.module.use_isa(_isa)
 if os.environ.get("JAXCONV_EMULATE") and for_platform("cpu") is CPU:

@@ -1,6 +1,7 @@
 """The devices that JAX has, and what to call them."""
 
 import functools
+import math
 import os
 import platform as host
 import re
@@ -19,18 +20,18 @@ def gpus() -> list[Any]:
         return []
 
 
-def cpu_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def usable_cores(limits: Path = Path("/sys/fs/cgroup")) -> int:
-    """Those that a container's quota lets run all the time, in either version of cgroups."""
+@functools.cache
+def cpu_quota(limits: Path = Path("/sys/fs/cgroup")) -> int | None:
+    """The cores that a container may keep busy, in either version of cgroups."""
     files = limits / "cpu.max", limits / "cpu/cpu.cfs_quota_us", limits / "cpu/cpu.cfs_period_us"
-    words = [
-        word for each in files if os.access(each, os.R_OK) for word in each.read_text().split()
-    ]
-    has_quota = len(words) == 2 and all(map(str.isdigit, words))
-    return min(cpu_cores(), int(words[0]) // int(words[1])) if has_quota else cpu_cores()
+    words = " ".join(each.read_text() for each in files if os.access(each, os.R_OK)).split()
+    is_limited = len(words) == 2 and all(map(str.isdigit, words))
+    return math.ceil(int(words[0]) / int(words[1])) if is_limited else None
+
+
+def cpu_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(filter(None, (cores, cpu_quota())), default=1)
 
 
 @functools.cache

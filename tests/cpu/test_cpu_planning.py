@@ -96,15 +96,17 @@ def test_a_call_borrows_no_more_scratch_than_its_plan_says(text):
                 assert 0 < borrowed <= each.scratch_bytes, (name, each.full_name)
 
 
-def test_explain_plans_for_the_threads_of_xlas_pool():
-    """It has a thread per core or per device, whichever are more."""
-    code = """
+@pytest.mark.parametrize(("quota", "threads"), [(64, 3), (2, 2)])
+def test_explain_plans_for_the_threads_of_xlas_pool(quota, threads):
+    """It has a thread per core or per device, whichever are more, and a quota limits ours."""
+    code = f"""
 import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 import jax; jax.config.update("jax_num_cpu_devices", 3)
 import jaxconv
+jaxconv._runtime.backends.CPU.module.limit_threads({quota})
 print(jaxconv.explain(jax.numpy.ones((8, 64, 64, 64)), jax.numpy.ones((5, 5, 64, 64))).fprop.plan)
 """
-    assert output_of("-c", code).endswith(", 3 threads\n")
+    assert output_of("-c", code).endswith(f", {threads} threads\n")
 
 
 @pytest.mark.parametrize("threads", [16, 64, 128])
@@ -122,6 +124,7 @@ def test_results_with_64_threads():
 import jax; jax.config.update("jax_num_cpu_devices", 64)
 import jaxconv, numpy as np
 from jaxconv._tools.case import Case
+jaxconv._runtime.backends.CPU.module.limit_threads(64)  # whatever this machine's quota is
 for text in ("2x28x28x96 k3 p1", "4x14x14x128 o200", "4x40x40x72 k5 g72", "4x64x64x3 k7 o32 s2"):
     case = Case.parse(text)
     x, w, dy = case.floats()

@@ -38,12 +38,14 @@ JOINS = [jnp.add, jnp.subtract, jnp.multiply, jnp.maximum, lambda a, b: jnp.wher
 class RandomProgram:
     """A chain of steps on one image. Its parameters are drawn as it is first traced."""
 
-    def __init__(self, seed, is_hard):
+    def __init__(self, seed, is_hard, suits_tails=False):
         rng = np.random.default_rng(seed)
         self.seed, self.is_hard, self.params = seed, is_hard, []
+        self.suits_tails = suits_tails  # depthwise, which has no TF32, and in quads of channels
         self.rank, self.channels_first = int(rng.integers(1, 4)), bool(rng.random() < 0.3)
         pixels = rng.integers(2, [40, 11, 6][self.rank - 1], self.rank).tolist()
-        pixels.insert(0 if self.channels_first else self.rank, int(rng.choice([2, 6, 20, 64])))
+        channels = int(rng.choice([4, 8] if suits_tails else [2, 6, 20, 64]))
+        pixels.insert(0 if self.channels_first else self.rank, channels)
         self.x = self.values(rng, (int(rng.integers(1, 4)), *pixels))
         jax.eval_shape(self, None, self.x)
 
@@ -66,7 +68,7 @@ class RandomProgram:
 
         def convolved(x):
             taps, width = int(rng.choice([1, 3])), x.shape[channel]
-            groups = int(rng.choice([1, width]))
+            groups = int(rng.choice([width] if self.suits_tails else [1, width]))
             w = parameter((width, width // groups, *[taps] * self.rank))
             w = w if self.is_hard else w / np.sqrt(w[0].size, dtype=np.float32)
             image = (0, channel, *pixels)
@@ -130,7 +132,18 @@ def with_gradients(program):
 @pytest.mark.parametrize("seed", range(240))
 @pytest.mark.parametrize("is_hard", [False, True], ids=["ordinary", "hard"])
 def test_a_random_program(seed, is_hard):
-    program = RandomProgram(2 * seed + is_hard, is_hard)
+    check(RandomProgram(2 * seed + is_hard, is_hard))
+
+
+@pytest.mark.sampled(20)
+@pytest.mark.parametrize("seed", range(160))
+@pytest.mark.parametrize("is_hard", [False, True], ids=["ordinary", "hard"])
+def test_a_random_program_on_cuda(cuda, seed, is_hard):
+    check(RandomProgram(2 * seed + is_hard, is_hard, suits_tails=True))
+
+
+def check(program):
+    is_hard = program.is_hard
     run, arguments = with_gradients(program), (program.params, program.x)
     ours = accelerate(run, algorithm="native")
     assert kernels_in(ours, *arguments)

@@ -159,6 +159,15 @@ def test_a_value_that_is_needed_twice_is_not_convolved_twice(cuda):
     assert_trees_exact(jax.jit(native(function))(*arrays), function(*arrays))
 
 
+def test_an_image_of_one_pixel(cuda):
+    def function(x, w):
+        y = depthwise(x, w)
+        return y * jnp.abs(y) + x
+
+    arrays = integers(0, (2, 1, 8), (3, 1, 8))
+    assert_trees_exact(jax.jit(native(function))(*arrays), function(*arrays))
+
+
 def test_channels_first_and_several_batch_axes(cuda):
     def function(x, w, scale):
         y = lax.conv_general_dilated(x, w, (1, 1), "SAME", feature_group_count=8)

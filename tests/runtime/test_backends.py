@@ -59,17 +59,15 @@ def test_every_algorithm_has_a_folder():
 @pytest.mark.parametrize(
     ("files", "cores"),
     [
-        ({}, 64),
-        ({"cpu.max": "max 100000\n"}, 64),
-        ({"cpu.max": "450000 100000\n"}, 4),
-        ({"cpu.max": "9900000 100000\n"}, 64),
-        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 64),
+        ({}, None),
+        ({"cpu.max": "max 100000\n"}, None),
+        ({"cpu.max": "450000 100000\n"}, 5),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, None),
         ({"cpu/cpu.cfs_quota_us": "100000\n", "cpu/cpu.cfs_period_us": "50000\n"}, 2),
     ],
 )
-def test_a_containers_quota_limits_the_threads_that_may_spin(tmp_path, monkeypatch, files, cores):
-    monkeypatch.setattr(devices, "cpu_cores", lambda: 64)
+def test_a_containers_quota_is_read(tmp_path, files, cores):
     (tmp_path / "cpu").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    assert devices.usable_cores(tmp_path) == cores
+    assert devices.cpu_quota(tmp_path) == cores

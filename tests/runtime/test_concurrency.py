@@ -46,6 +46,7 @@ os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:{cores}])
 import jax, jax.numpy as jnp, numpy as np
 jax.config.update("jax_num_cpu_devices", {devices})
 import checks, jaxconv
+jaxconv._runtime.backends.CPU.module.limit_threads({devices} + {cores})
 from jaxconv._tools.case import Case
 from test_concurrency import digest, independent_calls
 """

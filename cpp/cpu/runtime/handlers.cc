@@ -1,6 +1,8 @@
 #include "cpu/runtime/handlers.h"
 
 #include <algorithm>
+#include <atomic>
+#include <climits>
 #include <utility>
 
 #include "cpu/algorithms/algorithms.h"
@@ -16,6 +18,8 @@
 
 namespace jaxconv::cpu {
 namespace {
+
+std::atomic<int> most_threads = INT_MAX;
 
 // Each of these decodes one kind of call, and runs it.
 
@@ -91,7 +95,7 @@ template <auto kRun>
 XLA_FFI_Error* handle(XLA_FFI_CallFrame* call_frame) {
   const auto body = [](ffi::ThreadPool threads, ffi::RemainingArgs operands,
                        ffi::RemainingRets results, ffi::Dictionary attributes) {
-    const Pool pool{std::max(1, static_cast<int>(threads.num_threads())),
+    const Pool pool{std::clamp(static_cast<int>(threads.num_threads()), 1, most_threads.load()),
                     [&](std::function<void()> task) { threads.Schedule(std::move(task)); }};
     return guarded([&] { kRun(pool, {operands, results, attributes}); });
   };
@@ -106,6 +110,8 @@ XLA_FFI_Error* handle(XLA_FFI_CallFrame* call_frame) {
 }
 
 }  // namespace
+
+void limit_threads(int most) { most_threads = std::max(most, 1); }
 
 std::vector<Target> targets() {
   std::vector<Target> all{{"logical", 1, handle<combine>},

@@ -6,7 +6,6 @@
 #include "cpu/runtime/large_blocks.h"
 #include "cpu/runtime/preparation.h"
 #include "cpu/runtime/run.h"
-#include "cpu/support/parallel.h"
 #include "cpu/support/scratch.h"
 #include "ffi/bindings.h"
 
@@ -48,7 +47,7 @@ NB_MODULE(cpu, module) {
     require(form != nullptr, "no such form is held");
     return nb::bytes(form->memory.get(), form->size);
   });
-  module.def("set_usable_cores", set_usable_cores);
+  module.def("limit_threads", limit_threads);
   module.def("kept_bytes", kept_bytes);
   module.def("take_peak_scratch_bytes", take_peak_scratch_bytes);
   // With a name, for any instruction set of the build, whether or not this CPU runs it.

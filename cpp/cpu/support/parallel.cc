@@ -4,7 +4,6 @@
 #include <atomic>
 #include <cfenv>
 #include <chrono>
-#include <climits>
 #include <exception>
 #include <memory>
 #include <mutex>
@@ -15,8 +14,6 @@ namespace jaxconv::cpu {
 namespace {
 
 constexpr int kFanOut = 8;  // helpers that one thread wakes, which takes it a few microseconds each
-
-std::atomic<int> usable_cores = INT_MAX;
 
 class Loop;
 void help_with(std::shared_ptr<Loop> loop, std::thread::id waker);
@@ -29,9 +26,6 @@ class Loop : public std::enable_shared_from_this<Loop> {
       : pool_(&pool), count_(count), threads_(threads), work_(&work) {
     std::fegetenv(&environment_);
   }
-
-  // Beyond the cores, or a container's quota of them, a thread that waits takes a worker's time.
-  bool may_spin() const { return threads_ <= usable_cores; }
 
   void want_helpers(int count) { unwoken_ = count; }
 
@@ -67,7 +61,7 @@ class Loop : public std::enable_shared_from_this<Loop> {
   void wait() {
     const auto patience = std::chrono::steady_clock::now() + std::chrono::microseconds(500);
     for (int64_t done = done_.load(); done < count_; done = done_.load()) {
-      if (may_spin() && std::chrono::steady_clock::now() < patience) {
+      if (std::chrono::steady_clock::now() < patience) {
         std::this_thread::yield();
       } else {
         done_.wait(done);
@@ -160,12 +154,10 @@ Lobby& lobby() {
 void help_with(std::shared_ptr<Loop> loop, std::thread::id waker) {
   // A full pool runs a task on the waker, whose scratch memory another loop would overwrite.
   if (std::this_thread::get_id() == waker) return;
-  for (; loop; loop = loop->may_spin() ? lobby().wait() : nullptr) loop->help();
+  for (; loop; loop = lobby().wait()) loop->help();
 }
 
 }  // namespace
-
-void set_usable_cores(int cores) { usable_cores = cores; }
 
 void share_out(const Pool& pool, int64_t count, const std::function<void(const Share&)>& work) {
   const int threads = static_cast<int>(std::min<int64_t>(pool.threads, count));

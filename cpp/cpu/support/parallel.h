@@ -21,9 +21,6 @@ struct Pool {
   Pool for_streaming(int64_t elements) const { return for_copying(elements / 2); }
 };
 
-// Where a call has more threads than this, they sleep as soon as they must wait.
-void set_usable_cores(int cores);
-
 // The items that fall to one thread, which claims them as it goes. That depends on timing, so an
 // item's result must not depend on its share.
 class Share {

@@ -18,6 +18,7 @@ from jaxconv._rewrite.tails.draft import Draft
 from jaxconv._rewrite.tails.heads import Head, head_of
 from jaxconv._rewrite.tails.reader import Reader
 from jaxconv._rewrite.tails.sums import Sum
+from jaxconv._rewrite.view import Role
 
 
 def attached(
@@ -34,7 +35,9 @@ def attached(
     added: dict[int, list[Any]] = {}  # by the equation that they replace
     names: Names = {}
     for wave, eqn in flow.passes.items():
-        head, algorithm = heads.get(id(eqn)), str(setting.algorithm_of(eqn))
+        # With one pixel, an image could not be told from a vector.
+        head = heads.get(id(eqn)) if wave.domain[Role.pixel] > 1 else None
+        algorithm = str(setting.algorithm_of(eqn))
         draft = head and next(_drafts(Reader(flow, wave, names), head, members[wave]), None)
         platform, purpose = setting.platforms[0], setting.purpose
         if draft and (route := route_tailed(draft.work, platform, purpose, algorithm)):

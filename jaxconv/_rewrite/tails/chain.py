@@ -115,7 +115,7 @@ def _affines(reader: Reader, result: Node) -> Iterator[tuple[Node, Operands]]:
 
 def _rectified(reader: Reader, z: Node) -> Node | None:
     flow = reader.flow
-    for eqn in flow.users[z.atom]:
+    for eqn in (user for each in equations.variables([z.atom]) for user in flow.users[each]):
         if eqn.primitive is lax.max_p and equations.constant(eqn.invars[1], flow.producers) == 0:
             return z._replace(atom=eqn.outvars[0])
     return None
