@@ -37,7 +37,7 @@ def of_models(
     """`speedups` is by mode, then by peer, then by model."""
     bars = max(sum(map(len, peers.values())) for peers in speedups.values())
     figure = _figure(1.2 + 0.14 * bars)
-    panels = figure.subplots(1, len(speedups), squeeze=False)[0]
+    panels = figure.subplots(1, len(speedups), sharey=True, squeeze=False)[0]
     handles = {}
     for axes, (mode, peers) in zip(panels, speedups.items(), strict=True):
         height = 0.8 / max(len(peers), 1)
