@@ -15,7 +15,9 @@ endif()
 
 # Unless told otherwise, it builds for this machine's cards, with PTX for newer ones. With no card it
 # builds for all, and those from 10.0 up compile the PTX of 9.0.
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+if(DEFINED ENV{CUDAARCHS})
+  set(CMAKE_CUDA_ARCHITECTURES "$ENV{CUDAARCHS}") # CMake itself reads it only the first time
+elseif(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
   include(cmake/cards.cmake)
   architectures_of_cards(CMAKE_CUDA_ARCHITECTURES "${CMAKE_CUDA_COMPILER}")
 endif()

@@ -71,7 +71,7 @@ def _frame(axes: Any, names: Sequence[str]) -> None:
     axes.set_yticks(range(len(names)), names, fontsize=8)
     axes.set_ylim(len(names) - 0.3, -0.7)
     axes.use_sticky_edges = False
-    axes.margins(x=0.18)
+    axes.margins(x=0.25)
     axes.axvline(1, color="black", linewidth=0.8)
 
 
