@@ -77,10 +77,11 @@ Tail decode_tail(const Frame& frame, Problem& problem) {
   tail.pulls_back = frame.get<bool>("pulls_back");
   tail.adds_late = tail.addend && frame.get<bool>("adds_late");
   tail.rectifies = frame.get<bool>("rectifies");
-  require(!tail.rectifies || tail.input, "a tail that rectifies needs an input");
+  require(!tail.rectifies || has(frame, "input"), "a tail that rectifies needs an input");
   tail.roundings = static_cast<unsigned>(frame.get<int64_t>("roundings"));
-  require(!tail.pulls_back || tail.curve == Curve::kNone || tail.gate || tail.input,
-          "a curve's derivative needs a gate or an input");
+  require(
+      !tail.pulls_back || tail.curve == Curve::kNone || has(frame, "gate") || has(frame, "input"),
+      "a curve's derivative needs a gate or an input");
 
   size_t results = 1;
   if (const auto step = frame.get<int64_t>("keeps_before"); step != 0) {

@@ -1,11 +1,14 @@
 """Plans, for cards and sizes that are not here."""
 
 import collections
+import json
+import statistics
 
 import pytest
 from cases import FILTERS
-from checks import CUDA, EMULATOR, PASSES, best, candidates_for, task_of
+from checks import CUDA, EMULATOR, PASSES, ROOT, best, candidates_for, task_of
 
+from jaxconv._lowering.trials import first_compile
 from jaxconv._tools.bench import layers
 from jaxconv._tools.check.problems import PROBLEMS
 
@@ -66,27 +69,24 @@ def test_auto_never_rounds_a_stencil_to_tf32(text):
     assert not any(each.automatic for each in tensor_cores)
 
 
-# docs/performance.md says why.
-SHORT_OF_THE_AIM = {
-    ("unet3d", "bfloat16"),
-    ("unet3d", "float32"),
-    ("resnet_28_single", "float32"),
-    ("image_filter", "float32"),
-}
-
-
 @needs_planner
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize(
-    "layer", layers.read(layers.DEFAULT_FILE, gpu=True), ids=lambda each: each.name
-)
-def test_no_layer_is_predicted_far_from_its_roofline(layer, dtype):
-    predicted = roofline = 0
-    for name in PASSES:
-        asked = task_of(name, layer.case.text, dtype).request
-        predicted += best(EMULATOR, name, layer.case.text, CARDS["H100"], dtype).cycles
-        roofline += EMULATOR.module.roofline_cycles(asked, *CARDS["H100"])
-    assert roofline < predicted <= (4 if (layer.name, dtype) in SHORT_OF_THE_AIM else 3) * roofline
+def test_a_trial_gets_the_kernels_that_were_fastest_on_a_card(dtype):
+    record = json.loads((ROOT / "benchmarks/gpu-check.json").read_text())
+    timed = record["cards"]["NVIDIA H200, 580.178.04"]["bench"]["runs"][dtype]["layers"]
+    regrets = []
+    for layer in layers.read(layers.DEFAULT_FILE, gpu=True):
+        for index, name in enumerate(PASSES):
+            listed = candidates_for(EMULATOR, name, layer.case.text, CARDS["H100"], dtype)
+            own = (e for e in listed if e.may_win and not e.refusal and not e.is_substitute)
+            costs = {each.full_name: each.cycles for each in own}
+            rows = timed[layer.name]["microseconds"].items()
+            words = {kernel: row.split()[index] for kernel, row in rows if kernel in costs}
+            times = {kernel: float(word) for kernel, word in words.items() if word != "-"}
+            tried = [times[each] for each in first_compile.shortlist(costs) if each in times]
+            regrets.append(min(tried) / min(times.values()))
+    assert max(regrets) < 1.2
+    assert statistics.geometric_mean(regrets) < 1.01
 
 
 @needs_planner

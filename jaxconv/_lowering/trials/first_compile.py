@@ -60,11 +60,14 @@ def check_possible(subject: Subject) -> None:
         raise CannotMeasureError(cause)
 
 
+def shortlist(costs: dict[str, float]) -> list[str]:
+    names = sorted(costs, key=costs.__getitem__)[:_MAX_CANDIDATES]
+    return [name for name in names if costs[name] <= _MAX_ESTIMATE * costs[names[0]]]
+
+
 def measure(subject: Subject, device: Any) -> store.Winner:
     device = device or subject.backend.first_device()
-    costs = subject.candidates(device)
-    names = sorted(costs, key=costs.__getitem__)[:_MAX_CANDIDATES]
-    names = [name for name in names if costs[name] <= _MAX_ESTIMATE * costs[names[0]]]
+    names = shortlist(subject.candidates(device))
     try:
         # A thread of its own is outside the caller's traces, meshes and other contexts.
         with _alone_on_the_card, concurrent.futures.ThreadPoolExecutor(1) as thread:
