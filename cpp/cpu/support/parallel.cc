@@ -74,7 +74,7 @@ class Loop : public std::enable_shared_from_this<Loop> {
   // Only with items in hand, since those keep the call from returning.
   void wake_helpers() {
     try {
-      for (int i = 0; i < kFanOut && unwoken_ > 0 && unwoken_-- > 0; ++i) {
+      for (int i = 0; i < kFanOut && unwoken_.fetch_sub(1) > 0; ++i) {
         pool_->schedule([loop = shared_from_this(), waker = std::this_thread::get_id()] {
           help_with(loop, waker);
         });
