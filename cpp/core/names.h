@@ -22,9 +22,9 @@ inline constexpr std::string_view kActivationNames[] = {
 inline constexpr Names kCudaActivationNames = Names(kActivationNames).first(4);
 
 // Of all back ends, whichever of them are built. Each has a folder in cpu/algorithms or
-// cuda/algorithms.
+// cuda/algorithms, but "amx" is in that of the implicit GEMM.
 inline constexpr std::string_view kAlgorithmNames[] = {
-    "direct", "im2col", "implicit_gemm", "depthwise", "winograd", "mma", "wgmma"};
+    "direct", "im2col", "implicit_gemm", "depthwise", "winograd", "amx", "mma", "wgmma"};
 
 template <class Enum>
 Enum named(std::string_view what, std::string_view name, Names names) {

@@ -16,7 +16,7 @@ from jaxconv._runtime import backends
 Activation = Literal["relu", "silu", "gelu", "relu6", "leaky_relu", "hard_swish", "gelu_exact"]
 AlgorithmName = Literal[
     "auto", "native", "fastest", "direct", "im2col", "implicit_gemm", "depthwise", "winograd",
-    "mma", "wgmma", "fft", "xla",
+    "amx", "mma", "wgmma", "fft", "xla",
 ]  # fmt: skip
 PassName = Literal["fprop", "dgrad", "wgrad"]
 Algorithm = AlgorithmName | str | Mapping[PassName, AlgorithmName | str]  # str: with a variant

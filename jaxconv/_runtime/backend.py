@@ -34,8 +34,8 @@ class Candidate(NamedTuple):
 
     @property
     def may_win(self) -> bool:
-        """What "auto" leaves out is less exact than it promises, but wgmma only awaits a trial."""
-        return self.automatic or self.algorithm == "wgmma"
+        """What "auto" leaves out is less exact than it promises, but these only await a trial."""
+        return self.automatic or self.algorithm in ("wgmma", "amx")
 
     def is_named(self, name: str) -> bool:
         return self.automatic if name == "auto" else name in (self.algorithm, self.full_name)

@@ -1,5 +1,6 @@
 """Plans, for instruction sets, threads and sizes that are not here, and what they allocate."""
 
+import itertools
 import math
 
 import jax
@@ -109,14 +110,19 @@ print(jaxconv.explain(jax.numpy.ones((8, 64, 64, 64)), jax.numpy.ones((5, 5, 64,
     assert output_of("-c", code).endswith(f", {threads} threads\n")
 
 
-@pytest.mark.parametrize("threads", [16, 64, 128])
-def test_many_threads_share_the_public_layers_evenly(threads):
-    plans = [
-        best(backends.CPU, name, layer.case.text, [threads, "baseline"]).facts
-        for layer in layers.read(layers.DEFAULT_FILE, gpu=False)
-        for name in PASSES
-    ]
-    assert sum(map(is_even, plans)) >= 0.93 * len(plans)
+@every_isa
+@pytest.mark.parametrize(("threads", "most_misses"), [(16, 0), (64, 5), (128, 8)])
+def test_many_threads_share_the_public_layers_evenly_and_add_little(threads, most_misses, isa_name):
+    """The misses are wgrads of small filters, and Winograd with a tile or two for each thread."""
+    misses = []
+    for layer, name in itertools.product(layers.read(layers.DEFAULT_FILE, gpu=False), PASSES):
+        two, many = (best(backends.CPU, name, layer.case.text, [n, isa_name]) for n in (2, threads))
+        assert many.scratch_bytes < (48 << 20) + threads * (2 << 20), (layer.name, name)
+        added = many.facts["busy_cycles"] / two.facts["busy_cycles"]
+        assert added < 2, (layer.name, name)
+        if two.cycles >= 50_000 * threads and (added > 1.3 or not is_even(many.facts)):
+            misses.append((layer.name, name))
+    assert len(misses) <= most_misses, misses
 
 
 def test_results_with_64_threads():

@@ -63,6 +63,13 @@ class Halo {
     return dot(position, position_pitches_);
   }
 
+  // From a region's first position to its second.
+  int64_t least_pitch() const {
+    int axis = kAxes - 1;
+    while (axis > 0 && region_[axis] == 1) --axis;
+    return region_[axis] == 1 ? pitches_.back() : position_pitches_[axis];
+  }
+
   int64_t tap_offset(const Coordinates& tap) const {
     Coordinates slot{};
     for (int i = 0; i < kAxes; ++i) {

@@ -94,13 +94,13 @@ JAXCONV_INLINE V interleave(V a, V b, std::integer_sequence<int, kLane...> /*lan
 }
 
 // A square of one vector per column. Each round rotates the bits of (vector, lane) by one.
-template <class T, class Acc>
-JAXCONV_INLINE void transpose_square(const T* from, int64_t from_pitch, Acc* to, int64_t to_pitch) {
+template <class Acc>
+JAXCONV_INLINE void transpose_square(const auto& column, Acc* to, int64_t to_pitch) {
   constexpr int kSide = kLanes<Acc>;
   constexpr auto kAll = std::make_integer_sequence<int, kSide>{};
   Vector<Acc> square[kSide];
   JAXCONV_UNROLL
-  for (int i = 0; i < kSide; ++i) square[i] = load(from + i * from_pitch);
+  for (int i = 0; i < kSide; ++i) square[i] = column(i);
   JAXCONV_UNROLL
   for (int round = 1; round < kSide; round *= 2) {
     Vector<Acc> next[kSide];
@@ -123,7 +123,8 @@ void copy_columns(const T* source, Copy<Acc> job) {
   const int64_t square_columns = job.columns - job.columns % kSide;
   for (int64_t c = 0; c < square_columns; c += kSide) {
     for (int64_t r = 0; r < square_rows; r += kSide) {
-      transpose_square(source + c * job.column_pitch + r, job.column_pitch,
+      const T* const from = source + c * job.column_pitch + r;
+      transpose_square([&](int i) { return load(from + i * job.column_pitch); },
                        job.target + r * job.target_pitch + c, job.target_pitch);
     }
   }

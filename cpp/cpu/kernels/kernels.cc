@@ -11,6 +11,10 @@
 #include "cpu/kernels/transform.h"
 #include "cpu/kernels/windows.h"
 
+#if JAXCONV_VECTOR_BYTES == 64
+#include "cpu/kernels/amx.h"
+#endif
+
 namespace jaxconv::cpu::JAXCONV_ISA {
 namespace {
 
@@ -94,6 +98,9 @@ consteval Kernels<Acc> kernels_for() noexcept {
     enter_combinations<Float16, 2>(kernels);
   }
   if constexpr (kPacksTerms<Acc>) kernels.push_terms = push_terms<Acc>;
+#if JAXCONV_VECTOR_BYTES == 64
+  if constexpr (kPacksTerms<Acc>) kernels.amx = amx::kernels_for<Acc>();
+#endif
   return kernels;
 }
 

@@ -81,6 +81,32 @@ struct Tile {
   Activation activation;
 };
 
+inline constexpr int kAmxSide = 16;  // rows of a register, and steps of one instruction
+inline constexpr int kAmxStrips = 2;
+inline constexpr int kAmxVectors = 2;
+
+// The rows of a tile on AMX. Each strip has 16 slots, `pitch` apart, and not all need to be rows.
+struct Strips {
+  int count;
+  int64_t starts[kAmxStrips];
+  int64_t pitch;
+  int64_t rows;
+  uint8_t slots[kAmxStrips * kAmxSide];  // of each row
+};
+
+template <class Acc>
+struct AmxKernels {
+  void (*configure)();  // for this thread, before the others
+  void (*release)();
+
+  // As for Lanes::kPacked, by the strips less one and the vectors less one. The steps come in runs
+  // of 16 neighbours, int8 terms count as they are, and the result always goes to `sums`.
+  void (*multiply[kAmxStrips][kAmxVectors])(const Tile<Acc>&, const Strips&);
+
+  // strip[m][s] = source[steps[s] + m], for 16 rows that are filled up with zeros to whole runs.
+  void (*transpose_strip)(const Acc* source, const int64_t* steps, int64_t depth, Acc* strip);
+};
+
 // c[m * c_pitch + n] = sum over s < depth of a[m * a_pitch + s * a_step] * b[s * b_pitch + n]
 //
 // n covers the kernel's vectors, and m covers `tiles` times its rows.
@@ -286,6 +312,8 @@ struct Kernels {
   // Makes elements for Lanes::kPacked, in whole vectors: moves the terms of `packed` down by one,
   // and puts the widened `terms` on top. A bfloat16 that was widened is on top already.
   void (*push_terms)(const Acc* terms, Acc* packed, int64_t count);
+
+  AmxKernels<Acc> amx;
 };
 
 struct KernelSet {

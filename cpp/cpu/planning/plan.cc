@@ -10,20 +10,12 @@ namespace {
 constexpr int64_t kMaxNarrowGroup = 8;
 constexpr int64_t kMaxUnfoldedColumns = 8192;
 constexpr double kMaxWindowElements = 1 << 17;
-constexpr double kBytesPerCycle = 32;
 // Plain sums are exact on small integers, which is not worth giving up for microseconds.
 constexpr double kLeastWinogradGain = 50000;
 
-// Many threads make pieces small and their number telling, so other cuts are tried too.
-constexpr int kFewThreads = 4;
+// Of the cuts that are tried for many threads.
 constexpr double kGrains[] = {4,    2,    1.4,  0.85, 0.7,   0.6, 0.5,  0.46,
                               0.42, 0.35, 0.25, 0.18, 0.125, 0.1, 0.08, 0.06};
-
-// The busiest thread's share of equal items, over the mean.
-double stretch(int64_t items, int threads) {
-  if (threads <= kFewThreads) return std::max(1.0, real(threads) / real(items));
-  return real(round_up(items, threads)) / real(items);
-}
 
 // wgrad can move dy past x instead. Every pixel of x then meets every tap, if only through a zero,
 // so this is right only if none of them is outside all windows: it might hold a NaN.
@@ -39,6 +31,18 @@ std::string_view narrow_refusal(const Problem& problem) {
                       problem.group_outputs <= kMaxNarrowGroup;
   if (problem.group_inputs == 1 || narrow) return "";
   return "it needs groups of one input channel, or several groups of at most 8 channels";
+}
+
+std::string_view amx_refusal(const Problem& problem, const Hardware& hardware) {
+  if (!hardware.has_amx) return "it needs a CPU with AMX";
+  if (problem.type != DType::kBFloat16 && problem.type != DType::kInt8)
+    return "it needs bfloat16 or int8";
+  if (problem.taps() > kMaxSerialTerms) return "it needs at most 384 taps";
+  if (problem.pass == Pass::kWgrad)
+    return problem.type == DType::kInt8 ? "its wgrad needs bfloat16" : "";
+  const int64_t sources =
+      problem.pass == Pass::kDgrad ? problem.group_outputs : problem.group_inputs;
+  return sources % packed_terms(problem.type) == 0 ? "" : "it needs channels in whole 32-bit words";
 }
 
 std::string_view im2col_refusal(const Problem& problem) {
@@ -66,8 +70,8 @@ class Listing {
 
   // Plans once to learn how many threads the work is worth, and again if that is not all of them.
   template <class Method, class... Options>
-  void offer(std::string_view algorithm, const char* variant, std::string_view refusal,
-             const Options&... options) {
+  Candidate<Plan>& offer(std::string_view algorithm, const char* variant, std::string_view refusal,
+                         const Options&... options) {
     if (problem_.rank > kTunedRank) refusal = "it needs a spatial rank of at most 3";
     Candidate<Plan> candidate = candidates_.front();  // an empty problem has nothing to tile
     candidate.algorithm = algorithm;
@@ -80,11 +84,15 @@ class Listing {
       const Hardware used = hardware_.worth_using(work_of(method, kernel).cycles(rates));
       if (used.threads < hardware_.threads) method = Method::cheapest(problem_, used, options...);
       const auto cycles = [&](const Method& each) {
-        return work_of(each, kernel).cycles(rates) *
-               stretch(each.items(problem_.pass), used.threads);
+        const Work work = work_of(each, kernel);
+        // Scratch memory that the threads share is written once and read once.
+        const int64_t shared =
+            2 * each.scratch_elements(problem_, 0) * bytes_of(accumulator_of(problem_.type));
+        return work.cycles(rates) * used.stretch(each.items(problem_.pass)) +
+               used.crowding_cycles(work.memory * kBytesPerCycle + real(shared));
       };
       for (const double grain :
-           std::span(kGrains).first(used.threads > kFewThreads ? std::size(kGrains) : 0)) {
+           std::span(kGrains).first(used.has_many_threads() ? std::size(kGrains) : 0)) {
         Hardware other = used;
         other.grain = grain;
         const Method cut = Method::cheapest(problem_, other, options...);
@@ -94,10 +102,15 @@ class Listing {
       const int64_t items = method.items(problem_.pass);
       const Work work = work_of(method, kernel);
       candidate.cycles = cycles(method);
-      candidate.plan = {method, used.threads, scratch * bytes_of(accumulator_of(problem_.type)),
-                        items,  work,         !problem_.pads_with_zeros()};
+      candidate.plan = {method,
+                        used.threads,
+                        scratch * bytes_of(accumulator_of(problem_.type)),
+                        items,
+                        work,
+                        work.cycles(rates),
+                        !problem_.pads_with_zeros()};
     }
-    candidates_.push_back(std::move(candidate));
+    return candidates_.emplace_back(std::move(candidate));
   }
 
   std::vector<Candidate<Plan>> take() { return std::move(candidates_); }
@@ -149,7 +162,8 @@ void describe_prepared_form(Plan& plan, const Problem& problem) {
   if (const auto* tiling = std::get_if<Tiling>(&plan.method)) {
     elements = tiling->packed_filter_size();
     plan.stamp = {kVersion,        tiling->lane_count, static_cast<int64_t>(tiling->lanes),
-                  tiling->unfolds, tiling->vectors,    tiling->slice};
+                  tiling->unfolds, tiling->vectors,    tiling->slice,
+                  tiling->on_amx};
   } else if (const auto* winograd = std::get_if<Winograd>(&plan.method)) {
     const Coordinates& tile = winograd->tile;
     elements = problem.groups * winograd->filter_size(bytes_of(accumulator_of(problem.type)));
@@ -215,12 +229,18 @@ std::vector<Candidate<Plan>> candidates(const Problem& problem, const Hardware& 
     listing.offer<Tiling>("im2col", "", im2col_refusal(problem),
                           Form{Lanes::kOutputs, false, true});
   }
-  listing.offer<Winograd>("winograd", "", Winograd::refusal(problem));
+  // It has run only as a twin, so it runs by name, or once `autotune` has checked it.
+  listing
+      .offer<Tiling>("amx", "", amx_refusal(problem, hardware),
+                     Form{.lanes = Lanes::kPacked, .transposed = dgrad, .on_amx = true})
+      .automatic = false;
 
   // Those who ask for float64 want its last digits, so Winograd runs there only by name.
+  Candidate<Plan>& winograd = listing.offer<Winograd>("winograd", "", Winograd::refusal(problem));
+  winograd.cycles += kLeastWinogradGain;
+  winograd.automatic = !problem.is_causal && problem.type != DType::kFloat64;
+
   std::vector<Candidate<Plan>> listed = listing.take();
-  listed.back().cycles += kLeastWinogradGain;
-  listed.back().automatic = !problem.is_causal && problem.type != DType::kFloat64;
   if (problem.transposed_filter) transpose_filter(listed, problem);
   for (Candidate<Plan>& each : listed) {
     if (problem.is_prepared && each.refusal.empty()) describe_prepared_form(each.plan, problem);
@@ -236,6 +256,7 @@ std::string describe(const Plan& plan) {
 Facts facts(const Plan& plan) {
   Facts all{{"threads", plan.threads},
             {"items", plan.items},
+            {"busy_cycles", static_cast<int64_t>(std::min(plan.busy_cycles, 0x1p62))},
             {"prepared_bytes", plan.prepared_bytes},
             {"runs_a_tail", plan.runs_a_tail()},
             {"reads_borders", plan.reads_borders},

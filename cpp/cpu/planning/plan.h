@@ -30,6 +30,7 @@ struct Plan {
   int64_t scratch_bytes = 0;  // over all threads
   int64_t items = 1;          // that the threads share out
   Work work = {};
+  double busy_cycles = 0;      // of all threads, without their waits
   bool reads_borders = false;  // other than zeros
 
   // For a problem that `is_prepared`: the size of the filter's form, which is zero if the method

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <mutex>
 #include <string>
 #include <tuple>
 #include <utility>
@@ -94,16 +95,25 @@ bool should_give_way(const Call& call, const Winograd& plan, const KernelSet& ke
 
 }  // namespace
 
-// Planning takes longer than a tiny call, so each thread remembers the plans that it used last.
+// Planning takes longer than a tiny call, so the last plans are remembered. Any thread of XLA's
+// pool may get a call, so they share them.
 Plan plan_for(const Problem& problem, const Isa& isa, int threads, std::string_view algorithm) {
-  thread_local Recent<std::tuple<Problem, const Isa*, int, std::string>, Plan> plans;
-  return plans.get({problem, &isa, threads, std::string(algorithm)}, [&] {
+  using Key = std::tuple<Problem, const Isa*, int, std::string>;
+  static auto* const mutex = new std::mutex;  // XLA's threads outlive this library's destructors
+  static auto* const shared = new Recent<Key, Plan>;
+  thread_local Recent<Key, Plan> own;
+  const auto plan = [&] {
     const auto listed = candidates(problem, this_hardware(isa, threads));
     if (const std::string_view refusal = listed.front().refusal;
         problem.channels_first && !refusal.empty()) {
       throw std::invalid_argument("with the channels first, " + std::string(refusal));
     }
     return choose(listed, algorithm).plan;
+  };
+  const Key key{problem, &isa, threads, std::string(algorithm)};
+  return own.get(key, [&] {
+    const std::scoped_lock lock(*mutex);
+    return shared->get(key, plan);
   });
 }
 
@@ -116,7 +126,8 @@ Hardware this_hardware(const Isa& isa, int threads) {
           isa.has_pairs,
           isa.has_quads,
           isa.pair_cost,
-          isa.fma_cost};
+          isa.fma_cost,
+          isa.has_amx};
 }
 
 void run(const Call& call, std::string_view algorithm, bool insists, const Pool& pool) {

@@ -9,6 +9,8 @@
 
 namespace jaxconv::cpu {
 
+inline constexpr double kBytesPerCycle = 32;  // that one thread moves
+
 struct Hardware {
   int vector_bytes;
   int registers;
@@ -18,7 +20,27 @@ struct Hardware {
   bool has_quads;    // int8 dot products
   int pair_cost;     // FMAs that take as long as a bfloat16 dot product: 3 on Intel, but 1 on AMD
   int fma_cost;      // 2 where a vector runs in halves, as AVX-512's do on a Zen 4
+  bool has_amx;
   double grain = 1;  // scales the number of items that plans aim for
+
+  // Many threads make pieces small and their number telling, so planners then try more cuts.
+  bool has_many_threads() const { return threads > 4; }
+
+  // The busiest thread's share of equal items, over the mean.
+  double stretch(int64_t items) const {
+    const int64_t turns =
+        has_many_threads() ? round_up(items, threads) : std::max<int64_t>(items, threads);
+    return static_cast<double>(turns) / static_cast<double>(items);
+  }
+
+  // What all threads together wait for memory, beyond what one would. Each adds its caches, but
+  // not its own path to memory. This is an assumption: no machine that large has been measured.
+  double crowding_cycles(double bytes) const {
+    constexpr double kThreadsThatFillTheBus = 16;
+    const double uncached = bytes - static_cast<double>(threads * l2_bytes);
+    return std::max(uncached, 0.0) * std::max(threads / kThreadsThatFillTheBus - 1, 0.0) /
+           kBytesPerCycle;
+  }
 
   // For that many items on each thread.
   int64_t wanted_items(int64_t each) const {
@@ -73,6 +95,11 @@ inline double step_cycles(Lanes lanes, double rows, double vectors) {
   const double loads = vectors + (lanes == Lanes::kGroups ? rows * vectors : rows);
   // Loads do not hide entirely, least of all those of b, which come from L2.
   return std::max({rows * vectors / kPorts, loads / kPorts, kLatency}) + loads / 32 + vectors / 8;
+}
+
+// Likewise on AMX, where 16 steps take 16 cycles for each product, and 8 for each load.
+inline double amx_step_cycles(double vectors) {
+  return std::max(kAmxStrips * vectors, (kAmxStrips + vectors) / 2) + vectors / 4;
 }
 
 }  // namespace jaxconv::cpu

@@ -5,6 +5,13 @@
 #include <stdexcept>
 #include <string>
 
+#if defined(__x86_64__) && defined(__linux__)
+#define JAXCONV_MAY_HAVE_AMX
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
 namespace jaxconv::cpu {
 
 // clang-format off
@@ -31,6 +38,28 @@ bool has_avx512() {
 }
 #endif
 
+#ifdef JAXCONV_MAY_HAVE_AMX
+// Of arch_prctl, whose headers name them only from Linux 5.16 on.
+constexpr int kListFeatures = 0x1021;
+constexpr int kRequestFeature = 0x1023;
+constexpr unsigned kAmxFeature = 18;
+
+bool has_amx() {
+  constexpr unsigned kBFloat16TilesAndInt8 = 1U << 22U | 1U << 24U | 1U << 25U;
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;  // NOLINT(readability-isolate-declaration)
+  uint64_t features = 0;
+  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) != 0 &&
+         (edx & kBFloat16TilesAndInt8) == kBFloat16TilesAndInt8 &&
+         syscall(SYS_arch_prctl, kListFeatures, &features) == 0 &&
+         (features >> kAmxFeature & 1U) != 0;
+}
+
+bool is_amx_granted() { return syscall(SYS_arch_prctl, kRequestFeature, kAmxFeature) == 0; }
+#else
+bool has_amx() { return false; }
+bool is_amx_granted() { return false; }
+#endif
+
 std::atomic<const Isa*>& selection() {
   static std::atomic<const Isa*> isa = &*std::ranges::find(built_isas(), true, &Isa::runs_here);
   return isa;
@@ -43,15 +72,15 @@ std::span<const Isa> built_isas() {
 #ifdef __x86_64__
       {"avx512", &avx512::kKernels, &avx512::kStreaming, &avx512::kProgram, has_avx512(),
        __builtin_cpu_supports("avx512bf16") != 0, __builtin_cpu_supports("avx512vnni") != 0,
-       __builtin_cpu_is("intel") ? 3 : 1, __builtin_cpu_is("amdfam19h") ? 2 : 1},
+       __builtin_cpu_is("intel") ? 3 : 1, __builtin_cpu_is("amdfam19h") ? 2 : 1, has_amx()},
       {"avx2", &avx2::kKernels, &avx2::kStreaming, &avx2::kProgram, has_avx2(), false, true},
 #elif defined(__aarch64__)
       {"neon", &neon::kKernels, &neon::kStreaming, &neon::kProgram, true},
 #endif
       {"baseline", &baseline::kKernels, &baseline::kStreaming, &baseline::kProgram, true},
 #ifdef JAXCONV_EMULATOR
-      // AVX-512's vectors and tiles in baseline instructions, to test them on any CPU.
-      {"wide", &wide::kKernels, &wide::kStreaming, &wide::kProgram, true, true, true},
+      // AVX-512's vectors and tiles, and AMX, in baseline instructions, to test them on any CPU.
+      {"wide", &wide::kKernels, &wide::kStreaming, &wide::kProgram, true, true, true, 1, 1, true},
 #endif
   };
   return isas;
@@ -63,6 +92,15 @@ const StreamingKernels& streaming_kernels(DType type) {
   const StreamingSet& set = *current_isa().streaming;
   if (type == DType::kFloat32) return set.float32;
   return type == DType::kBFloat16 ? set.bfloat16 : set.float16;
+}
+
+// Not before it is needed, since the grant makes every signal's stack frame 8 KiB larger.
+void ask_for_amx() {
+  static const bool may_run =
+      !has_amx() || is_amx_granted();  // without it, only the twin comes here
+  if (may_run) return;
+  throw std::runtime_error(
+      "Linux refused this process the use of AMX, as it does if a thread has a small signal stack");
 }
 
 void use_isa(std::string_view name) {

@@ -20,6 +20,7 @@ struct Isa {
   bool has_quads = false;  // int8 dot products
   int pair_cost = 1;       // see Hardware
   int fma_cost = 1;
+  bool has_amx = false;
 
   bool runs_loops() const { return name.starts_with("avx"); }  // see program/loops.h
 };
@@ -29,6 +30,9 @@ std::span<const Isa> built_isas();
 
 const Isa& current_isa();
 const StreamingKernels& streaming_kernels(DType type);  // of the current one
+
+// Linux gives a process AMX only on request. Throws std::runtime_error if it refuses.
+void ask_for_amx();
 
 // Throws std::invalid_argument if this CPU cannot run it.
 void use_isa(std::string_view name);

@@ -66,8 +66,7 @@ Col2im Col2im::cheapest(const Problem& problem, const Hardware& hardware) {
         set_region();
         double size = real(problem.inputs());
         for (const int64_t extent : plan.halo_extents()) size *= real(extent);
-        return size > real(l2) ||
-               (hardware.threads > 1 && plan.regions() < 4 * int64_t{hardware.threads});
+        return size > real(l2) || plan.regions() < hardware.wanted_items(4);
       });
   set_region();
   return plan;

@@ -9,6 +9,7 @@
 #include "cpu/algorithms/im2col/unfolded.h"
 #include "cpu/algorithms/implicit_gemm/lookahead.h"
 #include "cpu/algorithms/implicit_gemm/packed_filter.h"
+#include "cpu/algorithms/implicit_gemm/strips.h"
 #include "cpu/algorithms/long_tile.h"
 #include "cpu/algorithms/program/runner.h"
 #include "cpu/support/scratch.h"
@@ -50,7 +51,8 @@ struct Shared {
     for (int i = 0; i < kAxes; ++i) position_pitches[i] = target_pitches[i] * dims[i].phases();
 
     const Epilogue& epilogue = call.epilogue;
-    tile_can_store = epilogue.type == accumulator_of(epilogue.type) && fits_a_tile(epilogue);
+    tile_can_store =
+        !tiling.on_amx && epilogue.type == accumulator_of(epilogue.type) && fits_a_tile(epilogue);
   }
 
   const Call& call;
@@ -91,14 +93,16 @@ class Worker {
         slices_(tiling_.slices()),
         resumes_(tiling_.resumes()),
         packs_(tiling_.packs_in_cache() && !shared.call.prepared),
-        tile_size_(tiling_.rows * tiling_.panel_columns()),
-        halo_(Use::kHalo, shared.halo.size()),
+        halo_(Use::kHalo, tiling_.halo_reach(shared.halo)),
         unfolded_(Use::kUnfolded,
                   tiling_.unfolds ? volume(tiling_.region) * tiling_.unfolded_pitch() : 0),
-        sums_(Use::kSums, resumes_ ? tiling_.block_sums(volume(tiling_.region)) : tile_size_),
+        sums_(Use::kSums, resumes_ ? tiling_.block_sums(volume(tiling_.region))
+                                   : tiling_.rows * tiling_.panel_columns()),
         weights_(Use::kPanels, tiling_.round_size()),
         lookahead_(shared.call, tiling_.correlation),
-        tail_(ledger) {}
+        tail_(ledger) {
+    if (tiling_.on_amx) amx_.emplace(shared.kernels);
+  }
 
   void run(int64_t region_index, int64_t block_index) {
     const Region region = tiling_.nth_region(region_index);
@@ -133,6 +137,24 @@ class Worker {
     });
     if (tiling_.unfolds) {
       windows_ = std::exchange(halo_rows_, multiples_of(tiling_.unfolded_pitch(), volume(extents)));
+    }
+    list_tiles();
+  }
+
+  // The rows are shared evenly, since a low tile cannot hide the latency of its sums.
+  void list_tiles() {
+    const int64_t positions = std::ssize(halo_rows_);
+    const int64_t even = ceil_div(positions, tiling_.rows);
+    const int64_t height = positions / even;
+    const int64_t taller = positions % even;
+    tiles_.clear();
+    strips_.clear();
+    for (int64_t row = 0; row < positions; row = tiles_.back().end) {
+      if (amx_)
+        strips_.push_back(
+            first_strips(std::span(halo_rows_).subspan(row), shared_.halo.least_pitch()));
+      tiles_.push_back(
+          {row, row + (amx_ ? strips_.back().rows : height + (std::ssize(tiles_) < taller))});
     }
   }
 
@@ -176,9 +198,9 @@ class Worker {
     const int64_t round_taps = tiling_.packs_in_cache() ? tiling_.round_taps : most_taps_;
     for (int64_t tap = 0; tap < most_taps_; tap += round_taps) {
       aim_tiles(halo, sources, {tap, tap + round_taps});
-      if (tiling_.packs_in_cache()) look_ahead(sources, tap + round_taps);
+      if (tiling_.packs_in_cache() && !amx_) look_ahead(sources, tap + round_taps);
       if constexpr (std::is_integral_v<Acc>) {
-        if (tiling_.lanes == Lanes::kPacked) cancel_offsets();
+        if (tiling_.lanes == Lanes::kPacked && !amx_) cancel_offsets();
       }
       run_round(region, halo,
                 sources.end == tiling_.correlation.sources && tap + round_taps >= most_taps_);
@@ -285,15 +307,10 @@ class Worker {
     const auto positions = static_cast<int64_t>(halo_rows_.size());
     Acc* const result = static_cast<Acc*>(shared_.call.epilogue.result);
     Acc* sums = sums_.data();
-    // The rows are shared evenly, since a low tile cannot hide the latency of its sums.
-    const int64_t tiles = ceil_div(positions, tiling_.rows);
-    const int64_t height = positions / tiles;
-    const int64_t taller = positions % tiles;
 
     // The rows' part of the halo stays in L1 while the block's weights stream past from L2.
-    for (int64_t n = 0, row = 0; n < tiles; ++n) {
-      const Range rows{row, row + height + (n < taller)};
-      row = rows.end;
+    for (size_t n = 0; n < tiles_.size(); ++n) {
+      const Range rows = tiles_[n];
       const int64_t ahead = rows.end + rows.size();
       const Range next_rows{ahead, std::min(positions, ahead + rows.size())};
       if (tiling_.in_place) prefetch_sources(halo, next_rows);
@@ -309,9 +326,10 @@ class Worker {
         tile.result_rows = &target_rows_[rows.begin];
         if (is_last) prefetch_targets(band, next_rows, origin);
         tile.ahead = lookahead_.take(tile.depth);
-        multiply(tile, band.panel.vectors, rows.size());
+        amx_ ? amx_->multiply(tile, strips_[n], band.panel.vectors)
+             : multiply(tile, band.panel.vectors, rows.size());
         if (is_last && !stores) apply_epilogue(band, rows, origin, missing);
-        if (resumes_) sums += tile_size_;
+        if (resumes_) sums += rows.size() * tiling_.panel_columns();
       }
       if (is_last && shared_.call.epilogue.tail) hand_to_tail(rows, origin, region_edges);
     }
@@ -396,19 +414,21 @@ class Worker {
   const int64_t slices_;
   const bool resumes_;
   const bool packs_;  // each round of weights
-  const int64_t tile_size_;
   Scratch<Acc> halo_;
   Scratch<Acc> unfolded_;
   Scratch<Acc> sums_;
   Scratch<Acc> weights_;  // of one round, if it packs them
   Lookahead lookahead_;
   Runner tail_;
+  std::optional<AmxUnit<Acc>> amx_;
 
   Coordinates extents_{};
   std::vector<int64_t> halo_rows_;
   std::vector<int64_t> windows_;  // if it unfolds: halo_rows_ then points into unfolded_
   std::vector<int64_t> target_rows_;
   std::vector<AxisMask> row_edges_;  // axes along which the row is the region's last
+  std::vector<Range> tiles_;         // their rows
+  std::vector<Strips> strips_;       // likewise, on AMX
 
   int64_t block_index_ = -1;
   Block block_;

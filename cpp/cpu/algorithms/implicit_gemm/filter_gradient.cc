@@ -11,6 +11,7 @@
 #include "cpu/algorithms/halo.h"
 #include "cpu/algorithms/im2col/unfolded.h"
 #include "cpu/algorithms/implicit_gemm/plan.h"
+#include "cpu/algorithms/implicit_gemm/strips.h"
 #include "cpu/support/scratch.h"
 
 namespace jaxconv::cpu {
@@ -102,11 +103,13 @@ class Gradient {
           tiling_(gradient.tiling_),
           sources_(tiling_.channels_of(piece.block, piece.sources)),
           halo_size_(round_up(of_.halo_.size(), tiling_.lane_count)),
-          size_(halo_size_ + volume(tiling_.region) * tiling_.panels_pitch),
+          size_(halo_size_ + tiling_.panel_rows() * tiling_.panels_pitch),
           memory_(Use::kHalo, size_),
           second_(Use::kPanels, tiling_.lanes == Lanes::kPacked ? size_ : 0),
-          unfolded_(Use::kUnfolded,
-                    tiling_.unfolds ? volume(tiling_.region) * tiling_.unfolded_pitch() : 0),
+          unfolded_(Use::kUnfolded, tiling_.unfolds
+                                        ? volume(tiling_.region) * tiling_.unfolded_pitch()
+                                    : tiling_.on_amx ? tiling_.rows * tiling_.panel_rows()
+                                                     : 0),
           rows_(tiling_.unfolds
                     ? multiples_of(1, piece.rows)
                     : reduction_offsets(tiling_, of_.tap_offsets_, piece.sources.size())) {
@@ -116,6 +119,7 @@ class Gradient {
       targets_.padded = last.column - targets_.first + last.vectors * tiling_.lane_count;
       if (tiling_.unfolds)
         layout_.emplace(of_.tap_offsets_, tiling_.slice, tiling_.unfolded_pitch());
+      if (tiling_.on_amx) amx_.emplace(of_.kernels_);
     }
 
     // With Lanes::kPacked, `partner` is null or a region of the same extents, which is summed at
@@ -143,6 +147,39 @@ class Gradient {
       return tile;
     }
 
+    // AMX needs the steps of a row side by side, so each strip is transposed, for all the panels.
+    void multiply_on_amx(const Piece& piece, Acc* totals, bool resume) const {
+      const int64_t depth = round_up(std::ssize(steps_), kAmxSide);
+      Acc* const target = memory_.data() + halo_size_;
+      std::fill(target + std::ssize(steps_) * tiling_.panels_pitch,
+                target + depth * tiling_.panels_pitch, 0);
+      const std::vector<int64_t> steps = multiples_of(1, depth);
+      const std::vector<int64_t> offsets = multiples_of(depth, tiling_.rows);
+      for (int64_t row = 0; row < piece.rows;) {
+        const int64_t left_in_tap = piece.sources.size() - row % piece.sources.size();
+        const Strips strips = first_strips(
+            std::span(offsets).first(std::min<int64_t>(left_in_tap, tiling_.rows)), depth);
+        for (int n = 0; n < strips.count; ++n) {
+          of_.kernels_.amx.transpose_strip(memory_.data() + rows_[row + n * kAmxSide],
+                                           steps_.data(), std::ssize(steps_),
+                                           unfolded_.data() + strips.starts[n]);
+        }
+        Acc* sums = totals;
+        for (const Panel& panel : piece.panels) {
+          const int64_t width = panel.vectors * tiling_.lane_count;
+          Tile<Acc> tile = tile_for(panel);
+          tile.a = unfolded_.data();
+          tile.steps = steps.data();
+          tile.depth = depth;
+          tile.sums = sums + row * width;
+          tile.resume = resume;
+          amx_->multiply(tile, strips, panel.vectors);
+          sums += piece.rows * width;
+        }
+        row += strips.rows;
+      }
+    }
+
    private:
     void list_steps(const Coordinates& extents) {
       extents_ = extents;
@@ -167,7 +204,8 @@ class Gradient {
     int64_t size_;
     Scratch<Acc> memory_;  // the halo, then the panels of the target
     Scratch<Acc> second_;
-    Scratch<Acc> unfolded_;
+    Scratch<Acc> unfolded_;  // or on AMX, the strips of one tile
+    std::optional<AmxUnit<Acc>> amx_;
     std::optional<UnfoldedLayout> layout_;
     std::vector<int64_t> rows_;
     Coordinates extents_{};
@@ -189,6 +227,10 @@ class Gradient {
           pairs && i + 1 < regions.size() && regions[i].extents == regions[i + 1].extents;
       next = i + (paired ? 2 : 1);
       stage.fill(regions[i], paired ? &regions[i + 1] : nullptr);
+      if (tiling_.on_amx) {
+        stage.multiply_on_amx(piece, totals, i > 0);
+        continue;
+      }
       Acc* sums = totals;
       for (const Panel& panel : piece.panels) {
         Tile<Acc> tile = stage.tile_for(panel);

@@ -139,7 +139,10 @@ class PackedFilter {
                    .rows = sources.size(),
                    .columns = panel.columns,
                    .padded_columns = width};
-    if (tiling_.lanes == Lanes::kPacked) return pack_terms(copy);
+    if (tiling_.lanes == Lanes::kPacked) {
+      std::fill(target + sources.size() * width, target + tiling_.steps(sources.size()) * width, 0);
+      return pack_terms(copy);
+    }
     if (tiling_.lanes != Lanes::kReduction) return kernels_.copy(copy);
 
     // Each step has one vector of source channels per column: whole steps, then the ragged one.

@@ -31,9 +31,12 @@ Work panel_work(const Tiling& tiling, Pass pass, int64_t columns) {
   const double vectors = real(ceil_div(columns, tiling.vector_columns()));
   const double positions = real(volume(correlation.positions));
   const double depth = real(taps_used(tiling, pass) * tiling.steps(correlation.sources));
+  const auto step = [&](double rows) {
+    return tiling.on_amx ? amx_step_cycles(vectors) : step_cycles(tiling.lanes, rows, vectors);
+  };
   if (pass == Pass::kWgrad) {
     const double tiles = std::ceil(depth / tiling.rows);
-    return {.products = positions * tiles * step_cycles(tiling.lanes, depth / tiles, vectors),
+    return {.products = positions * tiles * step(depth / tiles),
             .images = positions * vectors * real(tiling.slices()),
             .bookkeeping = real(tiling.regions()) * (tiles * kTileCallCycles + depth * vectors)};
   }
@@ -41,7 +44,7 @@ Work panel_work(const Tiling& tiling, Pass pass, int64_t columns) {
   const double rows = std::min(real(tiling.rows), real(volume(tiling.region)));
   const double store_cycles = tiling.lanes == Lanes::kReduction ? 4 * vectors : vectors;
   const double ragged_cycles = columns % tiling.vector_columns() == 0 ? 0 : kRaggedRowCycles;
-  return {.products = positions * depth * step_cycles(tiling.lanes, rows, vectors) / rows,
+  return {.products = positions * depth * step(rows) / rows,
           .images = real(correlation.phases) * positions * ragged_cycles,
           .bookkeeping =
               real(correlation.phases) * (positions * store_cycles + tiles * kTileCallCycles)};
@@ -75,7 +78,7 @@ class Blocker {
     choose_block(band_taps * tiling_.steps(tiling_.slice) * vector_elements());
     // With several taps, one or two long copies stream better than a tile's short rows do.
     tiling_.in_place = (correlation_.taps == correlation_.phases || tiling_.blocks() > 2) &&
-                       !tiling_.unfolds && can_read_in_place();
+                       !tiling_.unfolds && !tiling_.on_amx && can_read_in_place();
     tiling_.blocks_outermost = tiling_.lanes != Lanes::kGroups && problem_.w_size() > l2_ / 2;
 
     // A long filter's window outgrows the cache by itself, and must then serve many positions.
@@ -119,10 +122,16 @@ class Blocker {
     const int64_t wanted = hardware_.wanted_items(kItemsPerThread);
     const auto pieces = [&] { return tiling_.blocks() * tiling_.slices(); };
     shrink_region_while([&] { return tiling_.regions() < least_regions; });
-    const int64_t most_splits =
-        std::max<int64_t>(1, tiling_.regions() / (least_regions * least_regions));
-    while (pieces() * most_splits < wanted && halve_block()) {
+    const auto possible_splits = [&] {
+      return std::max<int64_t>(1, tiling_.regions() / (least_regions * least_regions));
+    };
+    while (pieces() * possible_splits() < wanted && halve_block()) {
     }
+    shrink_region_while([&] {
+      return hardware_.has_many_threads() && pieces() * possible_splits() < wanted / 2 &&
+             volume(tiling_.region) > 32;
+    });
+    const int64_t most_splits = possible_splits();
     tiling_.splits = std::min(most_splits, ceil_div(wanted, pieces()));
     while (pieces() * tiling_.splits % hardware_.threads != 0 && hardware_.grain == 1 &&
            pieces() * tiling_.splits < 2 * wanted && tiling_.splits < most_splits) {
@@ -165,7 +174,7 @@ class Blocker {
     room /= tiling_.block_panels;
     tiling_.block_phases = even_piece(correlation_.phases, room);
     room /= tiling_.block_phases;
-    if (tiling_.broadcasts() && !tiling_.unfolds && tiling_.slices() == 1 &&
+    if (tiling_.broadcasts() && !tiling_.unfolds && !tiling_.on_amx && tiling_.slices() == 1 &&
         tiling_.block_panels == tiling_.group_panels()) {
       const int64_t widest = std::max(correlation_.sources, correlation_.targets);
       tiling_.block_groups =
@@ -241,6 +250,8 @@ Tiling Tiling::cheapest(const Problem& problem, const Hardware& hardware, const 
   Tiling tiling{.correlation = Correlation(problem, form.transposed),
                 .lanes = form.lanes,
                 .unfolds = form.unfolds,
+                .on_amx = form.on_amx,
+                .step_run = form.on_amx && problem.pass != Pass::kWgrad ? kAmxSide : 1,
                 .lane_count = hardware.lanes(problem.type)};
   if (form.lanes == Lanes::kPacked && problem.pass != Pass::kWgrad) {
     tiling.correlation.sources /= packed_terms(problem.type);
@@ -251,9 +262,11 @@ Tiling Tiling::cheapest(const Problem& problem, const Hardware& hardware, const 
   for (tiling.vectors = 1; tiling.vectors <= kMaxVectors; ++tiling.vectors) {
     // AVX2 has no dot product of bytes, so each operand takes a second register for its odd ones.
     const bool splits_bytes = form.lanes == Lanes::kPacked && hardware.vector_bytes == 32;
-    tiling.rows =
-        max_rows(hardware.registers - splits_bytes * (tiling.vectors + 3), tiling.vectors);
-    if (splits_bytes && tiling.vectors > 2) break;
+    tiling.rows = form.on_amx ? kAmxStrips * kAmxSide
+                              : max_rows(hardware.registers - splits_bytes * (tiling.vectors + 3),
+                                         tiling.vectors);
+    if ((splits_bytes && tiling.vectors > 2) || (form.on_amx && tiling.vectors > kAmxVectors))
+      break;
     tiling.slice = tiling.correlation.sources;
     tiling.block_panels = tiling.group_panels();
     if (tiling.vectors == 1 || tiling.work(problem).cycles() < best.work(problem).cycles())
@@ -313,11 +326,12 @@ Work Tiling::work(const Problem& problem) const {
 int64_t Tiling::scratch_elements(const Problem& problem, int threads) const {
   const int64_t positions = volume(region);
   int64_t shared = 0;
-  int64_t own = in_place ? 0 : Halo(correlation.dims, region, pixel_pitch).size();
+  int64_t own = in_place ? 0 : halo_reach(Halo(correlation.dims, region, pixel_pitch));
   if (unfolds) own += positions * unfolded_pitch();
   if (problem.pass == Pass::kWgrad) {
     const int64_t piece = block_sums(correlation.taps * slice);
-    own = (own + positions * panels_pitch) * (lanes == Lanes::kPacked ? 2 : 1) + 2 * piece;
+    own = (own + panel_rows() * panels_pitch) * (lanes == Lanes::kPacked ? 2 : 1) + 2 * piece;
+    if (on_amx) own += rows * panel_rows();
     if (splits > 1) shared = splits * blocks() * slices() * piece;
   } else {
     own += block_sums(resumes() ? positions : 1) + round_size();

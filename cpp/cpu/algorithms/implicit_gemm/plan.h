@@ -41,11 +41,14 @@ struct Tiling {
     Lanes lanes;
     bool transposed;
     bool unfolds = false;
+    bool on_amx = false;
   };
 
   Correlation correlation;  // in fprop and dgrad with Lanes::kPacked, a source is several channels
   Lanes lanes = Lanes::kOutputs;
   bool unfolds = false;  // im2col: tiles read unfolded windows, and not the halo itself
+  bool on_amx = false;   // with Lanes::kPacked; see strips.h
+  int64_t step_run = 1;  // a tap's steps are filled up with zeros to a multiple of this
   int64_t lane_count = 1;
   int rows = 1;
   int vectors = 1;
@@ -83,6 +86,14 @@ struct Tiling {
   int64_t slices() const { return ceil_div(correlation.sources, slice); }
   Range nth_slice(int64_t n) const { return nth_piece(n, slice, correlation.sources); }
 
+  // wgrad: rows of the copy of the target.
+  int64_t panel_rows() const { return round_up(volume(region), on_amx ? kAmxSide : 1); }
+
+  // What fprop and dgrad may read of their halo's memory.
+  int64_t halo_reach(const Halo& halo) const {
+    return halo.size() + (on_amx ? (kAmxSide - 1) * halo.least_pitch() : 0);
+  }
+
   bool packs_in_cache() const { return round_taps > 0; }
   bool resumes() const {
     return slices() > 1 || (packs_in_cache() && round_taps < correlation.taps);
@@ -94,7 +105,8 @@ struct Tiling {
 
   // Iterations of the tile's loop that one tap takes over this many source channels.
   int64_t steps(int64_t channels) const {
-    return lanes == Lanes::kReduction ? ceil_div(channels, lane_count) : channels;
+    return lanes == Lanes::kReduction ? ceil_div(channels, lane_count)
+                                      : round_up(channels, step_run);
   }
 
   // Elements of the halo from one such iteration to the next.

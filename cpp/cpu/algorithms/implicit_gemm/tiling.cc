@@ -7,9 +7,10 @@ std::string Tiling::describe() const {
   constexpr const char* kLanes[] = {"channels", "groups", "the reduction", "rows",
                                     "channels with packed terms"};
   return "tiles of " + to_string(rows) + "x" + to_string(vectors) + " vectors along " +
-         kLanes[static_cast<int>(lanes)] + ", " + to_string(regions()) + " regions of " +
-         cpu::to_string(region) + ", " + to_string(blocks()) + " blocks, " + to_string(slices()) +
-         " slices" + (splits > 1 ? ", " + to_string(splits) + " splits" : "") +
+         kLanes[static_cast<int>(lanes)] + (on_amx ? " on AMX, " : ", ") + to_string(regions()) +
+         " regions of " + cpu::to_string(region) + ", " + to_string(blocks()) + " blocks, " +
+         to_string(slices()) + " slices" +
+         (splits > 1 ? ", " + to_string(splits) + " splits" : "") +
          (in_place ? ", read in place" : "") + (packs_in_cache() ? ", packed in cache" : "");
 }
 

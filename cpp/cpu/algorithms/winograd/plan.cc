@@ -56,18 +56,30 @@ bool tile_fits(const Winograd& plan) {
          large_axes <= kMaxLargeAxes;
 }
 
+double filter_bytes(const Problem& problem, const Winograd& plan) {
+  return real(plan.correlation.sources * plan.correlation.targets) *
+         real(plan.points * bytes_of(accumulator_of(problem.type)));
+}
+
+// In wgrad, every thread holds a transformed filter of its own.
+bool filter_fits_the_caches(const Problem& problem, const Hardware& hardware,
+                            const Winograd& plan) {
+  const int64_t holders = problem.pass == Pass::kWgrad ? 1 : hardware.threads;
+  return filter_bytes(problem, plan) <= real(holders * hardware.l2_bytes);
+}
+
 bool should_share_tiles(const Problem& problem, int64_t threads, const Winograd& plan) {
   const Correlation& correlation = plan.correlation;
   const double filter = real(correlation.sources * correlation.targets);
-  const double filter_bytes = filter * real(plan.points * bytes_of(accumulator_of(problem.type)));
+  const double bytes = filter_bytes(problem, plan);
   const double sources = real(plan.tiles()) * real(correlation.sources);
   if (problem.pass == Pass::kWgrad) {  // every thread would hold a transformed filter of its own
     const double targets = real(plan.tiles()) * real(correlation.targets);
-    return 4 * filter_bytes > kMaxSharedBytes || sources + targets < filter * real(threads);
+    return 4 * bytes > kMaxSharedBytes || sources + targets < filter * real(threads);
   }
   const bool feeds_threads =
       correlation.targets >= threads * plan.gemm.panel() || plan.tiles() <= 2 * plan.gemm.rows();
-  return filter_bytes > kMaxSharedBytes || (sources < filter && feeds_threads);
+  return bytes > kMaxSharedBytes || (sources < filter && feeds_threads);
 }
 
 // A batch stays in cache, unless the filter, which each batch transforms again, is larger still.
@@ -96,7 +108,6 @@ void choose_blocking(const Problem& problem, const Hardware& hardware, Winograd&
         round_up(even_piece(correlation.targets, most, plan.gemm.panel()), plan.gemm.lanes);
   };
 
-  plan.shares_tiles = should_share_tiles(problem, threads, plan);
   plan.slice = even_piece(correlation.sources, Winograd::kMaxDepth, line);
   plan.splits = plan.readers = 1;
   if (plan.shares_tiles) {
@@ -166,15 +177,28 @@ Winograd Winograd::cheapest(const Problem& problem, const Hardware& hardware) {
   const Work rates = fitted_rates(hardware, "winograd", problem.pass);
   Winograd best = plan;
   double least = std::numeric_limits<double>::infinity();
+  const auto consider = [&](Winograd each) {
+    choose_blocking(problem, hardware, each);
+    const int64_t items = each.items(problem.pass) * (hardware.has_many_threads() ? 1 : 2);
+    if (const double cycles = each.work(problem).cycles(rates) * hardware.stretch(items);
+        cycles < least) {
+      least = cycles;
+      best = each;
+    }
+  };
   for_each_point(sizes, [&](const Coordinates& at) {
     for (int i = 0; i < kAxes; ++i) plan.tile[i] = least_tile[i] + at[i];
     if (!tile_fits(plan)) return;
     plan.points = volume(plan.each(&TiledAxis::points));
-    choose_blocking(problem, hardware, plan);
-    const double idle = std::max(1.0, real(hardware.threads) / real(2 * plan.items(problem.pass)));
-    if (const double cycles = plan.work(problem).cycles(rates) * idle; cycles < least) {
-      least = cycles;
-      best = plan;
+    plan.shares_tiles = should_share_tiles(problem, hardware.threads, plan);
+    consider(plan);
+    // A narrower register tile, or sharing the other operand, is slower but may feed more threads.
+    for (Winograd other = plan; hardware.has_many_threads() && other.gemm.vectors > 0;
+         --other.gemm.vectors) {
+      other.shares_tiles = true;
+      consider(other);
+      other.shares_tiles = false;
+      if (filter_fits_the_caches(problem, hardware, other)) consider(other);
     }
   });
   best.duplicates = should_duplicate(problem, hardware.threads, best);
