@@ -105,7 +105,9 @@ def _preparation(eqn: Any, task: Task, setting: Setting) -> tuple[list[Any], lis
     before, after = _plan(task, setting), _plan(ours, setting)
     if not before or not after or not after.facts["prepared_bytes"]:
         return [], []
-    if before.cycles - after.cycles < max(_LEAST_SAVED_SHARE * before.cycles, _LEAST_SAVED_CYCLES):
+    # Only the prepared plan is charged for fetching its filter, though the other must fetch w too.
+    saved = max(before.cycles - after.cycles, before.facts["filter"])
+    if saved < max(_LEAST_SAVED_SHARE * before.cycles, _LEAST_SAVED_CYCLES):
         return [], []
 
     size = after.facts["prepared_bytes"]

@@ -15,11 +15,11 @@ class Model(linen.Module):
     @linen.compact
     def __call__(self, x):
         for name in ("first", "second"):
-            x = linen.relu(linen.Conv(8, (3, 3), name=name)(x))
+            x = linen.relu(linen.Conv(32, (3, 3), name=name)(x))
         return jnp.sort(linen.max_pool(x, (2, 2), (2, 2)))
 
 
-X = jnp.ones((2, 16, 16, 8))
+X = jnp.ones((2, 16, 16, 32))
 VARIABLES = Model().init(jax.random.key(0), X)
 
 
@@ -28,8 +28,8 @@ def test_our_kernels_and_xlas(capsys):
     by_name = {(each.name, each.operation): each for each in found.rows}
     for layer in ("Model/first", "Model/second"):
         row = by_name[layer, "fprop + 2 steps"]
-        assert (row.shapes, row.calls) == ("float32 2x16x16x8 k3 p1", 1)
-        assert row.flops == 2 * X.size * 9 * 8
+        assert (row.shapes, row.calls) == ("float32 2x16x16x32 k3 p1", 1)
+        assert row.flops == 2 * X.size * 9 * 32
         assert row.algorithm in ("implicit_gemm", "im2col", "winograd")
     assert by_name["Model", "max_pool"].bytes == X.nbytes * 5 // 4
     assert any(each.algorithm == "xla" and "sort" in each.operation for each in found.rows)
@@ -41,14 +41,14 @@ def test_a_kernel_in_a_loop_counts_each_turn():
     def repeated(x, w):
         return jax.lax.scan(lambda x, _: (jaxconv.conv(x, w), None), x, length=5)[0]
 
-    rows = jaxconv.profile(repeated, X, np.ones((1, 1, 8, 8), np.float32)).rows
+    rows = jaxconv.profile(repeated, X, np.ones((1, 1, 32, 32), np.float32)).rows
     assert [each.calls for each in rows if each.flops] == [5]
     assert not any("while" in each.operation for each in rows)
 
 
 def test_jaxs_profiler_sees_the_layer_the_pass_and_the_shape():
     text = jax.jit(jaxconv.accelerate(Model().apply)).lower(VARIABLES, X).compile().as_text()
-    assert "%jaxconv_Model_second_fprop_2_steps_2x16x16x8_k3_p1" in text
+    assert "%jaxconv_Model_second_fprop_2_steps_2x16x16x32_k3_p1" in text
 
 
 def test_shapes_cannot_be_run():

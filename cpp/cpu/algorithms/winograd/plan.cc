@@ -170,6 +170,7 @@ std::string_view Winograd::refusal(const Problem& problem) {
 Winograd Winograd::cheapest(const Problem& problem, const Hardware& hardware) {
   Winograd plan = with_least_tile(problem);
   plan.gemm = GemmTile::for_columns(plan.correlation.targets, problem.type, hardware);
+  plan.fma_cost = hardware.fma_cost;
   const Coordinates least_tile = plan.tile;
   Coordinates sizes{};
   for (int i = 0; i < kAxes; ++i) sizes[i] = least_tile[i] == 1 ? 1 : kMaxWinogradTile - 1;
@@ -230,7 +231,8 @@ Work Winograd::work(const Problem& problem) const {
   const double stream = real(shares_tiles ? batches() : 1) *
                         real(correlation.sources * correlation.targets) *
                         real(bytes_of(accumulator_of(problem.type))) / kStreamedBytesPerCycle;
-  const double wait = std::max(stream - products, 0.0) + std::min(stream, products) / 4;
+  const double hidden = std::min(stream, products * fma_cost);
+  const double wait = stream - hidden * 3 / 4;
   return {all * products,
           all * real(tiles()) * (sources * real(readers) + targets) * transform * spill,
           all * (problem.is_prepared ? wait : filter),

@@ -31,6 +31,7 @@ struct Winograd {
   Coordinates tile{1, 1, 1, 1};  // positions along each axis; 1 where windows do not overlap
   int64_t points = 1;            // of a tile
   GemmTile gemm;
+  int fma_cost = 1;  // see Hardware
   int64_t batch = 1;
   int64_t slice = 1;
   int64_t block = 1;
