@@ -57,7 +57,7 @@ def test_shapes_cannot_be_run():
 
 
 def test_plain_jax_is_named_by_its_line():
-    (row,) = jaxconv.report(jaxconv.accelerate(conv), *normal(0, X.shape, (3, 3, 8, 8))).rows
+    (row,) = jaxconv.report(jaxconv.accelerate(conv), *normal(0, X.shape, (3, 3, 32, 8))).rows
     assert row.name.startswith("programs.py:")
 
 
@@ -66,7 +66,7 @@ def test_a_table_fits_120_columns():
         with jax.named_scope("/".join(["a_long_name"] * 20) + "/last"):
             return conv(x, w, [(1, 0), (2, 3)])
 
-    lines = repr(jaxconv.report(deep, *normal(0, X.shape, (3, 3, 8, 8)))).splitlines()
+    lines = repr(jaxconv.report(deep, *normal(0, X.shape, (3, 3, 32, 8)))).splitlines()
     assert max(map(len, lines)) <= 120
     assert "a_long_name/last" in lines[1]
 
