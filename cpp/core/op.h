@@ -10,9 +10,10 @@ namespace jaxconv {
 enum class Op : uint8_t {
   kConstant,     // the float32 whose bits are the immediate
   kLoad,         // the array that the immediate numbers
-  kStore,        // a goes there, rounded to nearest even. For integers it must be one that fits.
+  kStore,        // a goes there, rounded to nearest even. For integers it must fit, and is cut.
   kSumPixels,    // the sum of a * b over each sample's pixels goes there
   kSumChannels,  // and over each pixel's channels
+  kMaxPixels,    // the greatest a among each sample's pixels goes there, or NaN if one is
   kAdd,
   kSubtract,
   kMultiply,
@@ -41,6 +42,8 @@ enum class Op : uint8_t {
   kPullBack,  // b times that activation's derivative at a
 };
 
+constexpr bool reduces_pixels(Op op) { return op == Op::kSumPixels || op == Op::kMaxPixels; }
+
 struct OpInfo {
   std::string_view name;
   int operands;
@@ -48,14 +51,14 @@ struct OpInfo {
 
 // In the order of the enumerators. Python reads this.
 inline constexpr OpInfo kOps[] = {
-    {"constant", 0},     {"load", 0},       {"store", 1},       {"sum_pixels", 2},
-    {"sum_channels", 2}, {"add", 2},        {"sub", 2},         {"mul", 2},
-    {"div", 2},          {"max", 2},        {"min", 2},         {"multiply_add", 3},
-    {"scale_shift", 4},  {"if_greater", 4}, {"if_at_least", 4}, {"if_equal", 4},
-    {"abs", 1},          {"round", 1},      {"to_bfloat16", 1}, {"to_float16", 1},
-    {"sqrt", 1},         {"exp", 1},        {"expm1", 1},       {"log", 1},
-    {"log1p", 1},        {"tanh", 1},       {"logistic", 1},    {"erf", 1},
-    {"erfc", 1},         {"activate", 1},   {"pull_back", 2}};
+    {"constant", 0},     {"load", 0},        {"store", 1},      {"sum_pixels", 2},
+    {"sum_channels", 2}, {"max_pixels", 1},  {"add", 2},        {"sub", 2},
+    {"mul", 2},          {"div", 2},         {"max", 2},        {"min", 2},
+    {"multiply_add", 3}, {"scale_shift", 4}, {"if_greater", 4}, {"if_at_least", 4},
+    {"if_equal", 4},     {"abs", 1},         {"round", 1},      {"to_bfloat16", 1},
+    {"to_float16", 1},   {"sqrt", 1},        {"exp", 1},        {"expm1", 1},
+    {"log", 1},          {"log1p", 1},       {"tanh", 1},       {"logistic", 1},
+    {"erf", 1},          {"erfc", 1},        {"activate", 1},   {"pull_back", 2}};
 
 inline constexpr int kOpCount = static_cast<int>(Op::kPullBack) + 1;
 inline constexpr int kMaxOperands = 4;

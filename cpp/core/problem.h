@@ -160,7 +160,7 @@ struct Epilogue {
   double alpha = 1;
   double beta = 0;
   Activation activation = Activation::kNone;
-  DType type = DType::kFloat32;   // of the result: the operands' or the accumulator's
+  DType type = DType::kFloat32;   // of the result: the operands', the accumulator's, or float32
   const Program* tail = nullptr;  // which then runs on the result
 
   // Nothing but a bias and ReLU.

@@ -55,7 +55,7 @@ struct Program {
   // Whether what an instruction holds is the same for all pixels of a sample.
   bool repeats(const Instruction& each) const {
     if (each.op == Op::kLoad) return arrays[each.immediate].pixel_pitch == 0;
-    return each.op == Op::kConstant || each.op == Op::kSumPixels;
+    return each.op == Op::kConstant || reduces_pixels(each.op);
   }
 
   // For each instruction, the last one that uses it, or else zero.

@@ -69,7 +69,7 @@ void add(const Addend& addend, ffi::AnyBuffer buffer, const Frame& frame, Call& 
 }
 
 void decode_epilogue(Call& call, int version, const Frame& frame, Names activations,
-                     size_t others) {
+                     Extras extras) {
   const Problem& problem = call.problem;
   Epilogue& epilogue = call.epilogue;
   const ffi::AnyBuffer result = frame.result(0);
@@ -87,18 +87,22 @@ void decode_epilogue(Call& call, int version, const Frame& frame, Names activati
     require(addend != std::end(kAddends), "an addend's name is unknown");
     add(*addend, frame.operand(count), frame, call);
   }
-  require(frame.operands.size() == count + others && others < frame.operands.size(),
-          "there are more operands than the attributes name");
+  require(
+      frame.operands.size() == count + extras.operands && extras.operands < frame.operands.size(),
+      "there are more operands than the attributes name");
 
   const DType accumulator = accumulator_of(problem.type);
+  const bool is_for_a_tail = extras.has_tail && epilogue.type == DType::kFloat32 && !epilogue.c;
   if (accumulator == DType::kInt32) {
-    require(epilogue.type == accumulator, "the result of int8 operands must be int32");
+    require(epilogue.type == accumulator || is_for_a_tail,
+            "the result of int8 operands must be int32");
     require(is_int32(epilogue.alpha) && is_int32(epilogue.beta),
             "alpha and beta must be 32-bit integers for int8 operands");
     require(epilogue.activation == Activation::kNone || epilogue.activation == Activation::kRelu,
             "relu is the only activation for int8 operands");
   }
-  require(epilogue.type == accumulator || epilogue.type == problem.type,
+  require(epilogue.type == accumulator || epilogue.type == problem.type ||
+              (is_for_a_tail && problem.type == DType::kInt8),
           "the result must have the operands' type or the accumulator's");
   require(problem.pass != Pass::kWgrad || epilogue.activation == Activation::kNone,
           "wgrad takes no activation");
@@ -133,7 +137,7 @@ DecodedCall decode(Pass pass, int version, const Frame& frame, Names activations
   const auto algorithm = frame.get<std::string_view>("algorithm");
   const bool insists = version >= 2 ? frame.get<bool>("insists") : algorithm != "auto";
   Call call{checked_problem(request), a.untyped_data(), b.untyped_data(), {}};
-  decode_epilogue(call, version, frame, activations, extras.operands);
+  decode_epilogue(call, version, frame, activations, extras);
   return {call, algorithm, insists};
 }
 

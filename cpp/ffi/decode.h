@@ -17,6 +17,7 @@ struct DecodedCall {
 struct Extras {
   size_t operands = 0;  // the last ones, which `decode` leaves alone
   bool taps_last = false;
+  bool has_tail = false;  // which may have the sums of int8 in float32, as it would read them
 };
 
 DecodedCall decode(Pass pass, int version, const Frame& frame, Names activations,

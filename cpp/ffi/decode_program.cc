@@ -32,7 +32,7 @@ void check_array(const Instruction& instruction, const Program& program) {
   const bool has_pixels = array.pixel_pitch != 0;
   const bool has_channels = array.channel_pitch != 0;
   bool fits = array.is_dense() && array.type != Element::kInt32;
-  if (instruction.op == Op::kSumPixels) fits = is_float32 && has_channels;
+  if (reduces_pixels(instruction.op)) fits = is_float32 && has_channels;
   if (instruction.op == Op::kSumChannels) {
     fits = is_float32 && has_pixels && (!has_channels || program.channels == 1);
   }

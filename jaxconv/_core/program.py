@@ -38,8 +38,9 @@ class Program:
 
     def __str__(self) -> str:
         sums = sum(each.op.startswith("sum") for each in self.code)
-        steps = sum(each.op not in ("constant", "load", "store") for each in self.code) - sums
-        counts = {"step": steps, "sum": sums}
+        peaks = sum(each.op == "max_pixels" for each in self.code)
+        steps = sum(each.op not in ("constant", "load", "store") for each in self.code)
+        counts = {"step": steps - sums - peaks, "sum": sums, "peak": peaks}
         return " + ".join(f"{n} {word}{'s' * (n > 1)}" for word, n in counts.items() if n) or "cast"
 
 

@@ -29,6 +29,7 @@ class Builder:
         self._rounds = rounds
         self.code: list[Instruction] = []
         self._numbers: dict[Instruction, Value] = {}
+        self.uncut: dict[tuple[Value, np.dtype], Value] = {}  # a store of bytes cuts them itself
         self.select = functools.cache(self._select)
         self.zero, self.one = self.constant(0), self.constant(1)
 
@@ -102,7 +103,7 @@ class Builder:
         last: list[Instruction] = []
         for end in ends:
             instruction = placed(end)
-            (code if end.op == "sum_pixels" else last).append(instruction)
+            (code if end.op.endswith("pixels") else last).append(instruction)
         return (*code, *sorted(last, key=lambda each: each.op == "store"))
 
 
@@ -127,7 +128,9 @@ def _converted(build: Builder, a: Value, source: np.dtype, target: np.dtype) -> 
     # As in XLA, it saturates and then cuts towards zero, and NaN gives zero.
     least, most = map(build.constant, (np.iinfo(target).min, np.iinfo(target).max))
     a = build("if_equal", a, a, build("min", build("max", a, least), most), build.zero)
-    return build("if_greater", a, build.zero, _floor(build, a), _floor(build, a, -1))
+    cut = build("if_greater", a, build.zero, _floor(build, a), _floor(build, a, -1))
+    build.uncut[cut, target] = a
+    return cut
 
 
 def _not(build: Builder, a: Value) -> Value:

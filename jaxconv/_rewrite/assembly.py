@@ -1,14 +1,16 @@
 """A region as a program, and the equations that bring its arrays to it and back."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxconv._compat import Var
 from jaxconv._core.program import FUSED, PROGRAM, Instruction, Program
+from jaxconv._core.task import Task
 from jaxconv._rewrite import equations
 from jaxconv._rewrite.equations import Names
 from jaxconv._rewrite.region import End, Region, Source, UnfusibleError
@@ -17,8 +19,17 @@ from jaxconv._rewrite.view import Role
 _KEPT_ROLES = {
     "store": set(Role),
     "sum_pixels": {Role.sample, Role.channel},
+    "max_pixels": {Role.sample, Role.channel},
     "sum_channels": {Role.sample, Role.pixel},
 }
+
+
+def _in_floats(task: Task) -> Task:
+    """A program reads int32 as float32. If the pass writes that, the program can overwrite it."""
+    epilogue = task.epilogue
+    if epilogue.dtype != np.int32 or not all(each.per_channel for each in epilogue.addends):
+        return task
+    return replace(task, epilogue=replace(epilogue, dtype=np.dtype(np.float32)))
 
 
 class Assembly:
@@ -34,7 +45,12 @@ class Assembly:
             own = [each.view for each in region.sources if each.array is sums]
             if any(each.is_transposed or each.domain != region.wave.domain for each in own):
                 raise UnfusibleError
-            fitting = (e for e in self._ends if e and (e.op, e.dtype) == ("store", sums.aval.dtype))
+            self._task = (
+                after.params["task"] if self._keeps_sums else _in_floats(after.params["task"])
+            )
+            fitting = (
+                e for e in self._ends if e and (e.op, e.dtype) == ("store", self._task.result.dtype)
+            )
             first = None if self._keeps_sums else next(fitting, None)
             self._ends = [first, *(each for each in self._ends if each != first)]
         self._joins_samples = self._nothing_tells_samples_apart()
@@ -64,7 +80,9 @@ class Assembly:
     def _nothing_tells_samples_apart(self) -> bool:
         """Then they count as the pixels of one, which leaves fewer partial sums."""
         flow, whole = self._region.flow, self._region.wave.domain
-        sums = (flow.producers[v] for v, end in self._region.ends.items() if end.op == "sum_pixels")
+        sums = (
+            flow.producers[v] for v, end in self._region.ends.items() if end.op.endswith("pixels")
+        )
         return all(
             each.own_view.domain[:2] in (whole[:2], (1, 1)) for each in self._sources
         ) and all(
@@ -96,7 +114,7 @@ class Assembly:
             for each in self._region.build.finished(ends[::-1])
         )
         results = tuple(
-            (self._shape(self._roles(each)), (each or self._after.outvars[0].aval).dtype)
+            (self._shape(self._roles(each)), (each or self._task.result).dtype)
             for each in self._ends
         )
         domain, whole = self._shape(set(Role)), self._region.wave.domain
@@ -112,8 +130,7 @@ class Assembly:
         if self._after is None:
             results = PROGRAM.bind(*operands, program=self.program)
         else:
-            task = self._after.params["task"]
-            results = FUSED.bind(*arrays[:first], *operands, task=task, program=self.program)
+            results = FUSED.bind(*arrays[:first], *operands, task=self._task, program=self.program)
         ends = self._region.ends.items()
         restored = [
             self._restored(value, end, results[self._ends.index(end)]) for value, end in ends
@@ -134,5 +151,6 @@ class Assembly:
             return flow.views[value].restored(array)
         eqn = flow.producers[value]
         view = flow.views[eqn.invars[0]].only(self._roles(end))
-        sums = view.summed(array, eqn.params["axes"])
+        reduce = lax.reduce_max if end.op == "max_pixels" else lax.reduce_sum
+        sums = view.summed(array, eqn.params["axes"], reduce)
         return sums.reshape(value.aval.shape).astype(value.aval.dtype)

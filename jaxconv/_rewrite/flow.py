@@ -22,6 +22,7 @@ from jaxconv._rewrite.view import Role, View
 Level = tuple[int, int]
 
 IMAGE_PASSES = (PRIMITIVES[Pass.fprop], PRIMITIVES[Pass.dgrad])
+_REDUCTIONS = ("reduce_sum", "reduce_max")
 _RESHAPES = ("reshape", "squeeze", "broadcast_in_dim", *IDENTITIES)
 
 
@@ -110,7 +111,8 @@ class Flow:
         return -1 if isinstance(atom, Literal) else self._places.get(atom, -1)
 
     def is_sum(self, eqn: Any) -> bool:
-        return eqn.primitive.name == "reduce_sum" and eqn.outvars[0] in self.waves
+        """A maximum over the pixels counts as one."""
+        return eqn.primitive.name in _REDUCTIONS and eqn.outvars[0] in self.waves
 
     def wave_of(self, eqn: Any) -> Wave | None:
         """None for a pass, which needs its operands whole."""
@@ -167,10 +169,13 @@ class Flow:
         if not images or not eqn.outvars:
             return False
         result = eqn.outvars[0]
-        if eqn.primitive.name == "reduce_sum":
+        if eqn.primitive.name in _REDUCTIONS:
             summed = self.views[images[0]]
-            is_float = result.aval.dtype.name in TYPES
-            if is_float and self._may_change(eqn) and summed_role(summed, eqn.params["axes"]):
+            role = summed_role(summed, eqn.params["axes"])
+            is_ours = role is not None and result.aval.dtype.name in TYPES
+            if eqn.primitive.name == "reduce_max":
+                is_ours &= role is Role.pixel and self.setting.is_for_cpu
+            if is_ours and self._may_change(eqn):
                 self.waves[result] = Wave(level, summed.domain)
             return False
         if view := self.computes(eqn) and self._view_after(eqn, images):

@@ -59,13 +59,16 @@ class Region:
             view = flow.views[eqn.invars[0]]
             by_pixel = summed_role(view, eqn.params["axes"]) is Role.channel
             value = self._value(eqn.invars[0], view)
+            if eqn.primitive.name == "reduce_max":
+                return End("max_pixels", value, _FLOAT32)
             return End("sum_channels" if by_pixel else "sum_pixels", value, _FLOAT32)
         (result,) = eqn.outvars
         value, dtype = self._value(result, flow.views[result]), result.aval.dtype
         if (source := build.code[value]).op in ("load", "constant"):
             return None  # XLA moves or widens it on the way to its use
-        # A store rounds too.
-        return End("store", source.operands[0] if source.op == f"to_{dtype}" else value, dtype)
+        if source.op == f"to_{dtype}":  # a store rounds too
+            value = source.operands[0]
+        return End("store", build.uncut.get((value, dtype), value), dtype)
 
     def _value(self, atom: Atom, view: View) -> Value:
         if (number := equations.constant(atom, self.flow.producers)) is not None:

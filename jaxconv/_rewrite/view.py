@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from jax import Array, lax
 
@@ -59,10 +60,10 @@ class View:
     def restored(self, canonical: Array) -> Array:
         return canonical.reshape(permuted(self.shape, self._order)).transpose(inverse(self._order))
 
-    def summed(self, canonical: Array, axes: Sequence[int]) -> Array:
+    def summed(self, canonical: Array, axes: Sequence[int], reduce: Any = lax.reduce_sum) -> Array:
         """Over those of its axes that are still there."""
         left = tuple(axis for axis in axes if self.shape[axis] > 1)
-        return lax.reduce_sum(self.restored(canonical), left) if left else self.restored(canonical)
+        return reduce(self.restored(canonical), left) if left else self.restored(canonical)
 
     def plain(self) -> "View":
         """Equal to any other that means the same."""

@@ -32,6 +32,7 @@ PROBLEMS = {
     "one position of each sample": "37x3x3x4 k3 o4 p0",
     "one position of each row": "2x21x3x4 k3 o12 p0",
     "a run of pixels for each tap": "1x40x12 k3 o8 s5 d17 p9",
+    "channels that do not fill a word": "2x9x8x3 k3 o37 p1",
     "groups": "1x6x9x24 k2 o60 g3 p1 flip",
     "slices and blocks": "1x5x5x1300 o280",
     "rounds": "1x4x4x132 k3 o200 p1",
@@ -95,7 +96,7 @@ def test_auto_takes_it_only_from_autotune(monkeypatch):
 def test_a_refusal_names_its_cause():
     x, w = jnp.ones((1, 8, 3), jnp.bfloat16), jnp.ones((3, 3, 4), jnp.bfloat16)
     with pytest.raises(ValueError, match="whole 32-bit words"):
-        jaxconv.conv(x, w, algorithm="amx")
+        jaxconv.conv(x, w[:, :1, :3], groups=3, algorithm="amx")
     with pytest.raises(ValueError, match="bfloat16 or int8"):
         jaxconv.conv(np.float32(x), np.float32(w), algorithm="amx")
     backends.CPU.module.use_isa("baseline")

@@ -6,7 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import check_tail, eligible_by_pass, integers
+from checks import (
+    assert_trees_exact,
+    check_tail,
+    eligible_by_pass,
+    in_one_program,
+    integers,
+    lowered,
+)
 from programs import assert_close, conv, kernels_in, normal
 
 import jaxconv
@@ -54,6 +61,47 @@ def test_a_long_sum_of_equal_terms_is_accurate(isa, axes):
     np.testing.assert_allclose(sums, 0.7 * np.prod([shape[axis] for axis in axes]), 1e-5)
 
 
+@pytest.mark.parametrize(
+    "text", ["3x9x11x5 k3 o37 p1", "2x40x41x8 o300", "2x21x19x20 k3 g20 p1", "2x5x5x300 k3 o64 p1"]
+)
+def test_the_sums_of_int8_are_rescaled_in_place_and_their_peaks_found(isa, text):
+    case = Case.parse(text)
+    x, w, dy = (each * 42 for each in case.integers(np.int8))
+    (scale,) = normal(0, case.y[-1:])
+
+    def rescaled(sums):
+        y = sums.astype(np.float32) * scale
+        return y, jnp.abs(y).max((1, 2, 3)), y.max((0, 1, 2)), (y / 999).astype(np.int8)
+
+    def layer(algorithm, x, w):
+        return rescaled(jaxconv.conv(x, w, algorithm=algorithm, **case.options))
+
+    expected = jax.jit(rescaled)(case.expected(x, w, dy)[0].astype(np.int32))
+    names = eligible_by_pass(case, np.int8)["fprop"]
+    for _, found in in_one_program(accelerate(layer), names, x, w):
+        assert_trees_exact(found[:3], expected[:3])
+        np.testing.assert_allclose(found[3], expected[3], 0, 1)  # XLA multiplies by 1 / 999
+    text = lowered(accelerate(functools.partial(layer, "implicit_gemm")), x, w)
+    assert "xi32>" not in text
+    assert "stablehlo.abs" not in text
+
+
+@pytest.mark.parametrize("width", [3, 32])
+def test_a_peak_keeps_nan_and_infinities(isa, width):
+    x = -1 - np.abs(np.array(normal(0, (4, 700, width))[0]))
+    x[0, 5, 0] = x[1, -1, -1] = np.nan
+    x[2, 77, 1], x[3, :, 2] = np.inf, -np.inf
+
+    w = np.eye(width, dtype=np.float32)[None]
+
+    def peaks(x):
+        return (jaxconv.conv(jnp.ones_like(x), w, algorithm="implicit_gemm/channels") * x).max(1)
+
+    ours = accelerate(peaks)
+    assert "stablehlo.reduce" not in lowered(ours, x)
+    np.testing.assert_array_equal(jax.jit(ours)(x), np.max(x, 1))
+
+
 # What a register tile can apply itself, and what only looks like that.
 SHORT_TAILS = [
     lambda y, a, b, c: (y - a) * b + c,
@@ -68,7 +116,20 @@ SHORT_TAILS = [
     lambda y, a, b, c: jnp.clip(y + a, 0, 5),
     lambda y, a, b, c: jnp.maximum(y * a, 1),
     lambda y, a, b, c: y * a[:2, None, None, None] + b,
+    lambda y, a, b, c: jax.nn.silu((y - a) * b + c),
+    lambda y, a, b, c: (y + a) * jax.nn.sigmoid(y),
+    lambda y, a, b, c: jax.nn.relu((y - a) * b + c + whole(y)),
+    lambda y, a, b, c: whole(y) + y,
+    lambda y, a, b, c: jax.nn.relu(y + a) + whole(y),
+    lambda y, a, b, c: y + whole(y)[:1],
+    lambda y, a, b, c: y + y,
+    lambda y, a, b, c: (z := jax.nn.silu(y * a + b), z.sum((1, 2)), z.max((1, 2)), z > 1),
+    lambda y, a, b, c: (z := jax.nn.relu(y + a), (z * y).sum((1, 2))),
 ]
+
+
+def whole(y):
+    return np.float32(np.arange(y.size) % 7 - 3).reshape(y.shape)
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ struct Operand {
   const void* data;
   DType type;
   int64_t channels;
+  int64_t missing_bytes = 0;  // of a pixel's last channel, if each packs several terms
 };
 
 // The source channels that one pixel of a halo holds.
@@ -120,10 +121,10 @@ class Halo {
           region_(region),
           channels_(channels),
           memory_(memory),
-          has_dense_rows_(!halo.per_tap_.back() &&
-                          halo.dims_.back().axis.border == Border::kZeros &&
-                          channels.picks.empty() && channels.count == source.channels &&
-                          channels.count == halo.pitches_.back()) {
+          has_dense_rows_(
+              !halo.per_tap_.back() && halo.dims_.back().axis.border == Border::kZeros &&
+              channels.picks.empty() && source.missing_bytes == 0 &&
+              channels.count == source.channels && channels.count == halo.pitches_.back()) {
       for (int i = 0; i < kAxes; ++i) first_runs_[i] = halo.nth_run(i, region, 0);
     }
 
@@ -182,6 +183,7 @@ class Halo {
 
     void copy(int64_t offset, int64_t pitch, int64_t pixel, int64_t step, int64_t rows,
               int64_t columns, int64_t padded_columns) const {
+      if (source_.missing_bytes > 0) return copy_ragged(offset, pitch, pixel, step, rows);
       kernels_.copy({.source = source_.data,
                      .type = source_.type,
                      .first = pixel * source_.channels + channels_.first,
@@ -193,6 +195,23 @@ class Halo {
                      .rows = rows,
                      .columns = columns,
                      .padded_columns = padded_columns});
+    }
+
+    void copy_ragged(int64_t offset, int64_t pitch, int64_t pixel, int64_t step,
+                     int64_t rows) const {
+      constexpr int64_t kWord = sizeof(Acc);
+      const int64_t pixel_bytes = source_.channels * kWord - source_.missing_bytes;
+      const int64_t bytes =
+          std::min(channels_.count * kWord, pixel_bytes - channels_.first * kWord);
+      const char* from =
+          static_cast<const char*>(source_.data) + pixel * pixel_bytes + channels_.first * kWord;
+      clear(offset, (rows - 1) * pitch + channels_.padded);
+      // A call of memcpy for each pixel would cost more than its few bytes.
+      for (int64_t byte = 0; byte < bytes; ++byte) {
+        char* const to = reinterpret_cast<char*>(memory_ + offset) + byte;
+        for (int64_t row = 0; row < rows; ++row)
+          to[row * pitch * kWord] = from[row * step * pixel_bytes + byte];
+      }
     }
 
     void clear(int64_t offset, int64_t count) const {

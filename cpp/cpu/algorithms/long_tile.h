@@ -12,7 +12,7 @@ namespace jaxconv::cpu {
 // A few pieces, each added to the one before.
 template <class Acc>
 void multiply_in_pieces(void (*kernel)(const Tile<Acc>&), Tile<Acc> tile) {
-  Acc* const result = tile.result;
+  void* const result = tile.result;
   const int64_t depth = even_piece(tile.depth, kMaxSerialTerms);
   for (int64_t left = tile.depth; left > 0; left -= depth) {
     tile.depth = std::min(left, depth);

@@ -17,9 +17,6 @@ JAXCONV_INLINE Floats with_sign_of(Floats sign, Floats positive) {
   return reinterpret<Floats>(reinterpret<Words>(positive) | (reinterpret<Words>(sign) & 1U << 31U));
 }
 
-JAXCONV_INLINE Floats at_most(float limit, Floats z) { return limit < z ? broadcast(limit) : z; }
-JAXCONV_INLINE Floats at_least(float limit, Floats z) { return z < limit ? broadcast(limit) : z; }
-
 JAXCONV_INLINE Floats nearest_integer(Floats z) {
   const Floats size = magnitude(z);
   return size < 0x1p23F ? with_sign_of(z, size + 0x1p23F - 0x1p23F) : z;

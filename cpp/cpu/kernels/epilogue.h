@@ -23,7 +23,9 @@ void apply_epilogue_with(const Store<Acc>& description) {
     if (job.per_channel.centre) value -= load(job.per_channel.centre + column);
     if (job.per_channel.scale) value *= load(job.per_channel.scale + column);
     if (job.per_channel.bias) value += load(job.per_channel.bias + column);
-    if (c) value += beta * load(addend);
+    if constexpr (std::is_integral_v<Result> == std::is_integral_v<Acc>) {
+      if (c) value += beta * load(addend);
+    }
     store(to, apply(kActivation, value));
   };
 
@@ -60,6 +62,9 @@ void apply_epilogue(const Store<Acc>& job) {
   if constexpr (std::is_same_v<Acc, float>) {
     if (job.epilogue->type == DType::kBFloat16) return apply_epilogue_as<BFloat16>(job);
     if (job.epilogue->type == DType::kFloat16) return apply_epilogue_as<Float16>(job);
+  }
+  if constexpr (std::is_integral_v<Acc>) {
+    if (job.epilogue->type == DType::kFloat32) return apply_epilogue_as<float>(job);
   }
   apply_epilogue_as<Acc>(job);
 }

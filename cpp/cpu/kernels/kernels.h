@@ -31,11 +31,11 @@ static constexpr int max_rows(int registers, int vectors) {
   return rows < kMaxRows ? rows : kMaxRows;
 }
 
-// Whether a tile can apply the epilogue itself, while its sums are in registers.
+// Whether a tile can apply the epilogue itself, while its sums are in registers. Only some add c.
 static constexpr bool fits_a_tile(const Epilogue& epilogue) {
   using enum Activation;
   const Activation activation = epilogue.activation;
-  return epilogue.alpha == 1 && !epilogue.c &&
+  return epilogue.alpha == 1 && (!epilogue.c || epilogue.beta == 1) &&
          (activation == kNone || activation == kRelu || activation == kRelu6);
 }
 
@@ -74,7 +74,9 @@ struct Tile {
 
   // If set, row m goes to result + result_rows[m], through `per_channel` and the activation,
   // instead of to `sums`. For kPositions its vectors land `plane_pitch` apart.
-  Acc* result;
+  void* result;
+  const Acc* residual;  // for kOutputs, if set: added before the activation, from the same offsets
+  bool converts;        // for kPacked: the result is bfloat16, or with int8 terms float32
   const int64_t* result_rows;
   int64_t plane_pitch;
   PerChannel<Acc> per_channel;

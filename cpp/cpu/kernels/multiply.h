@@ -16,6 +16,15 @@ JAXCONV_INLINE Vector<Acc> operand(const Acc* at, int n) {
   return load(kKind == Lanes::kGroups ? at + n * kLanes<Acc> : at);
 }
 
+JAXCONV_INLINE void store_converted(auto* to, auto sums) { store(to, sums); }
+
+// A CPU with the dot product also rounds in one instruction. Both treat subnormals as zero.
+#if defined(__AVX512BF16__) && JAXCONV_VECTOR_BYTES == 64
+JAXCONV_INLINE void store_converted(BFloat16* to, Floats sums) {
+  write(to, _mm512_maskz_cvtneps_pbh(0xffff, sums));
+}
+#endif
+
 // `Sum` is a vector or a scalar.
 template <Lanes kKind, class Acc, class Sum, int kRows, int kVectors>
 JAXCONV_INLINE void store_tile(const Tile<Acc>& tile, Sum (&sums)[kRows][kVectors]) {
@@ -41,11 +50,22 @@ JAXCONV_INLINE void store_tile(const Tile<Acc>& tile, Sum (&sums)[kRows][kVector
     each([&](Sum& sum, int, int at) { sum *= read<Sum>(scale + at); });
   if (const Acc* bias = tile.per_channel.bias)
     each([&](Sum& sum, int, int at) { sum += read<Sum>(bias + at); });
+  if constexpr (kKind == Lanes::kOutputs) {
+    if (const Acc* residual = tile.residual)
+      each([&](Sum& sum, int m, int at) { sum += read<Sum>(residual + tile.result_rows[m] + at); });
+  }
   if (tile.activation != Activation::kNone) each([](Sum& sum, int, int) { sum = relu(sum); });
   if (tile.activation == Activation::kRelu6) each([](Sum& sum, int, int) { sum = capped(sum); });
+  if constexpr (kKind == Lanes::kPacked) {
+    using Other = std::conditional_t<std::is_integral_v<Acc>, float, BFloat16>;
+    auto* const result = static_cast<Other*>(tile.result);
+    const int64_t* const offsets = tile.result_rows;
+    if (tile.converts)
+      return each([&](Sum& sum, int m, int at) { store_converted(result + offsets[m] + at, sum); });
+  }
   Acc* rows[kRows];
   JAXCONV_UNROLL
-  for (int m = 0; m < kRows; ++m) rows[m] = tile.result + tile.result_rows[m];
+  for (int m = 0; m < kRows; ++m) rows[m] = static_cast<Acc*>(tile.result) + tile.result_rows[m];
   const int64_t pitch = kKind == Lanes::kPositions ? tile.plane_pitch : kWidth;
   each([&](Sum& sum, int m, int at) { write(rows[m] + at / kWidth * pitch, sum); });
 }

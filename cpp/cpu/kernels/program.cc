@@ -33,6 +33,7 @@ JAXCONV_INLINE Floats evaluate(Activation activation, Floats a, Floats b, Floats
     case Op::kMultiply: return a * b;
     case Op::kDivide: return a / b;
     case Op::kMax: return or_nan_of(b, a < b ? b : a);
+    case Op::kMaxPixels: return or_nan_of(a, c < a ? a : c);
     case Op::kMin: return or_nan_of(b, b < a ? b : a);
     case Op::kSumPixels:
     case Op::kMultiplyAdd: return a * b + c;
@@ -86,6 +87,7 @@ class Cursor {
 // `kConstants` has a bit for each operand that is one, or that the operation does not have.
 template <Op kOp, unsigned kConstants>
 [[gnu::flatten]] void compute_with(const Step& job, int64_t count) {
+  constexpr bool kReduces = reduces_pixels(kOp);
   // Short operations need many vectors to hide the loop's own instructions.
   constexpr int kTogether = kOp < Op::kToFloat16 && kWidth >= 8 ? kStripUnit / kWidth : 1;
   Cursor<(kConstants & 1U) != 0> a(job.operands[0]);
@@ -94,20 +96,21 @@ template <Op kOp, unsigned kConstants>
   Cursor<(kConstants & 8U) != 0> d(job.operands[3]);
   Cursor<false> result(job.result);
   const auto activation = static_cast<Activation>(job.immediate);
-  for (; count > (kOp == Op::kSumPixels ? kStripUnit - 1 : 0); count -= kStripUnit) {
+  for (; count > (kReduces ? kStripUnit - 1 : 0); count -= kStripUnit) {
     for (int first = 0; first < kStripUnit; first += kTogether * kWidth) {
       JAXCONV_UNROLL
       for (int n = 0; n < kTogether; ++n) {
         const int at = first + n * kWidth;
-        const Floats third = kOp == Op::kSumPixels ? result[at] : c[at];
+        const Floats third = kReduces ? result[at] : c[at];
         store(result.unit + at, evaluate<kOp>(activation, a[at], b[at], third, d[at]));
       }
     }
     a.advance(), b.advance(), c.advance(), d.advance(), result.advance();
   }
-  if constexpr (kOp == Op::kSumPixels) {
+  if constexpr (kReduces) {
     along_row(count, [&](auto part) {
-      accumulate(result.unit + part.at, part.inside(a[part.at] * b[part.at]));
+      part.put(result.unit,
+               evaluate<kOp>(activation, a[part.at], b[part.at], result[part.at], Floats{}));
     });
   }
 }
@@ -202,7 +205,7 @@ void spread(const float* values, int64_t count, int64_t width, float* strip) {
   }
 }
 
-template <int kOp = static_cast<int>(Op::kAdd)>
+template <int kOp = static_cast<int>(Op::kMaxPixels)>
 constexpr void enter_operations(ProgramKernels& kernels) {
   kernels.compute[kOp] = compute<static_cast<Op>(kOp)>;
   if constexpr (kOp + 1 < kOpCount) enter_operations<kOp + 1>(kernels);

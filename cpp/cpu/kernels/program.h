@@ -31,7 +31,7 @@ struct Run {
 };
 
 struct ProgramKernels {
-  // For kSumPixels, it adds the products to the result. They stop at exactly `count`.
+  // What reduces pixels also reads its result, and stops at exactly `count`.
   void (*compute[kOpCount])(const Step&, int64_t count);
   void (*gather[kElementKinds])(const void* array, const Run* runs, int64_t count, float* strip);
   void (*scatter[kElementKinds])(void* array, const Run* runs, int64_t count, const float* strip);

@@ -161,6 +161,10 @@ JAXCONV_INLINE void store(Float16* to, Floats value) {
 #endif
 }
 
+JAXCONV_INLINE void store(float* to, Vector<int32_t> value) {
+  write(to, __builtin_convertvector(value, Floats));
+}
+
 // Each lane of a and b holds two bfloat16 values. Without the instruction, only tests come here.
 JAXCONV_INLINE Floats add_dot_products(Floats sums, Floats a, Floats b) {
 #if defined(__AVX512BF16__) && JAXCONV_VECTOR_BYTES == 64
@@ -248,15 +252,28 @@ JAXCONV_INLINE Acc sum_of_lanes(Vector<Acc, kCount> value) {
 }
 
 // GCC would compare and blend. These instructions give their second operand if that is NaN.
+JAXCONV_INLINE Floats at_least(float limit, Floats z) {
 #if defined(__AVX512F__) && JAXCONV_VECTOR_BYTES == 64
-JAXCONV_INLINE Floats relu(Floats value) { return _mm512_maskz_max_ps(0xffff, Floats{}, value); }
-JAXCONV_INLINE Floats capped(Floats value) {
-  return _mm512_maskz_min_ps(0xffff, Floats{} + 6, value);
-}
+  return _mm512_maskz_max_ps(0xffff, broadcast(limit), z);
 #elif defined(__AVX2__) && JAXCONV_VECTOR_BYTES == 32
-JAXCONV_INLINE Floats relu(Floats value) { return _mm256_max_ps(Floats{}, value); }
-JAXCONV_INLINE Floats capped(Floats value) { return _mm256_min_ps(Floats{} + 6, value); }
+  return _mm256_max_ps(broadcast(limit), z);
+#else
+  return z < limit ? broadcast(limit) : z;
 #endif
+}
+
+JAXCONV_INLINE Floats at_most(float limit, Floats z) {
+#if defined(__AVX512F__) && JAXCONV_VECTOR_BYTES == 64
+  return _mm512_maskz_min_ps(0xffff, broadcast(limit), z);
+#elif defined(__AVX2__) && JAXCONV_VECTOR_BYTES == 32
+  return _mm256_min_ps(broadcast(limit), z);
+#else
+  return limit < z ? broadcast(limit) : z;
+#endif
+}
+
+JAXCONV_INLINE Floats relu(Floats value) { return at_least(0, value); }
+JAXCONV_INLINE Floats capped(Floats value) { return at_most(6, value); }
 
 // Also for scalars. NaN stays.
 template <class V>

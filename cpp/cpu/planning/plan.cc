@@ -33,16 +33,22 @@ std::string_view narrow_refusal(const Problem& problem) {
   return "it needs groups of one input channel, or several groups of at most 8 channels";
 }
 
+std::string_view packed_refusal(const Problem& problem) {
+  const int64_t sources =
+      problem.pass == Pass::kDgrad ? problem.group_outputs : problem.group_inputs;
+  const bool fits = problem.pass == Pass::kWgrad || problem.groups == 1 ||
+                    sources % packed_terms(problem.type) == 0;
+  return fits ? "" : "it needs one group, or groups of whole 32-bit words";
+}
+
 std::string_view amx_refusal(const Problem& problem, const Hardware& hardware) {
   if (!hardware.has_amx) return "it needs a CPU with AMX";
   if (problem.type != DType::kBFloat16 && problem.type != DType::kInt8)
     return "it needs bfloat16 or int8";
   if (problem.taps() > kMaxSerialTerms) return "it needs at most 384 taps";
-  if (problem.pass == Pass::kWgrad)
-    return problem.type == DType::kInt8 ? "its wgrad needs bfloat16" : "";
-  const int64_t sources =
-      problem.pass == Pass::kDgrad ? problem.group_outputs : problem.group_inputs;
-  return sources % packed_terms(problem.type) == 0 ? "" : "it needs channels in whole 32-bit words";
+  if (problem.pass == Pass::kWgrad && problem.type == DType::kInt8)
+    return "its wgrad needs bfloat16";
+  return packed_refusal(problem);
 }
 
 std::string_view im2col_refusal(const Problem& problem) {
@@ -195,14 +201,11 @@ std::vector<Candidate<Plan>> candidates(const Problem& problem, const Hardware& 
 
   listing.offer<Tiling>("implicit_gemm", "channels", "", Form{Lanes::kOutputs, dgrad});
   if (hardware.has_pairs && problem.type == DType::kBFloat16) {
-    const bool even = wgrad || (dgrad ? problem.group_outputs : problem.group_inputs) % 2 == 0;
-    listing.offer<Tiling>("implicit_gemm", "pairs",
-                          even ? "" : "it needs an even number of channels",
+    listing.offer<Tiling>("implicit_gemm", "pairs", packed_refusal(problem),
                           Form{Lanes::kPacked, dgrad});
   }
   if (hardware.has_quads && problem.type == DType::kInt8 && !wgrad) {
-    const bool whole = (dgrad ? problem.group_outputs : problem.group_inputs) % 4 == 0;
-    listing.offer<Tiling>("implicit_gemm", "quads", whole ? "" : "it needs channels in fours",
+    listing.offer<Tiling>("implicit_gemm", "quads", packed_refusal(problem),
                           Form{Lanes::kPacked, dgrad});
   }
   if (!wgrad) {

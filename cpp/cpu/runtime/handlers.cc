@@ -43,10 +43,10 @@ template <Pass kPass>
 void convolve_with_tail(const Pool& pool, const Frame& frame) {
   const auto others = static_cast<size_t>(frame.get<int64_t>("tail_operands"));
   const bool is_prepared = frame.get<bool>("is_prepared");
-  const Extras extras{others + is_prepared, frame.get<bool>("taps_last")};
+  const bool has_tail = frame.get<bool>("has_tail");
+  const Extras extras{others + is_prepared, frame.get<bool>("taps_last"), has_tail};
   auto [call, algorithm, insists] = decode(kPass, kNewestVersion, frame, kActivationNames, extras);
   const size_t first = frame.operands.size() - others;
-  const bool has_tail = frame.get<bool>("has_tail");
   const Program tail = has_tail ? decode_tail_program(frame, first, call.problem) : Program{};
   if (has_tail) call.epilogue.tail = &tail;
   std::shared_ptr<HeldForm> held;

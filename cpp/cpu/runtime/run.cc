@@ -71,7 +71,8 @@ bool sums_over_channels(const Program& program) {
 }
 
 void run_replica(Call call, const Plan& plan, const Isa& isa, const Pool& all) {
-  if (call.epilogue.tail && plan.runs_a_tail()) call.epilogue = absorbed(call.epilogue);
+  Program rest;
+  if (call.epilogue.tail && plan.runs_a_tail()) absorb_tail(call, rest);
   const bool is_apart =
       call.epilogue.tail && (!plan.runs_a_tail() || sums_over_channels(*call.epilogue.tail));
   const Program* afterwards = is_apart ? std::exchange(call.epilogue.tail, nullptr) : nullptr;

@@ -32,7 +32,8 @@ struct Shared {
         source{
             call.a,
             tiling.lanes == Lanes::kPacked ? accumulator_of(call.problem.type) : call.problem.type,
-            tiling.correlation.groups * tiling.correlation.sources},
+            tiling.correlation.groups * tiling.correlation.sources,
+            tiling.missing_terms * bytes_of(call.problem.type)},
         halo(dims, tiling.region, tiling.in_place ? source.channels : tiling.pixel_pitch,
              tiling.in_place),
         filter(call, tiling, kernels, pool),
@@ -51,8 +52,10 @@ struct Shared {
     for (int i = 0; i < kAxes; ++i) position_pitches[i] = target_pitches[i] * dims[i].phases();
 
     const Epilogue& epilogue = call.epilogue;
-    tile_can_store =
-        !tiling.on_amx && epilogue.type == accumulator_of(epilogue.type) && fits_a_tile(epilogue);
+    tile_converts = epilogue.type != accumulator_of(call.problem.type);
+    tile_can_store = !tiling.on_amx && fits_a_tile(epilogue) &&
+                     (!tile_converts || tiling.lanes == Lanes::kPacked) &&
+                     (!epilogue.c || tiling.lanes == Lanes::kOutputs);
   }
 
   const Call& call;
@@ -69,7 +72,8 @@ struct Shared {
   int64_t result_bytes;             // per element
   Coordinates target_pitches;
   Coordinates position_pitches{};  // in the target
-  bool tile_can_store;             // the epilogue is simple enough to stay in registers
+  bool tile_converts;
+  bool tile_can_store;  // the epilogue is simple enough to stay in registers
 };
 
 // One panel in one phase.
@@ -231,6 +235,8 @@ class Worker {
                    .sums = nullptr,
                    .resume = sources.begin > 0 || round.begin > 0,
                    .result = nullptr,
+                   .residual = nullptr,
+                   .converts = shared_.tile_converts,
                    .result_rows = nullptr,
                    .plane_pitch = 0,
                    .per_channel = shared_.table.from(band.panel.column),
@@ -305,7 +311,8 @@ class Worker {
       return region.origin[i] + region.extents[i] == tiling_.correlation.positions[i];
     });
     const auto positions = static_cast<int64_t>(halo_rows_.size());
-    Acc* const result = static_cast<Acc*>(shared_.call.epilogue.result);
+    auto* const result = static_cast<char*>(shared_.call.epilogue.result);
+    const auto* const residual = static_cast<const Acc*>(shared_.call.epilogue.c);
     Acc* sums = sums_.data();
 
     // The rows' part of the halo stays in L1 while the block's weights stream past from L2.
@@ -322,7 +329,9 @@ class Worker {
         Tile<Acc>& tile = band.tile;
         tile.rows = &halo_rows_[rows.begin];
         tile.sums = sums;
-        tile.result = stores ? result + origin + band.target_offset : nullptr;
+        const int64_t first = origin + band.target_offset;
+        tile.result = stores ? result + first * shared_.result_bytes : nullptr;
+        tile.residual = stores && residual ? residual + first : nullptr;
         tile.result_rows = &target_rows_[rows.begin];
         if (is_last) prefetch_targets(band, next_rows, origin);
         tile.ahead = lookahead_.take(tile.depth);

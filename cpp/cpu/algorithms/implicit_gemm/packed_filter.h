@@ -141,7 +141,7 @@ class PackedFilter {
                    .padded_columns = width};
     if (tiling_.lanes == Lanes::kPacked) {
       std::fill(target + sources.size() * width, target + tiling_.steps(sources.size()) * width, 0);
-      return pack_terms(copy);
+      return pack_terms(copy, sources.end == correlation.sources ? tiling_.missing_terms : 0);
     }
     if (tiling_.lanes != Lanes::kReduction) return kernels_.copy(copy);
 
@@ -167,9 +167,11 @@ class PackedFilter {
     }
   }
 
-  void pack_terms(Copy<Acc> copy) const {
+  // The last row lacks its `missing` last terms.
+  void pack_terms(Copy<Acc> copy, int64_t missing) const {
     const int64_t terms = packed_terms(copy.type);
-    if (tiling_.correlation.sources_last) {  // w holds them side by side already
+    if (tiling_.correlation.sources_last &&
+        tiling_.missing_terms == 0) {  // w holds them side by side already
       copy.type = accumulator_of(copy.type);
       copy.first /= terms;
       copy.row_pitch /= terms;
@@ -180,6 +182,10 @@ class PackedFilter {
     const AlignedArray<Acc> widened(count);
     Acc* const packed = std::exchange(copy.target, widened.data());
     for (int64_t term = 0; term < terms; ++term, copy.first += copy.row_pitch / terms) {
+      if (term == terms - missing) {
+        --copy.rows;
+        std::fill_n(widened.data() + copy.rows * copy.target_pitch, copy.target_pitch, 0);
+      }
       kernels_.copy(copy);
       kernels_.push_terms(widened.data(), packed, count);
     }

@@ -207,7 +207,8 @@ class Blocker {
         tiling_.broadcasts() ||
         (tiling_.lanes == Lanes::kReduction && correlation_.sources % tiling_.lane_count == 0);
     return (problem_.type == accumulator_of(problem_.type) || tiling_.lanes == Lanes::kPacked) &&
-           whole_vectors && std::ranges::none_of(correlation_.dims, &Dim::reads_padding);
+           whole_vectors && tiling_.missing_terms == 0 &&
+           std::ranges::none_of(correlation_.dims, &Dim::reads_padding);
   }
 
   // Saturates, since the first regions tried are as large as the whole tensor times its taps.
@@ -254,7 +255,9 @@ Tiling Tiling::cheapest(const Problem& problem, const Hardware& hardware, const 
                 .step_run = form.on_amx && problem.pass != Pass::kWgrad ? kAmxSide : 1,
                 .lane_count = hardware.lanes(problem.type)};
   if (form.lanes == Lanes::kPacked && problem.pass != Pass::kWgrad) {
-    tiling.correlation.sources /= packed_terms(problem.type);
+    const int64_t channels = tiling.correlation.sources;
+    tiling.correlation.sources = ceil_div(channels, packed_terms(problem.type));
+    tiling.missing_terms = tiling.correlation.sources * packed_terms(problem.type) - channels;
     tiling.correlation.source_pitch *= packed_terms(problem.type);
   }
   tiling.region = tiling.correlation.positions;
@@ -319,7 +322,8 @@ Work Tiling::work(const Problem& problem) const {
   if (problem.is_prepared) work.filter = 0;
   double pixels = real(regions());
   for (int i = 0; i < kAxes; ++i) pixels *= real(slots_for(correlation.dims[i], region[i]));
-  work.images += in_place ? 0 : copies * pixels * (pixel + 1);
+  const double bytewise = missing_terms > 0 ? real(correlation.sources * sizeof(int32_t)) : 0;
+  work.images += in_place ? 0 : copies * pixels * (pixel + bytewise + 1);
   return work;
 }
 

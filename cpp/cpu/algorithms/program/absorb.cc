@@ -1,8 +1,10 @@
 #include "cpu/algorithms/program/absorb.h"
 
+#include <algorithm>
 #include <bit>
-
-#include "core/program.h"
+#include <optional>
+#include <utility>
+#include <vector>
 
 namespace jaxconv::cpu {
 namespace {
@@ -12,9 +14,29 @@ class Peeler {
  public:
   Peeler(const Program& program, int64_t value) : program_(program), value_(value) {}
 
-  bool bound(Op op, float limit) {
-    return peel(op, [&](const Instruction& other) {
-      return other.op == Op::kConstant && other.immediate == std::bit_cast<uint32_t>(limit);
+  // Whether the epilogue can do what it found.
+  bool activation(Epilogue& epilogue) {
+    const bool is_capped = bound(Op::kMin, 6);
+    if (bound(Op::kMax, 0)) {
+      epilogue.activation = is_capped ? Activation::kRelu6 : Activation::kRelu;
+      return true;
+    }
+    const Instruction& last = program_.code[value_];
+    const auto is_own_gate = [&](const Instruction& other) {
+      return other.op == Op::kLogistic && std::ranges::count(last.used(), other.operands[0]) > 0;
+    };
+    if (peel(Op::kMultiply, is_own_gate)) epilogue.activation = Activation::kSilu;
+    return !is_capped;
+  }
+
+  void residual(Epilogue& epilogue) {
+    epilogue.beta = 1;
+    peel(Op::kAdd, [&](const Instruction& other) {
+      if (other.op != Op::kLoad || other.immediate >= program_.operands) return false;
+      const Array& array = program_.arrays[other.immediate];
+      const bool is_whole = array.is_dense() && array.sample_pitch != 0;
+      if (is_whole && array.type == Element::kFloat32) epilogue.c = array.data;
+      return epilogue.c != nullptr;
     });
   }
 
@@ -42,6 +64,12 @@ class Peeler {
   }
 
  private:
+  bool bound(Op op, float limit) {
+    return peel(op, [&](const Instruction& other) {
+      return other.op == Op::kConstant && other.immediate == std::bit_cast<uint32_t>(limit);
+    });
+  }
+
   // For an operation whose first two operands commute.
   bool peel(Op op, const auto& accepts) {
     const Instruction& last = program_.code[value_];
@@ -66,24 +94,55 @@ class Peeler {
   int64_t value_;
 };
 
+// The program without that store, and with its value loaded in place of the sums. There is none if
+// something else needs the sums.
+std::optional<Program> after_store(const Program& program, int64_t store) {
+  const int64_t stored = program.code[store].operands[0];
+  const Instruction load{Op::kLoad, program.operands};
+  std::vector<bool> is_needed(program.code.size());
+  for (int64_t i = std::ssize(program.code) - 1; i >= 0; --i) {
+    const Instruction& each = program.code[i];
+    if (each.op >= Op::kStore && each.op < Op::kAdd) is_needed[i] = i != store;
+    if (!is_needed[i] || i == stored) continue;
+    if (each.op == load.op && each.immediate == load.immediate) return {};
+    for (const int64_t operand : each.used()) is_needed[operand] = true;
+  }
+
+  Program rest{program.samples, program.pixels, program.channels, {}, program.operands};
+  std::vector<int64_t> places(program.code.size());
+  for (int64_t i = 0; i < std::ssize(program.code); ++i) {
+    if (!is_needed[i]) continue;
+    places[i] = std::ssize(rest.code);
+    Instruction& each = rest.code.emplace_back(i == stored ? load : program.code[i]);
+    for (size_t n = 0; n < each.used().size(); ++n) each.operands[n] = places[each.operands[n]];
+  }
+  if (!rest.code.empty()) rest.arrays = program.arrays;
+  return rest;
+}
+
 }  // namespace
 
-Epilogue absorbed(const Epilogue& epilogue) {
+void absorb_tail(Call& call, Program& rest) {
+  Epilogue epilogue = call.epilogue;
   const Program& tail = *epilogue.tail;
-  const bool is_plain = epilogue.type == DType::kFloat32 && epilogue.alpha == 1 && !epilogue.bias &&
-                        !epilogue.scale && !epilogue.c && epilogue.activation == Activation::kNone;
-  const bool has_one_result = std::ssize(tail.arrays) == tail.operands + 1 && !tail.code.empty() &&
-                              tail.code.back().op == Op::kStore;
-  if (!is_plain || !has_one_result) return epilogue;
+  const bool is_plain = epilogue.type == DType::kFloat32 && call.problem.type != DType::kInt8 &&
+                        epilogue.alpha == 1 && !epilogue.bias && !epilogue.scale && !epilogue.c &&
+                        epilogue.activation == Activation::kNone;
+  const auto store = std::ranges::find_if(tail.code, [&](const Instruction& each) {
+    return each.op == Op::kStore && each.immediate == tail.operands;
+  });
+  if (!is_plain || store == tail.code.end()) return;
 
-  Epilogue whole = epilogue;
-  whole.tail = nullptr;
-  Peeler peeler(tail, tail.code.back().operands[0]);
-  const bool is_capped = peeler.bound(Op::kMin, 6);
-  const bool is_rectified = peeler.bound(Op::kMax, 0);
-  if (is_rectified) whole.activation = is_capped ? Activation::kRelu6 : Activation::kRelu;
-  peeler.affine(whole);
-  return peeler.has_reached_the_sums() && (is_rectified || !is_capped) ? whole : epilogue;
+  Peeler peeler(tail, store->operands[0]);
+  if (!peeler.activation(epilogue)) return;
+  peeler.residual(epilogue);
+  peeler.affine(epilogue);
+  if (!peeler.has_reached_the_sums()) return;
+  if (auto remains = after_store(tail, store - tail.code.begin())) {
+    rest = std::move(*remains);
+    epilogue.tail = rest.code.empty() ? nullptr : &rest;
+    call.epilogue = epilogue;
+  }
 }
 
 }  // namespace jaxconv::cpu

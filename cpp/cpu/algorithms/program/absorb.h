@@ -1,11 +1,13 @@
 #pragma once
 
 #include "core/problem.h"
+#include "core/program.h"
 
 namespace jaxconv::cpu {
 
-// The same without its tail, if a register tile can do all that the tail does: a centre, a scale
-// and a shift for each channel, and then ReLU or ReLU6. Otherwise it comes back as it is.
-Epilogue absorbed(const Epilogue& epilogue);
+// Moves the start of a tail into the epilogue, if that is all that the stored result needs: a
+// centre, a scale and a shift for each channel, a residual, and then ReLU, ReLU6 or SiLU. The tail
+// is then what remains, in `rest`, or none.
+void absorb_tail(Call& call, Program& rest);
 
 }  // namespace jaxconv::cpu

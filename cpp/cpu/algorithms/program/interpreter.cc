@@ -4,6 +4,7 @@
 #include <bit>
 #include <numeric>
 
+#include "cpu/algorithms/program/ledger.h"
 #include "cpu/support/isa.h"
 
 namespace jaxconv::cpu {
@@ -36,7 +37,7 @@ void Interpreter::place_values() {
       if (ends && std::ranges::count(vacant, used.place) == 0) vacant.push_back(used.place);
     }
     if (each.op == Op::kStore || each.op == Op::kSumChannels) continue;
-    sums_pixels_ |= each.op == Op::kSumPixels;
+    sums_pixels_ |= reduces_pixels(each.op);
     value.repeats = program_.repeats(each);
     if (value.repeats || vacant.empty()) {
       value.place = value.repeats ? tables_++ : strips_++;
@@ -85,6 +86,7 @@ void Interpreter::resize(int64_t width) {
     value.own = memory_.data() + (value.repeats ? strips_ * strip_pitch + value.place * table_period
                                                 : value.place * strip_pitch);
     value.strip = {value.own, value.repeats ? table_period : strip_period};
+    if (reduces_pixels(each.op)) std::fill_n(value.own, table_period, Reduction{each.op}.start());
     if (each.op != Op::kConstant) continue;
     value.strip.period = 0;
     std::fill_n(value.own, kStripUnit, std::bit_cast<float>(static_cast<uint32_t>(each.immediate)));
@@ -200,14 +202,15 @@ void Interpreter::sum_channels(const Array& array, const Step& step, std::span<c
 void Interpreter::take_sums(std::vector<float>& sums) {
   const int64_t width = columns_.size();
   for (int64_t i = 0; i < std::ssize(values_); ++i) {
-    if (program_.code[i].op != Op::kSumPixels) continue;
+    if (!reduces_pixels(program_.code[i].op)) continue;
+    const Reduction reduction{program_.code[i].op};
     float* table = values_[i].own;
     for (int64_t rows = table_values_ / width; rows > 1; rows -= rows / 2) {
       const float* last = table + (rows - rows / 2) * width;
-      std::transform(table, table + rows / 2 * width, last, table, std::plus());
+      std::transform(table, table + rows / 2 * width, last, table, reduction);
     }
     sums.insert(sums.end(), table, table + width);
-    std::fill_n(table, table_values_, 0.0F);
+    std::fill_n(table, table_values_, reduction.start());
   }
   summed_terms_ = 0;
 }

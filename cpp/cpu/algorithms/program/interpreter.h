@@ -32,7 +32,7 @@ class Interpreter {
   bool has_sums() const { return summed_terms_ > 0; }
   bool has_long_sums() const { return summed_terms_ >= kMaxTerms; }
 
-  // Appends the columns of each kSumPixels in turn, and starts anew.
+  // Appends the columns of each reduction over pixels in turn, and starts anew.
   void take_sums(std::vector<float>& sums);
 
  private:

@@ -26,14 +26,17 @@ void Ledger::close() const {
 
   std::vector<double> totals(program_->channels);
   for (const Instruction& instruction : program_->code) {
-    if (instruction.op != Op::kSumPixels) continue;
+    if (!reduces_pixels(instruction.op)) continue;
+    const Reduction reduction{instruction.op};
     const Array& array = program_->arrays[instruction.immediate];
     auto next = entries.begin();
     for (int64_t sample = 0; sample < program_->samples; ++sample) {
-      std::ranges::fill(totals, 0);
+      std::ranges::fill(totals, reduction.start());
       for (; next != entries.end() && next->first.sample == sample; ++next) {
         const Range columns = next->first.columns;
-        for (int64_t c = 0; c < columns.size(); ++c) totals[columns.begin + c] += next->second[c];
+        double* const total = &totals[columns.begin];
+        for (int64_t c = 0; c < columns.size(); ++c)
+          total[c] = reduction(total[c], double{next->second[c]});
         next->second += columns.size();
       }
       std::ranges::copy(totals, static_cast<float*>(array.data) + sample * array.sample_pitch);

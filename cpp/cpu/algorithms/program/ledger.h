@@ -1,8 +1,11 @@
-// Gathers the threads' partial sums over pixels, and adds them up in an order that does not depend
-// on which thread found which.
+// Gathers the threads' partial sums and maxima over pixels, and joins them in an order that does
+// not depend on which thread found which.
 #pragma once
 
+#include <algorithm>
+#include <cmath>
 #include <cstdint>
+#include <limits>
 #include <mutex>
 #include <vector>
 
@@ -11,13 +14,25 @@
 
 namespace jaxconv::cpu {
 
+// What a reduction over pixels starts from, and how it joins two of its parts.
+struct Reduction {
+  Op op;
+
+  float start() const { return op == Op::kSumPixels ? 0 : -std::numeric_limits<float>::infinity(); }
+
+  template <class T>
+  T operator()(T a, T b) const {
+    return op == Op::kSumPixels ? a + b : std::isnan(b) ? b : std::max(a, b);
+  }
+};
+
 // One thread's.
 struct Partials {
   struct Entry {
     int64_t piece;
     int64_t sample;
     Range columns;
-    int64_t first;  // of `sums`, which then holds these columns for each kSumPixels in turn
+    int64_t first;  // of `sums`, which then holds these columns for each reduction in turn
   };
 
   std::vector<Entry> entries;

@@ -40,7 +40,7 @@ bool is_nan(const Instruction& constant) {
 }
 
 bool is_short(Op op) {
-  return op == Op::kSumPixels || op == Op::kSqrt || (op >= Op::kAdd && op <= Op::kToBFloat16);
+  return reduces_pixels(op) || op == Op::kSqrt || (op >= Op::kAdd && op <= Op::kToBFloat16);
 }
 
 bool loads_long_nans(const Program& program, const Instruction& each) {
@@ -148,7 +148,7 @@ class Writer {
       for (const int64_t operand : program_.code[i].used()) {
         if (!is_inside(operand) && program_.code[operand].op != Op::kConstant) list(operand);
       }
-      if (program_.code[i].op == Op::kSumPixels || is_written(i)) list(i);
+      if (reduces_pixels(program_.code[i].op) || is_written(i)) list(i);
     }
   }
 
@@ -184,9 +184,9 @@ class Writer {
     }
     const Ymm result = take();
     registers_[index] = result.number;
-    if (each.op == Op::kSumPixels) code_->vector(x86::kLoad, result, kNone, address_of(index));
+    if (reduces_pixels(each.op)) code_->vector(x86::kLoad, result, kNone, address_of(index));
     write_arithmetic(each, result, operands);
-    if (each.op == Op::kSumPixels || is_written(index)) {
+    if (reduces_pixels(each.op) || is_written(index)) {
       code_->vector(x86::kStore, result, kNone, address_of(index));
     }
     if (last_uses_[index] <= index) done |= 1U << result.number;
@@ -212,6 +212,10 @@ class Writer {
       case Op::kSqrt: return code.vector(x86::kSqrt, result, kNone, a);
       case Op::kAbs: return code.vector(x86::kAnd, result, a, constant(0x7fffffffU));
       case Op::kSumPixels: return code.vector(x86::kAddProduct, result, a, b);
+      case Op::kMaxPixels:  // the instruction keeps only a's NaN, and all bits set are one too
+        code.compare(kScratch, result, result, x86::kUnordered);
+        code.vector(x86::kMax, result, result, a);
+        return code.vector(x86::kOr, result, result, kScratch);
       case Op::kIfGreater: return choose(x86::kGreater);
       case Op::kIfAtLeast: return choose(x86::kAtLeast);
       case Op::kIfEqual: return choose(x86::kEqual);

@@ -80,7 +80,8 @@ void correlate(const Call& call, const Sliding& plan, const Kernels<Acc>& kernel
   const ChannelTable<Acc> table(call);
 
   const bool tile_can_store =
-      (std::is_integral_v<Acc> || epilogue.type == call.problem.type) && fits_a_tile(epilogue);
+      epilogue.type == (std::is_integral_v<Acc> ? DType::kInt32 : call.problem.type) &&
+      !epilogue.c && fits_a_tile(epilogue);
   const auto sweeps = kernels_for(kernels.sliding, call, plan);
   const int64_t regions = plan.regions();
   // A phase or a dilation leaves gaps between a tile's pixels, and a tail is faster without those.
