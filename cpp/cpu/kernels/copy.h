@@ -33,10 +33,15 @@ void copy_rows(const T* source, Copy<Acc> job) {
     job.rows = 1;
   }
   const int64_t last = job.columns - kLanes<Acc>;
+  // The hardware does not foresee the hop from a part of one row to the next.
+  const int64_t ahead = 6 * job.row_pitch;
   for (int64_t r = 0; r < job.rows; ++r) {
     const T* from = source + r * job.row_pitch;
     Acc* to = job.target + r * job.target_pitch;
-    for (int64_t c = 0; c < last; c += kLanes<Acc>) store(to + c, load(from + c));
+    for (int64_t c = 0; c < last; c += kLanes<Acc>) {
+      __builtin_prefetch(from + ahead + c);
+      store(to + c, load(from + c));
+    }
     if (last >= 0) {
       store(to + last, load(from + last));  // it may overlap the vector before
     } else {

@@ -233,6 +233,7 @@ struct Sweep {
   int64_t target_pitch;
   PerChannel<Acc> per_channel;
   Activation activation;
+  bool has_pairs;  // as the CPU has
   const Stream* streams;
   int stream_count;
 };

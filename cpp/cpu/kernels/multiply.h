@@ -16,15 +16,6 @@ JAXCONV_INLINE Vector<Acc> operand(const Acc* at, int n) {
   return load(kKind == Lanes::kGroups ? at + n * kLanes<Acc> : at);
 }
 
-JAXCONV_INLINE void store_converted(auto* to, auto sums) { store(to, sums); }
-
-// A CPU with the dot product also rounds in one instruction. Both treat subnormals as zero.
-#if defined(__AVX512BF16__) && JAXCONV_VECTOR_BYTES == 64
-JAXCONV_INLINE void store_converted(BFloat16* to, Floats sums) {
-  write(to, _mm512_maskz_cvtneps_pbh(0xffff, sums));
-}
-#endif
-
 // `Sum` is a vector or a scalar.
 template <Lanes kKind, class Acc, class Sum, int kRows, int kVectors>
 JAXCONV_INLINE void store_tile(const Tile<Acc>& tile, Sum (&sums)[kRows][kVectors]) {
@@ -61,7 +52,8 @@ JAXCONV_INLINE void store_tile(const Tile<Acc>& tile, Sum (&sums)[kRows][kVector
     auto* const result = static_cast<Other*>(tile.result);
     const int64_t* const offsets = tile.result_rows;
     if (tile.converts)
-      return each([&](Sum& sum, int m, int at) { store_converted(result + offsets[m] + at, sum); });
+      return each(
+          [&](Sum& sum, int m, int at) { store_as_with_pairs(result + offsets[m] + at, sum); });
   }
   Acc* rows[kRows];
   JAXCONV_UNROLL

@@ -135,7 +135,8 @@ template <class T, class Acc, int kStride, int kRows>
       if (job.per_channel.bias) sums[m] += load(job.per_channel.bias + channel);
       if (job.activation != Activation::kNone) sums[m] = relu(sums[m]);
       if (job.activation == Activation::kRelu6) sums[m] = capped(sums[m]);
-      store(static_cast<Result*>(job.target) + m * job.target_pitch + channel, sums[m]);
+      Result* const target = static_cast<Result*>(job.target) + m * job.target_pitch + channel;
+      job.has_pairs ? store_as_with_pairs(target, sums[m]) : store(target, sums[m]);
     }
   });
 }

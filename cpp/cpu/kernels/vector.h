@@ -165,6 +165,15 @@ JAXCONV_INLINE void store(float* to, Vector<int32_t> value) {
   write(to, __builtin_convertvector(value, Floats));
 }
 
+// For a CPU with bfloat16 dot products, which also rounds to that type in one instruction.
+JAXCONV_INLINE void store_as_with_pairs(auto* to, auto value) { store(to, value); }
+
+#if defined(__AVX512BF16__) && JAXCONV_VECTOR_BYTES == 64
+JAXCONV_INLINE void store_as_with_pairs(BFloat16* to, Floats value) {
+  write(to, _mm512_maskz_cvtneps_pbh(0xffff, value));
+}
+#endif
+
 // Each lane of a and b holds two bfloat16 values. Without the instruction, only tests come here.
 JAXCONV_INLINE Floats add_dot_products(Floats sums, Floats a, Floats b) {
 #if defined(__AVX512BF16__) && JAXCONV_VECTOR_BYTES == 64

@@ -6,6 +6,7 @@
 #include "cpu/algorithms/depthwise/sliding/walker.h"
 #include "cpu/algorithms/program/runner.h"
 #include "cpu/algorithms/row_epilogue.h"
+#include "cpu/support/isa.h"
 #include "cpu/support/scratch.h"
 
 namespace jaxconv::cpu {
@@ -97,6 +98,7 @@ void correlate(const Call& call, const Sliding& plan, const Kernels<Acc>& kernel
       auto [job, first] = sweep_of(plan, item / regions, filter.data());
       job.per_channel = table.from(first);
       job.activation = epilogue.activation;
+      job.has_pairs = current_isa().has_pairs;
       job.sums = tile_can_store ? nullptr : sums.data();
       job.target_pitch = tile_can_store ? rows[1] : channels;
       const auto run_tile = [&, first = first](Sweep<Acc>& tile, int64_t pixel) {
