@@ -22,7 +22,7 @@ inline constexpr std::string_view kActivationNames[] = {
 inline constexpr Names kCudaActivationNames = Names(kActivationNames).first(4);
 
 // Of all back ends, whichever of them are built. Each has a folder in cpu/algorithms or
-// cuda/algorithms, but "amx" is in that of the implicit GEMM.
+// cuda/algorithms.
 inline constexpr std::string_view kAlgorithmNames[] = {
     "direct", "im2col", "implicit_gemm", "depthwise", "winograd", "amx", "mma", "wgmma"};
 

@@ -10,10 +10,10 @@ import pytest
 from checks import (
     PASSES,
     assert_exact,
-    candidates_for,
     check_exact,
     check_tail,
     eligible_by_pass,
+    has_amx,
     lowered,
     one_pass,
 )
@@ -38,11 +38,6 @@ PROBLEMS = {
     "rounds": "1x4x4x132 k3 o200 p1",
     "regions and splits": "2x40x37x4 k3 o4 p1 circular",
 }
-
-
-def has_amx(isa):
-    listed = candidates_for(backends.CPU, "fprop", "1x8x32 o32", [1, isa], "bfloat16")
-    return any(each.algorithm == "amx" and not each.refusal for each in listed)
 
 
 @pytest.fixture(params=list(filter(has_amx, backends.CPU.module.isas())), autouse=True)

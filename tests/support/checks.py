@@ -96,6 +96,11 @@ def candidates_for(backend, name, text, hardware, dtype="float32"):
     return backend.candidates(task_of(name, text, dtype).request, hardware)
 
 
+def has_amx(isa):
+    listed = candidates_for(backends.CPU, "fprop", "1x8x32 o32", [1, isa], "bfloat16")
+    return any(each.algorithm == "amx" and not each.refusal for each in listed)
+
+
 def best(backend, *problem):
     listed = [each for each in candidates_for(backend, *problem) if not each.refusal]
     tried = (each for each in listed if each.automatic or each.algorithm == "wgmma")

@@ -8,7 +8,7 @@ import sys
 import jax
 import numpy as np
 import pytest
-from checks import EMULATOR, cuobjdump, output_of, python, spoil
+from checks import EMULATOR, cuobjdump, has_amx, output_of, python, spoil
 
 import jaxconv
 from jaxconv._tools.check import command, worker
@@ -22,10 +22,10 @@ from jaxconv._tools.check import command, worker
 def test_check_passes_every_algorithm_of_the_cpu(options):
     run = python("-m", "jaxconv", "check", *options)
     assert run.returncode == 0, run.stdout + run.stderr
-    rows = {words[0]: words[1] for words in map(str.split, run.stdout.splitlines()[1:12])}
-    assert rows == dict.fromkeys(worker.SUBJECTS, "ok") | dict.fromkeys(
-        ["mma", "wgmma", "pooling", "clock"], "absent"
-    )
+    lines = run.stdout.splitlines()[1 : 1 + len(worker.SUBJECTS)]
+    rows = {words[0]: words[1] for words in map(str.split, lines)}
+    absent = ["mma", "wgmma", "pooling", "clock", *["amx"] * (not has_amx(""))]
+    assert rows == dict.fromkeys(worker.SUBJECTS, "ok") | dict.fromkeys(absent, "absent")
 
 
 def test_check_takes_the_problem_of_a_bug_report():

@@ -9,7 +9,7 @@
 #include "cpu/algorithms/im2col/unfolded.h"
 #include "cpu/algorithms/implicit_gemm/lookahead.h"
 #include "cpu/algorithms/implicit_gemm/packed_filter.h"
-#include "cpu/algorithms/implicit_gemm/strips.h"
+#include "cpu/algorithms/amx/strips.h"
 #include "cpu/algorithms/long_tile.h"
 #include "cpu/algorithms/program/runner.h"
 #include "cpu/support/scratch.h"

@@ -11,7 +11,7 @@
 #include "cpu/algorithms/halo.h"
 #include "cpu/algorithms/im2col/unfolded.h"
 #include "cpu/algorithms/implicit_gemm/plan.h"
-#include "cpu/algorithms/implicit_gemm/strips.h"
+#include "cpu/algorithms/amx/strips.h"
 #include "cpu/support/scratch.h"
 
 namespace jaxconv::cpu {

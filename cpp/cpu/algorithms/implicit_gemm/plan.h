@@ -47,7 +47,7 @@ struct Tiling {
   Correlation correlation;  // in fprop and dgrad with Lanes::kPacked, a source is several channels
   Lanes lanes = Lanes::kOutputs;
   bool unfolds = false;       // im2col: tiles read unfolded windows, and not the halo itself
-  bool on_amx = false;        // with Lanes::kPacked; see strips.h
+  bool on_amx = false;        // with Lanes::kPacked; see amx/strips.h
   int64_t step_run = 1;       // a tap's steps are filled up with zeros to a multiple of this
   int64_t missing_terms = 0;  // that the last packed source lacks, which count as zeros
   int64_t lane_count = 1;
