@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxconv._core.chain import Chain, Stage
 from jaxconv._core.operation import Operation, Spec
 from jaxconv._core.problem import Pass, known
 from jaxconv._core.program import Program
@@ -59,16 +60,37 @@ def _call(
     return [task.from_planar(task.result, result) if planar else result, *rest]
 
 
-def fused(route: Route, task: Task, program: Program | None, *operands: Array) -> list[Array]:
-    """On one device."""
+def _fused_attributes(task: Task, program: Program | None, operands: int) -> dict[str, Any]:
     is_prepared = task.form is FilterForm.prepared
-    options = {
+    return {
         "has_tail": program is not None,
-        "tail_operands": len(operands) - len(task.operands) - is_prepared,
+        "tail_operands": operands - len(task.operands) - is_prepared,
         "is_prepared": is_prepared,
         "taps_last": task.form is FilterForm.taps_last,
     } | (program.attributes() if program else {})
+
+
+def fused(route: Route, task: Task, program: Program | None, *operands: Array) -> list[Array]:
+    """On one device."""
+    options = _fused_attributes(task, program, len(operands))
     return _call(route, 1, task, operands, program.results[1:] if program else (), options)
+
+
+def chain(chain: Chain, *operands: Array) -> list[Array]:
+    def of_stage(stage: Stage) -> ffi.Group:
+        own = {"y": stage.y, "operands": stage.operands, "pools": not isinstance(stage.work, Task)}
+        if not isinstance(task := stage.work, Task):
+            return ffi.Group(tuple((own | task.attributes()).items()))
+        own |= attributes(task, Route(backends.CPU, "auto", Basis.planned))
+        own |= {"channels_first": False, "transposed_filter": False}
+        own |= _fused_attributes(task, stage.tail, 1 + stage.operands)
+        return ffi.Group(tuple(own.items()))
+
+    options: dict[str, Any] = {f"stage{n}": of_stage(each) for n, each in enumerate(chain.stages)}
+    options |= {"stages": len(chain.stages), "rank": chain.stages[0].rank}
+    options |= {"band_samples": chain.band.samples, "band_rows": chain.band.rows}
+    results = [(each.shape, each.dtype) for each in chain.results]
+    return ffi.call(backends.CPU.target("chain"), operands, results, options, split_axes=0)
 
 
 def prepare(task: Task, algorithm: str, size: int, w: Array) -> list[Array]:

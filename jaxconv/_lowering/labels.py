@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxconv._compat import ir
+from jaxconv._core.chain import Chain
 from jaxconv._core.notation import notation
 from jaxconv._core.operation import Operation
 from jaxconv._core.program import Program
@@ -24,6 +25,7 @@ class Label(NamedTuple):
     shapes: str
     task: Task | None
     algorithm: str | None = None  # if the task alone does not tell
+    flops: int = 0
 
     @property
     def identifier(self) -> str:
@@ -60,16 +62,20 @@ def operation(task: Task | Operation, tail: Program | Tail | None) -> str:
 @contextlib.contextmanager
 def describing(
     ctx: Any,
-    work: Task | Program | Operation,
+    work: Task | Program | Operation | Chain,
     tail: Program | Tail | None = None,
     algorithm: str | None = None,
 ) -> Iterator[None]:
     """For the custom calls that are lowered meanwhile."""
     name = layer(str(ctx.name_stack), ctx.traceback)
     if isinstance(work, Task):
-        label = Label(
-            name, operation(work, tail), f"{work.dtype} {notation(work)}", work, algorithm
-        )
+        shapes = f"{work.dtype} {notation(work)}"
+        label = Label(name, operation(work, tail), shapes, work, algorithm, work.flops)
+    elif isinstance(work, Chain):
+        ends = ("x".join(map(str, each)) for each in (work.stages[0].x, work.stages[-1].y))
+        shapes = f"{work.results[0].dtype} {' to '.join(ends)}"
+        flops = sum(each.flops for each in work.stages)
+        label = Label(name, f"chain of {len(work.stages)} layers", shapes, None, None, flops)
     else:
         largest = max((*ctx.avals_in, *ctx.avals_out), key=lambda each: each.ndim)
         shape = work.domain if isinstance(work, Program) else largest.shape

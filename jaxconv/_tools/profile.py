@@ -151,14 +151,13 @@ def _kernels(
     for instruction, own in times.items():
         launch, calls = launches[instruction], len(own) / runs
         scopes, _, last = launch.origin.rpartition("/")
-        label, algorithm, flops = known.get(last), "jaxconv" if launch.is_ours else "xla", 0
+        label, algorithm = known.get(last), "jaxconv" if launch.is_ours else "xla"
         if label is None or not launch.is_ours:
             kind = re.sub(r"(\.\d+|\.clone)+$", "", instruction)
             result = re.sub(r"\{.*?\}", "", launch.result)
             label = labels.Label(labels.layer(scopes, None), kind, result, None)
         if label.task:
             algorithm = label.algorithm or choice(label.task, device, 1).algorithm
-            flops = label.task.flops
         yield Kernel(
-            *label[:3], algorithm, calls, sum(own) / runs, calls * flops, calls * launch.bytes
+            *label[:3], algorithm, calls, sum(own) / runs, calls * label.flops, calls * launch.bytes
         )
