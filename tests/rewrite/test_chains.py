@@ -200,3 +200,26 @@ def test_the_handler_checks_its_attributes(in_bands, monkeypatch, changes, messa
     assert "jaxconv_chain" in lowered(accelerate(inverted), x)
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=f"jaxconv: .*{message}"):
         jax.jit(accelerate(inverted))(x).block_until_ready()
+
+
+@pytest.mark.sampled(20)
+@pytest.mark.parametrize("seed", range(200))
+def test_a_random_chain(isa, in_bands, seed):
+    rng = np.random.default_rng(seed)
+    in_bands(int(rng.choice([1, 1, 2])), int(rng.integers(1, 6)))
+    rank = int(rng.integers(1, 4))
+    x = integers(seed, (3, 47, *rng.integers(1, 12, rank - 1), rng.choice([1, 3, 16, 20])))[0]
+    draws = rng.integers([1, 1, 1, 0, 1], [4, 3, 3, 3, 40], (rng.integers(2, 5), 5)).tolist()
+
+    def model(x):
+        for taps, stride, dilation, kind, outputs in draws:
+            groups, reach = (x.shape[-1] if kind == 0 else 1), (taps - 1) * dilation
+            low = outputs % (reach + 1)
+            outputs = groups if kind == 0 else outputs
+            y = layer(x, outputs, taps, groups, stride, dilation, [(low, reach - low)] * rank)
+            x = jnp.tanh(y) if kind == 1 else jax.nn.relu(y + 1)
+        return x
+
+    ours = accelerate(model, algorithm="native")
+    assert kernels_in(ours, x).keys() & {"chain", "fprop"}  # the kernel along rows has no tail
+    assert_close(jax.jit(ours)(x), jax.jit(model)(x))
