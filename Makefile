@@ -10,8 +10,10 @@ SOURCES := $(CXX_FILES) $(shell find jaxconv -name '*.py' -o -name '*.csv') \
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 ^GPU)
 WITH_CUDA := $(or $(JAXCONV_CUDA),$(if $(filter Linux,$(shell uname)),ON,OFF))
 PYTEST := -m pytest -n auto --maxprocesses 8 $(PYTEST_ARGS)
-# Compiling takes most of the tests' time. These flags halve it, on the JAX that .venv pins.
-QUICK_XLA := --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1
+# Compiling XLA's own loops takes most of the tests' time. These flags cut it to a quarter, on the
+# JAX that .venv pins. `test-newest` runs without them.
+QUICK_XLA := --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1 \
+             --xla_backend_optimization_level=0
 QUICK_ASAN := detect_leaks=0:malloc_context_size=0:quarantine_size_mb=4
 IF_CUDA = $(if $(filter ON,$(WITH_CUDA)),$(1))
 REQUIRE := --require=emulator $(call IF_CUDA,--require=cuda_build --require=cuda_tools --require=described_card)
@@ -51,7 +53,7 @@ test-long: .venv/installed build/sanitized/built
 test-sanitized: export PATH := $(CURDIR)/.venv/bin:$(PATH)
 test-sanitized: .venv/installed build/sanitized/built
 	cmake --build build/sanitized --target cpu
-	PYTHONPATH=build/sanitized/site XLA_FLAGS="$(QUICK_XLA) --xla_backend_optimization_level=0" \
+	PYTHONPATH=build/sanitized/site XLA_FLAGS="$(QUICK_XLA)" \
 	  LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS="$(QUICK_ASAN):malloc_fill_byte=255:max_malloc_fill_size=100000000" \
 	  python $(PYTEST) --capture=sys -m 'long and on_cpu' tests/kernels/test_properties.py
