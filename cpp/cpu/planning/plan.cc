@@ -233,10 +233,8 @@ std::vector<Candidate<Plan>> candidates(const Problem& problem, const Hardware& 
                           Form{Lanes::kOutputs, false, true});
   }
   // It has run only as a twin, so it runs by name, or once `autotune` has checked it.
-  listing
-      .offer<Tiling>("amx", "", amx_refusal(problem, hardware),
-                     Form{.lanes = Lanes::kPacked, .transposed = dgrad, .on_amx = true})
-      .automatic = false;
+  const Form amx{.lanes = Lanes::kPacked, .transposed = dgrad, .on_amx = true};
+  listing.offer<Tiling>("amx", "", amx_refusal(problem, hardware), amx).automatic = false;
 
   // Those who ask for float64 want its last digits, so Winograd runs there only by name.
   Candidate<Plan>& winograd = listing.offer<Winograd>("winograd", "", Winograd::refusal(problem));

@@ -96,8 +96,8 @@ const StreamingKernels& streaming_kernels(DType type) {
 
 // Not before it is needed, since the grant makes every signal's stack frame 8 KiB larger.
 void ask_for_amx() {
-  static const bool may_run =
-      !has_amx() || is_amx_granted();  // without it, only the twin comes here
+  // Without AMX, only its twin comes here.
+  static const bool may_run = !has_amx() || is_amx_granted();
   if (may_run) return;
   throw std::runtime_error(
       "Linux refused this process the use of AMX, as it does if a thread has a small signal stack");

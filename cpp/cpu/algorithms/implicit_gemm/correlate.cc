@@ -4,12 +4,12 @@
 #include <vector>
 
 #include "cpu/algorithms/algorithms.h"
+#include "cpu/algorithms/amx/strips.h"
 #include "cpu/algorithms/channel_table.h"
 #include "cpu/algorithms/halo.h"
 #include "cpu/algorithms/im2col/unfolded.h"
 #include "cpu/algorithms/implicit_gemm/lookahead.h"
 #include "cpu/algorithms/implicit_gemm/packed_filter.h"
-#include "cpu/algorithms/amx/strips.h"
 #include "cpu/algorithms/long_tile.h"
 #include "cpu/algorithms/program/runner.h"
 #include "cpu/support/scratch.h"

@@ -8,10 +8,10 @@
 #include <vector>
 
 #include "cpu/algorithms/algorithms.h"
+#include "cpu/algorithms/amx/strips.h"
 #include "cpu/algorithms/halo.h"
 #include "cpu/algorithms/im2col/unfolded.h"
 #include "cpu/algorithms/implicit_gemm/plan.h"
-#include "cpu/algorithms/amx/strips.h"
 #include "cpu/support/scratch.h"
 
 namespace jaxconv::cpu {
