@@ -1,24 +1,29 @@
-"""Times int8 inference beside the float32 kernel that does the same multiplications."""
+"""Times int8 inference beside float32: single layers, and models that Qwix has quantised."""
 
 import functools
 import statistics
 
 import jax
 import numpy as np
+import qwix
 
 import jaxconv
 from jaxconv._runtime.clock import median_seconds
 from jaxconv._tools.bench import layers
+from jaxconv._tools.bench.models import in_flax
+from jaxconv._tools.bench.models.networks import NETWORKS, Network
 from jaxconv._tools.case import Case
 
-FAMILIES = ("dense3x3", "pointwise", "strided")
+FAMILIES = ("dense3x3", "pointwise", "strided", "depthwise")
+MODELS = ("resnet18", "resnet50", "mobilenet_v2")
 
 
 def speedups(case: Case) -> list[float]:
     """Of int32 sums, and of results that are scaled to int8."""
-    plain = functools.partial(jaxconv.conv, algorithm="implicit_gemm", **case.options)
-    options = {name: case.options[name] for name in ("stride", "padding")}
-    scaled = functools.partial(jaxconv.quantized_conv, scale=0.01, out_dtype=np.int8, **options)
+    plain = functools.partial(jaxconv.conv, **case.options)
+    scaled = functools.partial(
+        jaxconv.quantized_conv, scale=0.01, out_dtype=np.int8, **case.options
+    )
     floats, integers = (jax.device_put(each[:2]) for each in (case.floats(), case.integers("int8")))
     contenders = [(plain, floats), (plain, integers), (scaled, integers)]
     calls = [functools.partial(jax.jit(function), *arrays) for function, arrays in contenders]
@@ -26,11 +31,30 @@ def speedups(case: Case) -> list[float]:
     return [in_floats / each for each in in_integers]
 
 
+def model_seconds(network: Network) -> list[float]:
+    """In float32 and in int8, at batch 1 and with constant weights."""
+    image = jax.device_put(np.random.default_rng(0).standard_normal(network.shape(1), np.float32))
+    in_floats, shapes = in_flax.program(network, image, trains=False)
+    weights = in_flax.filled(shapes)
+    rules = [qwix.QuantizationRule(weight_qtype="int8", act_qtype="int8")]
+    model = qwix.quantize_model(in_flax.Model(network, trains=False), qwix.PtqProvider(rules))
+    wanted = jax.eval_shape(model.init, jax.random.key(0), image)["params"]
+    bytes_ = jax.jit(lambda params: qwix.quantize_params(params, wanted))(weights["params"])
+    frozen = (in_floats, weights), (model.apply, weights | {"params": bytes_})
+    calls = (functools.partial(jax.jit(functools.partial(*each)), image) for each in frozen)
+    return median_seconds(*calls, rounds=15, repeat=5)
+
+
 if __name__ == "__main__":
-    jaxconv.keep_memory()
+    jaxconv.enable()
     listed = layers.read(layers.DEFAULT_FILE, gpu=False)
-    rows = {each.name: speedups(each.case) for each in listed if each.family in FAMILIES}
-    columns = zip(*rows.values(), strict=True)
-    rows["geometric mean"] = [statistics.geometric_mean(each) for each in columns]
-    for name, (sums, scaled) in rows.items():
-        print(f"{name}: conv {sums:.2f}x, quantized_conv {scaled:.2f}x")
+    for family in FAMILIES:
+        rows = [speedups(each.case) for each in listed if each.family == family]
+        for name, column in zip(("conv", "quantized_conv"), zip(*rows, strict=True), strict=True):
+            mean = statistics.geometric_mean(column)
+            print(f"{family}, {name}: {mean:.2f}x, from {min(column):.1f} to {max(column):.1f}")
+    for name in MODELS:
+        floats, integers = model_seconds(NETWORKS[name])
+        print(
+            f"{name}: {1e3 * integers:.1f} ms against {1e3 * floats:.1f}, {floats / integers:.2f}x"
+        )

@@ -118,7 +118,7 @@ def program(network: Network, images: Any, trains: bool) -> tuple[Any, Any]:
     return jax.jit(update, donate_argnums=0), state
 
 
-def _filled(shapes: Any) -> Any:
+def filled(shapes: Any) -> Any:
     """From NumPy, since compiling Flax's initialisers would take longer than the benchmark."""
     rng = np.random.default_rng(0)
 
@@ -140,7 +140,7 @@ def _ready(value: Array) -> Array:
 def step(network: Network, images: np.ndarray, trains: bool, is_frozen: bool = False) -> Step:
     """A frozen model closes over its weights."""
     function, shapes = program(network, images, trains)
-    state, inputs = _filled(shapes), jax.device_put(images)
+    state, inputs = filled(shapes), jax.device_put(images)
     parameters = sum(each.size for each in jax.tree.leaves(shapes["params"]))
     if is_frozen:
         frozen = jax.jit(functools.partial(function, state)).lower(inputs).compile()
