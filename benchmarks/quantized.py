@@ -40,8 +40,11 @@ def model_seconds(network: Network) -> list[float]:
     model = qwix.quantize_model(in_flax.Model(network, trains=False), qwix.PtqProvider(rules))
     wanted = jax.eval_shape(model.init, jax.random.key(0), image)["params"]
     bytes_ = jax.jit(lambda params: qwix.quantize_params(params, wanted))(weights["params"])
-    frozen = (in_floats, weights), (model.apply, weights | {"params": bytes_})
-    calls = (functools.partial(jax.jit(functools.partial(*each)), image) for each in frozen)
+    frozen = (
+        functools.partial(in_floats, weights),
+        functools.partial(model.apply, weights | {"params": bytes_}),
+    )
+    calls = (functools.partial(jax.jit(each), image) for each in frozen)
     return median_seconds(*calls, rounds=15, repeat=5)
 
 
