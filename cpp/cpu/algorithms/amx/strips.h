@@ -24,7 +24,7 @@ inline Strips first_strips(std::span<const int64_t> offsets, int64_t pitch) {
       distance = 0;
     }
     strips.slots[strips.rows++] =
-        static_cast<uint8_t>((strips.count - 1) * kAmxSide + distance / pitch);
+        static_cast<uint8_t>((strips.count - 1) * int64_t{kAmxSide} + distance / pitch);
   }
   return strips;
 }

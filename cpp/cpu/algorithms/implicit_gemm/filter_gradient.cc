@@ -119,7 +119,6 @@ class Gradient {
       targets_.padded = last.column - targets_.first + last.vectors * tiling_.lane_count;
       if (tiling_.unfolds)
         layout_.emplace(of_.tap_offsets_, tiling_.slice, tiling_.unfolded_pitch());
-      if (tiling_.on_amx) amx_.emplace(of_.kernels_);
     }
 
     // With Lanes::kPacked, `partner` is null or a region of the same extents, which is summed at
@@ -149,6 +148,7 @@ class Gradient {
 
     // AMX needs the steps of a row side by side, so each strip is transposed, for all the panels.
     void multiply_on_amx(const Piece& piece, Acc* totals, bool resume) const {
+      const AmxUnit<Acc> amx(of_.kernels_);
       const int64_t depth = round_up(std::ssize(steps_), kAmxSide);
       Acc* const target = memory_.data() + halo_size_;
       std::fill(target + std::ssize(steps_) * tiling_.panels_pitch,
@@ -159,7 +159,7 @@ class Gradient {
         const int64_t left_in_tap = piece.sources.size() - row % piece.sources.size();
         const Strips strips = first_strips(
             std::span(offsets).first(std::min<int64_t>(left_in_tap, tiling_.rows)), depth);
-        for (int n = 0; n < strips.count; ++n) {
+        for (int64_t n = 0; n < strips.count; ++n) {
           of_.kernels_.amx.transpose_strip(memory_.data() + rows_[row + n * kAmxSide],
                                            steps_.data(), std::ssize(steps_),
                                            unfolded_.data() + strips.starts[n]);
@@ -173,7 +173,7 @@ class Gradient {
           tile.depth = depth;
           tile.sums = sums + row * width;
           tile.resume = resume;
-          amx_->multiply(tile, strips, panel.vectors);
+          amx.multiply(tile, strips, panel.vectors);
           sums += piece.rows * width;
         }
         row += strips.rows;
@@ -205,7 +205,6 @@ class Gradient {
     Scratch<Acc> memory_;  // the halo, then the panels of the target
     Scratch<Acc> second_;
     Scratch<Acc> unfolded_;  // or on AMX, the strips of one tile
-    std::optional<AmxUnit<Acc>> amx_;
     std::optional<UnfoldedLayout> layout_;
     std::vector<int64_t> rows_;
     Coordinates extents_{};
