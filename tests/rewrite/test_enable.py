@@ -178,7 +178,7 @@ def test_accelerate_works_inside_haikus_transform():
     stock, ours = map(haiku.transform_with_state, (net, jaxconv.accelerate(net)))
     key = jax.random.key(0)
     variables = jax.jit(ours.init, static_argnums=2)(key, X, True)
-    assert_trees_exact(variables[0], stock.init(key, X, True)[0])
+    assert_trees_exact(variables[0], jax.jit(stock.init, static_argnums=2)(key, X, True)[0])
     variables = variables[0], stock.apply(*variables, None, X, True)[1]
     apply = jax.jit(ours.apply, static_argnums=4)
     assert_trees_close(
