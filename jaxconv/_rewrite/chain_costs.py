@@ -19,6 +19,7 @@ _CACHED_BYTES = 1 << 20  # for each thread: a smaller image costs nothing to wri
 _SHARED_CACHE_BYTES = 12 << 20
 _TRAFFIC_CYCLES = 0.45  # for each byte of an image that goes to main memory and back
 _PIECE_CYCLES = 6000  # to set a stage up for a band
+_MARGIN = 0.05  # a chain that is estimated to gain less is as likely to lose
 _SHAPES = 3  # of bands, each of which has its filters prepared
 
 
@@ -63,7 +64,7 @@ def added_cycles(stages: Sequence[Stage], band: Band, apart: float) -> float:
             once += _SHAPES * math.prod(task.w)
     busiest = math.ceil(bands / threads()) * threads() / bands
     total = math.prod(parts) * each_band + bands * len(stages) * _PIECE_CYCLES
-    return busiest * total + once - apart
+    return (1 + _MARGIN) * (busiest * total + once) - apart
 
 
 def _cycles(request: dict[str, Any]) -> float:
