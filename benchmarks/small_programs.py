@@ -132,6 +132,7 @@ add("whole planes, max", pool("max", (1, 1, 14, 14)), (8, 256, 14, 14))
 add("wide windows, mean", pool("sum", (1, 16, 16, 1)), (2, 64, 64, 32))
 add("moving mean", pool("sum", (1, 25), (1, 1)), (16, 2000))
 add("moving maximum", pool("max", (9, 1), (1, 1)), (4000, 8))
+add("moving maximum, 12 channels", pool("max", (9, 1), (1, 1)), (4000, 12))
 add("tiny pool", pool("max", (1, 2, 2, 1)), (1, 4, 4, 4))
 # Tiny networks.
 TINY = (2, 8, 8, 1), (3, 3, 1, 4), (3, 3, 4, 4)

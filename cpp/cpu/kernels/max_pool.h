@@ -34,6 +34,14 @@ JAXCONV_INLINE void for_each_in_window(const PoolRow& job, int64_t output, const
   }
 }
 
+// The same offset, for one tap.
+JAXCONV_INLINE int64_t tap_offset(const PoolRow& job, int64_t output, int32_t tap) {
+  const auto width = static_cast<int32_t>(job.axis.kernel);
+  const int64_t source = job.sources[tap / width];
+  const int64_t pixel = output * job.axis.stride - job.axis.pad + tap % width * job.axis.dilation;
+  return source >= 0 && pixel >= 0 && pixel < job.axis.input ? source + pixel * job.pitch : -1;
+}
+
 // The greatest so far. A NaN is noted apart, so that the next value waits for one instruction.
 struct Maxima {
   Floats greatest = broadcast(-__builtin_inff());
@@ -84,6 +92,16 @@ template <class T>
         held = held >= next ? held : next;
       });
       const Floats gradient = part.get(dy);
+      if constexpr (std::is_same_v<decltype(part), LastVector> && std::is_same_v<T, float>) {
+        // Each lane adds to one pixel, which is less work than a part of a vector for each tap.
+        if (part.count <= job.axis.kernel * job.source_count) {
+          for (int lane = 0; lane < part.count; ++lane) {
+            const int64_t offset = tap_offset(job, output, chosen[lane]);
+            if (offset >= 0) dx[offset + part.at + lane] += gradient[lane];
+          }
+          return;
+        }
+      }
       for_each_in_window(job, output, [&](int32_t tap, int64_t offset) {
         if (offset < 0) return;
         part.put(dx + offset, part.get(dx + offset) + (chosen == tap ? gradient : Floats{}));

@@ -28,11 +28,16 @@ struct LastVector {
   template <class T>
   JAXCONV_INLINE Floats get(const T* row) const {
     T lanes[kWidth] = {};
-#if defined(__AVX512F__) && JAXCONV_VECTOR_BYTES == 64
     // Loading a vector that was just stored in pieces would wait for them to reach the cache.
-    if constexpr (sizeof(T) == 4) write(lanes, _mm512_maskz_loadu_epi32(mask(), row + at));
-    if constexpr (sizeof(T) == 2) write(lanes, _mm256_maskz_loadu_epi16(mask(), row + at));
+#if defined(__AVX512F__) && JAXCONV_VECTOR_BYTES == 64
+    const auto bits = static_cast<uint16_t>((1U << count) - 1);
+    if constexpr (sizeof(T) == 4) write(lanes, _mm512_maskz_loadu_epi32(bits, row + at));
+    if constexpr (sizeof(T) == 2) write(lanes, _mm256_maskz_loadu_epi16(bits, row + at));
 #else
+#if defined(__AVX2__) && JAXCONV_VECTOR_BYTES == 32
+    if constexpr (std::is_same_v<T, float>)
+      return _mm256_maskload_ps(row + at, reinterpret<__m256i>(mask()));
+#endif
     copy_few<kWidth>(row + at, lanes, count);
 #endif
     return load(lanes);
@@ -43,10 +48,11 @@ struct LastVector {
     store(lanes, value);
     copy_few<kWidth>(lanes, row + at, count);
   }
-  JAXCONV_INLINE uint16_t mask() const { return static_cast<uint16_t>((1U << count) - 1); }
-  JAXCONV_INLINE Floats inside(Floats value) const {
+  JAXCONV_INLINE Floats inside(Floats value) const { return mask() ? value : Floats{}; }
+
+  JAXCONV_INLINE Indices<float> mask() const {
     constexpr float kLane[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return load(kLane) < static_cast<float>(count) ? value : Floats{};
+    return load(kLane) < static_cast<float>(count);
   }
 };
 
