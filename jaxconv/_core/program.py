@@ -16,6 +16,8 @@ from jaxconv._runtime import backends
 _NUMBERS = {name: number for number, name in enumerate(backends.CPU.module.operations)}
 _MAX_OPERANDS = 4
 
+PIXEL_REDUCTIONS = ("sum_pixels", "max_pixels")
+
 
 class Instruction(NamedTuple):
     op: str

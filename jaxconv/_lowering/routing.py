@@ -140,7 +140,7 @@ def _less_exact(task: Task, backend: Backend, device: Any) -> Route | None:
         return None
     if (times := gain.estimate(task, backend, device)) > 1:
         return Route(None, "fft", Basis.planned, f"it is estimated to be {times:.1f}x as fast")
-    listed = [each for each in coverage.eligible(task, backend, device) if each.algorithm != "amx"]
+    listed = [each for each in coverage.eligible(task, backend, device) if not each.awaits_trial]
     cheapest = min(listed, key=lambda each: each.cycles)
     if cheapest.algorithm == "winograd" and task.in_reals().dtype != np.float64:
         return Route(backend, "winograd", Basis.asked, "it is estimated to be the fastest")

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxconv._core.operation import TYPES
-from jaxconv._core.program import Instruction
+from jaxconv._core.program import PIXEL_REDUCTIONS, Instruction
 
 Value = int  # the number of an instruction
 
@@ -103,7 +103,7 @@ class Builder:
         last: list[Instruction] = []
         for end in ends:
             instruction = placed(end)
-            (code if end.op.endswith("pixels") else last).append(instruction)
+            (code if end.op in PIXEL_REDUCTIONS else last).append(instruction)
         return (*code, *sorted(last, key=lambda each: each.op == "store"))
 
 

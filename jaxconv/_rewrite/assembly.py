@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxconv._compat import Var
-from jaxconv._core.program import FUSED, PROGRAM, Instruction, Program
+from jaxconv._core.program import PIXEL_REDUCTIONS, FUSED, PROGRAM, Instruction, Program
 from jaxconv._core.task import Task
 from jaxconv._rewrite import equations
 from jaxconv._rewrite.equations import Names
@@ -81,7 +81,7 @@ class Assembly:
         """Then they count as the pixels of one, which leaves fewer partial sums."""
         flow, whole = self._region.flow, self._region.wave.domain
         sums = (
-            flow.producers[v] for v, end in self._region.ends.items() if end.op.endswith("pixels")
+            flow.producers[v] for v, end in self._region.ends.items() if end.op in PIXEL_REDUCTIONS
         )
         return all(
             each.own_view.domain[:2] in (whole[:2], (1, 1)) for each in self._sources

@@ -1,18 +1,16 @@
 """Joins layers into chains, where the images between them are large and have no other use."""
 
 import collections
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxconv._api.arrays import inverse
 from jaxconv._compat import Var
 from jaxconv._core.chain import CHAIN, Chain, Stage
 from jaxconv._core.operation import OPERATION, TYPES
 from jaxconv._core.pooling import MaxPool
 from jaxconv._core.primitives import PRIMITIVES
 from jaxconv._core.problem import Pass, is_known
-from jaxconv._core.program import FUSED
+from jaxconv._core.program import FUSED, PIXEL_REDUCTIONS
 from jaxconv._core.task import FilterForm
 from jaxconv._lowering import coverage
 from jaxconv._lowering.decision import Basis, Purpose
@@ -39,19 +37,23 @@ def chained(eqns: Sequence[Any], outputs: Sequence[Atom], setting: Setting) -> l
     inputs = (each for eqn in eqns for each in eqn.invars)
     uses = collections.Counter(equations.variables((*inputs, *outputs)))
     producers = equations.producers_in(eqns)
-    link_of = {id(eqn): functools.cache(functools.partial(_link, eqn, setting)) for eqn in eqns}
+    stages = {id(eqn): _stage(eqn) for eqn in eqns}
 
     paths: dict[int, list[_Link]] = {}  # by their last equations
     for eqn in eqns:
-        if not (stage := _stage(eqn)) or not (source := _source(eqn, stage, producers, uses)):
+        if not (stage := stages[id(eqn)]) or not (source := _source(eqn, stage, producers, uses)):
             continue
-        earlier = _stage(source)
+        earlier = stages[id(source)]
         if not earlier or (earlier.y, earlier.rank) != (stage.x, stage.rank):
             continue
         if not chain_costs.traffic_cycles(earlier, source.outvars[0].aval.dtype):
             continue
-        if (first := link_of[id(source)]()) and (second := link_of[id(eqn)]()):
-            paths[id(eqn)] = [*paths.pop(id(source), [first]), second]
+        if not (link := _link(eqn, stage, setting)):
+            continue
+        if id(source) in paths:
+            paths[id(eqn)] = [*paths.pop(id(source)), link]
+        elif first := _link(source, earlier, setting):
+            paths[id(eqn)] = [first, link]
 
     chains = {id(last): new for path in paths.values() for last, new in _best_chains(path)}
     return [chains.get(id(eqn), eqn) for eqn in eqns]
@@ -73,7 +75,7 @@ def _stage(eqn: Any) -> Stage | None:
     x, y = eqn.invars[0].aval, eqn.outvars[0].aval
     if x.dtype != y.dtype or x.dtype.name not in TYPES or not is_known(x.shape + y.shape):
         return None
-    if tail and any(each.op.endswith("pixels") for each in tail.code):
+    if tail and any(each.op in PIXEL_REDUCTIONS for each in tail.code):
         return None
     stage = Stage(work, tail, x.shape, y.shape, len(eqn.invars) - 1, eqn.source_info)
     return stage if 1 <= stage.rank <= 3 and stage.rows.can_be_cut else None
@@ -85,21 +87,14 @@ def _source(eqn: Any, stage: Stage, producers: Mapping[Var, Any], uses: Mapping[
     while (source := equations.producer(value, producers)) is not None and uses[value] == 1:
         if not only_moves(source):
             return None if view.is_transposed or len(source.outvars) > 1 else source
-        value = source.invars[0]
-        if source.primitive.name == "transpose":
-            before = view.transposed(inverse(source.params["permutation"]))
-        else:
-            before = view.reshaped(value.aval.shape)
-        if before is None:
+        if not (before := view.before(source)):
             break
-        view = before
+        value, view = source.invars[0], before
     return None
 
 
-def _link(eqn: Any, setting: Setting) -> _Link | None:
+def _link(eqn: Any, stage: Stage, setting: Setting) -> _Link | None:
     """If a chain may choose its algorithm."""
-    stage = _stage(eqn)
-    assert stage is not None
     if isinstance(task := stage.work, MaxPool):
         return _Link(eqn, stage, 0)
     decided = route(task, "cpu", setting.purpose)

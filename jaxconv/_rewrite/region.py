@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxconv._api.arrays import inverse
 from jaxconv._compat import Literal, Var
 from jaxconv._core.problem import Shape
 from jaxconv._rewrite import arithmetic, equations
@@ -97,10 +96,7 @@ class Region:
             return arithmetic.translated(
                 self.build, eqn, [self._value(v, view) for v in eqn.invars]
             )
-        if eqn.primitive.name == "transpose":
-            before = view.transposed(inverse(eqn.params["permutation"]))
-        else:
-            before = view.reshaped(eqn.invars[0].aval.shape)
+        before = view.before(eqn)
         return self._value(eqn.invars[0], before) if before else self._load(value, view.shape, view)
 
     def _load(self, atom: Var, aligned: Shape, view: View) -> Value:

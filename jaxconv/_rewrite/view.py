@@ -92,6 +92,12 @@ class View:
             roles.append(role)
         return View(shape, tuple(roles))
 
+    def before(self, move: Any) -> "View | None":
+        """Of the operand of a transpose or a reshape whose result has this view."""
+        if move.primitive is lax.transpose_p:
+            return self.transposed(inverse(move.params["permutation"]))
+        return self.reshaped(move.invars[0].aval.shape)
+
     def transposed(self, order: Sequence[int]) -> "View | None":
         """None if the axes of a role would change places."""
         moved = View(*(permuted(each, tuple(order)) for each in (self.shape, self.roles)))

@@ -33,9 +33,13 @@ class Candidate(NamedTuple):
         return f"{self.algorithm}/{self.variant}" if self.variant else self.algorithm
 
     @property
+    def awaits_trial(self) -> bool:
+        """Whatever else "auto" leaves out is less exact than it promises."""
+        return not self.automatic and self.algorithm in ("wgmma", "amx")
+
+    @property
     def may_win(self) -> bool:
-        """What "auto" leaves out is less exact than it promises, but these only await a trial."""
-        return self.automatic or self.algorithm in ("wgmma", "amx")
+        return self.automatic or self.awaits_trial
 
     def is_named(self, name: str) -> bool:
         return self.automatic if name == "auto" else name in (self.algorithm, self.full_name)

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxconv._api.arrays import inverse
 from jaxconv._compat import Literal, Var
 from jaxconv._core.operation import TYPES
 from jaxconv._core.problem import Shape
@@ -64,10 +63,7 @@ class Reader:
             return Node(source, tuple(sizes.get(i, 1) for i in range(len(view.shape))), view)
         if not only_moves(eqn):
             return node
-        if name == "transpose":
-            before = view.transposed(inverse(eqn.params["permutation"]))
-        else:
-            before = view.reshaped(source.aval.shape)
+        before = view.before(eqn)
         return self.node(source, before) if before else node
 
     def equation(self, node: Node) -> Any:
