@@ -33,12 +33,29 @@ if(CMAKE_VERSION VERSION_LESS 3.25.2)
   set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 endif()
 
-# wgmma exists on compute capability 9.0 alone, and needs that card's own target.
-function(add_wgmma module)
-  add_library(wgmma OBJECT "${WGMMA_SOURCE}")
+function(add_kernels module name)
+  add_library(${name} OBJECT ${ARGN})
+  set_target_properties(${name} PROPERTIES UNITY_BUILD_BATCH_SIZE 5)
+  target_include_directories(${name} PRIVATE cpp/cuda/kernels)
+  target_link_libraries(${name} PRIVATE settings)
+  target_sources(${module} PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+function(add_all_kernels module)
+  add_kernels(${module} mma ${MMA_SOURCES})
+
+  # wgmma exists on compute capability 9.0 alone, and needs that card's own target.
+  add_kernels(${module} wgmma ${WGMMA_SOURCES})
   set_target_properties(wgmma PROPERTIES CUDA_ARCHITECTURES OFF)
   target_compile_options(wgmma PRIVATE -gencode=arch=compute_90a,code=sm_90a)
-  target_include_directories(wgmma PRIVATE cpp/cuda/kernels)
-  target_link_libraries(wgmma PRIVATE settings)
-  target_sources(${module} PRIVATE $<TARGET_OBJECTS:wgmma>)
+
+  # Making PTX takes three quarters of the time. Only mma's differs between 8.0 and 9.0.
+  add_kernels(${module} fma ${FMA_SOURCES})
+  set(others ${CMAKE_CUDA_ARCHITECTURES})
+  if("80-real" IN_LIST others AND "90" IN_LIST others)
+    list(REMOVE_ITEM others 90)
+    set_target_properties(fma PROPERTIES CUDA_ARCHITECTURES "${others}")
+    target_compile_options(fma PRIVATE -gencode=arch=compute_80,code=sm_90
+                                       -gencode=arch=compute_80,code=compute_80)
+  endif()
 endfunction()

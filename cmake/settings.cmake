@@ -6,6 +6,10 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+# Most files take less time to compile than their headers do, so they go in batches. Private names
+# must therefore differ between the files of a target.
+set(CMAKE_UNITY_BUILD ON CACHE BOOL "Compile the sources in batches")
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 13)
 
 find_package(Threads REQUIRED)
 add_library(settings INTERFACE)

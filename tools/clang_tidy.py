@@ -3,6 +3,7 @@
 import concurrent.futures
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -11,13 +12,21 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 
 
+def sources_of(unit: str) -> list[str]:
+    """The files of a batch, or else the file itself."""
+    if Path(unit).parent.name != "Unity":
+        return [unit]
+    return re.findall(r'#include "(.+)"', Path(unit).read_text())
+
+
 def main(build: Path) -> None:
     # A file that is compiled several times, as the kernels are, keeps its first command.
     commands = {
-        entry["file"]: entry
+        file: entry | {"file": file, "command": entry["command"].replace(entry["file"], file)}
         for entry in reversed(json.loads((build / "compile_commands.json").read_text()))
-        if entry["file"].endswith(".cc")
-        and any(Path(entry["file"]).is_relative_to(ROOT / folder) for folder in ("cpp", "tests"))
+        for file in sources_of(entry["file"])
+        if file.endswith(".cc")
+        and any(Path(file).is_relative_to(ROOT / folder) for folder in ("cpp", "tests"))
     }
     if not commands:
         sys.exit(f"{build} compiles none of this project's files")

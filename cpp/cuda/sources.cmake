@@ -1,11 +1,11 @@
 # The sources that the CUDA module and the emulator share. The slowest to compile come first.
-set(CUDA_KERNEL_SOURCES
-  algorithms/mma/mma.cu algorithms/implicit_gemm/implicit_gemm.cu
+set(MMA_SOURCES algorithms/mma/mma.cu algorithms/mma/halo.cu algorithms/mma/halo_wgrad.cu)
+set(FMA_SOURCES
   algorithms/depthwise/strips.cu algorithms/depthwise/strips_wgrad.cu algorithms/depthwise/halo.cu
-  algorithms/mma/halo.cu algorithms/mma/halo_wgrad.cu
-  algorithms/causal/causal.cu algorithms/pooling/max_pool.cu
-  algorithms/direct/direct.cu algorithms/add_splits.cu algorithms/logical/logical.cu
-  runtime/clock.cu)
+  algorithms/add_splits.cu algorithms/logical/logical.cu
+  algorithms/implicit_gemm/implicit_gemm.cu algorithms/causal/causal.cu
+  algorithms/pooling/max_pool.cu algorithms/direct/direct.cu runtime/clock.cu)
+set(WGMMA_SOURCES algorithms/wgmma/wgmma.cu)
 set(CUDA_HOST_SOURCES
   algorithms/depthwise/halo_layout.cc algorithms/depthwise/halo_plan.cc
   algorithms/depthwise/strips_plan.cc algorithms/direct/plan.cc
@@ -14,6 +14,6 @@ set(CUDA_HOST_SOURCES
   planning/description.cc planning/gemm_plan.cc planning/geometry.cc planning/halo.cc
   planning/halo_search.cc planning/plan.cc planning/planner.cc
   runtime/device.cc runtime/handlers.cc runtime/run.cc)
-list(TRANSFORM CUDA_KERNEL_SOURCES PREPEND "${CMAKE_CURRENT_LIST_DIR}/")
-list(TRANSFORM CUDA_HOST_SOURCES PREPEND "${CMAKE_CURRENT_LIST_DIR}/")
-set(WGMMA_SOURCE "${CMAKE_CURRENT_LIST_DIR}/algorithms/wgmma/wgmma.cu")
+foreach(sources MMA_SOURCES FMA_SOURCES WGMMA_SOURCES CUDA_HOST_SOURCES)
+  list(TRANSFORM ${sources} PREPEND "${CMAKE_CURRENT_LIST_DIR}/")
+endforeach()

@@ -34,7 +34,7 @@ def test_the_build_serves_7_5_and_up():
         "sm_90",
         "sm_90a",
     }
-    assert set(re.findall(r"sm_\d+", cuobjdump("--list-ptx"))) == {"sm_90"}
+    assert set(re.findall(r"sm_\d+", cuobjdump("--list-ptx"))) == {"sm_80", "sm_90"}
 
 
 def test_no_tuned_kernel_uses_local_memory():

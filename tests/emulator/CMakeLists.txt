@@ -1,10 +1,10 @@
 # The CUDA back end, compiled for the host against this folder's cuda_runtime.h and ptx.cuh.
-list(APPEND CUDA_KERNEL_SOURCES "${WGMMA_SOURCE}")
-set_source_files_properties(${CUDA_KERNEL_SOURCES} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -O1)
+set(kernels ${MMA_SOURCES} ${WGMMA_SOURCES} ${FMA_SOURCES})
+set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -O1)
 
 add_extension(emulator barriers.cc block.cc collectives.cc copy_engine.cc fiber.cc machine.cc module.cc probes.cc
               shared_memory.cc warpgroups.cc
-              ${CUDA_HOST_SOURCES} ${CUDA_KERNEL_SOURCES})
+              ${CUDA_HOST_SOURCES} ${kernels})
 target_include_directories(emulator BEFORE PRIVATE .)
 target_compile_definitions(emulator PRIVATE JAXCONV_EMULATED)
 install(FILES emulator_backend.py DESTINATION _jaxconv)

@@ -14,7 +14,7 @@ constexpr int64_t kMaxKeptBytes = -1;  // a larger block from an earlier call wo
 constexpr int64_t kMaxKeptBytes = int64_t{64} << 20;
 #endif
 
-struct Block {
+struct KeptBlock {
   Memory memory;
   int64_t bytes = 0;
   int64_t borrowed = 0;
@@ -23,8 +23,8 @@ struct Block {
 std::atomic<int64_t> borrowed_bytes = 0;
 std::atomic<int64_t> peak_bytes = 0;
 
-Block& block_for(Use use) {
-  thread_local Block blocks[static_cast<int>(Use::kCount)];
+KeptBlock& block_for(Use use) {
+  thread_local KeptBlock blocks[static_cast<int>(Use::kCount)];
   return blocks[static_cast<int>(use)];
 }
 
@@ -38,7 +38,7 @@ Memory allocate(int64_t bytes) {
 }
 
 void* borrow_scratch(Use use, int64_t bytes) {
-  Block& block = block_for(use);
+  KeptBlock& block = block_for(use);
   if (!block.memory || block.bytes < bytes) {
     block = {};  // so that the old and the new memory are never both held
     block = {allocate(bytes), bytes};
@@ -51,7 +51,7 @@ void* borrow_scratch(Use use, int64_t bytes) {
 }
 
 void return_scratch(Use use) {
-  Block& block = block_for(use);
+  KeptBlock& block = block_for(use);
   borrowed_bytes -= block.borrowed;
   if (block.bytes > kMaxKeptBytes) block = {};
 }

@@ -14,8 +14,6 @@ constexpr int64_t kMaxCoordinate = int64_t{1} << 28;
 constexpr int64_t kMaxChannels = int64_t{1} << 24;
 constexpr int64_t kMaxCount = (int64_t{1} << 31) - (1 << 16);
 
-int narrow(int64_t value) { return static_cast<int>(value); }
-
 Slide slide_of(const Axis& axis, bool transposed, bool flip, TapOrder order) {
   // Tap t of w, as it is stored, pairs output o with input o * stride + shift + t * dilation.
   const int64_t dilation = flip ? -axis.dilation : axis.dilation;

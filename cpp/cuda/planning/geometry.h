@@ -17,6 +17,8 @@ namespace jaxconv::cuda {
 inline constexpr int kMaxPhases = 32;  // per axis
 inline constexpr int kRowAxis = kTunedRank - 1;
 
+constexpr int narrow(int64_t value) { return static_cast<int>(value); }
+
 // Divides numbers from 0 to 2^31 - 1 by multiplying.
 struct Divisor {
   Divisor() = default;

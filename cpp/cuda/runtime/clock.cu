@@ -24,7 +24,7 @@ void read_clock(uint64_t* time, uint64_t delay, Stream stream) {
   launch("the clock", wait_and_stamp, {1, kWarpSize, 0, stream}, ClockParams{time, delay});
 }
 
-// Every file but wgmma's is compiled alike, and this one is the quickest to load.
+// Every file but wgmma's serves the same cards, and this kernel is the quickest to load.
 int compiled_capability() {
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, wait_and_stamp), "loading the kernels");

@@ -5,7 +5,6 @@
 #pragma once
 
 #include <span>
-#include <vector>
 
 #include "cpu/kernels/kernels.h"
 #include "cpu/support/isa.h"

@@ -49,9 +49,9 @@ void pack_filter(const Call& call, const Col2im& plan, const Kernels<Acc>& kerne
 
 // One thread's state.
 template <class Acc>
-class Worker {
+class Col2imWorker {
  public:
-  Worker(const Call& call, const Col2im& plan, const Kernels<Acc>& kernels, const Acc* filter)
+  Col2imWorker(const Call& call, const Col2im& plan, const Kernels<Acc>& kernels, const Acc* filter)
       : call_(call),
         plan_(plan),
         forward_(plan.forward),
@@ -216,7 +216,7 @@ void correlate(const Call& call, const Col2im& plan, const Kernels<Acc>& kernels
   const Scratch<Acc> filter(Use::kShared, plan.padded_columns() * call.problem.outputs());
   pack_filter(call, plan, kernels, filter.data(), pool.for_copying(call.problem.w_size()));
   share_out(pool, plan.regions(), [&](const Share& share) {
-    Worker<Acc> worker(call, plan, kernels, filter.data());
+    Col2imWorker<Acc> worker(call, plan, kernels, filter.data());
     share.for_each(
         [&](int64_t region) { worker.run(nth_region(region, plan.region, plan.pixels())); });
   });

@@ -21,8 +21,8 @@ namespace {
 constexpr int64_t kRegionsPerRound = 128;
 
 // A (block, slice). Its sums are laid out as [panel][tap][source channel][column].
-struct Piece {
-  Piece(const Tiling& tiling, int64_t index)
+struct FilterPiece {
+  FilterPiece(const Tiling& tiling, int64_t index)
       : block(tiling.nth_block(index / tiling.slices())),
         sources(tiling.nth_slice(index % tiling.slices())),
         panels(tiling.panels_of(block)),
@@ -57,7 +57,7 @@ class Gradient {
                    [&](const Coordinates& tap) { tap_offsets_.push_back(halo_.tap_offset(tap)); });
   }
 
-  void sum(const Piece& piece, Range regions, Acc* totals) const {
+  void sum(const FilterPiece& piece, Range regions, Acc* totals) const {
     Stage stage(*this, piece);
     if (regions.size() <= kRegionsPerRound) return sum_round(piece, stage, regions, totals);
     const AlignedArray<Acc> round(piece.size);
@@ -69,7 +69,7 @@ class Gradient {
     }
   }
 
-  void apply_epilogue(const Piece& piece, const Acc* totals) const {
+  void apply_epilogue(const FilterPiece& piece, const Acc* totals) const {
     std::vector<int64_t> filter_rows;
     filter_rows.reserve(piece.rows);
     for (int64_t tap = 0; tap < correlation_.taps; ++tap) {
@@ -98,7 +98,7 @@ class Gradient {
   // The copies of both operands for one region, and the tile's tables into them.
   class Stage {
    public:
-    Stage(const Gradient& gradient, const Piece& piece)
+    Stage(const Gradient& gradient, const FilterPiece& piece)
         : of_(gradient),
           tiling_(gradient.tiling_),
           sources_(tiling_.channels_of(piece.block, piece.sources)),
@@ -147,7 +147,7 @@ class Gradient {
     }
 
     // AMX needs the steps of a row side by side, so each strip is transposed, for all the panels.
-    void multiply_on_amx(const Piece& piece, Acc* totals, bool resume) const {
+    void multiply_on_amx(const FilterPiece& piece, Acc* totals, bool resume) const {
       const AmxUnit<Acc> amx(of_.kernels_);
       const int64_t depth = round_up(std::ssize(steps_), kAmxSide);
       Acc* const target = memory_.data() + halo_size_;
@@ -212,7 +212,7 @@ class Gradient {
     std::vector<int64_t> windows_;
   };
 
-  void sum_round(const Piece& piece, Stage& stage, Range indices, Acc* totals) const {
+  void sum_round(const FilterPiece& piece, Stage& stage, Range indices, Acc* totals) const {
     std::vector<Region> regions;
     for (int64_t i = indices.begin; i < indices.end; ++i) regions.push_back(tiling_.nth_region(i));
     const bool pairs = tiling_.lanes == Lanes::kPacked;
@@ -283,7 +283,7 @@ void filter_gradient(const Call& call, const Tiling& tiling, const Kernels<Acc>&
     return parallel_for(pool, pieces, [&](int64_t begin, int64_t end) {
       const Scratch<Acc> totals(Use::kSums, piece_size);
       for (int64_t index = begin; index < end; ++index) {
-        const Piece piece(tiling, index);
+        const FilterPiece piece(tiling, index);
         gradient.sum(piece, {0, regions}, totals.data());
         gradient.apply_epilogue(piece, totals.data());
       }
@@ -297,13 +297,13 @@ void filter_gradient(const Call& call, const Tiling& tiling, const Kernels<Acc>&
   parallel_for(pool, splits * pieces, [&](int64_t begin, int64_t end) {
     for (int64_t item = begin; item < end; ++item) {
       const int64_t split = item / pieces;
-      gradient.sum(Piece(tiling, item % pieces), nth_share(split, splits, regions),
+      gradient.sum(FilterPiece(tiling, item % pieces), nth_share(split, splits, regions),
                    partial(split, item % pieces));
     }
   });
   parallel_for(pool, pieces, [&](int64_t begin, int64_t end) {
     for (int64_t index = begin; index < end; ++index) {
-      const Piece piece(tiling, index);
+      const FilterPiece piece(tiling, index);
       for (int64_t split = 1; split < splits; ++split) {
         kernels.add(partial(split, index), partial(0, index), piece.size);
       }

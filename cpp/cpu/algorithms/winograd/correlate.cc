@@ -18,7 +18,7 @@ namespace {
 
 // What the threads share while they work on one group.
 template <class Acc>
-struct Shared {
+struct SharedGroup {
   const Call& call;
   const Winograd& plan;
   const TileWindows& windows;
@@ -36,7 +36,7 @@ struct Shared {
 template <class Acc>
 class SourceReader {
  public:
-  explicit SourceReader(const Shared<Acc>& shared)
+  explicit SourceReader(const SharedGroup<Acc>& shared)
       : reader_(shared.plan, shared.kernels, Matrix::kSourceToPoints,
                 source_of(shared.call, shared.plan), shared.group, shared.sources),
         inspector_(shared.plan, shared.windows, shared.kernels) {}
@@ -55,7 +55,7 @@ class SourceReader {
 template <class Acc>
 class FilterReader {
  public:
-  explicit FilterReader(const Shared<Acc>& shared)
+  explicit FilterReader(const SharedGroup<Acc>& shared)
       : shared_(shared),
         plan_(shared.plan),
         transform_(plan_, shared.kernels, Matrix::kFilterToPoints),
@@ -107,7 +107,7 @@ class FilterReader {
     }
   }
 
-  const Shared<Acc>& shared_;
+  const SharedGroup<Acc>& shared_;
   const Winograd& plan_;
   TileTransform<Acc> transform_;
   int64_t tap_pitch_;
@@ -121,7 +121,7 @@ class FilterReader {
 template <class Acc>
 class BlockSums {
  public:
-  explicit BlockSums(const Shared<Acc>& shared)
+  explicit BlockSums(const SharedGroup<Acc>& shared)
       : shared_(shared),
         plan_(shared.plan),
         finder_(plan_, false),
@@ -235,7 +235,7 @@ class BlockSums {
     for_each_output(rough_[row], [&](Acc* sums) { std::copy_n(plain.next(), columns, sums); });
   }
 
-  const Shared<Acc>& shared_;
+  const SharedGroup<Acc>& shared_;
   const Winograd& plan_;
   TileFinder finder_;
   TileTransform<Acc> transform_;
@@ -251,7 +251,7 @@ class BlockSums {
 
 // Has the threads prepare something together and then work with it, unless the plan duplicates it.
 template <class Acc>
-void prepare_then_work(const Shared<Acc>& shared, const Pool& pool, const auto& prepare,
+void prepare_then_work(const SharedGroup<Acc>& shared, const Pool& pool, const auto& prepare,
                        const auto& work) {
   const int64_t items = shared.plan.items(shared.call.problem.pass);
   if (shared.plan.duplicates) {
@@ -266,7 +266,7 @@ template <class Acc>
 class FilterPoints {
  public:
   // It transforms `into` that memory, if that is given, and not at all if the call is prepared.
-  FilterPoints(const Shared<Acc>& shared, const Pool& pool, Acc* into = nullptr)
+  FilterPoints(const SharedGroup<Acc>& shared, const Pool& pool, Acc* into = nullptr)
       : slices_(shared.plan.slices()),
         pieces_(shared.plan.blocks() * slices_),
         pitch_(shared.filter.part_pitch),
@@ -304,7 +304,7 @@ class FilterPoints {
 };
 
 template <class Acc>
-void share_filter(const Shared<Acc>& shared, const Pool& pool) {
+void share_filter(const SharedGroup<Acc>& shared, const Pool& pool) {
   const Winograd& plan = shared.plan;
   const auto prepare = [&](const Pool& threads) { return FilterPoints<Acc>(shared, threads); };
   prepare_then_work(
@@ -326,7 +326,7 @@ void share_filter(const Shared<Acc>& shared, const Pool& pool) {
 
 template <class Acc>
 struct TilePoints {
-  TilePoints(const Shared<Acc>& shared, const Pool& pool, Range tiles)
+  TilePoints(const SharedGroup<Acc>& shared, const Pool& pool, Range tiles)
       : memory(Use::kShared, shared.plan.slices() * shared.sources.part_pitch),
         exceptions(tiles.size()) {
     share_out(pool, tiles.size(), [&](const Share& share) {
@@ -344,7 +344,7 @@ struct TilePoints {
 };
 
 template <class Acc>
-void share_tiles(const Shared<Acc>& shared, const Pool& pool) {
+void share_tiles(const SharedGroup<Acc>& shared, const Pool& pool) {
   const Winograd& plan = shared.plan;
   for (int64_t batch = 0; batch < plan.batches(); ++batch) {
     const Range tiles = nth_piece(batch, plan.batch, plan.tiles());
@@ -383,7 +383,7 @@ void correlate(const Call& call, const Winograd& plan, const Kernels<Acc>& kerne
   const TileWindows windows(plan);
   Ledger ledger(call.epilogue.tail);
   for (int64_t group = 0; group < plan.correlation.groups; ++group) {
-    const Shared<Acc> shared{call, plan, windows, kernels, table, ledger, group};
+    const SharedGroup<Acc> shared{call, plan, windows, kernels, table, ledger, group};
     plan.shares_tiles ? share_tiles(shared, pool) : share_filter(shared, pool);
   }
   ledger.close();
@@ -396,7 +396,7 @@ void transform_filter(const Call& call, const Winograd& plan, const Kernels<Acc>
   const TileWindows windows(plan);
   Ledger ledger(nullptr);
   for (int64_t group = 0; group < plan.correlation.groups; ++group) {
-    const Shared<Acc> shared{call, plan, windows, kernels, table, ledger, group};
+    const SharedGroup<Acc> shared{call, plan, windows, kernels, table, ledger, group};
     const FilterPoints<Acc> filter(shared, pool, memory + group * plan.filter_size(sizeof(Acc)));
   }
 }

@@ -12,9 +12,10 @@ namespace jaxconv::cpu {
 namespace {
 
 template <class Acc>
-class Gradient {
+class GradientAtPoints {
  public:
-  Gradient(const Call& call, const Winograd& plan, const Kernels<Acc>& kernels, int64_t group)
+  GradientAtPoints(const Call& call, const Winograd& plan, const Kernels<Acc>& kernels,
+                   int64_t group)
       : call_(call),
         plan_(plan),
         kernels_(kernels),
@@ -78,7 +79,7 @@ class Gradient {
 
  private:
   struct Readers {
-    explicit Readers(const Gradient& gradient)
+    explicit Readers(const GradientAtPoints& gradient)
         : of(gradient),
           x(of.plan_, of.kernels_, Matrix::kSourceToPoints,
             {of.call_.a, of.call_.problem.type, of.call_.problem.inputs()}, of.group_, of.sources_),
@@ -91,14 +92,14 @@ class Gradient {
       dy.read(tiles, batch + of.targets_offset_ + of.targets_.offset(0, 0, row));
     }
 
-    const Gradient& of;
+    const GradientAtPoints& of;
     TileReader<Acc> x;
     TileReader<Acc> dy;
   };
 
   // Takes sums at the points back to the taps, in the same layout.
   struct Folder {
-    Folder(const Gradient& gradient, const Acc* sums)
+    Folder(const GradientAtPoints& gradient, const Acc* sums)
         : of(gradient),
           transform(of.plan_, of.kernels_, Matrix::kPointsToFilter),
           rows(TileTransform<Acc>::rows_at(sums, of.plan_.points, of.sums_.point_pitch)),
@@ -111,7 +112,7 @@ class Gradient {
       if (resume) of.kernels_.add(spare.data(), total, of.piece_size_);
     }
 
-    const Gradient& of;
+    const GradientAtPoints& of;
     TileTransform<Acc> transform;
     std::vector<const Acc*> rows;
     Scratch<Acc> spare;
@@ -206,7 +207,7 @@ template <class Acc>
 void filter_gradient(const Call& call, const Winograd& plan, const Kernels<Acc>& kernels,
                      const Pool& pool) {
   for (int64_t group = 0; group < plan.correlation.groups; ++group) {
-    const Gradient<Acc> gradient(call, plan, kernels, group);
+    const GradientAtPoints<Acc> gradient(call, plan, kernels, group);
     plan.shares_tiles ? gradient.share_tiles(pool) : gradient.split_tiles(pool);
   }
 }

@@ -11,7 +11,6 @@ namespace {
 
 constexpr int kLeastColumns = 16;
 
-int narrow(int64_t value) { return static_cast<int>(value); }
 int chunk_of(const Problem& problem) { return narrow(kAccessBytes / bytes_of(problem.type)); }
 
 // The fewest that make whole chunks of sources and whole fragments of targets; 0 if there are none.
