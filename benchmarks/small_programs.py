@@ -5,7 +5,7 @@ import functools
 import statistics
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -133,6 +133,7 @@ add("wide windows, mean", pool("sum", (1, 16, 16, 1)), (2, 64, 64, 32))
 add("moving mean", pool("sum", (1, 25), (1, 1)), (16, 2000))
 add("moving maximum", pool("max", (9, 1), (1, 1)), (4000, 8))
 add("moving maximum, 12 channels", pool("max", (9, 1), (1, 1)), (4000, 12))
+add("short moving maximum, 4 channels", pool("max", (3, 1), (1, 1)), (8000, 4))
 add("tiny pool", pool("max", (1, 2, 2, 1)), (1, 4, 4, 4))
 # Tiny networks.
 TINY = (2, 8, 8, 1), (3, 3, 1, 4), (3, 3, 4, 4)
@@ -144,24 +145,28 @@ add("one pixel", layer, (1, 1, 1, 64), (3, 3, 64, 64))
 add("pointwise on few channels", layer, (4, 64, 64, 3), (1, 1, 3, 3))
 
 
-def compared(function: Function, shapes: tuple[tuple[int, ...], ...]) -> tuple[float, float, bool]:
-    """Stock's seconds, ours over those, and whether the two programs differ at all."""
+class Timing(NamedTuple):
+    stock_seconds: float
+    ratio: float  # of our time to that
+
+
+def compared(function: Function, shapes: tuple[tuple[int, ...], ...]) -> Timing | None:
+    """None if the two programs are the same."""
     rng = np.random.default_rng(0)
     arrays = jax.device_put([rng.standard_normal(shape, np.float32) / 2 for shape in shapes])
     stock = jax.jit(function).lower(*arrays)
     jaxconv.enable()
     ours = jax.jit(function).lower(*arrays)
     jaxconv.disable()
-    differs = stock.as_text() != ours.as_text()
+    if stock.as_text() == ours.as_text():
+        return None
     calls = [functools.partial(each.compile(), *arrays) for each in (stock, ours)]
     for a, b in zip(*(jax.tree.leaves(call()) for call in calls), strict=True):
         np.testing.assert_allclose(b, a, 0, 1e-3 * np.abs(a).max())
     repeat = int(np.clip(0.004 / min(clock.host_seconds(calls[0], 2)), 1, 100))
-    turns = [[statistics.median(clock.host_seconds(c, repeat)) for c in calls] for _ in range(9)]
-    return (
-        statistics.median(a for a, _ in turns),
-        statistics.median(b / a for a, b in turns),
-        differs,
+    turns = [[statistics.median(clock.host_seconds(c, repeat)) for c in calls] for _ in range(21)]
+    return Timing(
+        statistics.median(a for a, _ in turns), statistics.median(b / a for a, b in turns)
     )
 
 
@@ -169,12 +174,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help="only the programs whose names hold one of these")
     words = parser.parse_args().words or [""]
-    print(f"{backends.CPU.describe()}\n{'':<38}{'stock, ms':>10}{'our time':>10}")
+    print(f"{backends.CPU.describe()}\n{'':<44}{'stock, ms':>10}{'our time':>10}")
     ratios = {}
     for name in (each for each in PROGRAMS if any(word in each for word in words)):
-        seconds, ratio, differs = compared(*PROGRAMS[name])
-        ratios[name] = ratio if differs else 1
-        print(f"{name:<38}{1e3 * seconds:10.3f}{ratio:9.2f}x{'' if differs else '  stays in lax'}")
+        timing = compared(*PROGRAMS[name])
+        ratios[name] = timing.ratio if timing else 1
+        figures = f"{1e3 * timing.stock_seconds:10.3f}{timing.ratio:9.2f}x" if timing else ""
+        print(f"{name:<44}{figures or 'stays in lax':>20}")
     worst = max(ratios, key=ratios.__getitem__)
     mean = statistics.geometric_mean(ratios.values())
     print(f"The geometric mean is {mean:.2f}x, and the worst is {worst} at {ratios[worst]:.2f}x.")

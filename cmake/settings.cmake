@@ -20,6 +20,8 @@ target_link_libraries(settings INTERFACE Threads::Threads)
 target_compile_options(settings INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-fwrapv;$<$<BOOL:${JAXCONV_WERROR}>:-Werror>>"
   "$<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<BOOL:${JAXCONV_WERROR}>>:--Werror=all-warnings>")
+# GCC takes the files of a batch for headers, which should have no private types.
+target_compile_options(settings INTERFACE "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>")
 
 if(JAXCONV_SANITIZE)
   target_compile_options(settings INTERFACE

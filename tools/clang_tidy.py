@@ -34,6 +34,7 @@ def main(build: Path) -> None:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "compile_commands.json").write_text(json.dumps(list(commands.values())))
         tidy = [str(Path(sys.executable).with_name("clang-tidy")), "--quiet", "-p", folder]
+        tidy.append("--extra-arg=-Wno-unknown-warning-option")  # the commands may be GCC's
         with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
             statuses = list(pool.map(lambda file: subprocess.call([*tidy, file]), commands))
     sys.exit(any(statuses))

@@ -23,6 +23,7 @@ target_link_libraries(cpu_kernels PUBLIC settings)
 # Only these objects get instruction-set flags.
 function(add_isa name vector_bytes registers)
   add_library(${name} OBJECT kernels/kernels.cc kernels/program.cc kernels/streaming.cc)
+  set_target_properties(${name} PROPERTIES UNITY_BUILD OFF)
   target_link_libraries(${name} PRIVATE settings)
   target_compile_definitions(${name} PRIVATE
     JAXCONV_ISA=${name} JAXCONV_VECTOR_BYTES=${vector_bytes} JAXCONV_REGISTERS=${registers}

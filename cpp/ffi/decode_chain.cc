@@ -28,10 +28,11 @@ XLA_FFI_Buffer buffer_of(ffi::AnyBuffer buffer) {
 
 Stage decode_stage(const Frame& frame) {
   if (frame.get<bool>("pools")) {
-    const MaxPool job = decode_max_pool(frame, false);
-    return {
-        {decode_windows(frame, false), job.x, nullptr, {.result = job.result, .type = job.type}},
-        true};
+    const Problem windows = decode_windows(frame, false);
+    require(frame.operands.size() == 1 && frame.results.size() == 1,
+            "a pooling stage has one operand and one result");
+    const Epilogue plain{.result = frame.result(0).untyped_data(), .type = windows.type};
+    return {{windows, frame.operand(0).untyped_data(), nullptr, plain}, true};
   }
   const auto others = static_cast<size_t>(frame.get<int64_t>("tail_operands"));
   Stage stage{decode(Pass::kFprop, kNewestVersion, frame, kActivationNames, {others}).call};

@@ -34,12 +34,18 @@ JAXCONV_INLINE void for_each_in_window(const PoolRow& job, int64_t output, const
   }
 }
 
-// The same offset, for one tap.
-JAXCONV_INLINE int64_t tap_offset(const PoolRow& job, int64_t output, int32_t tap) {
-  const auto width = static_cast<int32_t>(job.axis.kernel);
-  const int64_t source = job.sources[tap / width];
-  const int64_t pixel = output * job.axis.stride - job.axis.pad + tap % width * job.axis.dilation;
-  return source >= 0 && pixel >= 0 && pixel < job.axis.input ? source + pixel * job.pitch : -1;
+// Calls visit(output, values). At stride 1, the outputs whose windows lie within the row count as
+// more channels of the first of them, which fills the vectors however few channels there are.
+template <class Visit>
+JAXCONV_INLINE void for_each_run(const PoolRow& job, const Visit& visit) {
+  const Axis& axis = job.axis;
+  const int64_t inside = axis.input + axis.pad - (axis.kernel - 1) * axis.dilation;
+  const int64_t end = inside < axis.output ? inside : axis.output;
+  const bool merges = axis.stride == 1 && job.channels == job.pitch;
+  for (int64_t output = 0, count = 0; output < axis.output; output += count) {
+    count = merges && output >= axis.pad && output < end ? end - output : 1;
+    visit(output, count * job.channels);
+  }
 }
 
 // The greatest so far. A NaN is noted apart, so that the next value waits for one instruction.
@@ -60,11 +66,11 @@ template <class T>
 [[gnu::flatten]] void max_pool(const PoolRow& description) {
   const PoolRow job = description;  // a copy cannot alias the stores
   const T* x = static_cast<const T*>(job.x);
-  T* y = static_cast<T*>(job.result) + job.target;
   const int64_t step = job.axis.dilation * job.pitch;
-  for (int64_t output = 0; output < job.axis.output; ++output, y += job.pitch) {
+  for_each_run(job, [&](int64_t output, int64_t values) {
+    T* const y = static_cast<T*>(job.result) + job.target + output * job.pitch;
     const InnerTaps taps = inner_taps(job.axis, output);
-    along_row(job.channels, [&](auto part) {
+    along_row(values, [&](auto part) {
       Maxima maxima;
       for (int64_t row = 0; row < job.source_count; ++row) {
         if (job.sources[row] < 0) continue;
@@ -73,41 +79,47 @@ template <class T>
       }
       part.put(y, maxima.result());
     });
-  }
+  });
 }
 
 template <class T>
 [[gnu::flatten]] void max_pool_gradient(const PoolRow& description) {
   const PoolRow job = description;
   const T* x = static_cast<const T*>(job.x);
-  const T* dy = static_cast<const T*>(job.dy) + job.target;
   T* dx = static_cast<T*>(job.result);
-  for (int64_t output = 0; output < job.axis.output; ++output, dy += job.pitch) {
-    along_row(job.channels, [&](auto part) {
+  const auto taps = static_cast<int32_t>(job.axis.kernel * job.source_count);
+  int64_t* const offsets = job.offsets;
+  for_each_run(job, [&](int64_t output, int64_t values) {
+    const T* const dy = static_cast<const T*>(job.dy) + job.target + output * job.pitch;
+    for_each_in_window(job, output, [&](int32_t tap, int64_t offset) { offsets[tap] = offset; });
+    along_row(values, [&](auto part) {
       Floats held = broadcast(-__builtin_inff());
       Indices<float> chosen{};
-      for_each_in_window(job, output, [&](int32_t tap, int64_t offset) {
+      for (int32_t tap = 0; tap < taps; ++tap) {
+        const int64_t offset = offsets[tap];
         const Floats next = offset < 0 ? broadcast(-__builtin_inff()) : part.get(x + offset);
         chosen = held >= next ? chosen : broadcast(tap);
         held = held >= next ? held : next;
-      });
+      }
       const Floats gradient = part.get(dy);
       if constexpr (std::is_same_v<decltype(part), LastVector> && std::is_same_v<T, float>) {
         // Each lane adds to one pixel, which is less work than a part of a vector for each tap.
-        if (part.count <= job.axis.kernel * job.source_count) {
+        if (part.count <= 4 * taps) {
           for (int lane = 0; lane < part.count; ++lane) {
-            const int64_t offset = tap_offset(job, output, chosen[lane]);
+            const int64_t offset = offsets[chosen[lane]];
             if (offset >= 0) dx[offset + part.at + lane] += gradient[lane];
           }
           return;
         }
       }
-      for_each_in_window(job, output, [&](int32_t tap, int64_t offset) {
-        if (offset < 0) return;
-        part.put(dx + offset, part.get(dx + offset) + (chosen == tap ? gradient : Floats{}));
-      });
+      // From the last tap, so that a pixel's terms come in the order of the outputs.
+      for (int32_t tap = taps - 1; tap >= 0; --tap) {
+        if (offsets[tap] < 0) continue;
+        T* const pixel = dx + offsets[tap];
+        part.put(pixel, part.get(pixel) + (chosen == tap ? gradient : Floats{}));
+      }
     });
-  }
+  });
 }
 
 // The vectors of a plane lie along its rows. Rows that are no multiple of one end with an overlap.

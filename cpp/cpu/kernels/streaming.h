@@ -21,8 +21,9 @@ struct PoolRow {
   int64_t channels;
   const void* x;
   const void* dy;
-  void* result;  // y, or dx, to which the gradient is added
-  float* line;   // for a plane: `kLinePadding` more than the pixels that the windows span
+  void* result;      // y, or dx, to which the gradient is added
+  int64_t* offsets;  // for the gradient with channels: room for one for each tap
+  float* line;       // for a plane: `kLinePadding` more than the pixels that the windows span
 };
 
 // Some channels of one sample. With channels last it is one band, and else any number of them.

@@ -14,6 +14,7 @@ class WindowRows {
   explicit WindowRows(const MaxPool& job)
       : job_(job), sources_(job.axes[0].kernel * job.axes[1].kernel) {
     const Axis& width = job.axes[2];
+    if (job.channels > 1 && job.dy) offsets_.resize(sources_.size() * width.kernel);
     if (job.channels > 1 || job.dy) return;
     line_.resize((width.output - 1) * width.stride + width.reach() + 1 + kLinePadding);
   }
@@ -46,6 +47,7 @@ class WindowRows {
             .x = job_.x,
             .dy = job_.dy,
             .result = job_.result,
+            .offsets = offsets_.data(),
             .line = line_.data()};
   }
 
@@ -62,6 +64,7 @@ class WindowRows {
   int64_t next_row_ = -1;
   Coordinates at_{};
   std::vector<int64_t> sources_;
+  std::vector<int64_t> offsets_;
   std::vector<float> line_;
 };
 
