@@ -1,4 +1,4 @@
-// Encodes the few x86-64 instructions that a loop over AVX2 vectors needs.
+// Encodes the few x86-64 instructions that a loop over vectors needs, for AVX2 or AVX-512.
 #pragma once
 
 #include <cstdint>
@@ -9,9 +9,14 @@ namespace jaxconv::cpu::x86 {
 
 enum Gpr : uint8_t { rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15 };
 
-struct Ymm {
+// One of 16 registers. With AVX-512 it is a pair, `number` and `number + 16`, so that two chains of
+// instructions hide each other's latency.
+struct Vector {
   uint8_t number;
 };
+
+inline constexpr Vector kNone{0xff};   // the second operand of an instruction that has only two
+inline constexpr Vector kScratch{15};  // with AVX2, `compare` overwrites it
 
 // [base + index], or `position` bytes into the code.
 struct Address {
@@ -20,37 +25,38 @@ struct Address {
   int position = -1;
 };
 
-// The fields of a VEX prefix that an instruction fixes, and the byte after it.
+// The fields of a VEX or EVEX prefix that an instruction fixes, and the byte after it.
 struct Opcode {
   uint8_t prefix;  // none, or 66
   uint8_t map;     // 0F, 0F38 or 0F3A
   uint8_t code;
+  int immediate = -1;  // if it has one
 };
 
 inline constexpr Opcode kLoad{0, 1, 0x10};
 inline constexpr Opcode kStore{0, 1, 0x11};
 inline constexpr Opcode kSqrt{0, 1, 0x51};
 inline constexpr Opcode kAnd{0, 1, 0x54};
-inline constexpr Opcode kOr{0, 1, 0x56};
 inline constexpr Opcode kAdd{0, 1, 0x58};
 inline constexpr Opcode kMultiply{0, 1, 0x59};
 inline constexpr Opcode kSubtract{0, 1, 0x5c};
 inline constexpr Opcode kMin{0, 1, 0x5d};
 inline constexpr Opcode kDivide{0, 1, 0x5e};
 inline constexpr Opcode kMax{0, 1, 0x5f};
-inline constexpr Opcode kCompare{0, 1, 0xc2};
-inline constexpr Opcode kShiftWords{1, 1, 0x72};
 inline constexpr Opcode kAddWords{1, 1, 0xfe};
 inline constexpr Opcode kAddProduct{1, 2, 0xb8};  // first += second * third
-inline constexpr Opcode kRound{1, 3, 0x08};
-inline constexpr Opcode kBlend{1, 3, 0x4a};
+inline constexpr Opcode kRound{1, 3, 0x08, 8};    // to the nearest, quietly
 
-// Immediates of kCompare.
 enum Predicate : uint8_t { kEqual = 0, kUnordered = 3, kAtLeast = 0x1d, kGreater = 0x1e };
 
 class Assembler {
  public:
+  explicit Assembler(bool has_avx512) : has_avx512_(has_avx512) {}
+
   std::vector<uint8_t> bytes;
+
+  unsigned register_bytes() const { return has_avx512_ ? 64 : 32; }
+  unsigned vector_bytes() const { return halves() * register_bytes(); }
 
   int position() const { return static_cast<int>(bytes.size()); }
   void byte(unsigned value) { bytes.push_back(static_cast<uint8_t>(value)); }
@@ -58,36 +64,47 @@ class Assembler {
     for (unsigned shift = 0; shift < 32; shift += 8) byte(value >> shift);
   }
 
-  // An instruction with two operands has Ymm{0} as its second.
-  void vector(Opcode opcode, Ymm first, Ymm second, Ymm third) {
-    vex(opcode, first, second, 0, third.number);
-    operands(kRegister, first.number, third.number);
+  void vector(Opcode opcode, Vector first, Vector second, Vector third) {
+    for (unsigned half = 0; half < halves(); ++half)
+      on_registers(opcode, in(half, first), in(half, second), in(half, third));
   }
 
-  // No immediate may follow.
-  void vector(Opcode opcode, Ymm first, Ymm second, const Address& third) {
-    if (third.position >= 0) {
-      vex(opcode, first, second, 0, 0);
-      operands(kDirect, first.number, kRelative);
-      return word(third.position - position() - 4);
+  // The opcode must have no immediate. Both halves read the same constant.
+  void vector(Opcode opcode, Vector first, Vector second, const Address& third) {
+    for (unsigned half = 0; half < halves(); ++half) {
+      const bool is_constant = third.position >= 0;
+      prefix(opcode, in(half, first), in(half, second), high(third.index), high(third.base));
+      operands(is_constant ? kDirect : kShortOffset, first.number,
+               is_constant ? kRelative : kIndexed);
+      if (is_constant) {
+        word(third.position - position() - 4);
+      } else {
+        operands(0, third.index, third.base);
+        byte(half);  // EVEX counts it in registers, and rbp and r13 cannot do without it
+      }
     }
-    vex(opcode, first, second, third.index, third.base);
-    operands(kShortOffset, first.number, kIndexed);  // rbp and r13 cannot do without an offset
-    operands(0, third.index, third.base);
-    byte(0);
   }
 
-  void compare(Ymm mask, Ymm a, Ymm b, Predicate predicate) {
-    vector(kCompare, mask, a, b);
-    byte(predicate);
+  // Sets the mask that the next two read.
+  void compare(Vector a, Vector b, Predicate predicate) {
+    for (unsigned half = 0; half < halves(); ++half) {
+      const unsigned mask = has_avx512_ ? mask_of(half) : kScratch.number;
+      on_registers({0, 1, 0xc2, predicate}, mask, in(half, a), in(half, b));
+    }
   }
-  void select(Ymm to, Ymm mask, Ymm yes, Ymm no) {
-    vector(kBlend, to, no, yes);
-    byte(unsigned{mask.number} << 4U);
+  void select(Vector to, Vector yes, Vector no) {
+    if (has_avx512_) return masked({1, 2, 0x65}, to, no, yes);
+    vector({1, 3, 0x4a, kScratch.number * 16}, to, no, yes);
   }
-  void shift_right(Ymm to, Ymm from, unsigned bits) {
-    vector(kShiftWords, Ymm{2}, to, from);
-    byte(bits);
+  void set_all_bits(Vector where_masked) {
+    const Vector to = where_masked;
+    if (has_avx512_) return masked({1, 3, 0x25, 0xff}, to, to, to);
+    vector({0, 1, 0x56}, to, to, kScratch);
+  }
+
+  void shift_right(Vector to, Vector from, int bits) {
+    for (unsigned half = 0; half < halves(); ++half)
+      on_registers({1, 1, 0x72, bits}, 2, in(half, to), in(half, from));
   }
 
   void push(Gpr value) { with_register(0x50, value); }
@@ -96,9 +113,9 @@ class Assembler {
     wide({0x8b}, to, base, kLongOffset);
     word(offset);
   }
-  void add(Gpr to, unsigned small) {
-    wide({0x83}, rax, to);
-    byte(small);
+  void add(Gpr to, uint32_t amount) {
+    wide({0x81}, rax, to);
+    word(amount);
   }
   void clear(Gpr value) { wide({0x31}, value, value); }
   void compare(Gpr a, Gpr b) { wide({0x3b}, a, b); }
@@ -121,17 +138,37 @@ class Assembler {
   static constexpr unsigned kIndexed = 4;
   static constexpr unsigned kRelative = 5;
 
-  static unsigned high(unsigned number) { return number >> 3U; }
+  static unsigned high(unsigned number) { return number >> 3U & 1U; }
+  static unsigned higher(unsigned number) { return number >> 4U; }
+  static unsigned mask_of(unsigned half) { return 1 + half; }
+
+  unsigned halves() const { return has_avx512_ ? 2 : 1; }
+
+  static unsigned in(unsigned half, Vector vector) {
+    return vector.number == kNone.number ? 0 : vector.number + 16 * half;
+  }
 
   void operands(unsigned mode, unsigned middle, unsigned low) {
     byte(mode << 6U | (middle & 7U) << 3U | (low & 7U));
   }
-  void vex(Opcode opcode, Ymm first, Ymm second, unsigned index, unsigned base) {
-    constexpr unsigned kWholeVector = 4;
-    byte(0xc4);
-    byte(~(high(first.number) << 2U | high(index) << 1U | high(base)) << 5U | opcode.map);
-    byte((~unsigned{second.number} & 15U) << 3U | kWholeVector | opcode.prefix);
+  void prefix(Opcode opcode, unsigned first, unsigned second, unsigned x, unsigned b,
+              unsigned mask = 0) {
+    const unsigned extensions = ~(high(first) << 2U | x << 1U | b) << 5U;
+    byte(has_avx512_ ? 0x62 : 0xc4);
+    byte(extensions | (has_avx512_ ? (~higher(first) & 1U) << 4U : 0) | opcode.map);
+    byte((~second & 15U) << 3U | 4U | opcode.prefix);  // in VEX, the 4 asks for 256 bits
+    if (has_avx512_) byte(0x40U | (~higher(second) & 1U) << 3U | mask);  // and here 0x40 for 512
     byte(opcode.code);
+  }
+  void on_registers(Opcode opcode, unsigned first, unsigned second, unsigned third,
+                    unsigned mask = 0) {
+    prefix(opcode, first, second, higher(third), high(third), mask);
+    operands(kRegister, first, third);
+    if (opcode.immediate >= 0) byte(opcode.immediate);
+  }
+  void masked(Opcode opcode, Vector first, Vector second, Vector third) {
+    for (unsigned half = 0; half < halves(); ++half)
+      on_registers(opcode, in(half, first), in(half, second), in(half, third), mask_of(half));
   }
   void wide(std::initializer_list<uint8_t> code, Gpr first, Gpr second, Mode mode = kRegister) {
     byte(0x48U | high(first) << 2U | high(second));
@@ -142,6 +179,8 @@ class Assembler {
     byte(0x40U | high(value));
     byte(code | (value & 7U));
   }
+
+  bool has_avx512_;
 };
 
 }  // namespace jaxconv::cpu::x86

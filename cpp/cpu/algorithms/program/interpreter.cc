@@ -113,25 +113,27 @@ void Interpreter::enter(int64_t sample, Range columns) {
 
 void Interpreter::run(std::span<const Run> runs, int64_t count) {
   const bool in_place = runs.size() == 1 && count % kStripUnit == 0;
-  auto loop = count % kLoopValues == 0 ? loops_.begin() : loops_.end();
+  auto loop = loops_.begin();
   for (int64_t i = 0; i < std::ssize(values_); ++i) {
     const Instruction& each = program_.code[i];
     Value& value = values_[i];
     const auto operand = [&](int n) { return values_[each.operands[n]].strip; };
+    const bool starts_loop = loop != loops_.end() && loop->instructions.begin == i;
+    const Loop* const own = starts_loop ? &*loop++ : nullptr;
     if (each.op <= Op::kLoad) {
       if (!value.repeats) value.strip.values = load(array_of(each), value, runs, in_place);
     } else if (each.op == Op::kStore) {
       store(array_of(each), operand(0), runs, count);
     } else if (each.op == Op::kSumChannels) {
       sum_channels(array_of(each), {{operand(0), operand(1)}, {}, 0}, runs, count);
-    } else if (loop != loops_.end() && loop->instructions.begin == i) {
-      pointers_.resize(loop->values.size());
-      std::ranges::transform(loop->values, pointers_.begin(), [&](int64_t n) {
+    } else if (own && (count & (own->unit - 1)) == 0) {
+      pointers_.resize(own->values.size());
+      std::ranges::transform(own->values, pointers_.begin(), [&](int64_t n) {
         return n < i ? values_[n].strip.values : aim(values_[n], in_place ? runs.data() : nullptr);
       });
       constexpr int64_t kBytes = sizeof(float);
-      loop->run(pointers_.data(), count * kBytes, round_up(table_values_, kStripUnit) * kBytes);
-      i = loop++->instructions.end - 1;
+      own->run(pointers_.data(), count * kBytes, round_up(table_values_, kStripUnit) * kBytes);
+      i = own->instructions.end - 1;
     } else {
       aim(value, in_place ? runs.data() : nullptr);
       kernels_.compute[static_cast<int>(each.op)](

@@ -1,8 +1,8 @@
 // Runs a program on one strip after another. For one thread.
 //
-// A strip is some columns of a few pixels, back to back. Each instruction, or each loop of
-// them, takes one pass over it in
-// L1, and reads or writes an array in place where the strip is one run of float32.
+// A strip is some columns of a few pixels, back to back. Each instruction, or each loop of them,
+// takes one pass over it in L1, and reads or writes an array in place where the strip is one run of
+// float32.
 #pragma once
 
 #include <span>

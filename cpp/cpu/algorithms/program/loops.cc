@@ -17,10 +17,11 @@ namespace {
 
 using x86::Address;
 using x86::Gpr;
-using x86::Ymm;
+using x86::kNone;
+using x86::kScratch;
+using x86::Vector;
 
 constexpr size_t kMaxPrograms = 4096;  // each takes a page or two
-constexpr unsigned kVectorBytes = kLoopValues * sizeof(float);
 
 // The arguments come in rdi, rsi and rdx.
 constexpr Gpr kStrips = x86::rdi;
@@ -31,9 +32,6 @@ constexpr Gpr kInTable = x86::rcx;
 constexpr Gpr kAnyPointer = x86::r8;  // for the strips that get no register of their own
 constexpr Gpr kPointers[] = {x86::r9,  x86::r10, x86::r11, x86::rbx, x86::rbp,
                              x86::r12, x86::r13, x86::r14, x86::r15};
-
-constexpr Ymm kNone{0};
-constexpr Ymm kScratch{15};
 
 bool is_nan(const Instruction& constant) {
   return std::isnan(std::bit_cast<float>(static_cast<uint32_t>(constant.immediate)));
@@ -79,6 +77,9 @@ class Writer {
     while (end < std::ssize(program_.code) && is_short(program_.code[end].op) && has_room(end))
       ++end;
     code_ = &code;
+    const auto own = std::span(program_.code).first(end).subspan(loop.instructions.begin);
+    if (std::ranges::any_of(own, reduces_pixels, &Instruction::op))
+      loop.unit = static_cast<int64_t>(code.vector_bytes() / sizeof(float));
     write_constants();
     const int entry = code.position();
     list_values();
@@ -94,11 +95,11 @@ class Writer {
 
     const int top = code.position();
     for (int64_t i = loop.instructions.begin; i < end; ++i) write_instruction(i);
-    code.add(kInTable, kVectorBytes);
+    code.add(kInTable, code.vector_bytes());
     code.compare(kInTable, kPeriod);
     code.skip_unless_equal(3);
     code.clear(kInTable);
-    code.add(kInStrip, kVectorBytes);
+    code.add(kInStrip, code.vector_bytes());
     code.compare(kInStrip, kSize);
     code.jump_if_below(top);
 
@@ -131,9 +132,9 @@ class Writer {
   void write_constants() {
     const auto add = [&](uint32_t bits) {
       if (!constants_.emplace(bits, code_->position()).second) return;
-      for (int lane = 0; lane < kLoopValues; ++lane) code_->word(bits);
+      for (unsigned at = 0; at < code_->register_bytes(); at += sizeof bits) code_->word(bits);
     };
-    while (code_->position() % kVectorBytes != 0) code_->byte(0);
+    while (code_->position() % code_->register_bytes() != 0) code_->byte(0);
     for (const uint32_t bits : {1U, 0x7fffU, 0xffff0000U, 0x7fffffffU}) add(bits);
     for (const Instruction& each : program_.code) {
       if (each.op == Op::kConstant) add(static_cast<uint32_t>(each.immediate));
@@ -164,7 +165,7 @@ class Writer {
             program_.repeats(source) ? kInTable : kInStrip};
   }
 
-  Ymm take() {
+  Vector take() {
     const int number = std::countr_one(taken_);
     taken_ |= 1U << number;
     return {static_cast<uint8_t>(number)};
@@ -175,14 +176,14 @@ class Writer {
   void write_instruction(int64_t index) {
     const Instruction& each = program_.code[index];
     unsigned done = 0;
-    Ymm operands[kMaxOperands] = {};
+    Vector operands[kMaxOperands] = {};
     for (size_t i = 0; i < each.used().size(); ++i) {
       const int64_t value = each.operands[i];
-      operands[i] = is_inside(value) ? Ymm{static_cast<uint8_t>(registers_[value])} : take();
+      operands[i] = is_inside(value) ? Vector{static_cast<uint8_t>(registers_[value])} : take();
       if (!is_inside(value)) code_->vector(x86::kLoad, operands[i], kNone, address_of(value));
       if (!is_inside(value) || last_uses_[value] == index) done |= 1U << operands[i].number;
     }
-    const Ymm result = take();
+    const Vector result = take();
     registers_[index] = result.number;
     if (reduces_pixels(each.op)) code_->vector(x86::kLoad, result, kNone, address_of(index));
     write_arithmetic(each, result, operands);
@@ -193,16 +194,17 @@ class Writer {
     taken_ &= ~done;
   }
 
-  void write_arithmetic(const Instruction& each, Ymm result, const Ymm (&operands)[kMaxOperands]) {
+  void write_arithmetic(const Instruction& each, Vector result,
+                        const Vector (&operands)[kMaxOperands]) {
     x86::Assembler& code = *code_;
     const auto [a, b, c, d] = operands;
-    const auto keep_nan_of = [&](Ymm value) {
-      code.compare(kScratch, value, value, x86::kUnordered);
-      code.select(result, kScratch, value, result);
+    const auto keep_nan_of = [&](Vector value) {
+      code.compare(value, value, x86::kUnordered);
+      code.select(result, value, result);
     };
     const auto choose = [&](x86::Predicate predicate) {
-      code.compare(kScratch, operands[0], operands[1], predicate);
-      code.select(result, kScratch, operands[2], operands[3]);
+      code.compare(operands[0], operands[1], predicate);
+      code.select(result, operands[2], operands[3]);
     };
     switch (each.op) {
       case Op::kAdd: return code.vector(x86::kAdd, result, a, b);
@@ -213,9 +215,9 @@ class Writer {
       case Op::kAbs: return code.vector(x86::kAnd, result, a, constant(0x7fffffffU));
       case Op::kSumPixels: return code.vector(x86::kAddProduct, result, a, b);
       case Op::kMaxPixels:  // the instruction keeps only a's NaN, and all bits set are one too
-        code.compare(kScratch, result, result, x86::kUnordered);
+        code.compare(result, result, x86::kUnordered);
         code.vector(x86::kMax, result, result, a);
-        return code.vector(x86::kOr, result, result, kScratch);
+        return code.set_all_bits(result);
       case Op::kIfGreater: return choose(x86::kGreater);
       case Op::kIfAtLeast: return choose(x86::kAtLeast);
       case Op::kIfEqual: return choose(x86::kEqual);
@@ -231,17 +233,15 @@ class Writer {
         code.vector(each.op == Op::kMax ? x86::kMax : x86::kMin, result, b, a);
         if (may_be_nan(each.operands[1])) keep_nan_of(b);
         return;
-      case Op::kRound:
-        code.vector(x86::kRound, result, kNone, a);
-        return code.byte(8);  // to the nearest, quietly
-      default:                // to bfloat16
+      case Op::kRound: return code.vector(x86::kRound, result, kNone, a);
+      default:  // to bfloat16
         code.shift_right(result, a, 16);
         code.vector(x86::kAnd, result, result, constant(1));
         code.vector(x86::kAddWords, result, result, constant(0x7fff));
         code.vector(x86::kAddWords, result, result, a);
         if (has_long_nans_[each.operands[0]]) {
-          code.compare(kScratch, a, a, x86::kUnordered);
-          code.vector(x86::kOr, result, result, kScratch);
+          code.compare(a, a, x86::kUnordered);
+          code.set_all_bits(result);
         }
         code.vector(x86::kAnd, result, result, constant(0xffff0000U));
     }
@@ -272,9 +272,9 @@ char* as_executable(const std::vector<uint8_t>& bytes) {
   return nullptr;
 }
 
-std::vector<Loop> compiled(const Program& program) {
+std::vector<Loop> compiled(const Program& program, bool has_avx512) {
   const std::vector<int64_t> last_uses = program.last_uses();
-  x86::Assembler code;
+  x86::Assembler code(has_avx512);
   std::vector<Loop> loops;
   std::vector<int> entries;
   for (int64_t next = 0; next < std::ssize(program.code);) {
@@ -292,9 +292,9 @@ std::vector<Loop> compiled(const Program& program) {
 }
 
 // All that the code depends on.
-std::vector<int64_t> key_of(const Program& program) {
-  std::vector<int64_t> key;
-  key.reserve(program.code.size() * (3 + kMaxOperands));
+std::vector<int64_t> key_of(const Program& program, bool has_avx512) {
+  std::vector<int64_t> key{has_avx512};
+  key.reserve(1 + program.code.size() * (3 + kMaxOperands));
   for (const Instruction& each : program.code) {
     key.push_back(static_cast<int64_t>(each.op));
     key.push_back(each.op == Op::kConstant ? each.immediate : program.repeats(each));
@@ -312,11 +312,12 @@ const std::vector<Loop>& loops_of(const Program& program) {
   static auto* const known = new std::map<std::vector<int64_t>, std::vector<Loop>>;
   static auto* const mutex = new std::mutex;
   if (!current_isa().runs_loops()) return *none;
-  std::vector<int64_t> key = key_of(program);
+  const bool has_avx512 = current_isa().kernels->vector_bytes == 64;
+  std::vector<int64_t> key = key_of(program, has_avx512);
   const std::scoped_lock lock(*mutex);
   if (const auto found = known->find(key); found != known->end()) return found->second;
   if (known->size() >= kMaxPrograms) return *none;
-  return known->emplace(std::move(key), compiled(program)).first->second;
+  return known->emplace(std::move(key), compiled(program, has_avx512)).first->second;
 }
 
 }  // namespace jaxconv::cpu

@@ -13,11 +13,10 @@
 
 namespace jaxconv::cpu {
 
-inline constexpr int64_t kLoopValues = 8;  // that a loop takes at a time
-
 struct Loop {
   Range instructions;
   std::vector<int64_t> values;  // whose strips it reads or writes
+  int64_t unit = 1;  // a strip must be a multiple of it, since a sum must not run into the padding
 
   // The sizes are in bytes: that of the strips, and the period of those that repeat.
   void (*run)(float* const* strips, int64_t size, int64_t period) = nullptr;
