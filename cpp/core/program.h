@@ -66,6 +66,15 @@ struct Program {
     }
     return uses;
   }
+
+  // Whether a store may be done as soon as its value is computed: no load of its array is in use.
+  bool may_store_early(const Instruction& store, const std::vector<int64_t>& last_uses) const {
+    for (int64_t i = 0; i < std::ssize(code); ++i) {
+      const bool reads = code[i].op == Op::kLoad && code[i].immediate == store.immediate;
+      if (reads && last_uses[i] > store.operands[0]) return false;
+    }
+    return code[store.operands[0]].op >= Op::kAdd;
+  }
 };
 
 }  // namespace jaxconv

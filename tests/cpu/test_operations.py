@@ -52,6 +52,31 @@ def test_functions_over_their_whole_range(isa):
         )
 
 
+@pytest.mark.parametrize("channels", [1024, 1027], ids=["in place", "through a copy"])
+def test_bfloat16_is_read_and_rounded_exactly(isa, channels):
+    shape, narrow = (1, 320, channels), np.dtype(jnp.bfloat16)
+    every = np.resize(np.arange(2**16, dtype=np.uint16), shape).view(narrow)
+    long_nan = np.uint32(0x7FFFFFFF).view(np.float32)
+    factors = np.resize(np.float32([1, 1.5, 1 + 2**-8, -3.1, long_nan]), shape)
+    code = (
+        Instruction("load", 0),
+        Instruction("load", 1),
+        Instruction("mul", 0, (0, 1)),
+        Instruction("to_bfloat16", 0, (2,)),
+        Instruction("sub", 0, (3, 0)),
+        *(Instruction("store", 2 + i, (value,)) for i, value in enumerate((2, 3, 4))),
+    )
+    program = Program(shape, code, ((shape, narrow),) * 3)
+    results = jax.jit(lambda *arrays: PROGRAM.bind(*arrays, program=program))(every, factors)
+    with np.errstate(all="ignore"):
+        wide = every.astype(np.float32)
+        product = (wide * factors).astype(narrow)
+        difference = (product.astype(np.float32) - wide).astype(narrow)
+        is_kept = ~(np.abs(wide) < 1e-30)  # XLA flushes what is below 1e-38
+    for result, expected in zip(results, (product, product, difference), strict=True):
+        np.testing.assert_array_equal(np.float32(result)[is_kept], np.float32(expected)[is_kept])
+
+
 def test_max_and_min_keep_a_nan_on_either_side(isa):
     a, b = (each.reshape(1, -1, 1) for each in np.meshgrid(*2 * [np.float32([np.nan, -1, np.inf])]))
     for op, result in in_one_program(applied, ["max", "min"], a, b):

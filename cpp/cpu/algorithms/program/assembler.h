@@ -18,16 +18,17 @@ struct Vector {
 inline constexpr Vector kNone{0xff};   // the second operand of an instruction that has only two
 inline constexpr Vector kScratch{15};  // with AVX2, `compare` overwrites it
 
-// [base + index], or `position` bytes into the code.
+// Element `index` of an array at `base`, or `position` bytes into the code.
 struct Address {
   Gpr base = rax;
   Gpr index = rax;
   int position = -1;
+  unsigned element_bytes = 4;  // or 2
 };
 
 // The fields of a VEX or EVEX prefix that an instruction fixes, and the byte after it.
 struct Opcode {
-  uint8_t prefix;  // none, or 66
+  uint8_t prefix;  // none, 66 or F3
   uint8_t map;     // 0F, 0F38 or 0F3A
   uint8_t code;
   int immediate = -1;  // if it has one
@@ -35,6 +36,7 @@ struct Opcode {
 
 inline constexpr Opcode kLoad{0, 1, 0x10};
 inline constexpr Opcode kStore{0, 1, 0x11};
+inline constexpr Opcode kLoadHalfWords{1, 2, 0x33};  // each into the low half of a word
 inline constexpr Opcode kSqrt{0, 1, 0x51};
 inline constexpr Opcode kAnd{0, 1, 0x54};
 inline constexpr Opcode kAdd{0, 1, 0x58};
@@ -56,7 +58,7 @@ class Assembler {
   std::vector<uint8_t> bytes;
 
   unsigned register_bytes() const { return has_avx512_ ? 64 : 32; }
-  unsigned vector_bytes() const { return halves() * register_bytes(); }
+  unsigned lanes() const { return halves() * register_bytes() / 4; }  // of a Vector
 
   int position() const { return static_cast<int>(bytes.size()); }
   void byte(unsigned value) { bytes.push_back(static_cast<uint8_t>(value)); }
@@ -69,7 +71,7 @@ class Assembler {
       on_registers(opcode, in(half, first), in(half, second), in(half, third));
   }
 
-  // The opcode must have no immediate. Both halves read the same constant.
+  // Both halves read the same constant. With one, the opcode must have no immediate.
   void vector(Opcode opcode, Vector first, Vector second, const Address& third) {
     for (unsigned half = 0; half < halves(); ++half) {
       const bool is_constant = third.position >= 0;
@@ -79,9 +81,10 @@ class Assembler {
       if (is_constant) {
         word(third.position - position() - 4);
       } else {
-        operands(0, third.index, third.base);
+        operands(third.element_bytes / 2, third.index, third.base);
         byte(half);  // EVEX counts it in registers, and rbp and r13 cannot do without it
       }
+      if (opcode.immediate >= 0) byte(opcode.immediate);
     }
   }
 
@@ -102,9 +105,16 @@ class Assembler {
     vector({0, 1, 0x56}, to, to, kScratch);
   }
 
-  void shift_right(Vector to, Vector from, int bits) {
-    for (unsigned half = 0; half < halves(); ++half)
-      on_registers({1, 1, 0x72, bits}, 2, in(half, to), in(half, from));
+  void shift_right(Vector to, Vector from, int bits) { shift(2, to, from, bits); }
+  void shift_left(Vector to, Vector from, int bits) { shift(6, to, from, bits); }
+
+  // Each word must fit 16 bits. With AVX2, it overwrites them and kScratch.
+  void store_half_words(const Address& to, Vector words) {
+    if (has_avx512_) return vector({2, 2, 0x33}, words, kNone, to);
+    constexpr uint8_t kExtractHalf = 0x39;
+    vector({1, 3, kExtractHalf, 1}, words, kNone, kScratch);
+    vector({1, 2, 0x2b}, words, words, kScratch);
+    vector({1, 3, kExtractHalf, 0}, words, kNone, to);
   }
 
   void push(Gpr value) { with_register(0x50, value); }
@@ -113,9 +123,9 @@ class Assembler {
     wide({0x8b}, to, base, kLongOffset);
     word(offset);
   }
-  void add(Gpr to, uint32_t amount) {
-    wide({0x81}, rax, to);
-    word(amount);
+  void add(Gpr to, unsigned small) {
+    wide({0x83}, rax, to);
+    byte(small);
   }
   void clear(Gpr value) { wide({0x31}, value, value); }
   void compare(Gpr a, Gpr b) { wide({0x3b}, a, b); }
@@ -165,6 +175,10 @@ class Assembler {
     prefix(opcode, first, second, higher(third), high(third), mask);
     operands(kRegister, first, third);
     if (opcode.immediate >= 0) byte(opcode.immediate);
+  }
+  void shift(unsigned kind, Vector to, Vector from, int bits) {
+    for (unsigned half = 0; half < halves(); ++half)
+      on_registers({1, 1, 0x72, bits}, kind, in(half, to), in(half, from));
   }
   void masked(Opcode opcode, Vector first, Vector second, Vector third) {
     for (unsigned half = 0; half < halves(); ++half)

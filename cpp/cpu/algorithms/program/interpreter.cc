@@ -48,18 +48,11 @@ void Interpreter::place_values() {
   }
 }
 
-// An array that is also loaded must have had its last use.
 void Interpreter::find_direct_stores() {
-  const std::vector<Instruction>& code = program_.code;
-  for (int64_t i = 0; i < std::ssize(code); ++i) {
-    if (code[i].op != Op::kStore || array_of(code[i]).type != Element::kFloat32) continue;
-    const int64_t source = code[i].operands[0];
-    bool is_free = code[source].op >= Op::kAdd;
-    for (int64_t j = 0; j < std::ssize(code); ++j) {
-      const bool reads = code[j].op == Op::kLoad && code[j].immediate == code[i].immediate;
-      is_free &= !reads || last_uses_[j] <= source;
-    }
-    if (is_free) values_[source].store = i;
+  for (int64_t i = 0; i < std::ssize(values_); ++i) {
+    const Instruction& each = program_.code[i];
+    const bool is_plain = each.op == Op::kStore && array_of(each).type == Element::kFloat32;
+    if (is_plain && program_.may_store_early(each, last_uses_)) values_[each.operands[0]].store = i;
   }
 }
 
@@ -113,27 +106,31 @@ void Interpreter::enter(int64_t sample, Range columns) {
 
 void Interpreter::run(std::span<const Run> runs, int64_t count) {
   const bool in_place = runs.size() == 1 && count % kStripUnit == 0;
-  auto loop = loops_.begin();
+  const Loops* const loops = !loops_ ? nullptr : in_place ? &loops_->in_place : &loops_->on_copies;
+  std::span<const Loop> left;
+  if (loops) left = loops->in_order;
   for (int64_t i = 0; i < std::ssize(values_); ++i) {
     const Instruction& each = program_.code[i];
     Value& value = values_[i];
+    if (value.repeats && each.op <= Op::kLoad) continue;
+    if (!left.empty() && left.front().instructions.begin == i) {
+      const Loop& loop = left.front();
+      left = left.subspan(1);
+      if ((count & (loop.unit - 1)) == 0) {
+        run_loop(loop, in_place ? runs.data() : nullptr, count);
+        i = loop.instructions.end - 1;
+        continue;
+      }
+    }
     const auto operand = [&](int n) { return values_[each.operands[n]].strip; };
-    const bool starts_loop = loop != loops_.end() && loop->instructions.begin == i;
-    const Loop* const own = starts_loop ? &*loop++ : nullptr;
-    if (each.op <= Op::kLoad) {
-      if (!value.repeats) value.strip.values = load(array_of(each), value, runs, in_place);
+    if (loops && loops->moves[i]) {
+      if (each.op == Op::kLoad) value.strip.values = start_of(each, runs.front());
+    } else if (each.op == Op::kLoad) {
+      value.strip.values = load(array_of(each), value, runs, in_place);
     } else if (each.op == Op::kStore) {
       store(array_of(each), operand(0), runs, count);
     } else if (each.op == Op::kSumChannels) {
       sum_channels(array_of(each), {{operand(0), operand(1)}, {}, 0}, runs, count);
-    } else if (own && (count & (own->unit - 1)) == 0) {
-      pointers_.resize(own->values.size());
-      std::ranges::transform(own->values, pointers_.begin(), [&](int64_t n) {
-        return n < i ? values_[n].strip.values : aim(values_[n], in_place ? runs.data() : nullptr);
-      });
-      constexpr int64_t kBytes = sizeof(float);
-      own->run(pointers_.data(), count * kBytes, round_up(table_values_, kStripUnit) * kBytes);
-      i = own->instructions.end - 1;
     } else {
       aim(value, in_place ? runs.data() : nullptr);
       kernels_.compute[static_cast<int>(each.op)](
@@ -143,14 +140,26 @@ void Interpreter::run(std::span<const Run> runs, int64_t count) {
   if (sums_pixels_) summed_terms_ += ceil_div(count, table_values_);
 }
 
+void Interpreter::run_loop(const Loop& loop, const Run* run, int64_t count) {
+  pointers_.resize(loop.values.size());
+  std::ranges::transform(loop.values, pointers_.begin(), [&](int64_t n) {
+    if (n >= loop.instructions.end) return start_of(program_.code[n], *run);
+    return n < loop.instructions.begin ? values_[n].strip.values : aim(values_[n], run);
+  });
+  loop.run(pointers_.data(), count, round_up(table_values_, kStripUnit));
+}
+
+// In the array of a load or a store, whatever its type.
+float* Interpreter::start_of(const Instruction& each, const Run& run) const {
+  const Array& array = array_of(each);
+  void* const start = static_cast<char*>(array.sample(sample_)) + run.offset * bytes_of(array.type);
+  return static_cast<float*>(start);
+}
+
 // Where a result goes. `run` is the strip's, if arrays may be written in place.
 float* Interpreter::aim(Value& value, const Run* run) {
-  value.strip.values = value.own;
-  if (run && value.store >= 0) {
-    void* const sample = array_of(program_.code[value.store]).sample(sample_);
-    value.strip.values = static_cast<float*>(sample) + run->offset;
-  }
-  return value.strip.values;
+  const bool is_direct = run && value.store >= 0;
+  return value.strip.values = is_direct ? start_of(program_.code[value.store], *run) : value.own;
 }
 
 float* Interpreter::load(const Array& array, const Value& value, std::span<const Run> runs,

@@ -50,6 +50,8 @@ class Interpreter {
   void place_values();
   void find_direct_stores();
   void resize(int64_t width);
+  void run_loop(const Loop& loop, const Run* run, int64_t count);
+  float* start_of(const Instruction& each, const Run& run) const;
   float* aim(Value& value, const Run* run);
   float* load(const Array& array, const Value& value, std::span<const Run> runs, bool in_place);
   void store(const Array& array, const Strip& strip, std::span<const Run> runs, int64_t count);
@@ -58,7 +60,7 @@ class Interpreter {
 
   const Program& program_;
   const ProgramKernels& kernels_;
-  const std::vector<Loop>& loops_;
+  const CompiledLoops* loops_;
   std::vector<int64_t> last_uses_;
   std::vector<Value> values_;
   std::vector<float*> pointers_;  // for a loop

@@ -7,7 +7,9 @@
 #include <cmath>
 #include <cstring>
 #include <map>
+#include <memory>
 #include <mutex>
+#include <optional>
 
 #include "cpu/algorithms/program/assembler.h"
 #include "cpu/support/isa.h"
@@ -60,15 +62,36 @@ std::vector<bool> find_long_nans(const Program& program) {
   return found;
 }
 
+// The loads and stores of bfloat16 that loops can do, because only loops touch their values.
+std::vector<bool> find_moves(const Program& program) {
+  const std::vector<int64_t> last_uses = program.last_uses();
+  std::vector<bool> moves;
+  for (const Instruction& each : program.code) {
+    const bool is_move = each.op == Op::kLoad || each.op == Op::kStore;
+    const Array* const array = is_move ? &program.arrays[each.immediate] : nullptr;
+    moves.push_back(array && array->type == Element::kBFloat16 && array->is_dense() &&
+                    (each.op == Op::kLoad || (is_short(program.code[each.operands[0]].op) &&
+                                              program.may_store_early(each, last_uses))));
+    for (const int64_t operand : each.used()) moves[operand] = moves[operand] && is_short(each.op);
+  }
+  return moves;
+}
+
 // Writes one loop, with as many instructions as the registers have room for.
 class Writer {
  public:
-  Writer(const Program& program, const std::vector<int64_t>& last_uses, int64_t first)
+  Writer(const Program& program, const std::vector<bool>& moves, int64_t first)
       : program_(program),
-        last_uses_(last_uses),
+        moves_(moves),
+        last_uses_(program.code.size()),
         has_long_nans_(find_long_nans(program)),
         registers_(program.code.size(), -1) {
     loop.instructions = {first, first};
+    for (int64_t i = 0; i < std::ssize(program.code); ++i) {
+      for (const int64_t operand : program.code[i].used()) {
+        if (!moves[i]) last_uses_[operand] = i;
+      }
+    }
   }
 
   // The constants come first, so the code starts at the position that this returns.
@@ -78,8 +101,7 @@ class Writer {
       ++end;
     code_ = &code;
     const auto own = std::span(program_.code).first(end).subspan(loop.instructions.begin);
-    if (std::ranges::any_of(own, reduces_pixels, &Instruction::op))
-      loop.unit = static_cast<int64_t>(code.vector_bytes() / sizeof(float));
+    if (std::ranges::any_of(own, reduces_pixels, &Instruction::op)) loop.unit = code.lanes();
     write_constants();
     const int entry = code.position();
     list_values();
@@ -95,11 +117,11 @@ class Writer {
 
     const int top = code.position();
     for (int64_t i = loop.instructions.begin; i < end; ++i) write_instruction(i);
-    code.add(kInTable, code.vector_bytes());
+    code.add(kInTable, code.lanes());
     code.compare(kInTable, kPeriod);
     code.skip_unless_equal(3);
     code.clear(kInTable);
-    code.add(kInStrip, code.vector_bytes());
+    code.add(kInStrip, code.lanes());
     code.compare(kInStrip, kSize);
     code.jump_if_below(top);
 
@@ -141,6 +163,14 @@ class Writer {
     }
   }
 
+  // Of those that the loop does.
+  void for_each_store(int64_t value, const auto& visit) const {
+    for (int64_t i = value + 1; i < std::ssize(program_.code); ++i) {
+      const Instruction& each = program_.code[i];
+      if (moves_[i] && each.op == Op::kStore && each.operands[0] == value) visit(i);
+    }
+  }
+
   void list_values() {
     const auto list = [&](int64_t value) {
       if (std::ranges::count(loop.values, value) == 0) loop.values.push_back(value);
@@ -150,6 +180,7 @@ class Writer {
         if (!is_inside(operand) && program_.code[operand].op != Op::kConstant) list(operand);
       }
       if (reduces_pixels(program_.code[i].op) || is_written(i)) list(i);
+      for_each_store(i, list);
     }
   }
 
@@ -161,8 +192,35 @@ class Writer {
     const size_t number = std::ranges::find(loop.values, value) - loop.values.begin();
     const bool has_register = number < std::size(kPointers);
     if (!has_register) code_->load(kAnyPointer, kStrips, number * sizeof(float*));
-    return {has_register ? kPointers[number] : kAnyPointer,
-            program_.repeats(source) ? kInTable : kInStrip};
+    return {.base = has_register ? kPointers[number] : kAnyPointer,
+            .index = program_.repeats(source) ? kInTable : kInStrip,
+            .element_bytes = moves_[value] ? 2U : 4U};
+  }
+
+  void load(Vector to, int64_t value) {
+    code_->vector(moves_[value] ? x86::kLoadHalfWords : x86::kLoad, to, kNone, address_of(value));
+    if (moves_[value]) code_->shift_left(to, to, 16);
+  }
+
+  // The upper halves become the nearest bfloat16.
+  void round(Vector result, Vector a, int64_t value) {
+    x86::Assembler& code = *code_;
+    code.shift_right(result, a, 16);
+    code.vector(x86::kAnd, result, result, constant(1));
+    code.vector(x86::kAddWords, result, result, constant(0x7fff));
+    code.vector(x86::kAddWords, result, result, a);
+    if (!has_long_nans_[value]) return;
+    code.compare(a, a, x86::kUnordered);
+    code.set_all_bits(result);
+  }
+
+  void store_narrow(int64_t store, int64_t value, Vector result) {
+    const Vector narrow = take();
+    const bool is_rounded = program_.code[value].op == Op::kToBFloat16;
+    if (!is_rounded) round(narrow, result, value);
+    code_->shift_right(narrow, is_rounded ? result : narrow, 16);
+    code_->store_half_words(address_of(store), narrow);
+    taken_ &= ~(1U << narrow.number);
   }
 
   Vector take() {
@@ -180,18 +238,19 @@ class Writer {
     for (size_t i = 0; i < each.used().size(); ++i) {
       const int64_t value = each.operands[i];
       operands[i] = is_inside(value) ? Vector{static_cast<uint8_t>(registers_[value])} : take();
-      if (!is_inside(value)) code_->vector(x86::kLoad, operands[i], kNone, address_of(value));
+      if (!is_inside(value)) load(operands[i], value);
       if (!is_inside(value) || last_uses_[value] == index) done |= 1U << operands[i].number;
     }
     const Vector result = take();
     registers_[index] = result.number;
-    if (reduces_pixels(each.op)) code_->vector(x86::kLoad, result, kNone, address_of(index));
+    if (reduces_pixels(each.op)) load(result, index);
     write_arithmetic(each, result, operands);
     if (reduces_pixels(each.op) || is_written(index)) {
       code_->vector(x86::kStore, result, kNone, address_of(index));
     }
-    if (last_uses_[index] <= index) done |= 1U << result.number;
     taken_ &= ~done;
+    for_each_store(index, [&](int64_t store) { store_narrow(store, index, result); });
+    if (last_uses_[index] <= index) taken_ &= ~(1U << result.number);
   }
 
   void write_arithmetic(const Instruction& each, Vector result,
@@ -235,14 +294,7 @@ class Writer {
         return;
       case Op::kRound: return code.vector(x86::kRound, result, kNone, a);
       default:  // to bfloat16
-        code.shift_right(result, a, 16);
-        code.vector(x86::kAnd, result, result, constant(1));
-        code.vector(x86::kAddWords, result, result, constant(0x7fff));
-        code.vector(x86::kAddWords, result, result, a);
-        if (has_long_nans_[each.operands[0]]) {
-          code.compare(a, a, x86::kUnordered);
-          code.set_all_bits(result);
-        }
+        round(result, a, each.operands[0]);
         code.vector(x86::kAnd, result, result, constant(0xffff0000U));
     }
   }
@@ -253,7 +305,8 @@ class Writer {
   }
 
   const Program& program_;
-  const std::vector<int64_t>& last_uses_;
+  const std::vector<bool>& moves_;
+  std::vector<int64_t> last_uses_;  // but for the stores among those
   std::vector<bool> has_long_nans_;
   x86::Assembler* code_ = nullptr;
   std::map<uint32_t, int> constants_;  // their positions
@@ -272,23 +325,31 @@ char* as_executable(const std::vector<uint8_t>& bytes) {
   return nullptr;
 }
 
-std::vector<Loop> compiled(const Program& program, bool has_avx512) {
-  const std::vector<int64_t> last_uses = program.last_uses();
+std::optional<Loops> compiled(const Program& program, std::vector<bool> moves, bool has_avx512) {
   x86::Assembler code(has_avx512);
   std::vector<Loop> loops;
   std::vector<int> entries;
   for (int64_t next = 0; next < std::ssize(program.code);) {
     if (!is_short(program.code[next++].op)) continue;
-    Writer writer(program, last_uses, next - 1);
+    Writer writer(program, moves, next - 1);
     entries.push_back(writer.write(code));
     next = loops.emplace_back(std::move(writer.loop)).instructions.end;
   }
   char* const memory = loops.empty() ? nullptr : as_executable(code.bytes);
-  if (!memory) return {};
+  if (!memory) return std::nullopt;
   for (size_t i = 0; i < loops.size(); ++i) {
     loops[i].run = reinterpret_cast<decltype(Loop::run)>(memory + entries[i]);
   }
-  return loops;
+  return Loops{std::move(loops), std::move(moves)};
+}
+
+std::unique_ptr<CompiledLoops> compiled(const Program& program, bool has_avx512) {
+  const std::vector<bool> moves = find_moves(program);
+  const auto on_copies = compiled(program, std::vector<bool>(moves.size()), has_avx512);
+  const bool differs = std::ranges::count(moves, true) > 0;
+  const auto in_place = differs ? compiled(program, moves, has_avx512) : on_copies;
+  if (!on_copies || !in_place) return nullptr;
+  return std::make_unique<CompiledLoops>(CompiledLoops{*on_copies, *in_place});
 }
 
 // All that the code depends on.
@@ -297,8 +358,12 @@ std::vector<int64_t> key_of(const Program& program, bool has_avx512) {
   key.reserve(1 + program.code.size() * (3 + kMaxOperands));
   for (const Instruction& each : program.code) {
     key.push_back(static_cast<int64_t>(each.op));
-    key.push_back(each.op == Op::kConstant ? each.immediate : program.repeats(each));
-    key.push_back(loads_long_nans(program, each));
+    key.push_back(each.immediate);
+    if (each.op == Op::kLoad || each.op == Op::kStore) {
+      const Array& array = program.arrays[each.immediate];
+      key.push_back(4 * static_cast<int>(array.type) + 2 * (array.pixel_pitch != 0) +
+                    array.channel_pitch);
+    }
     key.insert(key.end(), each.used().begin(), each.used().end());
   }
   return key;
@@ -306,18 +371,17 @@ std::vector<int64_t> key_of(const Program& program, bool has_avx512) {
 
 }  // namespace
 
-const std::vector<Loop>& loops_of(const Program& program) {
+const CompiledLoops* loops_of(const Program& program) {
   // They are never destroyed, since XLA's threads outlive this library's destructors.
-  static const auto* const none = new std::vector<Loop>;
-  static auto* const known = new std::map<std::vector<int64_t>, std::vector<Loop>>;
+  static auto* const known = new std::map<std::vector<int64_t>, std::unique_ptr<CompiledLoops>>;
   static auto* const mutex = new std::mutex;
-  if (!current_isa().runs_loops()) return *none;
+  if (!current_isa().runs_loops()) return nullptr;
   const bool has_avx512 = current_isa().kernels->vector_bytes == 64;
   std::vector<int64_t> key = key_of(program, has_avx512);
   const std::scoped_lock lock(*mutex);
-  if (const auto found = known->find(key); found != known->end()) return found->second;
-  if (known->size() >= kMaxPrograms) return *none;
-  return known->emplace(std::move(key), compiled(program, has_avx512)).first->second;
+  if (const auto found = known->find(key); found != known->end()) return found->second.get();
+  if (known->size() >= kMaxPrograms) return nullptr;
+  return known->emplace(std::move(key), compiled(program, has_avx512)).first->second.get();
 }
 
 }  // namespace jaxconv::cpu

@@ -15,15 +15,25 @@ namespace jaxconv::cpu {
 
 struct Loop {
   Range instructions;
-  std::vector<int64_t> values;  // whose strips it reads or writes
+  std::vector<int64_t> values;  // whose strips it reads or writes; a store stands for its array
   int64_t unit = 1;  // a strip must be a multiple of it, since a sum must not run into the padding
 
-  // The sizes are in bytes: that of the strips, and the period of those that repeat.
-  void (*run)(float* const* strips, int64_t size, int64_t period) = nullptr;
+  // `period` is that of the strips that repeat.
+  void (*run)(float* const* strips, int64_t count, int64_t period) = nullptr;
 };
 
-// In order. They are kept for as long as the process lives. There are none where the CPU lacks
-// AVX2, or the system forbids new code.
-const std::vector<Loop>& loops_of(const Program& program);
+struct Loops {
+  std::vector<Loop> in_order;
+  std::vector<bool> moves;  // for each instruction, whether it is a load or a store that they do
+};
+
+struct CompiledLoops {
+  Loops on_copies;
+  Loops in_place;  // for a strip that is one run of whole units: they convert bfloat16 themselves
+};
+
+// They are kept for as long as the process lives. It gives null where the CPU lacks AVX2, or the
+// system forbids new code.
+const CompiledLoops* loops_of(const Program& program);
 
 }  // namespace jaxconv::cpu
