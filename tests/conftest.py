@@ -168,6 +168,7 @@ def _no_fallback(request, monkeypatch):
         monkeypatch.setattr(routing, "_is_clear_win", lambda *_: True)  # for rerouted calls on CUDA
         monkeypatch.setattr(choice, "why_xla_is_faster", lambda *_: None)  # and small ones here
         monkeypatch.setattr(choice, "_LEAST_ALONE", 0)
+        monkeypatch.setattr(choice, "_LEAST_SUMMED", 0)
 
 
 @pytest.fixture(autouse=True)

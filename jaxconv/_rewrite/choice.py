@@ -22,6 +22,7 @@ _SMALL_LOOP_BYTES = 2048
 _LEAST_PRODUCTS = 1000
 _LEAST_POINTWISE_WEIGHTS = 17
 _LEAST_ALONE = 4096  # values, below which a program's call costs more than it saves
+_LEAST_SUMMED = 512  # likewise for a tail's sums
 
 _FUSED_IN_A_LOOP = "in a loop, XLA fuses it with its neighbours, which is estimated to be faster"
 
@@ -82,7 +83,14 @@ def _call(results: int, products: float) -> float:
 
 def pays_alone(program: Program) -> bool:
     """XLA has a good loop for one float32 result, but not for sums, 16 bits or several results."""
-    has_sums = any(each.op.startswith("sum") for each in program.code)
     is_narrow = any(dtype.itemsize == 2 for _, dtype in program.results)
-    gains = has_sums or is_narrow or len(program.results) > 1
+    gains = _has_sums(program) or is_narrow or len(program.results) > 1
     return gains and math.prod(program.domain) >= _LEAST_ALONE
+
+
+def pays_as_tail(program: Program) -> bool:
+    return not _has_sums(program) or math.prod(program.domain) >= _LEAST_SUMMED
+
+
+def _has_sums(program: Program) -> bool:
+    return any(each.op.startswith("sum") for each in program.code)

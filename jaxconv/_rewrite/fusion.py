@@ -48,6 +48,7 @@ def _assembled(region: Region, setting: Setting) -> Assembly | None:
     if (after := region.flow.passes.get(region.wave)) is not None:
         task = after.params["task"].not_planar()
         if coverage.takes_a_tail(task, route(task, "cpu", setting.purpose)):
-            return Assembly(region, after)
+            tail = Assembly(region, after)
+            return tail if choice.pays_as_tail(tail.program) else None
     alone = Assembly(region)
     return alone if choice.pays_alone(alone.program) else None

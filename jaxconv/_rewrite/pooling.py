@@ -13,6 +13,7 @@ from jaxconv._core import operation
 from jaxconv._core.pooling import MaxPool, MaxPoolGradient
 
 _MIN_CHANNELS = 3  # with fewer, most of a vector would idle
+_MIN_ROW_OUTPUTS = 4  # likewise, in the gradient of a plane
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,9 +81,8 @@ def max_pool(x: Array, **params: Any) -> Array:
 
 def max_pool_gradient(dy: Array, x: Array, **params: Any) -> Array:
     windows = _Windows.of(params)
-    return _runner(windows, params)(
-        lambda *arrays: MaxPoolGradient(windows.pool)(*arrays)[0], x, dy
-    )
+    run = _runner(windows, params) if dy.shape[-1] >= _MIN_ROW_OUTPUTS else windows.run
+    return run(lambda *arrays: MaxPoolGradient(windows.pool)(*arrays)[0], x, dy)
 
 
 def plain_gradient(eqn: Any) -> MaxPoolGradient | None:

@@ -71,6 +71,13 @@ def test_what_is_ours(function, shapes):
     assert kernels_in(accelerate(function), *ones(shapes))
 
 
+@pytest.mark.parametrize(("size", "operation"), [(4, "fprop"), (32, "fprop + 1 sum")])
+def test_a_few_values_are_not_summed_in_a_tail(size, operation):
+    mean = accelerate(lambda x, w: conv(x, w).mean((1, 2)))
+    (row,) = report(mean, *ones([(2, size, size, 4), (3, 3, 4, 4)])).rows
+    assert row.operation == operation
+
+
 def test_an_axis_too_long_for_our_kernels_stays():
     signal, taps = jax.ShapeDtypeStruct((1, 2**31, 1), np.float32), jnp.ones((3, 1, 1))
     (row,) = report(accelerate(conv, algorithm="native"), signal, taps).rows

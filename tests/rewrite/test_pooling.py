@@ -28,6 +28,7 @@ GEOMETRIES = [
     ((2, 6, 7, 5), (1, 6, 7, 1), (1, 1, 1, 1), "VALID"),
     ((2, 6, 9, 5), (1, 2, 3, 1), (1, 2, 3, 1), "VALID"),
     ((2, 5, 37, 3), (1, 2, 5, 1), (1, 1, 1, 1), [(0, 0), (1, 0), (3, 1), (0, 0)]),
+    ((2, 3, 90), (1, 1, 19), (1, 1, 17), "SAME"),
     ((1, 4, 20), (1, 7, 1), (1, 1, 1), "SAME"),
 ]
 
@@ -71,7 +72,7 @@ def test_values_and_gradients_with_many_ties(kind, geometry):
 @pytest.mark.sampled(5)
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.float16])
 @pytest.mark.parametrize(
-    "geometry", GEOMETRIES[:5] + GEOMETRIES[7:9] + GEOMETRIES[-2:], ids=lambda each: str(each[0])
+    "geometry", GEOMETRIES[:5] + GEOMETRIES[7:9] + GEOMETRIES[-3:], ids=lambda each: str(each[0])
 )
 def test_nan_and_infinity(isa, geometry, dtype):
     values = [np.nan, -np.inf, -np.inf, -np.inf, np.inf, 0, 1]

@@ -131,31 +131,50 @@ JAXCONV_INLINE void along_plane_row(int64_t pixels, const Visit& visit) {
   visit(WholeVector{pixels - kWidth});
 }
 
+// The pixels that a row's windows span, counted from the first window's first tap.
+struct Line {
+  int64_t starts;  // where a window could start, up to the last that does
+  int64_t size;
+  int64_t begin;  // of those that are not padding
+  int64_t end;
+
+  JAXCONV_INLINE explicit Line(const Axis& axis)
+      : starts((axis.output - 1) * axis.stride + 1),
+        size(starts + (axis.kernel - 1) * axis.dilation),
+        begin(within(axis.pad, 0)),
+        end(within(axis.pad + axis.input, begin)) {}
+
+  JAXCONV_INLINE void pad(float* line) const {
+    for (int64_t at = 0; at < begin; ++at) line[at] = -__builtin_inff();
+    for (int64_t at = end; at < size; ++at) line[at] = -__builtin_inff();
+  }
+
+ private:
+  JAXCONV_INLINE int64_t within(int64_t at, int64_t least) const {
+    return at < least ? least : at < size ? at : size;
+  }
+};
+
 // It goes down the columns, along the line that those give, and then picks by the stride.
 template <class T>
 [[gnu::flatten]] void max_pool_plane(const PoolRow& description) {
   constexpr int kWidth = kLanes<float>;
   const PoolRow job = description;
   const Axis& axis = job.axis;
-  float* const line = job.line;  // from the first window's first tap on
-  const int64_t starts = (axis.output - 1) * axis.stride + 1;
-  const int64_t span = starts + (axis.kernel - 1) * axis.dilation;
-  const int64_t begin = axis.pad < 0 ? 0 : axis.pad < span ? axis.pad : span;
-  const int64_t reached = axis.pad + axis.input < span ? axis.pad + axis.input : span;
-  const int64_t end = reached < begin ? begin : reached;
+  float* const line = job.lines;
+  const Line span(axis);
 
-  for (int64_t at = 0; at < begin; ++at) line[at] = -__builtin_inff();
-  for (int64_t at = end; at < span; ++at) line[at] = -__builtin_inff();
-  along_plane_row(end - begin, [&](auto part) {
+  span.pad(line);
+  along_plane_row(span.end - span.begin, [&](auto part) {
     Maxima maxima;
     for (int64_t row = 0; row < job.source_count; ++row) {
       if (job.sources[row] < 0) continue;
-      maxima.add(part.get(static_cast<const T*>(job.x) + job.sources[row] + begin - axis.pad));
+      maxima.add(part.get(static_cast<const T*>(job.x) + job.sources[row] + span.begin - axis.pad));
     }
-    part.put(line + begin, maxima.result());
+    part.put(line + span.begin, maxima.result());
   });
 
-  for (int64_t at = 0; at < starts; at += kWidth) {
+  for (int64_t at = 0; at < span.starts; at += kWidth) {
     Maxima maxima;
     for (int64_t i = 0; i < axis.kernel; ++i) maxima.add(load(line + at + i * axis.dilation));
     store(line + at, maxima.result());
@@ -174,28 +193,50 @@ template <class T>
   along_plane_row(axis.output, [&](auto part) { part.put(y, part.get(line)); });
 }
 
+// It copies each row into a line, and scans a window at every pixel, whatever the stride.
 template <class T>
 [[gnu::flatten]] void max_pool_plane_gradient(const PoolRow& description) {
   const PoolRow job = description;
   const Axis& axis = job.axis;
-  const T* x = static_cast<const T*>(job.x);
-  const T* dy = static_cast<const T*>(job.dy) + job.target;
-  T* dx = static_cast<T*>(job.result);
-  const auto get = [](const T* from) {
-    if constexpr (std::is_same_v<T, float>) return *from;
-    return LastVector{0, 1}.get(from)[0];
-  };
-  for (int64_t output = 0; output < axis.output; ++output) {
-    float held = -__builtin_inff();
-    int64_t chosen = -1;
-    for_each_in_window(job, output, [&](int32_t tap, int64_t offset) {
-      const float next = offset < 0 ? -__builtin_inff() : get(x + offset);
-      const bool moves_on = tap == 0 || !(held >= next);
-      chosen = moves_on ? offset : chosen;
-      held = moves_on ? next : held;
+  const Line span(axis);
+  for (int64_t row = 0; row < job.source_count; ++row) {
+    float* const line = job.lines + row * span.size;
+    const int64_t source = job.sources[row];
+    span.pad(line);
+    along_plane_row(span.end - span.begin, [&](auto part) {
+      const T* const x = static_cast<const T*>(job.x);
+      part.put(line + span.begin, source < 0 ? broadcast(-__builtin_inff())
+                                             : part.get(x + (source + span.begin - axis.pad)));
     });
-    if (chosen < 0) continue;
-    LastVector{0, 1}.put(dx + chosen, broadcast(get(dx + chosen) + get(dy + output)));
+  }
+
+  const T* const dy = static_cast<const T*>(job.dy) + job.target;
+  for (int64_t output = 0; output < axis.output;) {
+    const int64_t first = output * axis.stride;
+    Floats held = broadcast(-__builtin_inff());
+    Indices<float> rows{};
+    Indices<float> taps{};
+    for (int32_t row = 0; row < job.source_count; ++row) {
+      for (int32_t tap = 0; tap < axis.kernel; ++tap) {
+        const Floats next = load(job.lines + row * span.size + first + tap * axis.dilation);
+        rows = held >= next ? rows : broadcast(row);
+        taps = held >= next ? taps : broadcast(tap);
+        held = held >= next ? held : next;
+      }
+    }
+    for (int64_t lane = 0; lane < kLanes<float> && output < axis.output;
+         lane += axis.stride, ++output) {
+      const int64_t source = job.sources[rows[lane]];
+      const int64_t pixel = first + lane + taps[lane] * axis.dilation - axis.pad;
+      if (source < 0 || pixel < 0 || pixel >= axis.input) continue;
+      T* const dx = static_cast<T*>(job.result) + source + pixel;
+      const float sum = widen(*dx) + widen(dy[output]);
+      if constexpr (std::is_same_v<T, float>) {
+        *dx = sum;
+      } else {
+        LastVector{0, 1}.put(dx, broadcast(sum));
+      }
+    }
   }
 }
 

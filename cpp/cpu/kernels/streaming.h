@@ -23,7 +23,9 @@ struct PoolRow {
   const void* dy;
   void* result;      // y, or dx, to which the gradient is added
   int64_t* offsets;  // for the gradient with channels: room for one for each tap
-  float* line;       // for a plane: `kLinePadding` more than the pixels that the windows span
+  // For a plane: the pixels that the windows span, in the gradient for each source, and then
+  // `kLinePadding` more.
+  float* lines;
 };
 
 // Some channels of one sample. With channels last it is one band, and else any number of them.

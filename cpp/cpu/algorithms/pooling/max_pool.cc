@@ -15,8 +15,9 @@ class WindowRows {
       : job_(job), sources_(job.axes[0].kernel * job.axes[1].kernel) {
     const Axis& width = job.axes[2];
     if (job.channels > 1 && job.dy) offsets_.resize(sources_.size() * width.kernel);
-    if (job.channels > 1 || job.dy) return;
-    line_.resize((width.output - 1) * width.stride + width.reach() + 1 + kLinePadding);
+    if (job.channels > 1) return;
+    const int64_t span = (width.output - 1) * width.stride + width.reach() + 1;
+    lines_.resize((job.dy ? std::ssize(sources_) : 1) * span + kLinePadding);
   }
 
   // `row` counts the rows of y over all samples.
@@ -48,7 +49,7 @@ class WindowRows {
             .dy = job_.dy,
             .result = job_.result,
             .offsets = offsets_.data(),
-            .line = line_.data()};
+            .lines = lines_.data()};
   }
 
   // The offset after the last row of x that the latest windows cover.
@@ -65,7 +66,7 @@ class WindowRows {
   Coordinates at_{};
   std::vector<int64_t> sources_;
   std::vector<int64_t> offsets_;
-  std::vector<float> line_;
+  std::vector<float> lines_;
 };
 
 int64_t rows_per_sample(const MaxPool& job) { return job.axes[0].output * job.axes[1].output; }
