@@ -131,12 +131,17 @@ import jax; jax.config.update("jax_num_cpu_devices", 64)
 import jaxconv, numpy as np
 from jaxconv._tools.case import Case
 jaxconv._runtime.backends.CPU.module.limit_threads(64)  # whatever this machine's quota is
-for text in ("2x28x28x96 k3 p1", "4x14x14x128 o200", "4x40x40x72 k5 g72", "4x64x64x3 k7 o32 s2"):
+texts = "2x28x28x96 k3 p1", "4x14x14x128 o200", "4x40x40x72 k5 g72", "4x64x64x3 k7 o32 s2"
+for text in (*texts, "1x600x600x1 k15"):
     case = Case.parse(text)
     x, w, dy = case.floats()
     print(jaxconv.explain(x, w, **case.options).fprop.plan.split()[-2])
     y, pullback = jax.vjp(lambda x, w: jaxconv.conv(x, w, **case.options), x, w)
     for found, expected in zip((y, *pullback(dy)), case.expected(x, w, dy), strict=True):
         np.testing.assert_allclose(found, expected, 0, 2e-5 * np.abs(expected).max())
+    for axes in (0, 1, 2), (1, 2):
+        means = lambda y: ((y * y).mean(axes), abs(y).mean(axes))
+        found = jax.jit(jaxconv.accelerate(lambda x, w: means(jaxconv.conv(x, w, **case.options))))
+        np.testing.assert_allclose(found(x, w), means(np.float64(y)), 2e-5)
 """
     assert min(map(int, output_of("-c", code).split())) > 16

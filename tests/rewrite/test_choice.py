@@ -71,10 +71,10 @@ def test_what_is_ours(function, shapes):
     assert kernels_in(accelerate(function), *ones(shapes))
 
 
-@pytest.mark.parametrize(("size", "operation"), [(4, "fprop"), (32, "fprop + 1 sum")])
+@pytest.mark.parametrize(("size", "operation"), [(3, "fprop"), (32, "fprop + 1 sum")])
 def test_a_few_values_are_not_summed_in_a_tail(size, operation):
     mean = accelerate(lambda x, w: conv(x, w).mean((1, 2)))
-    (row,) = report(mean, *ones([(2, size, size, 4), (3, 3, 4, 4)])).rows
+    (row,) = report(mean, *ones([(2, size, size, 16), (3, 3, 16, 16)])).rows
     assert row.operation == operation
 
 

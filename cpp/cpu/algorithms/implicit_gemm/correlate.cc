@@ -466,7 +466,7 @@ void correlate(const Call& call, const Tiling& tiling, const Kernels<Acc>& kerne
       }
     });
   });
-  ledger.close();
+  ledger.close(pool);
 }
 
 template <class Acc>

@@ -12,6 +12,7 @@
 #include "cpu/algorithms/halo.h"
 #include "cpu/algorithms/im2col/unfolded.h"
 #include "cpu/algorithms/implicit_gemm/plan.h"
+#include "cpu/algorithms/splits.h"
 #include "cpu/support/scratch.h"
 
 namespace jaxconv::cpu {
@@ -301,13 +302,10 @@ void filter_gradient(const Call& call, const Tiling& tiling, const Kernels<Acc>&
                    partial(split, item % pieces));
     }
   });
+  add_up_splits(pool, partials.data(), splits, pieces * piece_size, kernels.add);
   parallel_for(pool, pieces, [&](int64_t begin, int64_t end) {
     for (int64_t index = begin; index < end; ++index) {
-      const FilterPiece piece(tiling, index);
-      for (int64_t split = 1; split < splits; ++split) {
-        kernels.add(partial(split, index), partial(0, index), piece.size);
-      }
-      gradient.apply_epilogue(piece, partial(0, index));
+      gradient.apply_epilogue(FilterPiece(tiling, index), partial(0, index));
     }
   });
 }

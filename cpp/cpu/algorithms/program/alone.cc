@@ -19,7 +19,7 @@ void run_program(const Program& program, const Pool& pool) {
       runner.finish();
     });
   });
-  ledger.close();
+  ledger.close(pool);
 }
 
 }  // namespace jaxconv::cpu

@@ -1,10 +1,40 @@
 #include "cpu/algorithms/program/ledger.h"
 
 #include <algorithm>
+#include <span>
 #include <tuple>
 #include <utility>
 
 namespace jaxconv::cpu {
+namespace {
+
+struct Receipt : Partials::Entry {
+  const float* sums;
+};
+
+// Writes each reduction of one sample, for those columns.
+void join(const Program& program, std::span<const Receipt> receipts, int64_t sample, Range own) {
+  std::vector<double> totals(own.size());
+  int64_t turn = 0;
+  for (const Instruction& instruction : program.code) {
+    if (!reduces_pixels(instruction.op)) continue;
+    const Reduction reduction{instruction.op};
+    std::ranges::fill(totals, reduction.start());
+    for (const Receipt& each : std::ranges::equal_range(receipts, sample, {}, &Receipt::sample)) {
+      const float* const parts = each.sums + turn * each.columns.size();
+      const int64_t end = std::min(own.end, each.columns.end);
+      for (int64_t c = std::max(own.begin, each.columns.begin); c < end; ++c) {
+        double& total = totals[c - own.begin];
+        total = reduction(total, double{parts[c - each.columns.begin]});
+      }
+    }
+    const Array& array = program.arrays[instruction.immediate];
+    std::ranges::copy(totals, static_cast<float*>(array.sample(sample)) + own.begin);
+    ++turn;
+  }
+}
+
+}  // namespace
 
 void Ledger::hand_in(Partials partials) {
   if (partials.entries.empty()) return;
@@ -12,36 +42,28 @@ void Ledger::hand_in(Partials partials) {
   partials_.push_back(std::move(partials));
 }
 
-void Ledger::close() const {
+void Ledger::close(const Pool& pool) const {
   if (partials_.empty()) return;
-  std::vector<std::pair<Partials::Entry, const float*>> entries;
+  std::vector<Receipt> receipts;
+  int64_t values = 0;
   for (const Partials& own : partials_) {
-    for (const auto& entry : own.entries) entries.emplace_back(entry, &own.sums[entry.first]);
+    for (const auto& entry : own.entries) receipts.push_back({entry, &own.sums[entry.first]});
+    values += std::ssize(own.sums);
   }
   // One thread has all of a piece's entries for some columns, and in order.
-  std::ranges::sort(entries, {}, [](const auto& each) {
-    return std::tuple(each.first.sample, each.first.piece, each.first.columns.begin,
-                      each.first.first);
+  std::ranges::sort(receipts, {}, [](const Receipt& each) {
+    return std::tuple(each.sample, each.piece, each.columns.begin, each.first);
   });
 
-  std::vector<double> totals(program_->channels);
-  for (const Instruction& instruction : program_->code) {
-    if (!reduces_pixels(instruction.op)) continue;
-    const Reduction reduction{instruction.op};
-    const Array& array = program_->arrays[instruction.immediate];
-    auto next = entries.begin();
-    for (int64_t sample = 0; sample < program_->samples; ++sample) {
-      std::ranges::fill(totals, reduction.start());
-      for (; next != entries.end() && next->first.sample == sample; ++next) {
-        const Range columns = next->first.columns;
-        double* const total = &totals[columns.begin];
-        for (int64_t c = 0; c < columns.size(); ++c)
-          total[c] = reduction(total[c], double{next->second[c]});
-        next->second += columns.size();
-      }
-      std::ranges::copy(totals, static_cast<float*>(array.data) + sample * array.sample_pitch);
-    }
-  }
+  const Pool used = pool.for_copying(values);
+  const int64_t channels = program_->channels;
+  const int64_t most = ceil_div(channels, ceil_div(used.threads, program_->samples));
+  const int64_t width = even_piece(channels, most, kLineBytes / sizeof(float));
+  const int64_t blocks = ceil_div(channels, width);
+  parallel_for(used, program_->samples * blocks, [&](int64_t begin, int64_t end) {
+    for (int64_t item = begin; item < end; ++item)
+      join(*program_, receipts, item / blocks, nth_piece(item % blocks, width, channels));
+  });
 }
 
 }  // namespace jaxconv::cpu

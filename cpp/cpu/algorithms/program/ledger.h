@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "core/program.h"
+#include "cpu/support/parallel.h"
 #include "cpu/support/ranges.h"
 
 namespace jaxconv::cpu {
@@ -46,7 +47,7 @@ class Ledger {
 
   const Program* program() const { return program_; }
   void hand_in(Partials partials);
-  void close() const;  // writes the sums
+  void close(const Pool& pool) const;  // writes the sums
 
  private:
   const Program* program_;

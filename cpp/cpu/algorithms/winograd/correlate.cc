@@ -386,7 +386,7 @@ void correlate(const Call& call, const Winograd& plan, const Kernels<Acc>& kerne
     const SharedGroup<Acc> shared{call, plan, windows, kernels, table, ledger, group};
     plan.shares_tiles ? share_tiles(shared, pool) : share_filter(shared, pool);
   }
-  ledger.close();
+  ledger.close(pool);
 }
 
 template <class Acc>

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cpu/algorithms/algorithms.h"
+#include "cpu/algorithms/splits.h"
 #include "cpu/algorithms/winograd/tiles.h"
 #include "cpu/support/scratch.h"
 
@@ -39,13 +40,9 @@ class GradientAtPoints {
         sum_split(nth_share(split, plan_.splits, plan_.tiles()), partial(split, 0));
       }
     });
+    add_up_splits(pool, partials.data(), plan_.splits, pieces_ * piece_size_, kernels_.add);
     parallel_for(pool, pieces_, [&](int64_t begin, int64_t end) {
-      for (int64_t piece = begin; piece < end; ++piece) {
-        for (int64_t split = 1; split < plan_.splits; ++split) {
-          kernels_.add(partial(split, piece), partial(0, piece), piece_size_);
-        }
-        apply_epilogue(piece, partial(0, piece));
-      }
+      for (int64_t piece = begin; piece < end; ++piece) apply_epilogue(piece, partial(0, piece));
     });
   }
 

@@ -1,12 +1,14 @@
 // wgrad along rows. A tile's rows are (tap, source channel) pairs, and its loop runs over vectors
 // of positions.
 #include <algorithm>
+#include <functional>
 #include <type_traits>
 #include <utility>
 #include <vector>
 
 #include "cpu/algorithms/algorithms.h"
 #include "cpu/algorithms/depthwise/rows/planes.h"
+#include "cpu/algorithms/splits.h"
 
 namespace jaxconv::cpu {
 namespace {
@@ -146,10 +148,10 @@ void filter_gradient(const Call& call, const AlongRows& plan, const Kernels<Acc>
   const int64_t size = call.problem.w_size();
   const int64_t pitch = round_up(size, kLineBytes / sizeof(Total));
   const Scratch<Total> totals(Use::kShared, plan.splits * pitch);
-  std::fill_n(totals.data(), plan.splits * pitch, Total{0});
   share_out(pool, plan.splits, [&](const Share& share) {
     Differentiator<Acc> differentiator(call, plan, kernels);
     share.for_each([&](int64_t split) {
+      std::fill_n(totals.data() + split * pitch, pitch, Total{0});
       const Range regions = nth_share(split, plan.splits, plan.regions());
       for (int64_t n = regions.begin; n < regions.end; ++n) {
         const auto [image, region] = plan.nth_region(n);
@@ -158,12 +160,11 @@ void filter_gradient(const Call& call, const AlongRows& plan, const Kernels<Acc>
     });
   });
 
+  add_up_splits(pool, totals.data(), plan.splits, pitch, [](Total* terms, Total* sums, int64_t n) {
+    std::transform(terms, terms + n, sums, sums, std::plus());
+  });
   const Scratch<Acc> sums(Use::kSums, size);
-  for (int64_t i = 0; i < size; ++i) {
-    Total total = 0;
-    for (int64_t split = 0; split < plan.splits; ++split) total += totals.data()[split * pitch + i];
-    sums.data()[i] = static_cast<Acc>(total);
-  }
+  std::copy_n(totals.data(), size, sums.data());
   const Correlation& correlation = plan.correlation;
   std::vector<int64_t> taps(correlation.taps);
   for (int64_t tap = 0; tap < correlation.taps; ++tap) taps[tap] = correlation.filter_offset(tap);

@@ -125,7 +125,7 @@ void correlate(const Call& call, const Sliding& plan, const Kernels<Acc>& kernel
       tail.finish();
     });
   });
-  ledger.close();
+  ledger.close(pool);
 }
 
 template void correlate(const Call&, const Sliding&, const Kernels<float>&, const Pool&);

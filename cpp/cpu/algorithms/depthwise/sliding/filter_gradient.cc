@@ -5,6 +5,7 @@
 
 #include "cpu/algorithms/algorithms.h"
 #include "cpu/algorithms/depthwise/sliding/walker.h"
+#include "cpu/algorithms/splits.h"
 #include "cpu/support/scratch.h"
 
 namespace jaxconv::cpu {
@@ -77,25 +78,23 @@ void filter_gradient(const Call& call, const Sliding& plan, const Kernels<Acc>& 
     for (const Tap& tap : taps)
       rows.push_back(correlation.filter_offset(tap.index) + source * correlation.source_pitch);
   }
-  parallel_for(
-      pool.for_copying(plan.splits * size / 8), plan.vectors(), [&](int64_t begin, int64_t end) {
-        const AlignedArray<Acc> ordered(plan.filter_pitch());
-        for (int64_t vector = begin; vector < end; ++vector) {
-          Acc* const sums = totals.data() + vector * plan.filter_pitch();
-          for (int64_t split = 1; split < plan.splits; ++split)
-            kernels.add(sums + split * size, sums, plan.filter_pitch());
-          if (plan.turns() > 1) unturn(plan, sums, ordered.data());
-          const int64_t overlap = vector * plan.lanes - plan.first_channel(vector);
-          kernels.apply_epilogue({.epilogue = &call.epilogue,
-                                  .sums = (plan.turns() > 1 ? ordered.data() : sums) + overlap,
-                                  .sums_pitch = plan.lanes,
-                                  .per_channel = {},
-                                  .first = vector * plan.lanes,
-                                  .result_rows = rows.data(),
-                                  .rows = std::ssize(rows),
-                                  .columns = plan.lanes - overlap});
-        }
-      });
+  add_up_splits(pool, totals.data(), plan.splits, size, kernels.add);
+  parallel_for(pool.for_streaming(size), plan.vectors(), [&](int64_t begin, int64_t end) {
+    const AlignedArray<Acc> ordered(plan.filter_pitch());
+    for (int64_t vector = begin; vector < end; ++vector) {
+      const Acc* const sums = totals.data() + vector * plan.filter_pitch();
+      if (plan.turns() > 1) unturn(plan, sums, ordered.data());
+      const int64_t overlap = vector * plan.lanes - plan.first_channel(vector);
+      kernels.apply_epilogue({.epilogue = &call.epilogue,
+                              .sums = (plan.turns() > 1 ? ordered.data() : sums) + overlap,
+                              .sums_pitch = plan.lanes,
+                              .per_channel = {},
+                              .first = vector * plan.lanes,
+                              .result_rows = rows.data(),
+                              .rows = std::ssize(rows),
+                              .columns = plan.lanes - overlap});
+    }
+  });
 }
 
 template void filter_gradient(const Call&, const Sliding&, const Kernels<float>&, const Pool&);
