@@ -20,8 +20,8 @@ IMAGE = Case.parse("1x32x32x64 k3 p1")
 LAYERS = [
     IMAGE.text,
     "1x14x13x192 k3 o144 p1",
-    "2x23x22x48 k5 o40 p2",
-    "2x32x32x128 k4 o136 s2 p1",
+    "2x23x22x64 k5 o72 p2",
+    "2x32x40x128 k4 o152 s2 p1",
     "1x8x12x12x40 k3 p1",
     "2x700x136 k7 o100 p3",
     "1x30x30x128 k3 g2 d2 p2 circular",
