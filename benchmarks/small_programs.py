@@ -94,6 +94,10 @@ def normalised(x: Array, w: Array) -> Array:
     return jax.nn.silu(jax.nn.standardize(layer(x, w), (1, 2)))
 
 
+def scores(x: Array, w: Array) -> Array:
+    return jax.nn.log_softmax(layer(x, w))
+
+
 # Solvers in loops.
 for size in (16, 128, 512):
     add(f"heat, {size}x{size}", repeated(heat, 100 if size < 512 else 10), (size, size))
@@ -117,6 +121,9 @@ add("one stencil", heat, (256, 256))
 add("short signal", jnp.convolve, (100,), (5,))
 add("long signal", jnp.convolve, (100_000,), (64,))
 add("autocorrelation", lambda x: jnp.correlate(x, x, "full"), (500,))
+add("a few lags", lambda x, y: jnp.correlate(x, y, "valid"), (20_000,), (19_990,))
+add("template", lambda x, y: jax.scipy.signal.correlate2d(x, y, "valid"), (64, 64), (60, 60))
+add("differences", lambda x: jnp.convolve(x, np.array([1, -1], np.float32), "valid"), (3000,))
 add("many short signals", jax.vmap(jnp.convolve), (256, 40), (256, 7))
 add("separable blur", lambda x, k: filtered(filtered(x, k[None]), k[:, None]), (200, 300), (9,))
 add("filter bank", functools.partial(layer, stride=128), (4, 16000, 1), (256, 1, 40))
@@ -134,6 +141,8 @@ add("moving mean", pool("sum", (1, 25), (1, 1)), (16, 2000))
 add("moving maximum", pool("max", (9, 1), (1, 1)), (4000, 8))
 add("moving maximum, 12 channels", pool("max", (9, 1), (1, 1)), (4000, 12))
 add("short moving maximum, 4 channels", pool("max", (3, 1), (1, 1)), (8000, 4))
+add("sums over neighbouring channels", pool("sum", (1, 1, 1, 5), (1,) * 4), (4, 28, 28, 64))
+add("max pool, small planes", pool("max", (1, 1, 2, 2)), (32, 128, 4, 4))
 add("tiny pool", pool("max", (1, 2, 2, 1)), (1, 4, 4, 4))
 # Tiny networks.
 TINY = (2, 8, 8, 1), (3, 3, 1, 4), (3, 3, 4, 4)
@@ -141,6 +150,7 @@ add("tiny network", tiny_network, *TINY)
 add("an ensemble of them", jax.vmap(tiny_network), *((32, *each) for each in TINY))
 add("one for each sample", jax.vmap(tiny_network, (0, None, None)), (64, *TINY[0]), *TINY[1:])
 add("tiny normalised layer", normalised, (1, 6, 6, 3), (3, 3, 3, 5))
+add("scores of 21 classes", scores, (2, 32, 32, 8), (3, 3, 8, 21))
 add("one pixel", layer, (1, 1, 1, 64), (3, 3, 64, 64))
 add("pointwise on few channels", layer, (4, 64, 64, 3), (1, 1, 3, 3))
 
@@ -150,7 +160,9 @@ class Timing(NamedTuple):
     ratio: float  # of our time to that
 
 
-def compared(function: Function, shapes: tuple[tuple[int, ...], ...]) -> Timing | None:
+def compared(
+    function: Function, shapes: tuple[tuple[int, ...], ...], turns: int = 21
+) -> Timing | None:
     """None if the two programs are the same."""
     rng = np.random.default_rng(0)
     arrays = jax.device_put([rng.standard_normal(shape, np.float32) / 2 for shape in shapes])
@@ -164,9 +176,11 @@ def compared(function: Function, shapes: tuple[tuple[int, ...], ...]) -> Timing 
     for a, b in zip(*(jax.tree.leaves(call()) for call in calls), strict=True):
         np.testing.assert_allclose(b, a, 0, 1e-3 * np.abs(a).max())
     repeat = int(np.clip(0.004 / min(clock.host_seconds(calls[0], 2)), 1, 100))
-    turns = [[statistics.median(clock.host_seconds(c, repeat)) for c in calls] for _ in range(21)]
+    times = [
+        [statistics.median(clock.host_seconds(c, repeat)) for c in calls] for _ in range(turns)
+    ]
     return Timing(
-        statistics.median(a for a, _ in turns), statistics.median(b / a for a, b in turns)
+        statistics.median(a for a, _ in times), statistics.median(b / a for a, b in times)
     )
 
 

@@ -167,8 +167,8 @@ def _no_fallback(request, monkeypatch):
         monkeypatch.setattr(xla, "run", refuse)
         monkeypatch.setattr(routing, "_is_clear_win", lambda *_: True)  # for rerouted calls on CUDA
         monkeypatch.setattr(choice, "why_xla_is_faster", lambda *_: None)  # and small ones here
-        monkeypatch.setattr(choice, "_LEAST_ALONE", 0)
-        monkeypatch.setattr(choice, "_LEAST_SUMMED", 0)
+        for limit in ("_LEAST_ALONE", "_LEAST_SUMMED", "_LEAST_SUMMED_CHANNELS"):
+            monkeypatch.setattr(choice, limit, 0)
 
 
 @pytest.fixture(autouse=True)

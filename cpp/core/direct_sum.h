@@ -26,6 +26,13 @@ JAXCONV_SHARED int64_t paired_pixel(const Axis& axis, bool transposed, int64_t a
   return strided >= 0 && output * axis.stride == strided && output < axis.output ? output : -1;
 }
 
+// How many taps are less than that far from the first.
+JAXCONV_SHARED int64_t taps_before(const Axis& axis, int64_t distance) {
+  if (distance <= 0) return 0;
+  const int64_t taps = axis.dilation == 1 ? distance : (distance - 1) / axis.dilation + 1;
+  return taps < axis.kernel ? taps : axis.kernel;
+}
+
 // One loop per axis. Calls visit(pixel, tap) with flat indices into `a` and the filter.
 template <int kAxis, int kRank, class Visit>
 JAXCONV_SHARED void for_each_tap(const Problem& problem, const int64_t (&at)[kRank], int64_t pixel,
@@ -35,7 +42,12 @@ JAXCONV_SHARED void for_each_tap(const Problem& problem, const int64_t (&at)[kRa
   } else {
     const Axis& axis = problem.axes[kAxis];
     const bool transposed = problem.pass == Pass::kDgrad;
-    for (int64_t t = 0; t < axis.kernel; ++t) {
+    // Most of a long filter may lie outside `a`.
+    const int64_t start = axis.pad + (transposed ? at[kAxis] - (axis.output - 1) * axis.stride
+                                                 : -at[kAxis] * axis.stride);
+    const int64_t span = transposed ? (axis.output - 1) * axis.stride + 1 : axis.input;
+    const int64_t end = taps_before(axis, start + span);
+    for (int64_t t = taps_before(axis, start); t < end; ++t) {
       const int64_t paired = paired_pixel(axis, transposed, at[kAxis], t);
       if (paired < 0) continue;
       for_each_tap<kAxis + 1>(problem, at, pixel * (transposed ? axis.output : axis.input) + paired,

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxconv._compat import Var
-from jaxconv._core.program import PIXEL_REDUCTIONS, FUSED, PROGRAM, Instruction, Program
+from jaxconv._core.program import FUSED, PIXEL_REDUCTIONS, PROGRAM, Instruction, Program
 from jaxconv._core.task import Task
 from jaxconv._rewrite import equations
 from jaxconv._rewrite.equations import Names

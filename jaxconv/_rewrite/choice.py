@@ -1,15 +1,18 @@
 """Where XLA's own code is the faster, on the CPU.
 
-Times are in nanoseconds on a Zen 3, and only their ratios count. benchmarks/small_programs.py
-shows whether the estimates hold.
+Times are in nanoseconds on a Zen 3, and only their ratios count. The limits come from
+benchmarks/odd_operations.py, and benchmarks/small_programs.py shows whether they hold in programs.
+They err towards XLA.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax import lax
 
+from jaxconv._api.arrays import permuted
 from jaxconv._core.program import Program
+from jaxconv._rewrite import convolution
 from jaxconv._rewrite.setting import Setting
 from jaxconv._runtime import backends
 
@@ -20,10 +23,17 @@ _LOOP_TERM = 0.33  # in XLA's own loops, with 256-bit vectors
 
 _SMALL_LOOP_BYTES = 2048
 _LEAST_PRODUCTS = 1000
-_LEAST_POINTWISE_WEIGHTS = 17
+_LEAST_POOLED = 4096  # terms
 _LEAST_ALONE = 4096  # values, below which a program's call costs more than it saves
 _LEAST_SUMMED = 512  # likewise for a tail's sums
+_LEAST_SUMMED_CHANNELS = 32
 
+_FEW_CHANNELS = 8
+_LONG_FILTER, _LONG_GROUPED_FILTER = 64, 2048  # taps
+_LITTLE_REUSE, _MUCH_REUSE = 1.7, 32
+_SHORT_WINDOW, _SHORT_ROW, _LONG_STRIDE = 5, 4, 6  # of a pooling
+
+_TOO_SMALL = "it takes less time than a call of a kernel"
 _FUSED_IN_A_LOOP = "in a loop, XLA fuses it with its neighbours, which is estimated to be faster"
 
 
@@ -32,37 +42,72 @@ def why_xla_is_faster(eqn: Any, setting: Setting) -> str | None:
     avals = [each.aval for each in (*eqn.invars, *eqn.outvars)]
     if not all(isinstance(each.size, int) for each in avals):
         return None
+    if any(each.size == 0 for each in avals):
+        return _TOO_SMALL
     if setting.is_in_loop and sum(a.size * a.dtype.itemsize for a in avals) <= _SMALL_LOOP_BYTES:
         return "XLA compiles so small a loop into one kernel"
     is_convolution = eqn.primitive is lax.conv_general_dilated_p
     return (_for_convolution if is_convolution else _for_pooling)(eqn, setting)
 
 
-def _for_convolution(eqn: Any, setting: Setting) -> str | None:
-    (_, w), y = (each.aval for each in eqn.invars), eqn.outvars[0].aval
-    image, kernel, result = eqn.params["dimension_numbers"]
-    products = y.size * w.size // max(w.shape[kernel[0]], 1)
-    ours = products / math.prod(eqn.params["lhs_dilation"])
-    if products < _LEAST_PRODUCTS:
-        return "it takes less time than a call of a kernel"
-    is_pointwise = w.size == w.shape[kernel[0]] * w.shape[kernel[1]]
-    if is_pointwise and w.size < _LEAST_POINTWISE_WEIGHTS and w.shape[kernel[1]] > 1:
-        return "XLA is faster at a matrix product with so few channels"
+class _Layer(NamedTuple):
+    """The sizes of a convolution, or of the one whose gradient it is."""
 
-    # Only at the top of a program does XLA bring a convolution into the layout of its library.
-    last = y.ndim - 1
-    is_for_library = image[:2] == result[:2] == (0, last) and kernel[:2] == (last, last - 1)
-    if setting.is_in_loop and not is_for_library and _loop(products) < _call(y.size, ours):
-        return _FUSED_IN_A_LOOP
-    return None
+    taps: int
+    windows: int
+    products: int  # without those of a gradient's padding
+    reuse: float  # products for each element of the three arrays
+
+    @classmethod
+    def of(cls, eqn: Any) -> "_Layer":
+        x, w, y = avals = [each.aval for each in (*eqn.invars, *eqn.outvars)]
+        axes = eqn.params["dimension_numbers"]
+        pixels, terms, results = (
+            math.prod(permuted(each.shape, own[2:])) for each, own in zip(avals, axes, strict=True)
+        )
+        is_wgrad = convolution.is_wgrad(w.shape, y.shape, eqn.params)
+        taps, windows = (results, terms) if is_wgrad else (terms, min(pixels, results))
+        products = y.size // results * w.shape[axes.rhs_spec[1]] * taps * windows
+        return cls(taps, windows, products, products / (x.size + w.size + y.size))
+
+
+def _for_convolution(eqn: Any, setting: Setting) -> str | None:
+    w, y, layer = eqn.invars[1].aval, eqn.outvars[0].aval, _Layer.of(eqn)
+    image, kernel, result = eqn.params["dimension_numbers"]
+    outputs, inputs = permuted(w.shape, kernel[:2])
+    products, last = y.size * w.size // outputs, y.ndim - 1
+    is_pointwise = w.size == outputs * inputs
+    if products < _LEAST_PRODUCTS or (is_pointwise and _loop(products) < _CALL):
+        return _TOO_SMALL
+
+    if setting.is_in_loop:
+        # Only at the top of a program does XLA bring a convolution into the layout of its library.
+        is_for_library = image[:2] == result[:2] == (0, last) and kernel[:2] == (last, last - 1)
+        if not is_for_library and _loop(products) < _call(y.size, layer.products):
+            return _FUSED_IN_A_LOOP
+        is_matrix_product = 1 in (layer.taps, layer.windows)
+        if is_matrix_product and (layer.reuse < _LITTLE_REUSE or _loop(products) < _CALL):
+            return _FUSED_IN_A_LOOP
+
+    is_narrow = max(inputs, outputs) <= _FEW_CHANNELS or (inputs <= 2 and image[1] == last)
+    if is_pointwise and is_narrow:
+        return "XLA is faster at a matrix product with so few channels"
+    is_grouped = eqn.params["feature_group_count"] * eqn.params["batch_group_count"] > 1
+    least_taps = _LONG_GROUPED_FILTER if is_grouped else _LONG_FILTER
+    if layer.taps >= max(least_taps, 8 * layer.windows) and layer.reuse < _MUCH_REUSE:
+        return "XLA is as fast at a few windows of a long filter"
+    return "XLA has a fast loop for a filter of two weights" if w.size == layer.taps == 2 else None
 
 
 def _for_pooling(eqn: Any, setting: Setting) -> str | None:
-    x, y, window = eqn.invars[-1].aval, eqn.outvars[0].aval, eqn.params["window_dimensions"]
+    x, y = eqn.invars[-1].aval, eqn.outvars[0].aval
+    window, strides = eqn.params["window_dimensions"], eqn.params["window_strides"]
     is_gradient = eqn.primitive is lax.select_and_scatter_add_p
     terms = (eqn.invars[0].aval if is_gradient else y).size * math.prod(window)
     if setting.is_in_loop and _loop(terms) < _CALL / 2:
         return _FUSED_IN_A_LOOP
+    if terms < _LEAST_POOLED and not is_gradient:
+        return _TOO_SMALL
 
     axes = [(size, n, out) for size, n, out in zip(x.shape, window, y.shape, strict=True) if n > 1]
     is_sum = eqn.primitive is lax.reduce_window_sum_p
@@ -70,6 +115,14 @@ def _for_pooling(eqn: Any, setting: Setting) -> str | None:
         return "its window is the whole image, which XLA reduces as fast"
     if is_sum and all(size == 2 * n - 1 and out == n for size, n, out in axes):
         return "it has the shape of a whole image's gradient, which XLA turns into a broadcast"
+
+    if is_gradient or max(eqn.params["base_dilation"]) > 1:  # XLA's loops for these are slow
+        return None
+    is_narrow = x.shape[-1] <= _FEW_CHANNELS and max(strides) > 1
+    if (is_sum or is_narrow) and math.prod(window) <= _SHORT_WINDOW and terms > 1.4 * x.size:
+        return "XLA is as fast at short windows that overlap"
+    if window[-1] > 1 and (strides[-1] > _LONG_STRIDE or y.shape[-1] <= _SHORT_ROW):
+        return "XLA is as fast where the windows along the last axis are few or far apart"
     return None
 
 
@@ -83,14 +136,20 @@ def _call(results: int, products: float) -> float:
 
 def pays_alone(program: Program) -> bool:
     """XLA has a good loop for one float32 result, but not for sums, 16 bits or several results."""
-    is_narrow = any(dtype.itemsize == 2 for _, dtype in program.results)
-    gains = _has_sums(program) or is_narrow or len(program.results) > 1
+    has_long_rows = program.domain[-1] >= _LEAST_SUMMED_CHANNELS
+    gains = (
+        _has(program, "sum_pixels")
+        or (_has(program, "sum_channels") and has_long_rows)
+        or any(dtype.itemsize == 2 for _, dtype in program.results)
+        or len(program.results) > 1
+    )
     return gains and math.prod(program.domain) >= _LEAST_ALONE
 
 
 def pays_as_tail(program: Program) -> bool:
-    return not _has_sums(program) or math.prod(program.domain) >= _LEAST_SUMMED
+    has_sums = _has(program, "sum_pixels") or _has(program, "sum_channels")
+    return not has_sums or math.prod(program.domain) >= _LEAST_SUMMED
 
 
-def _has_sums(program: Program) -> bool:
-    return any(each.op.startswith("sum") for each in program.code)
+def _has(program: Program, op: str) -> bool:
+    return any(each.op == op for each in program.code)

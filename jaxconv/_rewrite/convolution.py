@@ -23,7 +23,7 @@ def refusal(operands: Sequence[Any], result: Any, params: dict[str, Any]) -> str
     if jnp.issubdtype(lhs.dtype, jnp.integer) != jnp.issubdtype(result.dtype, jnp.integer):
         return f"jaxconv does not sum {lhs.dtype} in {result.dtype}"
     w_shape = operands[1].shape
-    if not is_known(result.shape if _is_wgrad(w_shape, result.shape, params) else w_shape):
+    if not is_known(result.shape if is_wgrad(w_shape, result.shape, params) else w_shape):
         return "its filter's shape is symbolic"
     geometry = (params[each] for each in ("window_strides", "lhs_dilation", "rhs_dilation"))
     extents = itertools.chain(lhs.shape, w_shape, result.shape, *geometry, *params["padding"])
@@ -33,7 +33,7 @@ def refusal(operands: Sequence[Any], result: Any, params: dict[str, Any]) -> str
     return refused.reason if refused else None
 
 
-def _is_wgrad(w_shape: Shape, shape: Shape, params: dict[str, Any]) -> bool:
+def is_wgrad(w_shape: Shape, shape: Shape, params: dict[str, Any]) -> bool:
     """JAX writes a filter's gradient as a convolution with batch and features exchanged."""
     lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
     taps, pixels = permuted(w_shape, rhs_spec[2:]), permuted(shape, out_spec[2:])
@@ -51,7 +51,7 @@ def _is_dgrad(params: dict[str, Any]) -> bool:
 
 def can_flip(operands: Sequence[Any], result: Any, params: dict[str, Any]) -> bool:
     is_static = all(is_known(each.shape) for each in operands)
-    return is_static and not _is_wgrad(operands[1].shape, result.shape, params)
+    return is_static and not is_wgrad(operands[1].shape, result.shape, params)
 
 
 def convolve(x: Array, w: Array, *, algorithm: str, flip: bool = False, **params: Any) -> Array:
@@ -84,7 +84,7 @@ def _convolve(lhs: Array, rhs: Array, shape: Shape, dtype: Any, params: dict[str
     def channels_last(spec: Sequence[int]) -> tuple[int, ...]:
         return spec[0], *spec[2:], spec[1]
 
-    if _is_wgrad(rhs.shape, shape, params):
+    if is_wgrad(rhs.shape, shape, params):
         x = lhs.transpose(lhs_spec[1], *lhs_spec[2:], lhs_spec[0])
         dy = rhs.transpose(rhs_spec[1], *rhs_spec[2:], rhs_spec[0])
         order = (*out_spec[2:], *out_spec[:2])

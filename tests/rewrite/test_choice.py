@@ -30,6 +30,14 @@ def whole_image(x):
     return lax.reduce_window(x, 0.0, lax.add, (1, 28, 28, 1), (1, 1, 1, 1), "VALID")
 
 
+def sums(window, strides):
+    return lambda x: lax.reduce_window(x, 0.0, lax.add, window, strides, "VALID")
+
+
+def lags(x, y):
+    return jnp.correlate(x, y, "valid")
+
+
 def ones(shapes):
     return [jnp.ones(shape) for shape in shapes]
 
@@ -45,6 +53,15 @@ def ones(shapes):
         (jax.grad(lambda x: whole_image(x).sum()), [(4, 28, 28, 128)], "a broadcast"),
         (stencil, [(30,), (3,)], "less time than a call"),
         (conv, [(4, 64, 64, 3), (1, 1, 3, 3)], "so few channels"),
+        (conv, [(2, 8, 8, 12), (1, 1, 12, 12)], "less time than a call"),
+        (repeated(conv), [(1, 1, 1, 512), (1, 1, 512, 512)], "fuses it with its neighbours"),
+        (lags, [(2000,), (1990,)], "a few windows"),
+        (jax.grad(lambda x, y: lags(x, y).sum()), [(2000,), (1990,)], "a few windows"),
+        (jax.grad(lambda x, y: lags(x, y).sum(), 1), [(2000,), (1990,)], "a few windows"),
+        (lags, [(2000,), (2,)], "two weights"),
+        (pooled, [(200, 4)], "less time than a call"),
+        (sums((1, 3, 1), (1, 1, 1)), [(8, 500, 16)], "short windows"),
+        (sums((1, 1, 20), (1, 1, 20)), [(8, 16, 500)], "few or far apart"),
     ],
 )
 def test_what_stays(function, shapes, reason):
@@ -65,6 +82,11 @@ def test_what_stays(function, shapes, reason):
         (repeated(conv), [(1, 32, 32, 1), (3, 3, 1, 1)]),
         (repeated(pooled), [(4000, 8)]),
         (conv, [(4, 64, 64, 3), (1, 1, 3, 16)]),
+        (conv, [(1, 1, 1, 512), (1, 1, 512, 512)]),
+        (repeated(conv), [(1, 8, 8, 64), (1, 1, 64, 64)]),
+        (lags, [(2000,), (1000,)]),
+        (sums((1, 2, 2, 1), (1, 2, 2, 1)), [(8, 32, 32, 16)]),
+        (sums((1, 3, 3, 1), (1, 1, 1, 1)), [(8, 32, 32, 16)]),
     ],
 )
 def test_what_is_ours(function, shapes):
@@ -76,6 +98,13 @@ def test_a_few_values_are_not_summed_in_a_tail(size, operation):
     mean = accelerate(lambda x, w: conv(x, w).mean((1, 2)))
     (row,) = report(mean, *ones([(2, size, size, 16), (3, 3, 16, 16)])).rows
     assert row.operation == operation
+
+
+@pytest.mark.parametrize(("channels", "is_ours"), [(4, False), (64, True)])
+def test_a_few_channels_are_not_summed_alone(channels, is_ours):
+    norms = accelerate(lambda x, w: jnp.square(conv(x, w)[::-1]).sum(-1))
+    listed = report(norms, *ones([(2, 32, 32, 4), (3, 3, 4, channels)])).rows
+    assert any("sum" in each.operation for each in listed) == is_ours
 
 
 def test_an_axis_too_long_for_our_kernels_stays():

@@ -22,6 +22,7 @@ struct WholeVector {
 // The lanes beyond the row read as zero.
 struct LastVector {
   static constexpr int kWidth = kLanes<float>;
+  static constexpr float kLane[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   int64_t at;
   int64_t count;
 
@@ -50,10 +51,7 @@ struct LastVector {
   }
   JAXCONV_INLINE Floats inside(Floats value) const { return mask() ? value : Floats{}; }
 
-  JAXCONV_INLINE Indices<float> mask() const {
-    constexpr float kLane[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return load(kLane) < static_cast<float>(count);
-  }
+  JAXCONV_INLINE Indices<float> mask() const { return load(kLane) < static_cast<float>(count); }
 };
 
 template <class Visit>

@@ -145,8 +145,7 @@ void offer_rows(Listing& listing, const Problem& problem, const Hardware& hardwa
                            AlongRows::refusal(problem, hardware, planar), planar);
 }
 
-// Adapts the candidates that can read a transposed filter, and refuses the others. Their costs
-// stay, so the choice is the one that `explain` tells.
+// Adapts the candidates that can read a transposed filter, and refuses the others.
 void transpose_filter(std::vector<Candidate<Plan>>& listed, const Problem& problem) {
   const auto transpose = [&](auto& method) {
     if constexpr (requires { method.correlation; }) method.correlation.transpose_filter(problem);

@@ -311,7 +311,9 @@ Work Tiling::work(const Problem& problem) const {
       picks ? real(correlation.sources * group_panels() * panel_columns()) * pick_cycles
             : real(correlation.groups * correlation.sources) / real(lane_count);
   // Packing a vector of weights takes a copy, its share of a transpose, or a load for each lane.
-  const bool along_w = (lanes == Lanes::kReduction) == correlation.dims.back().transposed;
+  const bool is_dgrad = correlation.dims.back().transposed;
+  const bool along_w =
+      lanes == Lanes::kReduction ? is_dgrad != problem.transposed_filter : !is_dgrad;
   const double scattered = lanes == Lanes::kReduction ? 2 * real(lane_count) : 4;
   const double tap_vectors = real(groups() * group_panels() * vectors * steps(correlation.sources));
   const double tap_copies =
