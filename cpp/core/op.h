@@ -40,6 +40,8 @@ enum class Op : uint8_t {
   kErfc,
   kActivate,  // by the Activation that the immediate numbers
   kPullBack,  // b times that activation's derivative at a
+  kSin,
+  kCos,
 };
 
 constexpr bool reduces_pixels(Op op) { return op == Op::kSumPixels || op == Op::kMaxPixels; }
@@ -58,9 +60,10 @@ inline constexpr OpInfo kOps[] = {
     {"if_equal", 4},     {"abs", 1},         {"round", 1},      {"to_bfloat16", 1},
     {"to_float16", 1},   {"sqrt", 1},        {"exp", 1},        {"expm1", 1},
     {"log", 1},          {"log1p", 1},       {"tanh", 1},       {"logistic", 1},
-    {"erf", 1},          {"erfc", 1},        {"activate", 1},   {"pull_back", 2}};
+    {"erf", 1},          {"erfc", 1},        {"activate", 1},   {"pull_back", 2},
+    {"sin", 1},          {"cos", 1}};
 
-inline constexpr int kOpCount = static_cast<int>(Op::kPullBack) + 1;
+inline constexpr int kOpCount = static_cast<int>(Op::kCos) + 1;
 inline constexpr int kMaxOperands = 4;
 static_assert(sizeof kOps == kOpCount * sizeof(OpInfo));
 

@@ -9,8 +9,15 @@ namespace {
 
 constexpr size_t kWords = 2 + kMaxOperands;
 
-Array array_of(ffi::AnyBuffer buffer, Extents shape, Extents domain) {
-  require(shape.size() == 3, "a program's arrays must have three axes");
+bool fills(ffi::AnyBuffer buffer, Extents domain) {
+  auto left = static_cast<int64_t>(buffer.element_count());
+  for (const int64_t size : domain) left = left % size == 0 ? left / size : 0;
+  return left == 1;
+}
+
+Array array_of(ffi::AnyBuffer buffer, Extents domain) {
+  const Extents shape = fills(buffer, domain) ? domain : shape_of(buffer);
+  require(shape.size() == 3, "a program's arrays must fill its domain, or have three axes");
   int64_t pitches[3] = {};
   int64_t pitch = 1;
   for (int i = 2; i >= 0; pitch *= shape[i--]) {
@@ -53,18 +60,16 @@ void check_operands(const Instruction& instruction, const Program& program) {
   }
 }
 
-Program decode(const Frame& frame, size_t first_operand, bool follows_a_pass) {
+Program decode(const Frame& frame, size_t first_operand) {
   const Extents domain = frame.per_axis("domain");
   require(domain.size() == 3 && std::ranges::min(domain) > 0, "the domain must have three sizes");
   Program program{domain[0], domain[1], domain[2]};
   for (size_t i = first_operand; i < frame.operands.size(); ++i) {
-    program.arrays.push_back(array_of(frame.operand(i), shape_of(frame.operand(i)), domain));
+    program.arrays.push_back(array_of(frame.operand(i), domain));
   }
   program.operands = std::ssize(program.arrays);
   for (size_t i = 0; i < frame.results.size(); ++i) {
-    const ffi::AnyBuffer result = frame.result(i);
-    program.arrays.push_back(
-        array_of(result, i == 0 && follows_a_pass ? domain : shape_of(result), domain));
+    program.arrays.push_back(array_of(frame.result(i), domain));
   }
   require(std::ranges::any_of(
               program.arrays,
@@ -79,7 +84,7 @@ Program decode(const Frame& frame, size_t first_operand, bool follows_a_pass) {
     const Instruction each{static_cast<Op>(word[0]), word[1], {word[2], word[3], word[4], word[5]}};
     check_operands(each, program);
     if (each.op >= Op::kLoad && each.op < Op::kAdd) check_array(each, program);
-    require(each.op < Op::kActivate ||
+    require((each.op != Op::kActivate && each.op != Op::kPullBack) ||
                 static_cast<size_t>(each.immediate) < std::size(kActivationNames),
             "an activation is unknown");
     program.code.push_back(each);
@@ -102,7 +107,7 @@ Element element_of(ffi::AnyBuffer buffer) {
   }
 }
 
-Program decode_program(const Frame& frame) { return decode(frame, 0, false); }
+Program decode_program(const Frame& frame) { return decode(frame, 0); }
 
 Program decode_tail_program(const Frame& frame, size_t first_operand, const Problem& problem) {
   const Extents domain = frame.per_axis("domain");
@@ -113,7 +118,7 @@ Program decode_tail_program(const Frame& frame, size_t first_operand, const Prob
   require(domain.size() == 3 && domain[0] > 0 && domain[2] == channels && pixels % domain[0] == 0 &&
               pixels / domain[0] == domain[1],
           "the domain must be that of the pass's result");
-  return decode(frame, first_operand, true);
+  return decode(frame, first_operand);
 }
 
 }  // namespace jaxconv

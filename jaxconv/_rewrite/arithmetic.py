@@ -144,7 +144,7 @@ def _same(op: str) -> Callable[..., Value]:
 # Their results are rounded to their type.
 _INEXACT: dict[str, Callable[..., Value]] = {
     **{op: _same(op) for op in ("add", "sub", "mul", "div", "sqrt", "exp", "expm1")},
-    **{op: _same(op) for op in ("log", "log1p", "tanh", "logistic", "erf", "erfc")},
+    **{op: _same(op) for op in ("log", "log1p", "tanh", "logistic", "erf", "erfc", "sin", "cos")},
     "add_any": _same("add"),
     "square": lambda build, a: build("mul", a, a),
     "rsqrt": lambda build, a: build("div", build.one, build("sqrt", a)),

@@ -1,5 +1,6 @@
 """A region as a program, and the equations that bring its arrays to it and back."""
 
+import math
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
@@ -140,6 +141,8 @@ class Assembly:
     def _canonical(self, source: Source, array: Array) -> Array:
         view = source.own_view
         shape = self._shape(view.varying(view.shape))
+        if array.size == math.prod(self.program.domain) and not view.is_transposed:
+            return array  # for a reshape, XLA would compute it a second time
         if shape[1:] != self.program.domain[1:]:
             array = array.astype(np.float32)
         array = jnp.broadcast_to(array.reshape(source.aligned), view.shape)

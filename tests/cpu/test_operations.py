@@ -12,7 +12,8 @@ from jaxconv._core.program import PROGRAM, Instruction, Program
 from jaxconv._runtime import backends
 
 FLOAT32 = np.dtype(np.float32)
-SIZES = np.float32([0, *np.geomspace(1e-30, 3e38, 1500), *np.linspace(0, 90, 1801), np.inf])
+ROOTS = np.pi / 2 * np.geomspace(1, 6e5, 400).round()
+SIZES = np.float32([0, *np.geomspace(1e-30, 3e38, 1500), *np.linspace(0, 90, 1801), *ROOTS, np.inf])
 VALUES = np.float32([*SIZES, *-SIZES, np.nan, 1 + 2**-23, 1 - 2**-24])[None, :, None]
 
 FUNCTIONS = {
@@ -29,6 +30,8 @@ FUNCTIONS = {
     "logistic": scipy.special.expit,
     "erf": scipy.special.erf,
     "erfc": scipy.special.erfc,
+    "sin": np.sin,
+    "cos": np.cos,
 }
 
 

@@ -344,3 +344,14 @@ def test_a_constant_image_normalises_to_exactly_zero():
 
     arrays = jnp.full((2, 8, 8, 1), 1000.3), jnp.ones((1, 1, 1, 6)), jnp.full(6, 0.7)
     assert not jax.jit(accelerate(function))(*arrays).any()
+
+
+def test_xla_computes_an_operand_of_a_pass_and_of_a_program_once():
+    def both(a, b, w):
+        joined = jnp.concatenate([jnp.flip(a, 1), b], -1)
+        return conv(joined, w), jnp.square(joined).sum((0, 1, 2))
+
+    arrays = jnp.ones((2, 8, 8, 8)), jnp.ones((2, 8, 8, 8)), jnp.ones((3, 3, 16, 16))
+    assert check(both, *arrays) == {"fprop": 1, "program": 1}
+    compiled = jax.jit(accelerate(both)).lower(*arrays).compile().as_text()
+    assert compiled.count(" concatenate(") == 1

@@ -16,6 +16,7 @@ SMOOTH = [
     jax.nn.elu,
     jax.nn.softplus,
     jnp.tanh,
+    lambda x: jnp.sin(jnp.clip(x, -9, 9)),
     jax.nn.sigmoid,
     lambda x: jax.nn.gelu(x, approximate=False),
     lambda x: x * lax.rsqrt(1 + x**2),

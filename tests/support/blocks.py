@@ -39,7 +39,8 @@ ACTIVATIONS = epilogue.ACTIVATIONS | {
 JOINS = {
     "residual": lambda _, x, y: y + x,
     "gate": lambda _, x, y: jnp.tanh(y) * jax.nn.sigmoid(x),
-    "prelu": lambda _, x, y: linen.PReLU(0.2)(y),
+    "prelu": lambda _, x, y: linen.PReLU(negative_slope_init=0.2)(y),
+    "snake": lambda _, x, y: y + jnp.sin(3 * y) ** 2 / 3,
     "dropout": lambda _, x, y: linen.Dropout(0.3, deterministic=False)(y, rng=jax.random.key(0)),
     "by_sample": lambda _, x, y: y * x[:, :1, :1],
     "by_pixel": lambda _, x, y: y * x[..., :1],

@@ -94,6 +94,34 @@ JAXCONV_INLINE Floats logarithm_of_one_plus(Floats z) {
   return ((sum == 1.0F) | (z == kInfinity)) ? z : logarithm(sum) * (z / (sum - 1.0F));
 }
 
+// With z = n pi + r, or pi / 2 less for the cosine, it is sin(r) with the sign of (-1)^n. Doubles
+// keep r accurate near a root, up to a size beyond which the C library takes over.
+template <bool kIsCosine>
+JAXCONV_INLINE Floats sine(Floats z) {
+  using Doubles = Vector<double, kLanes<float>>;
+  constexpr double kPiHigh = 0x1.921fb544p1;  // short, so that its multiples are exact
+  constexpr double kPiLow = 0x1.0b4611a626331p-33;
+  constexpr float kPhase = kIsCosine ? 0.5F : 0;
+  constexpr float kRounder = 0x1.8p23F;
+  const Floats shifted = (z * 0.318309886F + kPhase) + kRounder;
+  const Doubles turns = __builtin_convertvector(shifted - kRounder - kPhase, Doubles);
+  const Doubles wide = __builtin_convertvector(z, Doubles) - turns * kPiHigh - turns * kPiLow;
+  const auto r = __builtin_convertvector(wide, Floats);
+  const Floats t = r * r;
+  const Floats high = 1.0F / 362880 + t * (-1.0F / 39916800 + t * (1.0F / 6227020800.0F));
+  const Floats series =
+      r * (1.0F + t * (-1.0F / 6 + t * (1.0F / 120 + t * (-1.0F / 5040 + t * high))));
+  const Words sign = reinterpret<Words>(shifted) << 31U;
+  auto result = reinterpret<Floats>(reinterpret<Words>(at_most(1, at_least(-1, series))) ^ sign);
+
+  const Floats is_far = magnitude(z) > 0x1p20F ? broadcast(1.0F) : Floats{};
+  if (sum_of_lanes<float>(is_far) == 0) return result;
+  for (int i = 0; i < kLanes<float>; ++i) {
+    if (is_far[i] != 0) result[i] = kIsCosine ? __builtin_cosf(z[i]) : __builtin_sinf(z[i]);
+  }
+  return result;
+}
+
 // erfc(z) e^(z^2) / t is smooth in t = 1 / (1 + z / 2). This fit of it is good to 5e-8 up to z
 // = 10.
 JAXCONV_INLINE Floats complementary_error(Floats z) {

@@ -54,6 +54,8 @@ JAXCONV_INLINE Floats evaluate(Activation activation, Floats a, Floats b, Floats
     case Op::kLogistic: return sigmoid(a);
     case Op::kErf: return error_function(a);
     case Op::kErfc: return complementary_error(a);
+    case Op::kSin: return sine<false>(a);
+    case Op::kCos: return sine<true>(a);
     case Op::kActivate: return apply(activation, a);
     case Op::kPullBack: return pull_back(activation, a, b);
     default: __builtin_unreachable();
