@@ -122,7 +122,9 @@ FILTERS = {
 def spoiled(rng, shape, dtype, pattern, reach):
     """Ordinary values, scaled pixel by pixel. `reach` is a share of the type's range."""
     limits, pixels = jnp.finfo(dtype), (*shape[:-1], 1)
-    lowest, highest = limits.minexp + 12, limits.maxexp - (4 if dtype == np.float16 else 32)
+    # The products must not overflow, nor be flushed to zero. float16's are float32.
+    below, above = (12, 4) if dtype == np.float16 else (limits.bits // 2 + 16, 32)
+    lowest, highest = limits.minexp + below, limits.maxexp - above
     low = rng.uniform(lowest, highest)
     high = low + reach * (highest - low)
     along = np.indices(pixels)[1:-1].sum(0)
