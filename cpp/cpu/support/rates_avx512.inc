@@ -1,4 +1,5 @@
 // By tools/fit_costs.py, from 1398 passes on AMD EPYC, 2 cores, avx512.
+// Winograd's bookkeeping is from 327 passes of narrow layers, where that term tells.
 {"channels", kDgrad, {0.59, 0.83, 1.01, 1.38, 1.45}},
 {"channels", kFprop, {0.62, 0.78, 1.95, 0.60, 1.23}},
 {"channels", kWgrad, {0.60, 1.30, 1.60, 1.54, 1.28}},
@@ -23,6 +24,6 @@
 {"sliding", kWgrad, {0.72, 0.25, 3.96, 0.57, 1.20}},
 {"streamed", kFprop, {0.87, 1.00, 1.00, 0.58, 0.91}},
 {"streamed", kWgrad, {1.22, 1.00, 1.00, 1.10, 1.08}},
-{"winograd", kDgrad, {0.75, 0.87, 1.09, 1.27, 4.14}},
-{"winograd", kFprop, {0.73, 1.02, 0.85, 1.19, 2.00}},
-{"winograd", kWgrad, {0.82, 0.89, 1.07, 1.10, 0.98}},
+{"winograd", kDgrad, {0.75, 0.87, 1.09, 0.51, 4.14}},
+{"winograd", kFprop, {0.73, 1.02, 0.85, 0.48, 2.00}},
+{"winograd", kWgrad, {0.82, 0.89, 1.07, 0.44, 0.98}},
