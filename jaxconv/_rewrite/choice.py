@@ -31,7 +31,7 @@ _LEAST_SUMMED_CHANNELS = 32
 _FEW_CHANNELS = 8
 _LONG_FILTER, _LONG_GROUPED_FILTER = 64, 2048  # taps
 _LITTLE_REUSE, _MUCH_REUSE = 1.7, 32
-_SHORT_WINDOW, _SHORT_ROW, _LONG_STRIDE = 5, 4, 6  # of a pooling
+_SHORT_WINDOW, _SHORT_ROW, _SHORT_SIGNAL, _LONG_STRIDE = 5, 4, 128, 6  # of a pooling
 
 _TOO_SMALL = "it takes less time than a call of a kernel"
 _FUSED_IN_A_LOOP = "in a loop, XLA fuses it with its neighbours, which is estimated to be faster"
@@ -121,7 +121,8 @@ def _for_pooling(eqn: Any, setting: Setting) -> str | None:
     is_narrow = x.shape[-1] <= _FEW_CHANNELS and max(strides) > 1
     if (is_sum or is_narrow) and math.prod(window) <= _SHORT_WINDOW and terms > 1.4 * x.size:
         return "XLA is as fast at short windows that overlap"
-    if window[-1] > 1 and (strides[-1] > _LONG_STRIDE or y.shape[-1] <= _SHORT_ROW):
+    short_row = _SHORT_SIGNAL if is_sum and len(axes) == 1 else _SHORT_ROW
+    if window[-1] > 1 and (strides[-1] > _LONG_STRIDE or y.shape[-1] <= short_row):
         return "XLA is as fast where the windows along the last axis are few or far apart"
     return None
 

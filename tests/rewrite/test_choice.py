@@ -61,6 +61,7 @@ def ones(shapes):
         (lags, [(2000,), (2,)], "two weights"),
         (pooled, [(200, 4)], "less time than a call"),
         (sums((1, 3, 1), (1, 1, 1)), [(8, 500, 16)], "short windows"),
+        (sums((1, 1, 7), (1, 1, 1)), [(8, 100, 20)], "few or far apart"),
         (sums((1, 1, 20), (1, 1, 20)), [(8, 16, 500)], "few or far apart"),
     ],
 )

@@ -102,10 +102,14 @@ template <class T>
         held = held >= next ? held : next;
       }
       const Floats gradient = part.get(dy);
-      if constexpr (std::is_same_v<decltype(part), LastVector> && std::is_same_v<T, float>) {
-        // Each lane adds to one pixel, which is less work than a part of a vector for each tap.
-        if (part.count <= 4 * taps) {
-          for (int lane = 0; lane < part.count; ++lane) {
+      if constexpr (std::is_same_v<T, float>) {
+        // Each lane adds to one pixel. That is less work than a part of a vector for each tap, or
+        // than vectors which overlap, and so wait for each other's stores.
+        const int64_t lanes = values - part.at < kLanes<float> ? values - part.at : kLanes<float>;
+        const bool is_awkward =
+            lanes < kLanes<float> || (values > job.channels && job.channels % kLanes<float> != 0);
+        if (is_awkward && lanes <= 4 * taps) {
+          for (int lane = 0; lane < lanes; ++lane) {
             const int64_t offset = offsets[chosen[lane]];
             if (offset >= 0) dx[offset + part.at + lane] += gradient[lane];
           }
