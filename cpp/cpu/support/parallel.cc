@@ -1,6 +1,7 @@
 #include "cpu/support/parallel.h"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cfenv>
 #include <chrono>
@@ -106,11 +107,16 @@ class Loop : public std::enable_shared_from_this<Loop> {
 
 // A thread takes longer to wake than a small layer takes to run, and a model's layers follow each
 // other closely. So a helper lingers here for a moment, before it goes back to its pool.
+// XLA's own tasks must wait for it meanwhile, so it stops lingering at a place where no loop has
+// followed soon of late. A place in a program is known by the sizes of the last few loops.
 class Lobby {
  public:
   // Hands the loop to at most that many helpers, and returns their number.
-  int offer(const std::shared_ptr<Loop>& loop, int wanted) {
+  int offer(const std::shared_ptr<Loop>& loop, int64_t count, int wanted) {
     const std::scoped_lock lock(mutex_);
+    const bool is_soon = Clock::now() < last_end_.load() + kLinger;
+    misses_[place_] = is_soon ? 0 : std::min(misses_[place_] + 1, kMostMisses);
+    place_ = (8 * place_ + static_cast<size_t>(count)) % misses_.size();
     int given = 0;
     for (; given < wanted && !seats_.empty(); ++given) {
       seats_.back()->loop = loop;
@@ -120,22 +126,26 @@ class Lobby {
     return given;
   }
 
+  void note_end() { last_end_ = Clock::now(); }
+
   // The next loop, or none if that does not come soon.
   std::shared_ptr<Loop> wait() {
     Seat seat;
     std::unique_lock lock(mutex_);
+    if (misses_[place_] == kMostMisses) return nullptr;
     seats_.push_back(&seat);
     lock.unlock();
-    const auto patience = std::chrono::steady_clock::now() + kLinger;
-    while (!seat.is_called && std::chrono::steady_clock::now() < patience)
-      std::this_thread::yield();
+    const auto patience = Clock::now() + kLinger;
+    while (!seat.is_called && Clock::now() < patience) std::this_thread::yield();
     lock.lock();
     std::erase(seats_, &seat);
     return seat.loop;
   }
 
  private:
-  static constexpr std::chrono::microseconds kLinger{40};  // XLA's own tasks may wait this long
+  using Clock = std::chrono::steady_clock;
+  static constexpr std::chrono::microseconds kLinger{40};
+  static constexpr int kMostMisses = 4;
 
   struct Seat {
     std::shared_ptr<Loop> loop;
@@ -144,6 +154,9 @@ class Lobby {
 
   std::mutex mutex_;
   std::vector<Seat*> seats_;
+  std::array<int, 4096> misses_{};  // in a row, for each place
+  size_t place_ = 0;
+  std::atomic<Clock::time_point> last_end_;
 };
 
 Lobby& lobby() {
@@ -166,9 +179,10 @@ void share_out(const Pool& pool, int64_t count, const std::function<void(const S
     return work(Share([&] { return std::exchange(all, {}); }));
   }
   const auto loop = std::make_shared<Loop>(pool, count, threads, work);
-  loop->want_helpers(threads - 1 - lobby().offer(loop, threads - 1));
+  loop->want_helpers(threads - 1 - lobby().offer(loop, count, threads - 1));
   loop->drain();
   loop->wait();
+  lobby().note_end();
 }
 
 void parallel_for(const Pool& pool, int64_t count,
