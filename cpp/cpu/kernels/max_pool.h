@@ -108,7 +108,7 @@ template <class T>
         const int64_t lanes = values - part.at < kLanes<float> ? values - part.at : kLanes<float>;
         const bool is_awkward =
             lanes < kLanes<float> || (values > job.channels && job.channels % kLanes<float> != 0);
-        if (is_awkward && lanes <= 4 * taps) {
+        if (is_awkward && lanes <= 4 * int64_t{taps}) {
           for (int lane = 0; lane < lanes; ++lane) {
             const int64_t offset = offsets[chosen[lane]];
             if (offset >= 0) dx[offset + part.at + lane] += gradient[lane];
