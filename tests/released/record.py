@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -68,19 +69,36 @@ def served_block(x, w, gain):
     return jax.nn.relu6(stock_conv(x, w) * gain + gain + x)
 
 
+def two_layers(x, w, gain):
+    """Its first sums follow no convolution, so they are a program by themselves."""
+    x = x - jnp.square(x).mean((1, 2), keepdims=True)
+    return stock_conv(layer_norm_block(x, w, gain), w / 12) * gain
+
+
+def every_operation(x, w, gain):
+    """With `two_layers`, it makes every operation that a program can name."""
+    y = stock_conv(x, w / 12)
+    z = jnp.expm1(jnp.sin(y)) + jnp.log1p(jnp.exp(jnp.cos(y))) * lax.erf(y) + jnp.log(abs(y) + 1)
+    z = jnp.minimum(jnp.tanh(z) / jnp.sqrt(y * y + 1), jax.nn.sigmoid(y)) + lax.erfc(y)
+    whole = jnp.round(3 * x) + (y > 99) + (y >= 99) + (y == 99)
+    narrow = (whole.astype(jnp.bfloat16) * 2, whole.astype(np.float16) * 2, whole.astype(np.int8))
+    z = jnp.maximum(z, 0) + sum(each.astype(np.float32) for each in narrow)
+    return (z - gain) * gain + y, z.max((1, 2)), z.sum((1, 2)), z.sum(3)
+
+
 def ported(x, w):
     return lax.conv(x, w, (1, 1), "SAME")
 
 
 def wrapped_around(x, w):
-    return stock_conv(jax.numpy.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)], "wrap"), w)[:, 1:-1, 1:-1]
+    return stock_conv(jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)], "wrap"), w)[:, 1:-1, 1:-1]
 
 
 IDS = np.repeat([[0, 1, 2]], 3, 1).repeat(2, 0)
 
 
 def stream(x, w, state):
-    steps = jax.numpy.concatenate([state, x], 1)
+    steps = jnp.concatenate([state, x], 1)
     ids = np.pad(IDS, [(0, 0), (3, 0)], "edge")
     terms = ((ids[:, k : k + 9] == IDS)[..., None] * steps[:, k : k + 9] * w[k] for k in range(4))
     return jax.nn.silu(sum(terms))
@@ -89,7 +107,7 @@ def stream(x, w, state):
 def own_stream(x, w, state):
     """Without the ids of the state, which not every release takes."""
     ids = np.pad(IDS, [(0, 0), (3, 0)], "edge")
-    steps = jax.numpy.concatenate([state, x], 1)
+    steps = jnp.concatenate([state, x], 1)
     return jaxconv.causal_conv(steps, w, segment_ids=ids, groups=16, activation="silu")[0][:, 3:]
 
 
@@ -111,7 +129,10 @@ BLOCKS = {
         (X, SQUARE),
     ),
     "causal": (stream, own_stream, ((2, 9, 16), (4, 1, 16), (2, 3, 16))),
+    "two_layers": rerouted(two_layers, (2, 12, 12, 16), SQUARE, (16,)),
+    "every_operation": rerouted(every_operation, (2, 12, 12, 16), SQUARE, (16,)),
 }
+WITHOUT_GRADIENTS = ("served", "every_operation")
 
 
 def main(folder):
@@ -120,7 +141,7 @@ def main(folder):
     both = ("cpu", "cuda")
     programs = [(name, function, shapes, both) for name, (function, *shapes) in PROGRAMS.items()]
     for name, (_, function, shapes) in BLOCKS.items():
-        function = function if name == "served" else with_gradients(function)
+        function = function if name in WITHOUT_GRADIENTS else with_gradients(function)
         programs.append((name, function, shapes, both if name == "causal" else ["cpu"]))
     for name, function, shapes, platforms in programs:
         shapes = [jax.export.symbolic_shape(s) if isinstance(s, str) else s for s in shapes]

@@ -10,7 +10,7 @@ import jax.extend.mlir
 import numpy as np
 import pytest
 from checks import assert_exact, assert_trees_close, calls_in, integers
-from record import BLOCKS, GEOMETRY, PROBLEM, PROGRAMS, with_gradients
+from record import BLOCKS, GEOMETRY, PROBLEM, PROGRAMS, WITHOUT_GRADIENTS, with_gradients
 
 import jaxconv
 from jaxconv._lowering.trials import winners
@@ -20,7 +20,6 @@ from jaxconv._tools.case import Case
 
 RELEASES = [each.parent for each in Path(__file__).parent.glob("*/autotune.json")]
 NEVER_EXPORTED = ("chain", "threads", "prepare")
-UNRELEASED = ("program", "fused_fprop", "fused_dgrad")
 CASE = Case.parse(PROBLEM)
 every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda each: each.name)
 
@@ -71,24 +70,38 @@ def check_block(release, name, backend="cpu"):
     stock, _, shapes = BLOCKS[name]
     rng = np.random.default_rng(0)
     arrays = [rng.standard_normal(shape, np.float32) for shape in shapes]
-    expected = jax.jit(stock if name == "served" else with_gradients(stock))(*arrays)
+    expected = jax.jit(stock if name in WITHOUT_GRADIENTS else with_gradients(stock))(*arrays)
     assert_trees_close(stored(release, name, backend).call(*arrays), expected)
 
 
-with_blocks = pytest.mark.parametrize(
-    "release", [each for each in RELEASES if each.name != "d3a82b5"], ids=lambda each: each.name
-)
+STORED_BLOCKS = [
+    pytest.param(release, name, id=f"{release.name}-{name}")
+    for release in RELEASES
+    for name in BLOCKS
+    if (release / f"{name}.cpu.jax").exists()
+]
 
 
-@with_blocks
-@pytest.mark.parametrize("name", [name for name in BLOCKS if name != "causal"])
+@pytest.mark.parametrize(("release", "name"), STORED_BLOCKS)
 def test_exported_blocks_run(release, name):
     check_block(release, name)
 
 
-@with_blocks
+@pytest.mark.parametrize("release", ["50ac071", "b2e5523"])
 def test_exported_streams_run(backend, release):
-    check_block(release, "causal", backend.backend)
+    check_block(Path(__file__).parent / release, "causal", backend.backend)
+
+
+def test_the_stored_programs_name_every_operation_that_an_export_can():
+    release = Path(__file__).parent / "b2e5523"
+    text = "".join(stored(release, name).mlir_module() for name in BLOCKS)
+    # MLIR prints a short array as a list, and a long one as its bytes.
+    codes = [json.loads(each) for each in re.findall(r"code = dense<(\[.*?\])>", text)]
+    codes += [
+        np.frombuffer(bytes.fromhex(e), "<i8") for e in re.findall(r'code = dense<"0x(\w+)', text)
+    ]
+    named = {backends.CPU.module.operations[n] for code in codes for n in code[::6]}
+    assert set(backends.CPU.module.operations) - named == {"activate", "pull_back"}
 
 
 def test_the_stored_programs_name_every_target_and_option_that_an_export_can():
@@ -96,7 +109,7 @@ def test_the_stored_programs_name_every_target_and_option_that_an_export_can():
     text = "".join(stored(each.parent, each.name.split(".")[0]).mlir_module() for each in files)
     offered = {backends.CPU.target(*key) for key in backends.CPU.module.handlers}
     assert offered - set(re.findall(r"@(jaxconv_\w+)", text)) == {
-        f"jaxconv_{name}_v1" for name in NEVER_EXPORTED + UNRELEASED
+        f"jaxconv_{name}_v1" for name in NEVER_EXPORTED
     }
     for option in ("channels_first", "transposed_filter", "has_rows", "has_residual", "has_ids"):
         assert f"{option} = true" in text
