@@ -30,7 +30,7 @@ endfunction()
 
 add_subdirectory(cpp/cpu)
 add_extension(cpu cpp/cpu/runtime/handlers.cc cpp/cpu/runtime/large_blocks.cc
-                  cpp/cpu/runtime/module.cc cpp/ffi/decode_chain.cc
+                  cpp/cpu/runtime/module.cc
                   cpp/ffi/decode_normalization.cc cpp/ffi/decode_program.cc)
 target_link_libraries(cpu PRIVATE cpu_kernels ${CMAKE_DL_LIBS})
 

@@ -16,7 +16,7 @@ add_library(cpu_kernels STATIC
   algorithms/program/ledger.cc algorithms/program/loops.cc algorithms/program/runner.cc
   algorithms/winograd/correlate.cc algorithms/winograd/exactness.cc
   algorithms/winograd/filter_gradient.cc algorithms/winograd/plan.cc
-  planning/plan.cc runtime/chain.cc runtime/preparation.cc runtime/run.cc
+  planning/plan.cc runtime/preparation.cc runtime/run.cc
   support/costs.cc support/isa.cc support/parallel.cc support/scratch.cc)
 target_link_libraries(cpu_kernels PUBLIC settings)
 

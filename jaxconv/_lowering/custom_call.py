@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxconv._core.chain import Chain, Stage
 from jaxconv._core.operation import Operation, Spec
 from jaxconv._core.problem import Pass, known
 from jaxconv._core.program import Program
@@ -74,23 +73,6 @@ def fused(route: Route, task: Task, program: Program | None, *operands: Array) -
     """On one device."""
     options = _fused_attributes(task, program, len(operands))
     return _call(route, 1, task, operands, program.results[1:] if program else (), options)
-
-
-def chain(chain: Chain, *operands: Array) -> list[Array]:
-    def of_stage(stage: Stage) -> ffi.Group:
-        own = {"y": stage.y, "operands": stage.operands, "pools": not isinstance(stage.work, Task)}
-        if not isinstance(task := stage.work, Task):
-            return ffi.Group(tuple((own | task.attributes()).items()))
-        own |= attributes(task, Route(backends.CPU, "auto", Basis.planned))
-        own |= {"channels_first": False, "transposed_filter": False}
-        own |= _fused_attributes(task, stage.tail, 1 + stage.operands)
-        return ffi.Group(tuple(own.items()))
-
-    options: dict[str, Any] = {f"stage{n}": of_stage(each) for n, each in enumerate(chain.stages)}
-    options |= {"stages": len(chain.stages), "rank": chain.stages[0].rank}
-    options |= {"band_samples": chain.band.samples, "band_rows": chain.band.rows}
-    results = [(each.shape, each.dtype) for each in chain.results]
-    return ffi.call(backends.CPU.target("chain"), operands, results, options, split_axes=0)
 
 
 def prepare(task: Task, algorithm: str, size: int, w: Array) -> list[Array]:

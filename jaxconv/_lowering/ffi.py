@@ -1,7 +1,7 @@
 """One custom call to a handler, as a function that a lowering can trace."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,25 +13,13 @@ from jaxconv._core.sharding import numbered
 from jaxconv._lowering import labels
 from jaxconv._lowering.partitioning import shardy
 
-
-class Group(NamedTuple):
-    """An attribute that holds others."""
-
-    items: tuple[tuple[str, Any], ...]
-
-
 _ENCODINGS: dict[type, Any] = {
     bool: bool,
     str: str,
     int: np.int64,
     float: np.float64,
     tuple: lambda values: np.array(values, np.int64),
-    Group: lambda group: _encoded(group.items),
 }
-
-
-def _encoded(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    return {name: _ENCODINGS[type(value)](value) for name, value in items}
 
 
 def call(
@@ -71,8 +59,9 @@ def _lower(
     rule = jax.ffi.ffi_lowering(
         target, operand_output_aliases=dict(aliases), extra_attributes=partitioning
     )
+    encoded = {name: _ENCODINGS[type(value)](value) for name, value in attributes}
     with labels.location(ctx, target):
-        return rule(ctx, *operands, **_encoded(attributes))
+        return rule(ctx, *operands, **encoded)
 
 
 # It exists only inside lowerings, so it needs no other rules.

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxconv._compat import ir
-from jaxconv._core.chain import Chain
 from jaxconv._core.notation import notation
 from jaxconv._core.operation import Operation
 from jaxconv._core.program import Program
@@ -62,7 +61,7 @@ def operation(task: Task | Operation, tail: Program | Tail | None) -> str:
 @contextlib.contextmanager
 def describing(
     ctx: Any,
-    work: Task | Program | Operation | Chain,
+    work: Task | Program | Operation,
     tail: Program | Tail | None = None,
     algorithm: str | None = None,
 ) -> Iterator[None]:
@@ -71,11 +70,6 @@ def describing(
     if isinstance(work, Task):
         shapes = f"{work.dtype} {notation(work)}"
         label = Label(name, operation(work, tail), shapes, work, algorithm, work.flops)
-    elif isinstance(work, Chain):
-        ends = ("x".join(map(str, each)) for each in (work.stages[0].x, work.stages[-1].y))
-        shapes = f"{work.results[0].dtype} {' to '.join(ends)}"
-        flops = sum(each.flops for each in work.stages)
-        label = Label(name, f"chain of {len(work.stages)} layers", shapes, None, None, flops)
     else:
         largest = max((*ctx.avals_in, *ctx.avals_out), key=lambda each: each.ndim)
         shape = work.domain if isinstance(work, Program) else largest.shape

@@ -11,7 +11,6 @@ import jax
 from jax.sharding import AxisType
 
 from jaxconv._compat import ShapedArray, mlir
-from jaxconv._core.chain import CHAIN, Chain
 from jaxconv._core.operation import OPERATION, Operation
 from jaxconv._core.primitives import PRIMITIVES
 from jaxconv._core.program import FUSED, PREPARE, PROGRAM
@@ -54,12 +53,6 @@ def _lower_program(ctx: Any, *operands: Any, program: Any, task: Task | None = N
     decided = route(task := task.not_planar(), "cpu", _purpose(ctx))
     with labels.describing(ctx, task, program):
         return _inline(functools.partial(custom_call.fused, decided, task, program), ctx, operands)
-
-
-def _lower_chain(ctx: Any, *operands: Any, chain: Chain) -> Any:
-    _layout(ctx).note_operation()
-    with labels.describing(ctx, chain):
-        return _inline(functools.partial(custom_call.chain, chain), ctx, operands)
 
 
 def _lower_tailed(ctx: Any, *operands: Any, work: Tailed, route: Route) -> Any:
@@ -125,7 +118,6 @@ for _platform in _PLATFORMS:
     _rule = functools.partial(_lower_operation, _platform)
     mlir.register_lowering(OPERATION, _rule, platform=_platform, cacheable=False)
 mlir.register_lowering(TAILED, _lower_tailed, cacheable=False)
-mlir.register_lowering(CHAIN, _lower_chain, platform="cpu", cacheable=False)
 mlir.register_lowering(PREPARE, _lower_preparation, platform="cpu")
 for _primitive in (PROGRAM, FUSED):
     mlir.register_lowering(_primitive, _lower_program, platform="cpu", cacheable=False)

@@ -9,7 +9,6 @@ from jax import lax
 
 from jaxconv import _compat
 from jaxconv._compat import Primitive, ShapedArray, Var, mlir
-from jaxconv._core.chain import CHAIN
 from jaxconv._core.program import FUSED, PREPARE, PROGRAM
 from jaxconv._lowering.decision import Purpose
 from jaxconv._rewrite import equations, filters
@@ -108,10 +107,7 @@ def _split(
     eqns = filters.prepared(eqns, sizes, setting)
     sizes, producers = _steady_sizes(eqns, given), equations.producers_in(eqns)
     operands = (
-        v
-        for e in eqns
-        if e.primitive in (FUSED, PROGRAM, CHAIN)
-        for v in equations.variables(e.invars)
+        v for e in eqns if e.primitive in (FUSED, PROGRAM) for v in equations.variables(e.invars)
     )
     forms = [
         each.outvars[0] for each in eqns if each.primitive is PREPARE and each.outvars[0] in sizes

@@ -12,7 +12,7 @@ from jaxconv._core import marks
 from jaxconv._core.operation import OPERATION
 from jaxconv._core.primitives import PRIMITIVES
 from jaxconv._core.problem import is_known
-from jaxconv._rewrite import chains, dense, equations, filters, folding, fusion, hoisting, table
+from jaxconv._rewrite import dense, equations, filters, folding, fusion, hoisting, table
 from jaxconv._rewrite.equations import Atom, Names
 from jaxconv._rewrite.setting import Setting
 from jaxconv._rewrite.tails import attachment
@@ -113,7 +113,6 @@ class _Walk:
         if setting.is_for_cuda:
             return attachment.attached(expanded, outputs, setting, ranks)
         fused, outputs = fusion.fused(expanded, outputs, setting)
-        fused = equations.live(chains.chained(fused, outputs, setting), outputs)
         return equations.live(filters.as_they_lie(fused, setting), outputs), outputs
 
     def _flatten(self, eqns: Sequence[Any], setting: Setting, flat: list[Any]) -> Names:

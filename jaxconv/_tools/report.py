@@ -12,7 +12,6 @@ from jax import lax
 from jaxconv import _compat
 from jaxconv._core import marks
 from jaxconv._core.causal import Causal, CausalGradient
-from jaxconv._core.chain import CHAIN, Chain
 from jaxconv._core.notation import notation
 from jaxconv._core.operation import OPERATION
 from jaxconv._core.primitives import PRIMITIVES
@@ -117,13 +116,11 @@ def _rows(
     for eqn in jaxpr.eqns:
         scopes = "/".join(filter(None, (outer, str(eqn.source_info.name_stack))))
         name = labels.layer(scopes, eqn.source_info.traceback) if eqn.primitive in _SHOWN else ""
-        if eqn.primitive in (OPERATION, PROGRAM, FUSED, CHAIN):
+        if eqn.primitive in (OPERATION, PROGRAM, FUSED):
             layout.note_operation()
         if eqn.primitive in (FUSED, *PRIMITIVES.values()):
             task = layout.settle(eqn.params["task"], devices.platform(device))
             yield _convolution(name, task, eqn.params.get("program"), device)
-        elif eqn.primitive is CHAIN:
-            yield from _stages(outer, eqn.params["chain"])
         elif eqn.primitive is TAILED:
             yield _tailed(name, eqn, **eqn.params)
         elif eqn.primitive is OPERATION:
@@ -158,16 +155,6 @@ def _convolution(name: str, task: Task, tail: Program | None, device: Any) -> Ro
     made = choice(task, device, 1)
     shapes, runs = f"{task.dtype} {notation(task)}", made.algorithm.replace("xla", "lax")
     return Row(name, labels.operation(task, tail), shapes, runs, made.reason, task.flops)
-
-
-def _stages(outer: str, chain: Chain) -> Iterator[Row]:
-    reason = "these layers run band by band, so that the images between them stay in cache"
-    for n, stage in enumerate(chain.stages, 1):
-        name = labels.layer(f"{outer}/{stage.source.name_stack}", stage.source.traceback)
-        work, runs = stage.work, f"chain, {n} of {len(chain.stages)}"
-        shape = notation(work) if isinstance(work, Task) else "x".join(map(str, stage.x))
-        shapes = f"{chain.results[0].dtype} {shape}"
-        yield Row(name, labels.operation(work, stage.tail), shapes, runs, reason, stage.flops)
 
 
 def _tailed(name: str, eqn: Any, work: Tailed, route: Route) -> Row:

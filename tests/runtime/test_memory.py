@@ -17,7 +17,6 @@ from jaxconv._runtime.backends import CPU
 @jax.jit
 def step(x):
     y = jaxconv.conv(x, jnp.ones((1, 1, 64)))
-    y = jax.lax.optimization_barrier(y)  # or a chain would never store it
     return jaxconv.conv(y, jnp.ones((1, 64, 1)))[0, 0]
 
 def run(sizes):

@@ -7,12 +7,10 @@
 
 #include "cpu/algorithms/algorithms.h"
 #include "cpu/algorithms/operations.h"
-#include "cpu/runtime/chain.h"
 #include "cpu/runtime/preparation.h"
 #include "cpu/runtime/run.h"
 #include "ffi/decode.h"
 #include "ffi/decode_causal.h"
-#include "ffi/decode_chain.h"
 #include "ffi/decode_logical.h"
 #include "ffi/decode_normalization.h"
 #include "ffi/decode_pooling.h"
@@ -66,8 +64,6 @@ void prepare_filter(const Pool& pool, const Frame& frame) {
   prepare(decode_preparation(frame), algorithm, bytes_in(frame.result(0)), pool);
 }
 
-void run_stages(const Pool& pool, const Frame& frame) { run_chain(decode_chain(frame), pool); }
-
 void interpret(const Pool& pool, const Frame& frame) { run_program(decode_program(frame), pool); }
 
 template <auto kDecode>
@@ -120,7 +116,6 @@ void limit_threads(int most) { most_threads = std::max(most, 1); }
 std::vector<Target> targets() {
   std::vector<Target> all{{"logical", 1, handle<combine>},
                           {"prepare", 1, handle<prepare_filter>},
-                          {"chain", 1, handle<run_stages>},
                           {"program", 1, handle<interpret>},
                           {"fused_fprop", 1, handle<convolve_with_tail<Pass::kFprop>>},
                           {"fused_dgrad", 1, handle<convolve_with_tail<Pass::kDgrad>>},

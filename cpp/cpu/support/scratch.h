@@ -30,7 +30,7 @@ class AlignedArray {
 };
 
 // A thread can hold one block of each use at a time.
-enum class Use : uint8_t { kShared, kHalo, kSums, kPanels, kUnfolded, kBands, kCount };
+enum class Use : uint8_t { kShared, kHalo, kSums, kPanels, kUnfolded, kCount };
 
 void* borrow_scratch(Use use, int64_t bytes);
 void return_scratch(Use use);
