@@ -20,6 +20,7 @@ from jaxconv._rewrite.hook import disable, enable
 from jaxconv._runtime.memory import keep_memory
 from jaxconv._tools.autotune import Tuned, autotune, retune
 from jaxconv._tools.bench.own_layers import benchmark
+from jaxconv._tools.compare import Comparison, compare
 from jaxconv._tools.explain import Explanation, explain
 from jaxconv._tools.profile import Profile, profile
 from jaxconv._tools.report import Report, report
@@ -27,6 +28,7 @@ from jaxconv._tools.report import Report, report
 __version__ = importlib.metadata.version("jaxconv")
 
 __all__ = [
+    "Comparison",
     "Explanation",
     "Profile",
     "Report",
@@ -36,6 +38,7 @@ __all__ = [
     "benchmark",
     "boolean",
     "causal_conv",
+    "compare",
     "conv",
     "conv_general_dilated",
     "conv_transpose",

@@ -8,10 +8,11 @@ import functools
 import importlib
 import inspect
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
+import numpy as np
 from jax._src import config as _config
 from jax._src import core as _core
 from jax._src import dispatch as _dispatch
@@ -114,13 +115,29 @@ def plain_body(eqn: Any) -> Any:
         return None
     shardings = (*params.get("in_shardings", ()), *params.get("out_shardings", ()))
     layouts = (*params.get("in_layouts", ()), *params.get("out_layouts", ()))
-    is_placed = any(layouts) or not all(
+    is_constrained = any(layouts) or not all(
         isinstance(s, _shardings.UnspecifiedValue) for s in shardings
     )
     body = params["jaxpr" if name == "jit" else "call_jaxpr"]
-    with eqn.ctx.manager:
-        is_placed |= bool(_config.compute_on_context_manager.value)
-    return None if is_placed or body.consts else body
+    return None if is_constrained or is_placed(eqn) or body.consts else body
+
+
+def is_placed(eqn: Any) -> bool:
+    """Whether `compute_on` has said where it runs."""
+    return _is_placed(eqn.ctx)
+
+
+@functools.lru_cache(maxsize=64)
+def _is_placed(context: Any) -> bool:
+    with context.manager:
+        return bool(_config.compute_on_context_manager.value)
+
+
+def is_in_device_memory(aval: Any) -> bool:
+    """Whether it is a plain array there, and not a reference, a token or a random key."""
+    if type(aval) is not ShapedArray or not isinstance(aval.dtype, np.dtype):
+        return False
+    return aval.memory_space == _core.MemorySpace.Device
 
 
 def hoisted_constants(jaxpr: Any) -> list[int]:
@@ -141,16 +158,51 @@ def with_equations(jaxpr: Any, eqns: list[Any], outputs: Sequence[Any]) -> Any:
     return inner if isinstance(jaxpr, Jaxpr) else jaxpr.replace(jaxpr=inner)
 
 
-def jaxpr_of(inputs: Sequence[Any], eqns: list[Any], outputs: Sequence[Any], like: Any) -> Any:
-    return Jaxpr([], inputs, outputs, eqns, debug_info=like.debug_info.with_unknown_names())
+def jaxpr_of(inputs: Sequence[Any], eqns: Sequence[Any], outputs: Sequence[Any]) -> Any:
+    names = _core.DebugInfo("jaxconv", "<unknown>", None, None)
+    return Jaxpr([], inputs, outputs, eqns, debug_info=names)
+
+
+def evaluate(jaxpr: Any, values: Iterable[Any]) -> list[Any]:
+    return list(_core.eval_jaxpr(jaxpr, [], *values))
+
+
+@contextlib.contextmanager
+def keeping_types(avals: Iterable[Any]) -> Iterator[None]:
+    """For our own code on such values, whatever the user has set since their types were settled."""
+    types = (each.dtype for each in avals if hasattr(each, "dtype"))
+    is_wide = any(str(each) in ("float64", "int64", "uint64", "complex128") for each in types)
+    with (
+        jax.enable_x64(is_wide or jax.enable_x64.value),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+    ):
+        yield
+
+
+def is_readable(constant: Any) -> bool:
+    """Whether this process can have its values on the host."""
+    if isinstance(constant, jax.Array):
+        return not isinstance(constant, Tracer) and constant.is_fully_addressable
+    return isinstance(constant, np.ndarray | np.generic) or hasattr(constant, "__array__")
 
 
 def evaluate_now(jaxpr: Any, values: Sequence[Any], device: Any) -> list[Any]:
-    """As NumPy arrays, whatever is being traced or lowered."""
-    with _core.eval_context(), jax.default_device(device):
-        arrays = jax.device_put(list(values), device)
-        compiled = jax.jit(functools.partial(_core.eval_jaxpr, jaxpr, [])).lower(*arrays).compile()
-        return list(jax.device_get(compiled(*arrays)))
+    """As NumPy arrays, whatever is being traced or lowered, and whatever the user is debugging."""
+    sharding = jax.sharding.SingleDeviceSharding(device)
+    variables = (*jaxpr.invars, *(each for eqn in jaxpr.eqns for each in eqn.outvars))
+    with (
+        _core.eval_context(),
+        keeping_types(each.aval for each in variables),
+        jax.default_device(device),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.disable_jit(False),
+        jax.no_tracing(False),
+        jax.transfer_guard("allow"),
+    ):
+        arrays = [jax.device_put(np.asarray(each), sharding) for each in values]
+        return list(jax.device_get(jax.jit(functools.partial(evaluate, jaxpr))(arrays)))
 
 
 def loop_body(eqn: Any) -> tuple[Any, list[Any]] | None:
@@ -188,6 +240,25 @@ def lowering_rule(primitive: Primitive, platform: str) -> Callable[..., Any]:
     """JAX can replace a rule, but has no public way to get the one that is replaced."""
     entry = _mlir._platform_specific_lowerings[platform].get(primitive)
     return (entry or _mlir._lowerings[primitive]).rule
+
+
+def register_by_platform(
+    primitive: Primitive, rule: Callable[..., Any], platforms: Sequence[str]
+) -> None:
+    """`rule(platform, ctx, ...)` then lowers each use anew, and gets None for any other platform.
+
+    JAX's own choice among rules that are not cached fails in an export for several platforms.
+    """
+    rules = {each: functools.partial(rule, each) for each in platforms}
+
+    def lower(ctx: Any, *operands: Any, **params: Any) -> Any:
+        ctx = ctx.replace(avals_out=list(ctx.avals_out))
+        other = functools.partial(rule, None)
+        return _mlir.lower_per_platform(
+            ctx, primitive.name, dict(rules), other, _core.no_effects, *operands, **params
+        )
+
+    mlir.register_lowering(primitive, lower, cacheable=False)
 
 
 def constrained(ctx: Any, results: Sequence[Any]) -> list[Any]:
@@ -274,6 +345,11 @@ def described_device(name: str, description: str) -> Any:
 
 def names_in_cache_keys() -> Any:
     return _config.compilation_cache_include_metadata_in_key(True)
+
+
+def live_modules(device: Any) -> list[Any]:
+    """The HLO of every compiled program that still exists."""
+    return [module for each in device.client.live_executables() for module in each.hlo_modules()]
 
 
 def cuda_profiler() -> Any:

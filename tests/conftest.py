@@ -12,6 +12,7 @@ from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share one GPU
+os.environ["JAXCONV_STRICT"] = "1"  # The rewrite checks each of its stages, and never falls back.
 
 import jax
 import pytest

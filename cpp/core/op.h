@@ -18,7 +18,7 @@ enum class Op : uint8_t {
   kSubtract,
   kMultiply,
   kDivide,
-  kMax,  // these two keep NaN
+  kMax,  // these two keep NaN, and take -0 to be less than 0
   kMin,
   kMultiplyAdd,  // a * b + c
   kScaleShift,   // (a - b) * c + d

@@ -76,7 +76,7 @@ Problem checked_problem(const Request& request) {
   require(request.dilation.size() == rank && request.pad.size() == rank,
           "stride, dilation and pad must have one entry per spatial axis");
   require((request.extension.empty() || request.extension.size() == 2 * rank) &&
-              all_within(request.extension, 0),
+              all_within(request.extension, -kMaxExtent),
           "extension must have two widths per spatial axis");
   require(request.w.size() >= rank + 2, "w must have the spatial axes and two channel axes");
   require(request.x.size() + 1 >= request.w.size() && request.y.size() == request.x.size(),

@@ -19,7 +19,7 @@ struct Request {
   Extents stride = {};
   Extents dilation = {};
   Extents pad = {};
-  Extents extension = {};  // low and high for each axis: what a padding mode has added to x already
+  Extents extension = {};  // low and high for each axis: padding that is done outside the call
   Extents borders = {};    // a Border for each axis, or none for zeros
   int64_t groups = 1;
   bool flip = false;

@@ -21,7 +21,7 @@ class Curve:
         """Of a NumPy array or a JAX array."""
         xp = z.__array_namespace__()
         if self.kind == "ramp":
-            return xp.where(z < 0, self.a and self.a * z, xp.minimum(z, self.b))
+            return xp.where(z <= 0, self.a and self.a * z, xp.minimum(z, self.b))
         if self.kind == "elu":
             return xp.where(z > 0, z, self.a * xp.expm1(z))
         return z * self._gate(z)[0]

@@ -63,7 +63,7 @@ class Problem:
     channels_first: bool = False  # in the user's x and y, which are transposed on their way here
     transposed_filter: bool = False  # the user's w has its outputs before its inputs, likewise
     replica_axes: int = 0
-    extension: Pads = ()  # the padding that `input` holds already, from a mode or a halo
+    extension: Pads = ()  # padding that is done apart from the pass: by a mode, a halo or the user
 
     @property
     def rank(self) -> int:

@@ -1,16 +1,9 @@
-"""Element-wise arithmetic and sums as one pass over memory. cpp/core/op.h has the operations.
-
-These primitives are made only by the rewrite, after every transformation, so they need no rules.
-"""
+"""Element-wise arithmetic and sums as one pass over memory. cpp/core/op.h has the operations."""
 
 import dataclasses
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from jaxconv._compat import Primitive, ShapedArray
 from jaxconv._core.operation import Spec
-from jaxconv._core.task import Task
 from jaxconv._runtime import backends
 
 _NUMBERS = {name: number for number, name in enumerate(backends.CPU.module.operations)}
@@ -44,21 +37,3 @@ class Program:
         steps = sum(each.op not in ("constant", "load", "store") for each in self.code)
         counts = {"step": steps - sums - peaks, "sum": sums, "peak": peaks}
         return " + ".join(f"{n} {word}{'s' * (n > 1)}" for word, n in counts.items() if n) or "cast"
-
-
-PROGRAM = Primitive("jaxconv_program")
-# A pass whose filter may have another form, and which may have a program as its tail. That one's
-# operands come last. The first result holds the pass's sums until the program overwrites them.
-FUSED = Primitive("jaxconv_fused")
-PREPARE = Primitive("jaxconv_prepare")  # gives the bytes of FilterForm.prepared, from w
-PREPARE.def_abstract_eval(lambda _, *, size, **__: ShapedArray((size,), np.uint8))
-
-
-def _abstract_eval(*_: Any, program: Program | None, task: Task | None = None) -> list[Any]:
-    results = [ShapedArray(*each) for each in program.results] if program else []
-    return [ShapedArray(task.result.shape, task.result.dtype), *results[1:]] if task else results
-
-
-for _primitive in (PROGRAM, FUSED):
-    _primitive.multiple_results = True
-    _primitive.def_abstract_eval(_abstract_eval)

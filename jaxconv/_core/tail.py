@@ -1,7 +1,4 @@
-"""A CUDA kernel with the arithmetic that follows it. cpp/core/tail.h has the formula.
-
-The primitive is made only by the rewrite, after every transformation, so it needs no rules.
-"""
+"""A CUDA kernel with the arithmetic that follows it. cpp/core/tail.h has the formula."""
 
 import dataclasses
 import enum
@@ -14,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxconv._compat import Primitive, ShapedArray
 from jaxconv._core.curve import Curve
 from jaxconv._core.operation import Spec
 from jaxconv._core.pooling import MaxPoolGradient
@@ -163,8 +159,3 @@ class Tailed:
         (shape, _), tail = self.image, self.tail
         sums = (shape[0] if tail.by_sample else 1, tail.sums, shape[-1]), np.dtype(np.float32)
         return [self.image] * (1 + bool(tail.keeps_before)) + [sums] * bool(tail.sums)
-
-
-TAILED = Primitive("jaxconv_tailed")
-TAILED.multiple_results = True
-TAILED.def_abstract_eval(lambda *_, work, route: [ShapedArray(*each) for each in work.results])

@@ -21,6 +21,10 @@ _MAX_RANK = backends.CPU.module.max_rank
 _TRANSPOSE_CYCLES = 4  # of XLA's, per element
 
 
+class RefusedError(ValueError):
+    """The algorithm that the user insists on cannot run."""
+
+
 class Refusal(NamedTuple):
     reason: str
     has_remedy: bool = False  # which the reason names
@@ -145,7 +149,7 @@ def wanted(platform: str, task: Task) -> str:
 def check_algorithm(platforms: Sequence[str], task: Task, name: str) -> None:
     """Raises unless the algorithm that the user insists on runs on one of the platforms."""
     if name == "fft" and (why := fft_plan.refusal(task)):
-        raise ValueError(f"algorithm='fft' cannot run this {task.pass_.name}: {why}")
+        raise RefusedError(f"algorithm='fft' cannot run this {task.pass_.name}: {why}")
     if name in ("auto", "fastest", "fft", "xla"):
         return
     reports = []
@@ -160,4 +164,4 @@ def check_algorithm(platforms: Sequence[str], task: Task, name: str) -> None:
         if not reason:
             return
         reports.append(f"On {platform}, {reason}; these can: {', '.join([*others, 'xla'])}.")
-    raise ValueError(f"algorithm={name!r} cannot run this {task.pass_.name}. {' '.join(reports)}")
+    raise RefusedError(f"algorithm={name!r} cannot run this {task.pass_.name}. {' '.join(reports)}")

@@ -33,9 +33,8 @@ class Label(NamedTuple):
 
 
 _current: contextvars.ContextVar[Label | None] = contextvars.ContextVar("label", default=None)
-_noted: contextvars.ContextVar[dict[str, Label] | None] = contextvars.ContextVar(
-    "labels", default=None
-)
+_lowered: dict[str, Label] = {}  # by their identifiers, the latest last
+_MOST_LABELS = 1 << 14
 
 
 def layer(scopes: str, traceback: Any) -> str:
@@ -75,8 +74,10 @@ def describing(
         shape = work.domain if isinstance(work, Program) else largest.shape
         kind = str(work) if isinstance(work, Program) else operation(work, tail)
         label = Label(name, kind, f"{largest.dtype} {'x'.join(map(str, shape))}", None)
-    if (noted := _noted.get()) is not None:
-        noted[label.identifier] = label
+    _lowered.pop(label.identifier, None)
+    _lowered[label.identifier] = label
+    if len(_lowered) > _MOST_LABELS:
+        _lowered.pop(next(iter(_lowered)), None)
     token = _current.set(label)
     try:
         yield
@@ -90,12 +91,6 @@ def location(ctx: Any, target: str) -> Any:
     return ir.Location.name(f"{ctx.name_stack}/{label.identifier if label else target}")
 
 
-@contextlib.contextmanager
-def noting() -> Iterator[dict[str, Label]]:
-    """Collects those of the programs that are lowered meanwhile, by their identifiers."""
-    labels: dict[str, Label] = {}
-    token = _noted.set(labels)
-    try:
-        yield labels
-    finally:
-        _noted.reset(token)
+def lowered(identifier: str) -> Label | None:
+    """A profile may find a program that was lowered long before it began."""
+    return _lowered.get(identifier)

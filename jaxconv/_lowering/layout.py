@@ -7,6 +7,7 @@ between those two would bring them back. So after the first such layer, all othe
 import dataclasses
 
 from jaxconv._core.task import Task
+from jaxconv._lowering.kernel import Kernel
 from jaxconv._runtime import backends
 
 
@@ -23,6 +24,13 @@ class ProgramLayout:
         self.has_channels_last |= task.problem.channels_first and not task.may_be_planar
         insists = task.algorithm.endswith("/rows")  # which may be unable to run it otherwise
         return task.not_planar() if self.has_channels_last and not insists else task
+
+    def note(self, kernel: Kernel) -> None:
+        """Of one whose layout is settled."""
+        if kernel.program:
+            self.note_operation()
+        elif isinstance(kernel.head, Task) and kernel.route.is_ours_on_cpu:
+            self.settle(kernel.head, "cpu")
 
     def note_operation(self) -> None:
         """Programs and pooling have the channels last."""

@@ -32,7 +32,7 @@ def route(
 ) -> Route:
     """`devices` counts those of the program, and `device` is the one to plan for, if that is known.
 
-    Raises ValueError if the algorithm that the user insists on cannot run.
+    Raises RefusedError if the algorithm that the user insists on cannot run.
     """
     task = task.in_form(FilterForm.plain)
     backend, wanted = backends.for_platform(platform), coverage.wanted(platform, task)
@@ -167,7 +167,7 @@ def _own_route(
         reason = f"{fastest}, at {1e6 * winner.seconds:.0f} us"
         return Route(backend, winner.algorithm, Basis.measured, reason)
     if winner.native is None:
-        raise ValueError(
+        raise coverage.RefusedError(
             f"algorithm='native' cannot run {subject}: every kernel that was tried gave a wrong "
             "result here. Run `python -m jaxconv check`"
         )

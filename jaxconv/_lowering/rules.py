@@ -10,14 +10,15 @@ from typing import Any
 import jax
 from jax.sharding import AxisType
 
+from jaxconv import _compat
 from jaxconv._compat import ShapedArray, mlir
 from jaxconv._core.operation import OPERATION, Operation
 from jaxconv._core.primitives import PRIMITIVES
-from jaxconv._core.program import FUSED, PREPARE, PROGRAM
-from jaxconv._core.tail import TAILED, Tailed
+from jaxconv._core.tail import Tailed
 from jaxconv._core.task import Task
 from jaxconv._lowering import custom_call, execution, labels, tails, xla
-from jaxconv._lowering.decision import Purpose, Route
+from jaxconv._lowering.decision import Purpose
+from jaxconv._lowering.kernel import KERNEL, PREPARE, Kernel
 from jaxconv._lowering.layout import ProgramLayout
 from jaxconv._lowering.partitioning import partitioner
 from jaxconv._lowering.partitioning.operations import SharedOperation
@@ -25,46 +26,56 @@ from jaxconv._lowering.partitioning.passes import SharedPass
 from jaxconv._lowering.routing import route, route_operation
 from jaxconv._runtime import backends
 
-_PLATFORMS = ("cpu", "cuda")
+PLATFORMS = ("cpu", "cuda")
 # By the MLIR context, of which each program gets its own.
 _layouts: weakref.WeakKeyDictionary[Any, ProgramLayout] = weakref.WeakKeyDictionary()
 
 
 def own_platforms() -> list[str]:
-    return [platform for platform in _PLATFORMS if backends.for_platform(platform)]
+    return [platform for platform in PLATFORMS if backends.for_platform(platform)]
 
 
-def _lower(platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, task: Task) -> Any:
-    task, devices = _layout(ctx).settle(task, platform), _partitioned_devices(ctx)
-    decided = route(task, platform, _purpose(ctx), devices)
-    if decided.algorithm != "xla" and not task.is_empty and partitioner.serves(ctx):
-        return partitioner.lower(ctx, operands, SharedPass(task, decided.bare()))
-    function = execution.function(task, decided, devices)
-    with labels.describing(ctx, task):
-        return _inline(lambda *arrays: [function(*arrays)], ctx, operands)
+def routed(platform: str | None, ctx: mlir.LoweringRuleContext, task: Task) -> Kernel:
+    """For a pass whose route the rewrite has not settled."""
+    platform = platform or "this platform"
+    task = _layout(ctx).settle(task, platform)
+    return Kernel(task, None, route(task, platform, _purpose(ctx), _partitioned_devices(ctx)))
 
 
-def _lower_program(ctx: Any, *operands: Any, program: Any, task: Task | None = None) -> Any:
-    if program or (task and task.problem.channels_first):
-        _layout(ctx).note_operation()
-    if task is None:
+def _lower(platform: str | None, ctx: mlir.LoweringRuleContext, *operands: Any, task: Task) -> Any:
+    return _lower_kernel(ctx, *operands, kernel=routed(platform, ctx, task))
+
+
+def _lower_kernel(ctx: Any, *operands: Any, kernel: Kernel, **_: Any) -> Any:
+    task, program, decided = kernel.head, kernel.program, kernel.route
+    if isinstance(program, Tailed):
+        algorithm = tails.algorithm(decided, program)
+        with labels.describing(ctx, program.head, program.tail, algorithm):
+            return _inline(functools.partial(tails.call, decided, program), ctx, operands)
+    _layout(ctx).note(kernel)
+    if not isinstance(task, Task):
+        assert program is not None
         with labels.describing(ctx, program):
             return _inline(functools.partial(custom_call.program, program), ctx, operands)
-    decided = route(task := task.not_planar(), "cpu", _purpose(ctx))
-    with labels.describing(ctx, task, program):
-        return _inline(functools.partial(custom_call.fused, decided, task, program), ctx, operands)
-
-
-def _lower_tailed(ctx: Any, *operands: Any, work: Tailed, route: Route) -> Any:
-    with labels.describing(ctx, work.head, work.tail, tails.algorithm(route, work)):
-        return _inline(functools.partial(tails.call, route, work), ctx, operands)
+    if not kernel.is_plain:
+        function = functools.partial(custom_call.fused, decided, task, program)
+        with labels.describing(ctx, task, program):
+            return _inline(function, ctx, operands)
+    if decided.algorithm != "xla" and not task.is_empty and partitioner.serves(ctx):
+        with _compat.keeping_types(ctx.avals_in):
+            return partitioner.lower(ctx, operands, SharedPass(task, decided.bare()))
+    run = execution.function(task, decided, _partitioned_devices(ctx))
+    with labels.describing(ctx, task):
+        return _inline(lambda *arrays: [run(*arrays)], ctx, operands)
 
 
 def _lower_preparation(ctx: Any, w: Any, *, task: Task, algorithm: str, size: int) -> Any:
     return _inline(functools.partial(custom_call.prepare, task, algorithm, size), ctx, [w])
 
 
-def _lower_operation(platform: str, ctx: Any, *operands: Any, operation: Operation) -> Any:
+def _lower_operation(platform: str | None, ctx: Any, *operands: Any, operation: Operation) -> Any:
+    if platform is None:
+        return _inline(operation.reference, ctx, operands)
     devices = _partitioned_devices(ctx)
     decided = route_operation(operation, ctx.avals_in, platform, _purpose(ctx), devices)
     if (backend := decided.backend) is None or decided.algorithm == "xla":
@@ -88,9 +99,10 @@ def _layout(ctx: mlir.LoweringRuleContext) -> ProgramLayout:
 
 def _inline(function: Callable[..., Any], ctx: Any, operands: Any) -> Any:
     # The types were checked while tracing. From here on, sharding is the partitioner's business.
-    with _auto_sharding(), xla.unrerouted():
+    types = _compat.keeping_types((*ctx.avals_in, *ctx.avals_out))
+    with _auto_sharding(), xla.unrerouted(), types:
         plain = [ShapedArray(each.shape, each.dtype) for each in ctx.avals_in]
-        return mlir.lower_fun(function, True)(ctx.replace(avals_in=plain), *operands)
+        return list(mlir.lower_fun(function, True)(ctx.replace(avals_in=plain), *operands))
 
 
 def _partitioned_devices(ctx: mlir.LoweringRuleContext) -> int:
@@ -111,13 +123,7 @@ def _auto_sharding() -> contextlib.AbstractContextManager[Any]:
 
 # Equal layers do not share a lowering, since each call is named after its own.
 for _primitive in PRIMITIVES.values():
-    for _platform in (*_PLATFORMS, None):
-        _rule = functools.partial(_lower, _platform or "this platform")
-        mlir.register_lowering(_primitive, _rule, platform=_platform, cacheable=False)
-for _platform in _PLATFORMS:
-    _rule = functools.partial(_lower_operation, _platform)
-    mlir.register_lowering(OPERATION, _rule, platform=_platform, cacheable=False)
-mlir.register_lowering(TAILED, _lower_tailed, cacheable=False)
+    _compat.register_by_platform(_primitive, _lower, PLATFORMS)
+_compat.register_by_platform(OPERATION, _lower_operation, PLATFORMS)
+mlir.register_lowering(KERNEL, _lower_kernel, cacheable=False)
 mlir.register_lowering(PREPARE, _lower_preparation, platform="cpu")
-for _primitive in (PROGRAM, FUSED):
-    mlir.register_lowering(_primitive, _lower_program, platform="cpu", cacheable=False)

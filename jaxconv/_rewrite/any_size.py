@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxconv._compat import ad
 from jaxconv._core import derived_rules, marks
 from jaxconv._core.problem import is_known
-from jaxconv._rewrite import convolution
+from jaxconv._rewrite.heads import convolution
 
 
 def install() -> None:

@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxconv._api.arrays import permuted
 from jaxconv._core.program import Program
-from jaxconv._rewrite import convolution
+from jaxconv._rewrite.heads import convolution
 from jaxconv._rewrite.setting import Setting
 from jaxconv._runtime import backends
 

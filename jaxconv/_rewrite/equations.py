@@ -1,16 +1,20 @@
 """Lists of equations: opening calls into them, tracing new ones, and putting them in order."""
 
+import collections
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxconv import _compat
 from jaxconv._compat import Literal, Primitive, ShapedArray, Var, mlir
 from jaxconv._core import marks
+from jaxconv._core.problem import is_known
+from jaxconv._rewrite import known
 
 Atom = Any  # a variable or a literal
 Names = dict[Var, Atom]
@@ -22,6 +26,68 @@ RETYPE.def_abstract_eval(lambda _, *, aval: aval)
 mlir.register_lowering(RETYPE, lambda _, operand, *, aval: [operand])
 
 IDENTITIES = frozenset({"copy", "name", "pvary", "stop_gradient", RETYPE.name})
+_MOVES = IDENTITIES | {"transpose", "reshape", "squeeze", "broadcast_in_dim"}
+_IMPURE = {"rng_uniform", "optimization_barrier", "axis_index", "after_all", "create_token"}
+_PURE = {each.name for each in vars(lax).values() if isinstance(each, Primitive)} - _IMPURE
+_PURE |= {"add_any", *IDENTITIES}
+
+
+class Body(NamedTuple):
+    """What each stage takes and gives. It prints as a jaxpr."""
+
+    inputs: Sequence[Atom]
+    eqns: Sequence[Any]
+    outputs: Sequence[Atom]
+
+    @classmethod
+    def of(cls, jaxpr: Any) -> "Body":
+        inner = _compat.open_form(jaxpr)
+        return cls([*inner.constvars, *inner.invars], inner.eqns, inner.outvars)
+
+    def with_equations(self, eqns: Sequence[Any]) -> "Body":
+        return self._replace(eqns=eqns)
+
+    def __str__(self) -> str:
+        return str(_compat.jaxpr_of(variables(self.inputs), self.eqns, self.outputs))
+
+
+def is_pure(eqn: Any) -> bool:
+    """Whether it gives the same each time, and surely ends."""
+    is_plain = not eqn.effects and not any(_compat.jaxprs_in_params(eqn.params))
+    return is_plain and eqn.primitive.name in _PURE
+
+
+def only_moves(eqn: Any) -> bool:
+    """Whether its result has its operand's elements once each, in order unless it transposes."""
+    if eqn.primitive.name not in _MOVES or not _keeps_order(eqn):
+        return False
+    return bool(eqn.invars[0].aval.size == eqn.outvars[0].aval.size)
+
+
+def spreads(eqn: Any) -> bool:
+    """Whether it repeats an array along some axes."""
+    if eqn.primitive is not lax.broadcast_in_dim_p or isinstance(eqn.invars[0], Literal):
+        return False
+    return _keeps_order(eqn) and not only_moves(eqn)
+
+
+def aligned_operand(broadcast: Any) -> tuple[int, ...]:
+    """The shape of its operand, with an axis of 1 for each that it adds."""
+    axes = broadcast.params["broadcast_dimensions"]
+    sizes = dict(zip(axes, broadcast.invars[0].aval.shape, strict=True))
+    return tuple(sizes.get(axis, 1) for axis in range(broadcast.outvars[0].aval.ndim))
+
+
+def _keeps_order(eqn: Any) -> bool:
+    """A broadcast may also transpose its operand."""
+    if eqn.primitive is not RETYPE and known.doubt(eqn):
+        return False
+    axes = list(eqn.params.get("broadcast_dimensions", ()))
+    return has_known_shapes(eqn) and axes == sorted(axes)
+
+
+def has_known_shapes(eqn: Any) -> bool:
+    return all(is_known(getattr(each.aval, "shape", ())) for each in (*eqn.invars, *eqn.outvars))
 
 
 def variables(atoms: Iterable[Atom]) -> list[Var]:
@@ -37,11 +103,11 @@ def with_inputs(eqn: Any, names: Mapping[Var, Atom]) -> Any:
     return eqn.replace(invars=renamed(eqn.invars, names)) if is_changed else eqn
 
 
-def opened(jaxpr: Any, inputs: Sequence[Atom], caller: Any) -> tuple[list[Any], list[Atom]]:
+def inlined(body: Body, inputs: Sequence[Atom], caller: Any) -> tuple[list[Any], list[Atom]]:
     """Its equations with new variables, under the caller's name and mark; and its outputs."""
-    names: Names = dict(zip(jaxpr.invars, inputs, strict=True))
+    names: Names = dict(zip(body.inputs, inputs, strict=True))
     eqns = []
-    for eqn in jaxpr.eqns:
+    for eqn in body.eqns:
         operands, results = renamed(eqn.invars, names), [Var(each.aval) for each in eqn.outvars]
         names.update(zip(eqn.outvars, results, strict=True))
         ctx = (
@@ -51,7 +117,17 @@ def opened(jaxpr: Any, inputs: Sequence[Atom], caller: Any) -> tuple[list[Any], 
         )
         source = _compat.named_within(eqn, caller)
         eqns.append(eqn.replace(invars=operands, outvars=results, source_info=source, ctx=ctx))
-    return eqns, renamed(jaxpr.outvars, names)
+    return eqns, renamed(body.outputs, names)
+
+
+def evaluated(body: Body, arrays: Sequence[Array]) -> list[Array]:
+    """An input that is a literal, or that came before, has no use for its array."""
+    given: Names = {}
+    for atom, array in zip(body.inputs, arrays, strict=True):
+        if not isinstance(atom, Literal):
+            given.setdefault(atom, array)
+    jaxpr = _compat.jaxpr_of(list(given), list(map(unmarked, body.eqns)), body.outputs)
+    return _compat.evaluate(jaxpr, given.values())
 
 
 def traced(
@@ -59,8 +135,8 @@ def traced(
     inputs: Sequence[Atom],
     outputs: Sequence[Var],
     like: Any,
-) -> tuple[list[Any], Names]:
-    """The equations that compute `outputs` anew, in the place of `like`; and their new names."""
+) -> Body:
+    """A function of ours from values like the `inputs` to values like the `outputs`."""
 
     def is_plain(aval: Any) -> bool:
         return not any(aval.sharding.spec.partitions) and not aval.manual_axis_type.varying
@@ -77,34 +153,44 @@ def traced(
             for each, old in zip(results, outputs, strict=True)
         ]
 
-    with _compat.context_of(like), marks.unmarked():
-        specs = (ShapedArray(each.aval.shape, each.aval.dtype) for each in inputs)
+    specs = [ShapedArray(each.aval.shape, each.aval.dtype) for each in inputs]
+    types = _compat.keeping_types(each.aval for each in (*inputs, *outputs))
+    with _compat.context_of(like), marks.unmarked(), types:
         closed = jax.make_jaxpr(plainly)(*specs)
     assert not closed.consts
-    eqns, results = opened(closed.jaxpr, inputs, like)
-    return eqns, dict(zip(outputs, results, strict=True))
+    return Body.of(closed)
 
 
 def constant(atom: Atom, producers: Mapping[Var, Any]) -> float | None:
     """The one value that all of its elements have, if the program shows that."""
-    if isinstance(atom, Literal):
-        dtype = cast("ShapedArray", atom.aval).dtype
-        is_number = np.ndim(atom.val) == 0 and dtype.kind != "c"
-        return float(np.asarray(atom.val).astype(dtype)) if is_number else None
-    eqn = producers.get(atom)
-    if eqn is None or eqn.primitive.name not in (
-        "broadcast_in_dim",
-        "convert_element_type",
-        *IDENTITIES,
-    ):
+    types = []
+    while (eqn := producer(atom, producers)) is not None:
+        is_copy = eqn.primitive.name in ("broadcast_in_dim", "convert_element_type", *_MOVES)
+        if not is_copy or len(eqn.invars) > 1:
+            return None
+        types.append(atom.aval.dtype)
+        atom = eqn.invars[0]
+    if not isinstance(atom, Literal) or np.ndim(atom.val) != 0:
         return None
-    value, dtype = constant(eqn.invars[0], producers), atom.aval.dtype
-    if value is None or dtype == eqn.invars[0].aval.dtype:
-        return value
-    if not jax.numpy.issubdtype(dtype, np.floating):
+    source = cast("ShapedArray", atom.aval).dtype
+    casts = [each for each in types if each != source]
+    if source.kind == "c" or not all(jax.numpy.issubdtype(each, np.floating) for each in casts):
         return None
+    value = np.asarray(atom.val).astype(source)
     with np.errstate(over="ignore"):
-        return float(np.float64(value).astype(dtype))
+        for each in reversed(types):
+            value = value.astype(each)
+    return float(value)
+
+
+def unmarked(eqn: Any) -> Any:
+    return eqn.replace(ctx=_without_mark(eqn.ctx)) if marks.algorithm_in(eqn.ctx) else eqn
+
+
+@functools.lru_cache(maxsize=64)
+def _without_mark(context: Any) -> Any:
+    with context.manager, marks.unmarked():
+        return type(context)()
 
 
 def producer(atom: Atom, producers: Mapping[Var, Any]) -> Any:
@@ -113,6 +199,15 @@ def producer(atom: Atom, producers: Mapping[Var, Any]) -> Any:
 
 def producers_in(eqns: Iterable[Any]) -> dict[Var, Any]:
     return {each: eqn for eqn in eqns for each in eqn.outvars}
+
+
+def users_in(eqns: Iterable[Any]) -> dict[Var, list[Any]]:
+    """An equation that reads a value twice is listed twice."""
+    users = collections.defaultdict(list)
+    for eqn in eqns:
+        for each in variables(eqn.invars):
+            users[each].append(eqn)
+    return users
 
 
 def live(eqns: Sequence[Any], outputs: Sequence[Atom]) -> list[Any]:

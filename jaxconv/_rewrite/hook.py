@@ -15,9 +15,12 @@ from jaxconv._compat import mlir
 from jaxconv._core import marks
 from jaxconv._lowering import xla
 from jaxconv._lowering.decision import Purpose
-from jaxconv._rewrite import any_size, table, walk
+from jaxconv._rewrite import any_size, log, walk
+from jaxconv._rewrite.heads import table
 from jaxconv._rewrite.setting import Setting
 from jaxconv._runtime import memory
+
+STOCK = "stock"  # As the algorithm of `rerouting`, it switches off `accelerate` too.
 
 
 def enable(*, keep_memory: bool = True, algorithm: RerouteAlgorithm = "auto") -> None:
@@ -55,49 +58,46 @@ def rerouting(algorithm: str) -> Any:
 def install() -> None:
     """JAX has no public way to see a whole program, so a release may take this one away."""
     try:
-        _compat.wrap_module_lowering(_lower_module)
         any_size.install()
+        _compat.wrap_module_lowering(_lower_module)
     except (AttributeError, ImportError, TypeError) as error:
-        _fall_back(error)
+        outcome = "rerouted but not fused" if _reroute_one_by_one() else "left to stock JAX"
+        warnings.warn(
+            f"jaxconv cannot rewrite programs under JAX {jax.__version__} ({error!r}), so they are "
+            f"{outcome}. Results are not affected. Upgrade jaxconv, or report this",
+            stacklevel=2,
+        )
 
 
 marks.before_marking.append(install)
 
 
 def _lower_module(stock: Callable[..., Any], name: str, jaxpr: Any, **options: Any) -> Any:
-    try:
-        is_export = options["lowering_parameters"].for_export
-        setting = Setting(
-            # An export would be refused for our custom calls, which its author knows nothing of.
-            algorithm=None if is_export else xla.rerouting.value,
-            platforms=tuple(options["platforms"]),
-            purpose=Purpose.export if is_export else Purpose.compile,
-            devices=getattr(options["axis_context"], "num_devices", 0),
-        )
-        with marks.unmarked():
-            rewritten = walk.rewritten(jaxpr, setting)
-            # JAX has already numbered the constants that it passes, by their order in the program.
-            if _compat.hoisted_constants(rewritten) != _compat.hoisted_constants(jaxpr):
-                rewritten = walk.rewritten(jaxpr, dataclasses.replace(setting, keeps_order=True))
-    except (AttributeError, ImportError, LookupError, TypeError, AssertionError) as error:
-        _fall_back(error)
-        return stock(name, jaxpr, **options)
     with marks.unmarked():
-        return stock(name, rewritten, **options)
+        with log.attempt("rewrite a program", "it is left to stock JAX"):
+            jaxpr = _rewritten(jaxpr, **options)
+        return stock(name, jaxpr, **options)
 
 
-def _fall_back(error: Exception) -> None:
-    if _reroute_one_by_one.cache_info().currsize:
-        return
-    outcome = "rerouted but not fused" if _reroute_one_by_one() else "left to stock JAX"
-    warnings.warn(
-        f"jaxconv cannot rewrite programs under JAX {jax.__version__} ({error!r}), so they are "
-        f"{outcome}. Results are not affected. Upgrade jaxconv, or report this",
-        stacklevel=2,
+def _rewritten(
+    jaxpr: Any, *, platforms: Any, axis_context: Any, lowering_parameters: Any, **_: Any
+) -> Any:
+    is_export, algorithm = lowering_parameters.for_export, xla.rerouting.value
+    setting = Setting(
+        # An export would be refused for our custom calls, which its author knows nothing of.
+        algorithm=None if is_export or algorithm == STOCK else algorithm,
+        platforms=tuple(platforms),
+        purpose=Purpose.export if is_export else Purpose.compile,
+        devices=getattr(axis_context, "num_devices", 0),
+        follows_marks=algorithm != STOCK,
     )
+    rewritten = walk.rewritten(jaxpr, setting)
+    # JAX has already numbered the constants that it passes, by their order in the program.
+    if _compat.hoisted_constants(rewritten) != _compat.hoisted_constants(jaxpr):
+        return walk.rewritten(jaxpr, dataclasses.replace(setting, keeps_order=True))
+    return rewritten
 
 
-@functools.cache
 def _reroute_one_by_one() -> bool:
     """Swaps the lowering rules of lax's primitives, and returns whether it could."""
     try:
@@ -117,6 +117,12 @@ def _lower_alone(
     is_export = ctx.module_context.lowering_parameters.for_export
     algorithm = marks.algorithm_in(ctx.jaxpr_eqn_ctx) or (not is_export and xla.rerouting.value)
     refusal = table.REPLACEMENTS[primitive].refusal
-    if not algorithm or refusal(ctx.avals_in, ctx.avals_out[0], params):
+    if (
+        not algorithm
+        or xla.rerouting.value == STOCK
+        or refusal(ctx.avals_in, ctx.avals_out[0], params)
+    ):
         return stock(ctx, *operands, **params)
-    return table.lower(ctx, *operands, stock=primitive, algorithm=algorithm, **params)
+    ours = functools.partial(table.REPLACEMENTS[primitive].function, algorithm=algorithm, **params)
+    with xla.unrerouted():
+        return mlir.lower_fun(ours, False)(ctx, *operands)

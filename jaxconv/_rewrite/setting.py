@@ -18,9 +18,10 @@ class Setting:
     devices: int = 1  # over which XLA will partition it; 0 if that is not known
     keeps_order: bool = False  # of the equations, which rules fusion out
     is_in_loop: bool = False  # or in a branch, which XLA compiles alike
+    follows_marks: bool = True
 
     def algorithm_of(self, eqn: Any) -> str | None:
-        return marks.algorithm_in(eqn.ctx) or self.algorithm
+        return (marks.algorithm_in(eqn.ctx) if self.follows_marks else None) or self.algorithm
 
     @property
     def is_for_cpu(self) -> bool:

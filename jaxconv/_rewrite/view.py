@@ -77,6 +77,8 @@ class View:
 
     def reshaped(self, shape: Shape) -> "View | None":
         """None if an axis would mix two roles."""
+        if shape == self.shape:
+            return self
         axes = [pair for pair in zip(self.roles, self.shape, strict=True) if pair[1] > 1]
         runs = iter(
             (role, math.prod(size for _, size in run))
@@ -97,6 +99,12 @@ class View:
         if move.primitive is lax.transpose_p:
             return self.transposed(inverse(move.params["permutation"]))
         return self.reshaped(move.invars[0].aval.shape)
+
+    def after(self, move: Any) -> "View | None":
+        """Of the result of a transpose or a reshape whose operand has this view."""
+        if move.primitive is lax.transpose_p:
+            return self.transposed(move.params["permutation"])
+        return self.reshaped(move.outvars[0].aval.shape)
 
     def transposed(self, order: Sequence[int]) -> "View | None":
         """None if the axes of a role would change places."""

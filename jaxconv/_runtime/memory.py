@@ -1,8 +1,10 @@
 """`keep_memory`: gives each of XLA's steps the large blocks that the step before has freed."""
 
+import contextlib
 import functools
 import os
 import warnings
+from collections.abc import Iterator
 
 import jaxlib
 
@@ -19,7 +21,18 @@ def keep_memory() -> bool:
     """
     if cause := _obstacle():
         warnings.warn(f"jaxconv.keep_memory() has no effect, because {cause}", stacklevel=2)
+    backends.CPU.module.set_keeping(True)
     return not cause
+
+
+@contextlib.contextmanager
+def keeping(keeps: bool) -> Iterator[None]:
+    """Switches it on or off for a while, without a warning."""
+    before = backends.CPU.module.set_keeping(keeps and not _obstacle())
+    try:
+        yield
+    finally:
+        backends.CPU.module.set_keeping(before)
 
 
 @functools.cache

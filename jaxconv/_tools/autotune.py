@@ -86,16 +86,16 @@ def _autotune(fn: Any, args: Any, kwargs: Any, again: bool) -> list[Tuned]:
 
 def _find_tasks(fn: Any, args: Any, kwargs: Any) -> tuple[list[Task], Any]:
     """Lowers the call, since only then have all transformations had their say."""
-    call, arrays, device = tracing.of_its_arrays("autotune", fn, args, kwargs)
+    call = tracing.Call("autotune", fn, args, kwargs)
     with winners.noting_tasks() as found:
-        jax.jit(call).lower(arrays)
+        call.traced().lower()
     tasks = [
         each
         for task in found
         for each in (task if pass_ is task.pass_ else task.plain(pass_) for pass_ in Pass)
         if each.pass_ is task.pass_ or task.dtype != np.int8  # which has no gradients
     ]
-    return tasks, device
+    return tasks, call.device
 
 
 def _tune(subject: PassSubject, device: Any) -> Tuned:

@@ -14,7 +14,7 @@ from jaxconv._core.primitives import PRIMITIVES
 from jaxconv._core.problem import Pass
 from jaxconv._core.task import Task
 from jaxconv._lowering import coverage
-from jaxconv._lowering.decision import Basis, Purpose
+from jaxconv._lowering.decision import Basis, Purpose, Route
 from jaxconv._lowering.fft import gain
 from jaxconv._lowering.routing import route
 from jaxconv._runtime import backends, devices
@@ -104,6 +104,10 @@ def explain(
 
 def choice(task: Task, device: Any, device_count: int) -> Choice:
     decided = route(task, devices.platform(device), Purpose.inspect, device_count, device)
+    return described(task, decided, device)
+
+
+def described(task: Task, decided: Route, device: Any) -> Choice:
     if (backend := decided.backend) is None:
         return Choice(
             decided.algorithm, decided.reason, (*dict.fromkeys([decided.algorithm, "xla"]),)

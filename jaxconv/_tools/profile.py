@@ -1,32 +1,39 @@
 """`profile`: where the time of a compiled function goes, kernel by kernel."""
 
 import collections
+import contextlib
 import dataclasses
 import re
-import tempfile
-import time
-import warnings
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, overload
 
 import jax
 
 from jaxconv import _compat
 from jaxconv._lowering import labels
-from jaxconv._tools import tracing
+from jaxconv._runtime import clock, devices
+from jaxconv._tools import explain, timeline, tracing
 from jaxconv._tools.count import traffic
-from jaxconv._tools.explain import choice
 from jaxconv._tools.table import Table
 
 _SECONDS = 0.5  # for which the function is run, if these counts allow
 _LEAST_RUNS, _MOST_RUNS = 3, 20
 _SHOWN_ROWS = 40
 
+_OUTSIDE = "outside kernels"
+# A kernel's kind is the first whose pattern is in its name, or in that of the primitive that it runs.
+_KINDS = {
+    "convolutions": r"conv(?!ert)|fprop|dgrad|wgrad|causal",
+    "matrix products": r"dot|gemm|matmul",
+    "pooling": r"pool|reduce_window|select_and_scatter",
+    "copies and transposes": r"^(wrapped_)?(copy|transpose|bitcast|concatenate|pad|slice|reverse)",
+    "other arithmetic": r"",
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """One kernel of a profile. Its figures are for one call of the function.
+    """One kernel of a profile. Its figures are for one call of the function, or for a whole block.
 
     Attributes:
         name: Its name in the model, or else its line of source.
@@ -34,9 +41,10 @@ class Kernel:
         shapes: Its shapes and geometry.
         algorithm: Ours, or "xla".
         calls: How often it ran.
-        seconds: Its time.
+        seconds: Its time. Kernels that run side by side share theirs.
         flops: Those of a convolution of ours, and otherwise zero.
         bytes: Those of its operands and its results.
+        kind: Its kind of work, such as "convolutions" or "matrix products".
     """
 
     name: str
@@ -47,6 +55,7 @@ class Kernel:
     seconds: float
     flops: float
     bytes: float
+    kind: str
 
     @property
     def rate(self) -> str:
@@ -60,6 +69,13 @@ class Profile(Table):
 
     rows: tuple[Kernel, ...]
     seconds: float
+
+    @property
+    def totals(self) -> dict[str, float]:
+        """The seconds by kind of work. With those outside any kernel, they add up to `seconds`."""
+        totals = {kind: sum(k.seconds for k in self.rows if k.kind == kind) for kind in _KINDS}
+        totals[_OUTSIDE] = max(self.seconds - sum(totals.values()), 0)
+        return dict(sorted(filter(lambda pair: pair[1], totals.items()), key=lambda pair: -pair[1]))
 
     def cells(self) -> list[tuple[str, ...]]:
         rows = (
@@ -76,16 +92,29 @@ class Profile(Table):
         ours, xlas = ([k for k in self.rows if (k.algorithm == "xla") == x] for x in (False, True))
         return [
             *[f"{len(hidden)} more kernels take {total(hidden)}."] * bool(hidden),
-            f"A call takes {1e3 * self.seconds:.3f} ms. Our {len(ours)} kernels take "
-            f"{total(ours)}, and XLA's {len(xlas)} take {total(xlas)}. Some run side by side.",
+            f"It takes {1e3 * self.seconds:.3f} ms in all. Our {len(ours)} kernels take "
+            f"{total(ours)}, and XLA's {len(xlas)} take {total(xlas)}. By kind of work:",
+            *(
+                f"{1e3 * seconds:12.3f} ms {seconds / self.seconds:4.0%}  {kind}"
+                for kind, seconds in self.totals.items()
+            ),
         ]
 
 
-def profile(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
-    """Runs `fn(*args, **kwargs)` as one program, and shows and returns its kernels by time.
+@overload
+def profile() -> contextlib.AbstractContextManager[Profile]: ...
+@overload
+def profile(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile: ...
+def profile(*args: Any, **kwargs: Any) -> Any:
+    """Shows the kernels that a function runs, by time, and the totals by kind of work.
 
-    XLA's kernels are among them. The function runs several times, and its arguments are neither
-    changed nor donated. It is timed as it stands, so call `enable` first.
+    `profile(fn, *args, **kwargs)` traces the call as one program, runs that several times, and
+    returns the table. The arguments are neither changed nor donated.
+
+    `with profile() as table:` traces nothing. It profiles whatever runs inside, such as Keras's
+    `fit`, and fills in the table when the block ends. Compiling counts as time outside kernels.
+
+    XLA's kernels are listed too. The work is timed as it stands, so call `enable` first.
 
     Examples:
         >>> found = profile(conv, jnp.ones((2, 16, 8)), jnp.ones((5, 8, 8)))  # doctest: +ELLIPSIS
@@ -93,71 +122,100 @@ def profile(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
         >>> sum(each.flops for each in found.rows)
         20480.0
     """
-    call, arrays, device = tracing.of_its_arrays("profile", fn, args, kwargs)
-    if any(isinstance(each, jax.ShapeDtypeStruct) for each in arrays.values()):
-        raise TypeError("profile runs fn, so it needs arrays and not shapes. `report` takes shapes")
-    arrays = {i: a if isinstance(a, jax.Array) else jax.device_put(a) for i, a in arrays.items()}
-    with labels.noting() as known:
-        lowered = jax.jit(call).lower(arrays)
+    if not args and kwargs:
+        raise TypeError("profile takes a function before its arguments, or no arguments at all")
+    return _of_call(tracing.Call("profile", args[0], args[1:], kwargs)) if args else _of_block()
+
+
+def _of_call(call: tracing.Call) -> Profile:
+    call.put_on_device()
+    lowered = call.traced().lower()
     # The persistent cache ignores names, so its program might have those of another model.
     with _compat.names_in_cache_keys():
         compiled = lowered.compile()
 
-    def seconds_of_a_run() -> float:
-        start = time.perf_counter()
-        jax.block_until_ready(compiled(arrays))
-        return time.perf_counter() - start
+    def timed(count: int) -> list[float]:
+        return clock.host_seconds(lambda: compiled(call.arrays), count)
 
-    runs = min(
-        max(int(_SECONDS / min(seconds_of_a_run(), seconds_of_a_run())), _LEAST_RUNS), _MOST_RUNS
-    )
-    times: list[float] = []
-    events = traced_events(lambda: times.extend(seconds_of_a_run() for _ in range(runs)))
-    kernels = _kernels(events, runs, compiled.as_text() or "", known, device)
-    found = Profile(
-        tuple(sorted(kernels, key=lambda each: -each.seconds)), sorted(times)[runs // 2]
-    )
+    count = min(max(int(_SECONDS / min(timed(2))), _LEAST_RUNS), _MOST_RUNS)
+    with timeline.recording() as recorded:
+        timed(count)
+    programs = [traffic.by_name(compiled.as_text() or "")]
+    found = _profile(recorded, count, lambda _: programs, call.device)
     found.show()
     return found
 
 
-def traced_events(run: Callable[[], Any]) -> list[tuple[str, float]]:
-    """The name of the instruction and the seconds, for each kernel that runs meanwhile."""
-    with tempfile.TemporaryDirectory() as folder:
-        with jax.profiler.trace(folder):
-            run()
-        (file,) = Path(folder).rglob("*.xplane.pb")
-        data = jax.profiler.ProfileData.from_file(str(file))
-    lines = [(plane.name, line) for plane in data.planes for line in plane.lines]
-    streams = [each for plane, each in lines if "GPU" in plane and each.name.startswith("Stream")]
-    events = (event for line in streams or [each for _, each in lines] for event in line.events)
-    # jaxlib warns of a type of its own here, and aborts if warnings are errors.
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        named = [(dict(each.stats).get("hlo_op"), each.duration_ns / 1e9) for each in events]
-    return [(instruction, seconds) for instruction, seconds in named if instruction]
+@contextlib.contextmanager
+def _of_block() -> Iterator[Profile]:
+    def finish_queued_work() -> None:
+        jax.block_until_ready([each for each in jax.live_arrays() if not each.is_deleted()])
+
+    table, device = Profile((), 0.0), devices.device_of(None)
+    finish_queued_work()
+    with timeline.recording() as recorded:
+        yield table
+        finish_queued_work()
+    names = {each.instruction.module for each in recorded.runs}
+    programs = collections.defaultdict(list)
+    for module in _compat.live_modules(device):
+        if module.name in names:
+            programs[module.name].append(traffic.by_name(module.to_string()))
+    vars(table).update(vars(_profile(recorded, 1, programs.__getitem__, device)))
+    table.show()
 
 
-def _kernels(
-    events: list[tuple[str, float]],
-    runs: int,
-    text: str,
-    known: Mapping[str, labels.Label],
+Program = dict[str, traffic.Launch]
+
+
+def _profile(
+    recorded: timeline.Timeline,
+    count: int,
+    programs_named: Callable[[str], Sequence[Program]],
     device: Any,
-) -> Iterator[Kernel]:
-    launches, times = traffic.by_name(text), collections.defaultdict(list)
-    for instruction, seconds in events:
-        if instruction in launches and not launches[instruction].is_control_flow:
-            times[instruction].append(seconds)
-    for instruction, own in times.items():
-        launch, calls = launches[instruction], len(own) / runs
-        scopes, _, last = launch.origin.rpartition("/")
-        label, algorithm = known.get(last), "jaxconv" if launch.is_ours else "xla"
-        if label is None or not launch.is_ours:
-            kind = re.sub(r"(\.\d+|\.clone)+$", "", instruction)
-            result = re.sub(r"\{.*?\}", "", launch.result)
-            label = labels.Label(labels.layer(scopes, None), kind, result, None)
-        if label.task:
-            algorithm = label.algorithm or choice(label.task, device, 1).algorithm
-        yield Kernel(
-            *label[:3], algorithm, calls, sum(own) / runs, calls * label.flops, calls * launch.bytes
-        )
+) -> Profile:
+    """Of one of `count` equal calls."""
+    calls = collections.Counter(each.instruction for each in recorded.runs)
+    launches = _launches(list(calls), programs_named)
+    runs = [each for each in recorded.runs if not launches[each.instruction].is_control_flow]
+    rows = (
+        _kernel(each.name, launches[each], calls[each] / count, seconds / count, device)
+        for each, seconds in timeline.shared_out(runs).items()
+    )
+    return Profile(tuple(sorted(rows, key=lambda each: -each.seconds)), recorded.seconds / count)
+
+
+def _launches(
+    instructions: Sequence[timeline.Instruction], programs_named: Callable[[str], Sequence[Program]]
+) -> dict[timeline.Instruction, traffic.Launch]:
+    """Where a program is gone, or has namesakes that differ, only an instruction's name is known."""
+    by_program = collections.defaultdict(list)
+    for each in instructions:
+        by_program[each.module, each.program].append(each)
+    found = {}
+    for (module, _), own in by_program.items():
+        fitting = [p for p in programs_named(module) if all(each.name in p for each in own)]
+        for each in own:
+            known = {program[each.name] for program in fitting}
+            unknown = traffic.Launch(_without_number(each.name), "", 0)
+            found[each] = known.pop() if len(known) == 1 else unknown
+    return found
+
+
+def _without_number(instruction: str) -> str:
+    return re.sub(r"(\.\d+|\.clone)+$", "", instruction)
+
+
+def _kernel(name: str, launch: traffic.Launch, calls: float, seconds: float, device: Any) -> Kernel:
+    scopes, _, primitive = launch.origin.rpartition("/")
+    label = labels.lowered(primitive or _without_number(name)) if launch.is_ours else None
+    algorithm = "jaxconv" if launch.is_ours else "xla"
+    if label is None:
+        result = re.sub(r"\{.*?\}", "", launch.result)
+        label = labels.Label(labels.layer(scopes, None), _without_number(name), result, None)
+    if label.task:
+        algorithm = label.algorithm or explain.choice(label.task, device, 1).algorithm
+    words = label.operation if launch.is_ours else f"{name} {launch.kind} {primitive}"
+    kind = next(kind for kind, pattern in _KINDS.items() if re.search(pattern, words))
+    amounts = calls * label.flops, calls * launch.bytes
+    return Kernel(*label[:3], algorithm, calls, seconds, *amounts, kind)

@@ -15,29 +15,23 @@ from jaxconv._core.causal import Causal, CausalGradient
 from jaxconv._core.notation import notation
 from jaxconv._core.operation import OPERATION
 from jaxconv._core.primitives import PRIMITIVES
-from jaxconv._core.program import FUSED, PROGRAM, Program
-from jaxconv._core.tail import TAILED, Tailed
+from jaxconv._core.tail import Tailed
 from jaxconv._core.task import Task
 from jaxconv._lowering import labels, tails, xla
-from jaxconv._lowering.decision import Purpose, Route
+from jaxconv._lowering.decision import Purpose
+from jaxconv._lowering.kernel import KERNEL, Kernel
 from jaxconv._lowering.layout import ProgramLayout
-from jaxconv._lowering.routing import route_operation
-from jaxconv._rewrite import table, walk
+from jaxconv._lowering.routing import route, route_operation
+from jaxconv._rewrite import log, walk
+from jaxconv._rewrite.emit.stage import traced_now
+from jaxconv._rewrite.fused import FUSED, Fused, call_of
+from jaxconv._rewrite.heads import table
 from jaxconv._rewrite.setting import Setting
 from jaxconv._runtime import devices
-from jaxconv._tools import tracing
-from jaxconv._tools.explain import choice
+from jaxconv._tools import explain, tracing
 from jaxconv._tools.table import Table
 
-_SHOWN = {
-    *PRIMITIVES.values(),
-    FUSED,
-    OPERATION,
-    PROGRAM,
-    TAILED,
-    table.REROUTED,
-    *table.REPLACEMENTS,
-}
+_SHOWN = {*PRIMITIVES.values(), FUSED, KERNEL, OPERATION, *table.REPLACEMENTS}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,50 +94,83 @@ def report(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         name...
         20480
     """
-    call, arrays, device = tracing.of_its_arrays("report", fn, args, kwargs)
-    setting = Setting(xla.rerouting.value, (devices.platform(device),), Purpose.inspect)
-    traced = jax.make_jaxpr(call)(arrays)
-    with marks.unmarked():
+    call = tracing.Call("report", fn, args, kwargs)
+    platforms = (devices.platform(call.device),)
+    setting = Setting(xla.rerouting.value, platforms, Purpose.inspect, call.device_count)
+    traced = call.traced().jaxpr
+    with marks.unmarked(), log.recording() as noted:
         rewritten = walk.rewritten(traced, setting, keeps_marks=True)
-        found = Report(tuple(_rows(rewritten, setting, device, "", ProgramLayout())))
+        rows = _Describer(call.device).rows(rewritten, setting, "")
+        found = Report((*rows, *map(_failed, noted.failures)))
     found.show()
     return found
 
 
-def _rows(
-    jaxpr: Any, setting: Setting, device: Any, outer: str, layout: ProgramLayout
-) -> Iterator[Row]:
-    for eqn in jaxpr.eqns:
-        scopes = "/".join(filter(None, (outer, str(eqn.source_info.name_stack))))
-        name = labels.layer(scopes, eqn.source_info.traceback) if eqn.primitive in _SHOWN else ""
-        if eqn.primitive in (OPERATION, PROGRAM, FUSED):
-            layout.note_operation()
-        if eqn.primitive in (FUSED, *PRIMITIVES.values()):
-            task = layout.settle(eqn.params["task"], devices.platform(device))
-            yield _convolution(name, task, eqn.params.get("program"), device)
-        elif eqn.primitive is TAILED:
-            yield _tailed(name, eqn, **eqn.params)
+class _Describer:
+    def __init__(self, device: Any) -> None:
+        self._device, self._platform = device, devices.platform(device)
+        self._layout = ProgramLayout()
+
+    def rows(self, jaxpr: Any, setting: Setting, outer: str) -> Iterator[Row]:
+        for eqn in jaxpr.eqns:
+            scopes = "/".join(filter(None, (outer, str(eqn.source_info.name_stack))))
+            if eqn.primitive in _SHOWN:
+                name = labels.layer(scopes, eqn.source_info.traceback)
+                yield from self._own_rows(name, eqn, setting)
+            for inner in _compat.jaxprs_in_params(eqn.params):
+                turns = eqn.params["length"] if eqn.primitive is lax.scan_p else 1
+                for row in self.rows(inner, setting.inside(eqn), scopes):
+                    yield dataclasses.replace(row, flops=turns * row.flops)
+
+    def _own_rows(self, name: str, eqn: Any, setting: Setting) -> Iterator[Row]:
+        if eqn.primitive is KERNEL:
+            self._layout.note(eqn.params["kernel"])
+            yield self._kernel(name, eqn, eqn.params["kernel"])
+        elif eqn.primitive is FUSED:
+            yield from self._unwritten(name, eqn, eqn.params["call"], setting)
         elif eqn.primitive is OPERATION:
-            yield _operation(name, eqn, device)
-        elif eqn.primitive is PROGRAM:
-            reason = "XLA would take more passes over memory, or slower ones"
-            yield Row(name, str(eqn.params["program"]), _shapes(eqn), "program", reason, 0)
-        elif eqn.primitive is table.REROUTED:
-            for row in _rows(_expanded(eqn), setting, device, scopes, layout):
-                yield dataclasses.replace(row, name=name)
-        elif eqn.primitive in table.REPLACEMENTS:
-            yield _in_lax(name, eqn, setting)
-        for inner in _compat.jaxprs_in_params(eqn.params):
-            turns = eqn.params["length"] if eqn.primitive is lax.scan_p else 1
-            for row in _rows(inner, setting.inside(eqn), device, scopes, layout):
-                yield dataclasses.replace(row, flops=turns * row.flops)
+            self._layout.note_operation()
+            yield _operation(name, eqn, self._device)
+        elif eqn.primitive in PRIMITIVES.values():
+            yield self._pass(name, eqn, eqn.params["task"])
+        elif reason := table.reason_to_stay(eqn, setting):  # If it has none, a failure has its row.
+            yield _in_lax(name, eqn, reason)
+
+    def _unwritten(self, name: str, eqn: Any, call: Fused, setting: Setting) -> Iterator[Row]:
+        """Of a call whose route is XLA, or is left to its lowering."""
+        if call.head is None or call.program is not None:
+            return
+        head = call.head if call.head.body else traced_now(call.head, _plain_types(eqn))
+        if isinstance(head.work, Task) and call.route:
+            yield self._kernel(name, eqn, Kernel(head.work, None, call.route))
+        elif isinstance(head.work, Task):
+            yield self._pass(name, eqn, head.work)
+        elif head.kernel and not call.route:
+            yield from self._own_rows(name, head.kernel, setting)
+
+    def _pass(self, name: str, eqn: Any, task: Task) -> Row:
+        task = self._layout.settle(task, self._platform)
+        decided = route(task, self._platform, Purpose.inspect, 1, self._device)
+        return self._kernel(name, eqn, Kernel(task, None, decided))
+
+    def _kernel(self, name: str, eqn: Any, kernel: Kernel) -> Row:
+        head, program, reason = kernel.head, kernel.program, kernel.route.reason
+        if isinstance(program, Tailed):
+            kind = labels.operation(program.head, program.tail)
+            runs = tails.algorithm(kernel.route, program)
+        elif isinstance(head, Task):
+            made = explain.described(head, kernel.route, self._device)
+            kind, runs, reason = labels.operation(head, program), made.algorithm, made.reason
+        else:
+            kind, runs = str(program), kernel.route.algorithm
+        if not isinstance(head, Task):
+            return Row(name, kind, _shapes(eqn), runs, reason, 0)
+        shapes = f"{head.dtype} {notation(head)}"
+        return Row(name, kind, shapes, runs.replace("xla", "lax"), reason, head.flops)
 
 
-def _expanded(eqn: Any) -> Any:
-    params = dict(eqn.params)
-    function = functools.partial(table.REPLACEMENTS[params.pop("stock")].function, **params)
-    operands = (jax.ShapeDtypeStruct(each.aval.shape, each.aval.dtype) for each in eqn.invars)
-    return jax.make_jaxpr(function)(*operands)
+def _plain_types(eqn: Any) -> list[Any]:
+    return [jax.ShapeDtypeStruct(each.aval.shape, each.aval.dtype) for each in eqn.invars]
 
 
 def _shapes(eqn: Any) -> str:
@@ -151,18 +178,12 @@ def _shapes(eqn: Any) -> str:
     return f"{aval.dtype} {'x'.join(map(str, aval.shape))}"
 
 
-def _convolution(name: str, task: Task, tail: Program | None, device: Any) -> Row:
-    made = choice(task, device, 1)
-    shapes, runs = f"{task.dtype} {notation(task)}", made.algorithm.replace("xla", "lax")
-    return Row(name, labels.operation(task, tail), shapes, runs, made.reason, task.flops)
-
-
-def _tailed(name: str, eqn: Any, work: Tailed, route: Route) -> Row:
-    head, kind = work.head, labels.operation(work.head, work.tail)
-    runs = tails.algorithm(route, work)
-    if isinstance(head, Task):
-        return Row(name, kind, f"{head.dtype} {notation(head)}", runs, route.reason, head.flops)
-    return Row(name, kind, _shapes(eqn), runs, route.reason, 0)
+def _failed(failure: log.Failure) -> Row:
+    if (eqn := failure.eqn) is None:
+        return Row("", "the rewrite", "", "lax", failure.reason, 0)
+    name = labels.layer(str(eqn.source_info.name_stack), eqn.source_info.traceback)
+    kind = call.description if (call := call_of(eqn)) else eqn.primitive.name
+    return Row(name, kind, _shapes(eqn), "lax", failure.reason, 0)
 
 
 def _operation(name: str, eqn: Any, device: Any) -> Row:
@@ -173,15 +194,14 @@ def _operation(name: str, eqn: Any, device: Any) -> Row:
         x, weights, *_ = (each.aval for each in eqn.invars)
         flops = 2 * x.size * (weights.shape[-2] - 1) * (1 if isinstance(operation, Causal) else 2)
     avals = [each.aval for each in eqn.invars]
-    route = route_operation(operation, avals, devices.platform(device), Purpose.inspect, 1, device)
-    return Row(name, kind, _shapes(eqn), route.algorithm.replace("xla", "lax"), route.reason, flops)
+    found = route_operation(operation, avals, devices.platform(device), Purpose.inspect, 1, device)
+    return Row(name, kind, _shapes(eqn), found.algorithm.replace("xla", "lax"), found.reason, flops)
 
 
-def _in_lax(name: str, eqn: Any, setting: Setting) -> Row:
+def _in_lax(name: str, eqn: Any, reason: str) -> Row:
     flops = 0
     if eqn.primitive is lax.conv_general_dilated_p:
         w, y = eqn.invars[1].aval, eqn.outvars[0].aval
         outputs = w.shape[eqn.params["dimension_numbers"].rhs_spec[0]]
         flops = 2 * y.size * w.size // max(outputs * math.prod(eqn.params["lhs_dilation"]), 1)
-    reason = str(table.reason_to_stay(eqn, setting))
     return Row(name, table.REPLACEMENTS[eqn.primitive].name, _shapes(eqn), "lax", reason, flops)

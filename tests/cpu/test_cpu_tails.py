@@ -18,6 +18,7 @@ from programs import assert_close, conv, kernels_in, normal
 
 import jaxconv
 from jaxconv import accelerate
+from jaxconv._runtime import backends
 from jaxconv._tools.case import Case
 
 PROBLEMS = {
@@ -145,3 +146,31 @@ def test_scales_shifts_and_bounds(isa, shape, algorithm):
     fused = accelerate(functools.partial(tails, ours))
     assert kernels_in(fused, *arrays)["fused_fprop"] == len(SHORT_TAILS)
     assert_close(jax.jit(fused)(*arrays), jax.jit(functools.partial(tails, ours))(*arrays), 1e-6)
+
+
+@pytest.mark.parametrize("algorithm", ["implicit_gemm", "winograd", "depthwise/sliding"])
+@pytest.mark.parametrize(
+    ("tail", "is_absorbed"),
+    [
+        (lambda y, a, x: jax.nn.relu(y + a), True),
+        (lambda y, a, x: jax.nn.relu6(y * a + a), True),
+        (lambda y, a, x: jax.nn.relu((y - a) * a + a + x), True),
+        (lambda y, a, x: jax.nn.silu(y + a), True),
+        (lambda y, a, x: jnp.abs(y + a) * x, False),
+    ],
+    ids=["a bias", "a scale", "a frozen block", "silu", "something else"],
+)
+def test_the_epilogue_or_else_an_assembled_loop_runs_a_tail(isa, algorithm, tail, is_absorbed):
+    groups = 32 if "depthwise" in algorithm else 1
+    x, w, a = integers(0, (2, 12, 12, 32), (3, 3, 32 // groups, 32), 32)
+    layer = accelerate(
+        lambda x, w, a: tail(jaxconv.conv(x, w, groups=groups, algorithm=algorithm), a, x)
+    )
+    counters = backends.CPU.module.absorbed_tails, backends.CPU.module.assembled_runs
+    before = [each() for each in counters]
+    jax.jit(layer)(x, w, a).block_until_ready()
+    has_loops = isa.variant.startswith("avx") and not is_absorbed
+    assert [now() > old for now, old in zip(counters, before, strict=True)] == [
+        is_absorbed,
+        has_loops,
+    ]

@@ -8,7 +8,8 @@ import scipy.special
 from checks import in_one_program, integers
 
 from jaxconv._core.epilogue import ACTIVATIONS
-from jaxconv._core.program import PROGRAM, Instruction, Program
+from jaxconv._core.program import Instruction, Program
+from jaxconv._lowering import custom_call
 from jaxconv._runtime import backends
 
 FLOAT32 = np.dtype(np.float32)
@@ -42,7 +43,7 @@ def applied(op, *operands, immediate=0):
         Instruction(op, immediate, tuple(range(count))),
         Instruction("store", count, (count,)),
     )
-    return PROGRAM.bind(*operands, program=Program(shape, code, ((shape, FLOAT32),)))[0]
+    return custom_call.program(Program(shape, code, ((shape, FLOAT32),)), *operands)[0]
 
 
 def test_functions_over_their_whole_range(isa):
@@ -70,7 +71,7 @@ def test_bfloat16_is_read_and_rounded_exactly(isa, channels):
         *(Instruction("store", 2 + i, (value,)) for i, value in enumerate((2, 3, 4))),
     )
     program = Program(shape, code, ((shape, narrow),) * 3)
-    results = jax.jit(lambda *arrays: PROGRAM.bind(*arrays, program=program))(every, factors)
+    results = jax.jit(lambda *arrays: custom_call.program(program, *arrays))(every, factors)
     with np.errstate(all="ignore"):
         wide = every.astype(np.float32)
         product = (wide * factors).astype(narrow)
@@ -169,5 +170,5 @@ def test_more_values_and_arrays_than_there_are_registers(isa):
     expected = arrays[0] - arrays[1]
     for i in reversed(range(count)):
         expected = arrays[i] * arrays[(i + 1) % count] - expected
-    (result,) = jax.jit(lambda *each: PROGRAM.bind(*each, program=whole))(*arrays)
+    (result,) = jax.jit(lambda *each: custom_call.program(whole, *each))(*arrays)
     np.testing.assert_array_equal(result, expected)

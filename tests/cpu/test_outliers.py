@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.ndimage
 from checks import one_pass, task_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -91,6 +92,70 @@ def test_one_hot_pixel(isa, name, value):
     x, w, _ = IMAGE.floats()
     x[0, 5, 5, : 1 if value == 3e37 else None] = value
     assert_within_own_window(name, IMAGE, x, w / 24)
+
+
+def assert_within_weighted_window(name, case, source, w, result):
+    """A window's size weighs the largest magnitude of each of its channels by its own weights."""
+    sizes = scipy.ndimage.maximum_filter(np.abs(source), (1, 3, 3, 1), mode="constant")
+    weights = np.abs(w.astype(float)).sum((0, 1))
+    bound = 1e-5 * sizes.astype(float) @ (weights if name == "fprop" else weights.T)
+    errors = np.abs(result - sums(name, case, source.astype(float), w.astype(float)))
+    assert (errors <= bound).all(), (errors / bound).max()
+
+
+@pytest.mark.parametrize("outlier", [-9999, 300, 1e5])
+@pytest.mark.parametrize("outputs", [slice(None), slice(5, 6)], ids=["all outputs", "one output"])
+@pytest.mark.parametrize("large", [1, 20])
+@pytest.mark.parametrize("text", [IMAGE.text, "1x14x13x192 k3 o144 p1", "3x12x12x272 k3 p1"])
+@pytest.mark.parametrize("name", ["fprop", "dgrad"])
+def test_a_large_channel_with_small_weights_hides_nothing(name, text, large, outputs, outlier):
+    case = Case.parse(text)
+    x, w, dy = case.floats()
+    source, by_source = (x, w) if name == "fprop" else (dy, w.swapaxes(2, 3))
+    source[..., :large] += 1e5
+    by_source[:, :, :large, outputs] *= 1e-5
+    source[0, 5, 5, large] = source[0, 9, 2, -1] = outlier
+    assert_within_weighted_window(name, case, source, w, program(name, text, "auto")(source, w))
+
+
+def test_nor_does_it_with_a_prepared_filter(isa):
+    x, w, _ = IMAGE.floats()
+    x[..., 0], w[:, :, 0], x[0, 5, 5, 1] = 1e5, 1e-6, -9999
+    served = jaxconv.accelerate(lambda x: jaxconv.conv(x, w))
+    (row,) = jaxconv.report(served, x).rows
+    assert (row.operation, row.runs) == ("prepared fprop", "winograd")
+    assert_within_weighted_window("fprop", IMAGE, x, w, jax.jit(served)(x))
+
+
+def test_ordinary_data_take_no_plain_sums():
+    x, w, _ = IMAGE.floats()
+    fast, plain = (program("fprop", IMAGE.text, each) for each in ("auto", "implicit_gemm"))
+    for image in (x, np.maximum(x, 0)):
+        assert (fast(image, w) != plain(image, w)).any(-1).all()
+        assert (fast(image, w) == program("fprop", IMAGE.text, "winograd")(image, w)).all()
+
+
+@pytest.mark.parametrize("weight", [np.nan, np.inf])
+@pytest.mark.parametrize("name", ["fprop", "dgrad"])
+def test_a_weight_that_is_not_finite_shows_on_blank_ground(name, weight):
+    x, w, _ = IMAGE.floats()
+    w[1, 1, 3, 3] = weight
+    result = program(name, IMAGE.text, "auto")(0 * x, w)
+    assert np.isnan(result[..., 3]).all()
+    assert not np.delete(result, 3, -1).any()
+
+
+@pytest.mark.parametrize("others", [1e20, 1e-30, np.nan, 0, "spiky"])
+@pytest.mark.parametrize("name", ["fprop", "dgrad"])
+def test_a_samples_bits_do_not_depend_on_the_others(name, others):
+    case = Case.parse("32x14x14x32 k3 p1")
+    assert coverage.planned(task_of(name, case.text), backends.CPU).algorithm == "winograd"
+    x, w, _ = case.floats()
+    x[0, 3, 3] = 1e4
+    changed = x.copy()
+    changed[1:] *= np.exp(9 * x[1:, ..., :1]) if others == "spiky" else others
+    run = program(name, case.text, "auto")
+    assert np.asarray(run(changed, w))[0].tobytes() == np.asarray(run(x, w))[0].tobytes()
 
 
 def test_a_cropped_border_of_nan_does_not_come_back():

@@ -55,7 +55,7 @@ inline float exponential(float value) { return std::exp(value); }
 inline float reciprocal(float value) { return 1 / value; }
 inline float either(bool condition, float yes, float no) { return condition ? yes : no; }
 inline float clamped(float value, float least, float most) {
-  return std::clamp(value, least, most);
+  return value <= least ? least : std::min(value, most);
 }
 
 // Conversions

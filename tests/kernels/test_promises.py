@@ -87,6 +87,41 @@ def test_no_output_depends_on_a_later_input(conv, text, form):
     assert_causal(causal, x, step=7)
 
 
+ON_TOP = [(2, 0), (1, 1), (0, 0)]
+HIDDEN_PADDINGS = {
+    "behind a new axis": lambda x, w: stock(jnp.pad(x[0], ON_TOP)[None], w, "VALID"),
+    "behind a product": lambda x, w: stock(2 * jnp.pad(x, [(0, 0), *ON_TOP]), w, "VALID"),
+    "with ones": lambda x, w: stock(jnp.pad(x, [(0, 0), *ON_TOP], constant_values=1), w, "VALID"),
+    "with the edge": lambda x, w: stock(jnp.pad(x, [(0, 0), *ON_TOP], "edge"), w, "VALID"),
+    "concatenated": lambda x, w: stock(jnp.concatenate([x[:, :2] * 0, x], 1), w, [(0, 0), (1, 1)]),
+    "cut after a bias": lambda x, w: (stock(x, w, [(2, 2), (1, 1)]) + w[0, 0, 0])[:, :-2],
+    "cut after a transpose": lambda x, w: jnp.tanh(stock(x, w, [(2, 2)] * 2)).T[:, :, :-2].T,
+}
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("name", HIDDEN_PADDINGS)
+def test_a_layer_is_causal_however_it_is_padded(name, devices):
+    x, w, _ = Case.parse("1x32x32x64 k3 p1").floats()
+    mesh = jax.make_mesh((devices,), ("data",), (jax.sharding.AxisType.Auto,))
+    function = jax.jit(
+        jaxconv.accelerate(HIDDEN_PADDINGS[name]),
+        in_shardings=(jax.NamedSharding(mesh, jax.P(None, None, "data")), None),
+    )
+    changed = np.concatenate([x[:, :6], x[:, :5:-1]], 1)
+    assert_same_bits(function(changed, w / 24)[:, :6], function(x, w / 24)[:, :6])
+
+
+@pytest.mark.parametrize("mode", ["reflect", "wrap"])
+def test_a_centred_border_keeps_winograd(mode):
+    def layer(x, w):
+        return stock(jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)], mode), w, "VALID")
+
+    step = jax.grad(lambda *arrays: jnp.square(layer(*arrays)).sum(), (0, 1))
+    rows = jaxconv.report(jaxconv.accelerate(step), *image_layer()[:2]).rows
+    assert [each.runs for each in rows] == ["winograd"] * 3
+
+
 @pytest.mark.parametrize("function", [jaxconv.conv, jaxconv.conv_transpose])
 @pytest.mark.parametrize("mode", ["zeros", "replicate"])
 def test_causal_padding_on_an_image_in_any_mode(function, mode):

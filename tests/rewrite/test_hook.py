@@ -9,7 +9,7 @@ from jax._src.interpreters import mlir
 from jaxconv import _compat
 {damage}
 def loss(x, w):
-    return jax.nn.relu(jax.lax.conv(x, w, (1, 1), "SAME") + 1).sum()
+    return jnp.maximum(jax.lax.conv(x, w, (1, 1), "SAME") + 1, 0).sum()
 
 arrays = jnp.ones((2, 32, 9, 9)), jnp.ones((32, 32, 3, 3))
 with warnings.catch_warnings(record=True) as caught:
@@ -24,22 +24,25 @@ print(["@jaxconv_dgrad" in each for each in texts], *(each.message for each in c
 """
 
 
+MOVED = "_compat._mlir = type('Moved', (), dict(vars(mlir), lower_jaxpr_to_module=0))"
+
+
 @pytest.mark.parametrize(
-    ("damage", "outcome"),
+    ("damage", "is_rerouted", "words"),
     [
-        (
-            "_compat._mlir = type('Moved', (), dict(vars(mlir), lower_jaxpr_to_module=0))",
-            "rerouted",
-        ),
-        ("del _compat.plain_body", "rerouted"),
-        ("del _compat.plain_body, _compat.lowering_rule", "left to stock JAX"),
+        (MOVED, True, "so they are rerouted but not fused"),
+        (f"{MOVED}; del _compat.lowering_rule", False, "so they are left to stock JAX"),
+        ("del _compat.plain_body", True, "failed to run the stage 'opening'"),
+        ("del _compat.hoisted_constants", False, "so it is left to stock JAX"),
     ],
-    ids=["the hook", "a name inside it", "the fallback too"],
+    ids=["the hook", "the fallback too", "a name that a stage needs", "a name that all need"],
 )
-def test_a_moved_name(damage, outcome):
-    rerouted, warning = output_of("-c", PROGRAM.format(damage=damage)).splitlines()
-    assert rerouted == str([outcome == "rerouted"] * 2)
-    assert f"so they are {outcome}" in warning
+def test_a_moved_name(damage, is_rerouted, words):
+    printed = output_of("-c", PROGRAM.format(damage=damage), JAXCONV_STRICT="0")
+    rerouted, *warnings = printed.splitlines()
+    assert rerouted == str([is_rerouted] * 2)
+    assert any(words in each for each in warnings)
+    assert ("under JAX" in printed) == damage.startswith(MOVED)
 
 
 def test_importing_changes_nothing_in_jax():

@@ -101,6 +101,35 @@ for make in (lambda: [np.ones(1 << 23) for _ in range(16)], lambda: jnp.ones(1 <
     assert max(after_numpy, after_jax) < 50
 
 
+def test_kept_blocks_are_given_up_before_an_allocation_fails():
+    code = """
+jaxconv.enable()
+ones = jax.jit(lambda mebibytes: jnp.ones(mebibytes << 18), static_argnums=0)
+for each in (1000, 700):
+    ones.lower(each).compile()
+ones(1).block_until_ready()
+limit = (mebibytes("VmSize") + 1400) << 20
+resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+for each in (1000, 1000, 1000, 700, 1000, 700, 1000):
+    print(ones(each).block_until_ready().size >> 18)
+"""
+    assert output_of("-c", PRELUDE + code).split()[-4:] == ["700", "1000"] * 2
+
+
+def test_little_is_kept_while_sizes_keep_changing():
+    code = """
+{start}
+layer = jax.jit(lambda x, w: jaxconv.conv(jaxconv.conv(x, w), w))
+w = jnp.ones((3, 3, 32, 32))
+for width in [*range(200, 2401, 200)] * 2:
+    layer(jnp.ones((1, 160, width, 32)), w).block_until_ready()
+print(mebibytes("VmHWM"))
+"""
+    starts = "", "jaxconv.keep_memory()"
+    plain, kept = (int(output_of("-c", PRELUDE + code.format(start=each))) for each in starts)
+    assert kept < plain + 80
+
+
 def test_it_says_when_it_does_not_work(monkeypatch):
     monkeypatch.setattr("jaxlib.__path__", ["/no/such/folder"])
     monkeypatch.setattr(memory, "_obstacle", memory._obstacle.__wrapped__)

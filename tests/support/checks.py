@@ -247,7 +247,7 @@ def python(*arguments, **environment):
     inherited = {name: value for name, value in os.environ.items() if "JAXCONV" not in name}
     return subprocess.run(
         [sys.executable, *map(str, arguments)],
-        env=inherited | {"JAX_PLATFORMS": "cpu"} | environment,
+        env=inherited | {"JAX_PLATFORMS": "cpu", "JAXCONV_STRICT": "1"} | environment,
         cwd=ROOT,
         capture_output=True,
         text=True,

@@ -10,6 +10,7 @@ from checks import lowered
 from jax import lax
 
 from jaxconv import accelerate
+from jaxconv._rewrite import hook
 
 
 def normal(seed, *shapes):
@@ -48,6 +49,23 @@ def assert_close(actual, expected, tolerance=2e-5):
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
         bound = max(tolerance * size, noise)
         np.testing.assert_allclose(a.astype(float), b.astype(float), 0, bound)
+
+
+def enabled(function, algorithm="auto"):
+    """Jitted, as `enable` would run it. Its equations are marked, so it can be traced anywhere."""
+    return jax.jit(accelerate(function, algorithm=algorithm))
+
+
+def assert_like_stock(function, *args, tolerance=2e-5):
+    """Under `enable`, wherever stock JAX's results are finite. Returns ours."""
+    expected = jax.device_get(jax.jit(function)(*args))
+    with hook.rerouting("auto"):
+        actual = jax.device_get(jax.jit(function)(*args))
+    for a, b in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        a, b = (each[np.isfinite(b)].astype(float) for each in (a, b))
+        np.testing.assert_allclose(a, b, 0, tolerance * np.abs(b).max(initial=0), equal_nan=False)
+    return actual
 
 
 def with_gradients(function):

@@ -1,5 +1,7 @@
 """`profile` names every kernel, and it and `report` show as tables."""
 
+import collections
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,7 @@ from flax import linen
 from programs import conv, normal
 
 import jaxconv
+from jaxconv._tools import timeline
 
 
 class Model(linen.Module):
@@ -49,6 +52,100 @@ def test_a_kernel_in_a_loop_counts_each_turn():
 def test_jaxs_profiler_sees_the_layer_the_pass_and_the_shape():
     text = jax.jit(jaxconv.accelerate(Model().apply)).lower(VARIABLES, X).compile().as_text()
     assert "%jaxconv_Model_second_fprop_2_steps_2x16x16x32_k3_p1" in text
+
+
+def test_a_matrix_product_has_all_of_its_time():
+    found = jaxconv.profile(lambda a, b: a.T @ b, *normal(0, (2048, 512), (2048, 1024)))
+    assert next(iter(found.totals)) == found.rows[0].kind == "matrix products"
+    assert sum(found.totals.values()) == pytest.approx(found.seconds)
+
+
+def test_time_goes_to_what_is_being_called_and_else_to_what_has_not_ended():
+    product, copy, loop = (
+        timeline.Instruction("", 0, each) for each in ("product", "copy", "loop")
+    )
+    runs = [
+        timeline.Run(product, 0, 1, 13),  # Its end is noted after the two that waited for it.
+        timeline.Run(copy, 8, 12, 12),
+        timeline.Run(loop, 10, 13, 13),
+        timeline.Run(copy, 20, 21, 21),
+    ]
+    assert timeline.shared_out(runs) == {product: 8, copy: 4, loop: 2}
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_block(capsys, is_compiled):
+    step = jax.jit(jaxconv.accelerate(Model().apply))
+    if is_compiled:
+        step(VARIABLES, X)
+    with jaxconv.profile() as table:
+        total = sum(float(step(VARIABLES, X).sum()) for _ in range(3))
+    assert total == 3 * float(step(VARIABLES, X).sum())
+    (row,) = (each for each in table.rows if each.name == "Model/second")
+    assert (row.operation, row.calls, row.flops) == ("fprop + 2 steps", 3, 3 * 2 * X.size * 9 * 32)
+    assert {"convolutions", "pooling", "outside kernels"} <= set(table.totals)
+    assert "By kind of work" in " ".join(capsys.readouterr().out.split())
+
+
+def test_an_error_in_a_block_stops_the_profiler():
+    with pytest.raises(ZeroDivisionError), jaxconv.profile():
+        1 / 0  # noqa: B018
+    with jaxconv.profile() as table:
+        pass
+    assert table.rows == ()
+
+
+class Counter:
+    """It keeps its state as Keras does, where JAX cannot see it."""
+
+    def __init__(self):
+        self.weights, self.history, self.steps = jnp.ones(3), collections.OrderedDict(), 0
+
+    def step(self, x):
+        self.weights += x
+        self.history[self.steps] = [self.weights]
+        self.steps += 1
+
+    def step_and_read(self, x):
+        self.step(x)
+        return float(self.weights[0])
+
+
+@pytest.mark.parametrize("tool", [jaxconv.profile, jaxconv.report, jaxconv.compare])
+@pytest.mark.parametrize("way", ["step", "step_and_read", "closure"])
+def test_a_function_that_cannot_be_traced_keeps_its_state(tool, way):
+    model = Counter()
+    function = (lambda x: model.step(x)) if way == "closure" else getattr(model, way)
+    with pytest.raises(TypeError, match=r"with jaxconv.profile\(\):"):
+        tool(function, jnp.ones(3))
+    assert (model.weights.tolist(), model.history, model.steps) == ([1, 1, 1], {}, 0)
+
+
+IN_KERAS = """
+import keras, numpy as np, jaxconv
+jaxconv.enable()
+x = np.ones((4, 16, 16, 8), "f")
+model = keras.Sequential([keras.Input(x.shape[1:]), keras.layers.Conv2D(8, 3, padding="same")])
+model.compile("adam", "mse")
+for is_built in (False, True):
+    before = model.get_weights()
+    for tool in (jaxconv.profile, jaxconv.report, jaxconv.compare):
+        for call in ((model.train_on_batch, x, x), (lambda: model.fit(x, x, verbose=0),)):
+            try:
+                tool(*call)
+            except Exception as error:
+                assert "with jaxconv.profile():" in str([error, getattr(error, "__notes__", "")])
+            assert all(map(np.array_equal, model.get_weights(), before))
+    with jaxconv.profile() as table:
+        losses = model.fit(x, x, epochs=3, verbose=0).history["loss"]
+    assert losses[2] < losses[0]
+    assert sorted(each.calls for each in table.rows if each.flops) == [3, 3]
+"""
+
+
+@pytest.mark.needs("frameworks")
+def test_a_keras_model_survives_every_tool():
+    assert "By kind of work" in " ".join(output_of("-c", IN_KERAS, KERAS_BACKEND="jax").split())
 
 
 def test_shapes_cannot_be_run():

@@ -9,10 +9,6 @@ inline constexpr float kInfinity = __builtin_inff();
 inline constexpr float kLn2High = 0x1.62e4p-1F;  // short, so that its multiples are exact
 inline constexpr float kLn2Low = 0x1.7f7d1cp-20F;
 
-JAXCONV_INLINE Floats magnitude(Floats z) {
-  return reinterpret<Floats>(reinterpret<Words>(z) & 0x7fffffffU);
-}
-
 JAXCONV_INLINE Floats with_sign_of(Floats sign, Floats positive) {
   return reinterpret<Floats>(reinterpret<Words>(positive) | (reinterpret<Words>(sign) & 1U << 31U));
 }
@@ -41,7 +37,7 @@ struct Exponential {
   // z = n ln(2) + r with |r| <= ln(2) / 2, where a Taylor series of degree 7 is good to an ulp.
   JAXCONV_INLINE explicit Exponential(Floats z) {
     constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest integer in the low bits
-    const Floats bounded = at_most(88.8F, at_least(-87.4F, z));  // the least gives a power of zero
+    const Floats bounded = at_most(88.8F, at_least(-87.4F, z));  // e^z is subnormal at the least
     const Floats shifted = bounded * 1.44269504F + kRounder;
     const Floats n = shifted - kRounder;
     const Floats r = bounded - n * kLn2High - n * kLn2Low;
@@ -55,7 +51,9 @@ struct Exponential {
 
 JAXCONV_INLINE Floats exponential(Floats z) {
   const auto [half_power, excess] = Exponential(z);
-  return half_power * (2.0F + 2.0F * excess);
+  // Half of the least normal power has the bits of zero, so the last octave takes the whole power.
+  const Floats growth = 1.0F + excess;
+  return half_power == 0 ? 0x1p-126F * growth : half_power * (growth + growth);
 }
 
 JAXCONV_INLINE Vector<double> exponential(Vector<double> z) {
@@ -63,9 +61,18 @@ JAXCONV_INLINE Vector<double> exponential(Vector<double> z) {
   return z;
 }
 
+// Beside 1, the last octave does not count.
+JAXCONV_INLINE Floats one_plus_exponential(Floats z) {
+  const auto [half_power, excess] = Exponential(z);
+  return 1.0F + half_power * (2.0F + 2.0F * excess);
+}
+
+JAXCONV_INLINE Vector<double> one_plus_exponential(Vector<double> z) { return 1 + exponential(z); }
+
 JAXCONV_INLINE Floats exponential_minus_one(Floats z) {
   const auto [half_power, excess] = Exponential(z);
-  return 2.0F * (half_power * excess + (half_power - 0.5F));
+  // Half of a tiny z would be flushed to zero, and a zero would lose its sign.
+  return magnitude(z) < 0x1p-100F ? z : 2.0F * (half_power * excess + (half_power - 0.5F));
 }
 
 JAXCONV_INLINE Floats hyperbolic_tangent(Floats z) {

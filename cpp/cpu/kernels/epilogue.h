@@ -19,10 +19,8 @@ void apply_epilogue_with(const Store<Acc>& description) {
   auto* result = static_cast<Result*>(epilogue.result);
   const auto finish = [&](int64_t r, int64_t column, const Result* addend,
                           Result* to) __attribute__((always_inline)) {
-    Vector<Acc> value = alpha * load(job.sums + r * job.sums_pitch + column);
-    if (job.per_channel.centre) value -= load(job.per_channel.centre + column);
-    if (job.per_channel.scale) value *= load(job.per_channel.scale + column);
-    if (job.per_channel.bias) value += load(job.per_channel.bias + column);
+    const Vector<Acc> sums = alpha * load(job.sums + r * job.sums_pitch + column);
+    Vector<Acc> value = normalised(sums, job.per_channel, column);
     if constexpr (std::is_integral_v<Result> == std::is_integral_v<Acc>) {
       if (c) value += beta * load(addend);
     }

@@ -86,6 +86,8 @@ consteval Kernels<Acc> kernels_for() noexcept {
     enter_transforms(kernels);
     kernels.largest = largest<Acc>;
     kernels.weigh = weigh<Acc>;
+    kernels.find_shares = find_shares<Acc>;
+    kernels.outweighs = outweighs<Acc>;
     enter_sliding<Acc, 0>(kernels);
     enter_combinations<Acc, 0>(kernels);
   } else {

@@ -165,8 +165,9 @@ struct Transform {
   bool adds;  // to what the target holds. Only kPointsToTarget can.
 };
 
-// Adds the magnitudes of values[plane * plane_pitch + r * columns + c] to totals[c], and keeps the
-// greatest in largest[c]. The columns are whole vectors.
+// Sets weights[r * weights_pitch + c] to the sum over the planes of the magnitudes of
+// values[plane * plane_pitch + r * columns + c]. It adds those sums to totals[c], and keeps the
+// greatest magnitude in largest[c]. The columns are whole vectors.
 template <class Acc>
 struct Weighing {
   const Acc* values;
@@ -174,8 +175,38 @@ struct Weighing {
   int64_t plane_pitch;
   int64_t rows;
   int64_t columns;
+  Acc* weights;
+  int64_t weights_pitch;
   Acc* totals;
   Acc* largest;
+};
+
+// Row r has the shares weights[r * pitch + c] * scales[c], in the columns whose scale is not zero.
+// Sets least[r], total[r] and most[r] to their least, their sum and their greatest. The columns are
+// whole vectors.
+template <class Acc>
+struct Shares {
+  const Acc* weights;
+  int64_t pitch;
+  int64_t rows;
+  int64_t columns;
+  const Acc* scales;
+  Acc* least;
+  Acc* total;
+  Acc* most;
+};
+
+// Whether dot(rows[r], row_weights) >= dot(bound, bound_weights) for each of the rows, which are
+// `pitch` apart. The columns are whole vectors.
+template <class Acc>
+struct Comparison {
+  const Acc* rows;
+  int64_t count;
+  int64_t pitch;
+  int64_t columns;
+  const Acc* row_weights;
+  const Acc* bound;
+  const Acc* bound_weights;
 };
 
 // Matches unfolded[r * unfolded_pitch + k * length + i] with halo[rows[r] + runs[k] + i], for i <
@@ -299,9 +330,12 @@ struct Kernels {
   void (*product[kMaxVectors + 1][kMaxRows + 1])(const Product<Acc>&);
   // By the matrix, m and r.
   void (*transform[kMatrices][kMaxWinogradTile + 1][kMaxWinogradPoints])(const Transform<Acc>&);
-  // The greatest magnitude in these rows, or NaN if they hold one. It reads whole vectors.
-  Acc (*largest)(const Acc* const* rows, int64_t count, int64_t columns);
+  // The greatest magnitude in these rows, or NaN if they hold one. It writes that of each column to
+  // `by_column`, and reads and writes whole vectors.
+  Acc (*largest)(const Acc* const* rows, int64_t count, int64_t columns, Acc* by_column);
   void (*weigh)(const Weighing<Acc>&);
+  void (*find_shares)(const Shares<Acc>&);
+  bool (*outweighs)(const Comparison<Acc>&);
   SlidingTable<Acc> sliding;
   SlidingTable<Acc> sliding_gradient;
   // By the type and the terms.

@@ -28,50 +28,128 @@ JAXCONV_INLINE Acc largest_lane(Indices<Acc> bits, std::integer_sequence<int, kL
 }
 
 template <class Acc>
-Acc largest(const Acc* const* rows, int64_t count, int64_t columns) {
-  constexpr int kTogether = 4;  // rows, which share the loop's own instructions
-  Indices<Acc> bits{};
-  int64_t r = 0;
-  for (; r + kTogether <= count; r += kTogether) {
-    const Acc* const some[kTogether] = {rows[r], rows[r + 1], rows[r + 2], rows[r + 3]};
-    for (int64_t at = 0; at < columns; at += kLanes<Acc>) {
-      const auto pair = [&](int i) {
-        return larger(magnitude_bits(some[i] + at), magnitude_bits(some[i + 1] + at));
-      };
-      bits = larger(bits, larger(pair(0), pair(2)));
-    }
-  }
-  for (; r < count; ++r) {
-    for (int64_t at = 0; at < columns; at += kLanes<Acc>) {
-      bits = larger(bits, magnitude_bits(rows[r] + at));
-    }
-  }
+JAXCONV_INLINE Acc largest_lane(Indices<Acc> bits) {
   return largest_lane<Acc>(bits, std::make_integer_sequence<int, kLanes<Acc>>{});
+}
+
+// The vectors share the loads of the rows' addresses.
+template <int kVectors, class Acc>
+JAXCONV_INLINE Indices<Acc> largest_of_columns(const Acc* const* rows, int64_t count, int64_t first,
+                                               Acc* by_column) {
+  Indices<Acc> bits[kVectors] = {};
+#pragma GCC unroll 2
+  for (int64_t r = 0; r < count; ++r) {
+    JAXCONV_UNROLL
+    for (int n = 0; n < kVectors; ++n)
+      bits[n] = larger(bits[n], magnitude_bits(rows[r] + first + n * kLanes<Acc>));
+  }
+  JAXCONV_UNROLL
+  for (int n = 0; n < kVectors; ++n) {
+    write(by_column + first + n * kLanes<Acc>, bits[n]);
+    bits[0] = larger(bits[0], bits[n]);
+  }
+  return bits[0];
+}
+
+template <class Acc>
+Acc largest(const Acc* const* rows, int64_t count, int64_t columns, Acc* by_column) {
+  constexpr int kWidth = kLanes<Acc>;
+  Indices<Acc> bits{};
+  int64_t at = 0;
+  for (; at + 3 * kWidth < columns; at += 4 * kWidth)
+    bits = larger(bits, largest_of_columns<4>(rows, count, at, by_column));
+  for (; at + kWidth < columns; at += 2 * kWidth)
+    bits = larger(bits, largest_of_columns<2>(rows, count, at, by_column));
+  if (at < columns) bits = larger(bits, largest_of_columns<1>(rows, count, at, by_column));
+  return largest_lane<Acc>(bits);
+}
+
+template <int kRows, class Acc>
+JAXCONV_INLINE void weigh_rows(const Weighing<Acc>& job, int64_t first, int64_t column,
+                               Vector<Acc>& total, Indices<Acc>& largest) {
+  Vector<Acc> sums[kRows] = {};
+  const Acc* values = job.values + first * job.columns + column;
+  for (int64_t plane = 0; plane < job.planes; ++plane, values += job.plane_pitch) {
+    Indices<Acc> most{};
+    JAXCONV_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const Indices<Acc> bits = magnitude_bits(values + r * job.columns);
+      most = r == 0 ? bits : larger(most, bits);
+      sums[r] += reinterpret<Vector<Acc>>(bits);
+    }
+    largest = larger(largest, most);
+  }
+  JAXCONV_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    store(job.weights + (first + r) * job.weights_pitch + column, sums[r]);
+    total += sums[r];
+  }
 }
 
 template <class Acc>
 void weigh(const Weighing<Acc>& description) {
+  constexpr int kTogether = 8;            // rows, whose sums do not wait for each other
   const Weighing<Acc> job = description;  // a copy cannot alias the stores
   for (int64_t column = 0; column < job.columns; column += kLanes<Acc>) {
     Vector<Acc> total = load(job.totals + column);
     auto largest = read<Indices<Acc>>(job.largest + column);
-    const auto add = [&](const Acc* from) {
-      const Indices<Acc> bits = magnitude_bits(from);
-      largest = larger(largest, bits);
-      return reinterpret<Vector<Acc>>(bits);
-    };
-    const int64_t pitch = job.columns;
-    for (int64_t plane = 0; plane < job.planes; ++plane) {
-      const Acc* row = job.values + plane * job.plane_pitch + column;
-      const Acc* const end = row + job.rows * pitch;
-      for (; row + 3 * pitch < end; row += 4 * pitch) {
-        total += (add(row) + add(row + pitch)) + (add(row + 2 * pitch) + add(row + 3 * pitch));
-      }
-      for (; row < end; row += pitch) total += add(row);
-    }
+    int64_t r = 0;
+    for (; r + kTogether <= job.rows; r += kTogether)
+      weigh_rows<kTogether>(job, r, column, total, largest);
+    for (; r < job.rows; ++r) weigh_rows<1>(job, r, column, total, largest);
     store(job.totals + column, total);
     write(job.largest + column, largest);
   }
+}
+
+// Shares are never negative, so their bits are in order, and their inverted bits in reverse order.
+template <class Acc>
+void find_shares(const Shares<Acc>& description) {
+  using Bits = std::remove_cvref_t<decltype(Indices<Acc>{}[0])>;
+  constexpr Bits kAllButSign = std::numeric_limits<Bits>::max();
+  const Shares<Acc> job = description;  // a copy cannot alias the stores
+  for (int64_t r = 0; r < job.rows; ++r) {
+    Vector<Acc> total{};
+    Indices<Acc> most{};
+    Indices<Acc> inverted_least{};
+    for (int64_t at = 0; at < job.columns; at += kLanes<Acc>) {
+      const Vector<Acc> scale = load(job.scales + at);
+      const Vector<Acc> share = load(job.weights + r * job.pitch + at) * scale;
+      const auto bits = reinterpret<Indices<Acc>>(share);
+      total += share;
+      most = larger(most, bits);
+      inverted_least = larger(inverted_least, (bits ^ kAllButSign) & (scale != 0));
+    }
+    const Acc inverted = largest_lane<Acc>(inverted_least);
+    write(job.least + r, read<Bits>(&inverted) ^ kAllButSign);
+    job.total[r] = sum_of_lanes<Acc>(total);
+    job.most[r] = largest_lane<Acc>(most);
+  }
+}
+
+template <int kRows, class Acc>
+JAXCONV_INLINE bool rows_outweigh(const Comparison<Acc>& job, const Acc* rows) {
+  Vector<Acc> bound{};
+  Vector<Acc> sums[kRows] = {};
+  for (int64_t at = 0; at < job.columns; at += kLanes<Acc>) {
+    bound += load(job.bound + at) * load(job.bound_weights + at);
+    const Vector<Acc> weights = load(job.row_weights + at);
+    JAXCONV_UNROLL
+    for (int r = 0; r < kRows; ++r) sums[r] += load(rows + r * job.pitch + at) * weights;
+  }
+  bool holds = true;
+  JAXCONV_UNROLL
+  for (int r = 0; r < kRows; ++r) holds &= sum_of_lanes<Acc>(sums[r] - bound) >= 0;
+  return holds;
+}
+
+template <class Acc>
+bool outweighs(const Comparison<Acc>& job) {
+  bool holds = true;
+  int64_t r = 0;
+  for (; r + 4 <= job.count; r += 4) holds &= rows_outweigh<4>(job, job.rows + r * job.pitch);
+  for (; r < job.count; ++r) holds &= rows_outweigh<1>(job, job.rows + r * job.pitch);
+  return holds;
 }
 
 }  // namespace jaxconv::cpu::JAXCONV_ISA

@@ -52,13 +52,16 @@ JAXCONV_INLINE void for_each_run(const PoolRow& job, const Visit& visit) {
 struct Maxima {
   Floats greatest = broadcast(-__builtin_inff());
   Indices<float> has_nan{};
+  Words signs = ~Words{};  // the maximum is negative only if all are, which also orders two zeros
 
   JAXCONV_INLINE void add(Floats next) {
     greatest = next > greatest ? next : greatest;
+    signs &= reinterpret<Words>(next);
     has_nan |= next != next;  // NOLINT(misc-redundant-expression)
   }
   JAXCONV_INLINE Floats result() const {
-    return has_nan ? broadcast(__builtin_nanf("")) : greatest;
+    const Words bits = reinterpret<Words>(greatest) & (signs | 0x7fffffffU);
+    return has_nan ? broadcast(__builtin_nanf("")) : reinterpret<Floats>(bits);
   }
 };
 

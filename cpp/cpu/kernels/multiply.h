@@ -37,10 +37,15 @@ JAXCONV_INLINE void store_tile(const Tile<Acc>& tile, Sum (&sums)[kRows][kVector
   }
   if (const Acc* centre = tile.per_channel.centre)
     each([&](Sum& sum, int, int at) { sum -= read<Sum>(centre + at); });
-  if (const Acc* scale = tile.per_channel.scale)
+  const Acc* const scale = tile.per_channel.scale;
+  const Acc* const bias = tile.per_channel.bias;
+  if (scale && bias) {
+    each([&](Sum& sum, int, int at) { sum = sum * read<Sum>(scale + at) + read<Sum>(bias + at); });
+  } else if (scale) {
     each([&](Sum& sum, int, int at) { sum *= read<Sum>(scale + at); });
-  if (const Acc* bias = tile.per_channel.bias)
+  } else if (bias) {
     each([&](Sum& sum, int, int at) { sum += read<Sum>(bias + at); });
+  }
   if constexpr (kKind == Lanes::kOutputs) {
     if (const Acc* residual = tile.residual)
       each([&](Sum& sum, int m, int at) { sum += read<Sum>(residual + tile.result_rows[m] + at); });

@@ -15,7 +15,7 @@ using Lane = std::remove_cvref_t<decltype(V{}[0])>;
 
 template <class V>
 JAXCONV_INLINE V sigmoid(V z) {
-  return 1 / (1 + exponential(-z));
+  return 1 / one_plus_exponential(-z);
 }
 
 template <class V>

@@ -13,6 +13,16 @@ JAXCONV_INLINE Floats or_nan_of(Floats b, Floats value) {
   return b == b ? value : b;  // NOLINT(misc-redundant-expression): not NaN
 }
 
+// Of two zeros, the maximum is the positive one and the minimum the negative one.
+JAXCONV_INLINE Floats maximum(Floats a, Floats b) {
+  const Words bits = reinterpret<Words>(a < b ? b : a) & (reinterpret<Words>(b) | 0x7fffffffU);
+  return or_nan_of(b, reinterpret<Floats>(bits));
+}
+
+JAXCONV_INLINE Floats minimum(Floats a, Floats b) {
+  return or_nan_of(b, with_sign_of(b, b < a ? b : a));
+}
+
 template <class T>
 JAXCONV_INLINE Floats rounded_to(Floats value) {
   if constexpr (std::is_same_v<T, BFloat16>) {
@@ -32,9 +42,9 @@ JAXCONV_INLINE Floats evaluate(Activation activation, Floats a, Floats b, Floats
     case Op::kSubtract: return a - b;
     case Op::kMultiply: return a * b;
     case Op::kDivide: return a / b;
-    case Op::kMax: return or_nan_of(b, a < b ? b : a);
-    case Op::kMaxPixels: return or_nan_of(a, c < a ? a : c);
-    case Op::kMin: return or_nan_of(b, b < a ? b : a);
+    case Op::kMax: return maximum(a, b);
+    case Op::kMaxPixels: return maximum(c, a);
+    case Op::kMin: return minimum(a, b);
     case Op::kSumPixels:
     case Op::kMultiplyAdd: return a * b + c;
     case Op::kScaleShift: return (a - b) * c + d;

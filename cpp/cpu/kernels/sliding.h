@@ -130,9 +130,7 @@ template <class T, class Acc, int kStride, int kRows>
         store(job.sums + m * job.target_pitch + channel, sums[m]);
         continue;
       }
-      if (job.per_channel.centre) sums[m] -= load(job.per_channel.centre + channel);
-      if (job.per_channel.scale) sums[m] *= load(job.per_channel.scale + channel);
-      if (job.per_channel.bias) sums[m] += load(job.per_channel.bias + channel);
+      sums[m] = normalised(sums[m], job.per_channel, channel);
       if (job.activation != Activation::kNone) sums[m] = relu(sums[m]);
       if (job.activation == Activation::kRelu6) sums[m] = capped(sums[m]);
       Result* const target = static_cast<Result*>(job.target) + m * job.target_pitch + channel;

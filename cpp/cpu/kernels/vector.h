@@ -281,13 +281,18 @@ JAXCONV_INLINE Floats at_most(float limit, Floats z) {
 #endif
 }
 
-JAXCONV_INLINE Floats relu(Floats value) { return at_least(0, value); }
+JAXCONV_INLINE Floats magnitude(Floats z) {
+  return reinterpret<Floats>(reinterpret<Words>(z) & 0x7fffffffU);
+}
+
+// The maximum of two zeros is the first one, but ReLU's must be the positive one.
+JAXCONV_INLINE Floats relu(Floats value) { return magnitude(at_least(0, value)); }
 JAXCONV_INLINE Floats capped(Floats value) { return at_most(6, value); }
 
 // Also for scalars. NaN stays.
 template <class V>
 JAXCONV_INLINE V relu(V value) {
-  return value < V{} ? V{} : value;
+  return value <= V{} ? V{} : value;
 }
 
 // The upper bound of ReLU6, likewise.
@@ -295,6 +300,17 @@ template <class V>
 JAXCONV_INLINE V capped(V value) {
   const V six = V{} + 6;
   return six < value ? six : value;
+}
+
+// A scale and a bias are one multiply-add, which gives the bits that a program gives.
+template <class V>
+JAXCONV_INLINE V normalised(V value, const auto& per_channel, int64_t channel) {
+  const auto* const scale = per_channel.scale;
+  const auto* const bias = per_channel.bias;
+  if (per_channel.centre) value -= load(per_channel.centre + channel);
+  if (scale && bias) return value * load(scale + channel) + load(bias + channel);
+  if (scale) return value * load(scale + channel);
+  return bias ? value + load(bias + channel) : value;
 }
 
 }  // namespace jaxconv::cpu::JAXCONV_ISA

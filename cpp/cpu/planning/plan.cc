@@ -162,7 +162,7 @@ void transpose_filter(std::vector<Candidate<Plan>>& listed, const Problem& probl
 }
 
 void describe_prepared_form(Plan& plan, const Problem& problem) {
-  constexpr int64_t kVersion = 1;  // of the layouts
+  constexpr int64_t kVersion = 2;  // of the layouts
   int64_t elements = 0;
   if (const auto* tiling = std::get_if<Tiling>(&plan.method)) {
     elements = tiling->packed_filter_size();

@@ -9,12 +9,16 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <atomic>
+#include <cerrno>
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
+#include <utility>
 #include <vector>
 
 #include "cpu/runtime/imports.h"
+#include "cpu/support/scratch.h"
 
 namespace jaxconv::cpu {
 namespace {
@@ -25,6 +29,9 @@ constexpr size_t kHugePageBytes = 4 << 20;
 constexpr size_t kWorthWaitingBytes = 32 << 20;
 
 // Holds up to kBudget, or twice its largest block, so that two programs can take turns.
+//
+// It grows only for a size that would have found its block, had that been kept. For any other, it
+// first frees as much as is asked for. Such a block stays in the list without its memory.
 class Cache {
  public:
   Cache() { blocks_.reserve(kMaxBlocks + 1); }
@@ -39,8 +46,12 @@ class Cache {
       returned_.wait_for(lock, std::chrono::milliseconds(4),
                          [&] { return best_fit(bytes) != blocks_.end(); });
     }
+    auto block = best_fit(bytes);
+    if (block == blocks_.end()) block = freed_block(bytes);
     void* memory = nullptr;
-    if (const auto block = best_fit(bytes); block != blocks_.end()) {
+    if (block == blocks_.end()) {
+      free_oldest(bytes, kSmallBudget);
+    } else {
       memory = block->memory;
       blocks_.erase(block);
     }
@@ -53,21 +64,34 @@ class Cache {
     const std::scoped_lock lock(mutex_);
     const bool repeats = has_come_back(bytes);
     if (bytes >= kWorthWaitingBytes && !repeats) sizes_[sizes_seen_++ % std::size(sizes_)] = bytes;
-    if (bytes > kBudget && !repeats) return std::free(memory);
+    if (!keeps_ || (bytes > kBudget && !repeats)) return std::free(memory);
     blocks_.push_back({memory, bytes, requests_});
     shrink(0);
     returned_.notify_all();
   }
 
-  size_t bytes() {
+  void clear() {
     const std::scoped_lock lock(mutex_);
-    return total();
+    free_oldest(SIZE_MAX, 0);
   }
 
+  bool set_keeping(bool keeps) {
+    const std::scoped_lock lock(mutex_);
+    if (!keeps) free_oldest(SIZE_MAX, 0);
+    return keeps_.exchange(keeps);
+  }
+
+  size_t bytes() {
+    const std::scoped_lock lock(mutex_);
+    return held();
+  }
+
+  bool keeps() const { return keeps_; }
   std::mutex& mutex() { return mutex_; }
 
  private:
   static constexpr size_t kBudget = 256 << 20;
+  static constexpr size_t kSmallBudget = 16 << 20;  // for sizes that have not recurred
   static constexpr size_t kMaxBlocks = 512;
   static constexpr uint64_t kMaxAge = 4096;  // in requests
 
@@ -86,11 +110,25 @@ class Cache {
   std::vector<Block>::iterator best_fit(size_t bytes) {
     auto best = blocks_.end();
     for (auto each = blocks_.begin(); each != blocks_.end(); ++each) {
-      if (serves(each->bytes, bytes) && (best == blocks_.end() || each->bytes <= best->bytes)) {
-        best = each;
-      }
+      const bool is_better = best == blocks_.end() || each->bytes <= best->bytes;
+      if (each->memory && serves(each->bytes, bytes) && is_better) best = each;
     }
     return best;
+  }
+
+  std::vector<Block>::iterator freed_block(size_t bytes) {
+    return std::ranges::find_if(
+        blocks_, [&](const Block& block) { return !block.memory && serves(block.bytes, bytes); });
+  }
+
+  void free_oldest(size_t bytes, size_t spared) {
+    const size_t before = held();
+    size_t freed = 0;
+    for (Block& block : blocks_) {
+      if (freed >= bytes || before - freed <= spared) return;
+      if (block.memory) freed += block.bytes;
+      std::free(std::exchange(block.memory, nullptr));
+    }
   }
 
   bool has_come_back(size_t bytes) const {
@@ -100,6 +138,12 @@ class Cache {
   size_t total() const {
     size_t sum = 0;
     for (const Block& block : blocks_) sum += block.bytes;
+    return sum;
+  }
+
+  size_t held() const {
+    size_t sum = 0;
+    for (const Block& block : blocks_) sum += block.memory ? block.bytes : 0;
     return sum;
   }
 
@@ -120,6 +164,7 @@ class Cache {
   size_t sizes_[16] = {};      // of the last very large ones that came back
   size_t sizes_seen_ = 0;
   uint64_t requests_ = 0;
+  std::atomic<bool> keeps_ = false;
 };
 
 // It is never destroyed, since XLA's threads outlive this library's destructors.
@@ -128,14 +173,21 @@ Cache& cache() {
   return *instance;
 }
 
+int allocate_anew(void** result, size_t alignment, size_t bytes) {
+  const int error = posix_memalign(result, alignment, bytes);
+  if (error != ENOMEM) return error;
+  cache().clear();
+  return posix_memalign(result, alignment, bytes);
+}
+
 int allocate_into(void** result, size_t alignment, size_t bytes) {
-  if (bytes < kLargeBytes || alignment > kAlignment)
-    return posix_memalign(result, alignment, bytes);
+  if (bytes < kLargeBytes || alignment > kAlignment || !cache().keeps())
+    return allocate_anew(result, alignment, bytes);
   if (void* kept = cache().take(bytes)) {
     *result = kept;
     return 0;
   }
-  const int error = posix_memalign(result, kAlignment, bytes);
+  const int error = allocate_anew(result, kAlignment, bytes);
   if (error == 0 && bytes >= kHugePageBytes) {
     madvise(at<void>(page_of(reinterpret_cast<uintptr_t>(*result))), bytes, MADV_HUGEPAGE);
   }
@@ -143,7 +195,7 @@ int allocate_into(void** result, size_t alignment, size_t bytes) {
 }
 
 void* allocate(size_t alignment, size_t bytes) {
-  if (bytes < kLargeBytes || alignment < sizeof(void*)) return std::aligned_alloc(alignment, bytes);
+  if (alignment < sizeof(void*)) return std::aligned_alloc(alignment, bytes);
   void* memory = nullptr;
   return allocate_into(&memory, alignment, bytes) == 0 ? memory : nullptr;
 }
@@ -187,9 +239,12 @@ std::string_view keep_large_blocks(std::string_view folder) {
     }
     return 0;
   };
+  when_memory_runs_out([] { cache().clear(); });
   if (registered == 0) dl_iterate_phdr(visit, &search);
   return search.has_found ? "" : "jaxlib's allocations cannot be redirected";
 }
+
+bool set_keeping(bool keeps) { return cache().set_keeping(keeps); }
 
 int64_t kept_bytes() { return static_cast<int64_t>(cache().bytes()); }
 
@@ -200,6 +255,8 @@ int64_t kept_bytes() { return static_cast<int64_t>(cache().bytes()); }
 std::string_view jaxconv::cpu::keep_large_blocks(std::string_view /*folder*/) {
   return "the C library is not glibc";
 }
+
+bool jaxconv::cpu::set_keeping(bool /*keeps*/) { return false; }
 
 int64_t jaxconv::cpu::kept_bytes() { return 0; }
 

@@ -13,6 +13,9 @@ namespace jaxconv::cpu {
 // that is not possible, or nothing.
 std::string_view keep_large_blocks(std::string_view folder);
 
+// Blocks are kept only while this is on. Returns what it was before.
+bool set_keeping(bool keeps);
+
 int64_t kept_bytes();
 
 }  // namespace jaxconv::cpu

@@ -6,6 +6,7 @@
 #include "cpu/runtime/large_blocks.h"
 #include "cpu/runtime/preparation.h"
 #include "cpu/runtime/run.h"
+#include "cpu/support/counters.h"
 #include "cpu/support/scratch.h"
 #include "ffi/bindings.h"
 
@@ -35,6 +36,7 @@ NB_MODULE(cpu, module) {
   module.def("current_isa", [] { return current_isa().name; });
   module.def("use_isa", use_isa);
   module.def("keep_large_blocks", keep_large_blocks);
+  module.def("set_keeping", set_keeping);
   module.def("hold_form",
              [](const nb::bytes& digest, const nb::ndarray<const uint8_t, nb::c_contig>& form) {
                using Owner = std::shared_ptr<HeldForm>;
@@ -48,6 +50,8 @@ NB_MODULE(cpu, module) {
     return nb::bytes(form->memory.get(), form->size);
   });
   module.def("limit_threads", limit_threads);
+  module.def("assembled_runs", [] { return assembled_runs.load(); });
+  module.def("absorbed_tails", [] { return absorbed_tails.load(); });
   module.def("kept_bytes", kept_bytes);
   module.def("take_peak_scratch_bytes", take_peak_scratch_bytes);
   // With a name, for any instruction set of the build, whether or not this CPU runs it.

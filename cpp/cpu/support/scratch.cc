@@ -22,6 +22,7 @@ struct KeptBlock {
 
 std::atomic<int64_t> borrowed_bytes = 0;
 std::atomic<int64_t> peak_bytes = 0;
+std::atomic<void (*)()> last_resort = +[] {};
 
 KeptBlock& block_for(Use use) {
   thread_local KeptBlock blocks[static_cast<int>(Use::kCount)];
@@ -31,11 +32,17 @@ KeptBlock& block_for(Use use) {
 }  // namespace
 
 Memory allocate(int64_t bytes) {
-  Memory memory(
-      std::aligned_alloc(kMaxVectorBytes, round_up(bytes, kMaxVectorBytes) + kMaxVectorBytes));
+  const size_t padded = round_up(bytes, kMaxVectorBytes) + kMaxVectorBytes;
+  void* memory = std::aligned_alloc(kMaxVectorBytes, padded);
+  if (!memory) {
+    last_resort.load()();
+    memory = std::aligned_alloc(kMaxVectorBytes, padded);
+  }
   if (!memory) throw std::bad_alloc();
-  return memory;
+  return Memory(memory);
 }
+
+void when_memory_runs_out(void (*free_some)()) { last_resort = free_some; }
 
 void* borrow_scratch(Use use, int64_t bytes) {
   KeptBlock& block = block_for(use);

@@ -15,6 +15,9 @@ struct Free {
 using Memory = std::unique_ptr<void, Free>;
 Memory allocate(int64_t bytes);
 
+// `allocate` calls this before it gives up.
+void when_memory_runs_out(void (*free_some)());
+
 // The most that all threads together have borrowed at one time, since the last call.
 int64_t take_peak_scratch_bytes();
 

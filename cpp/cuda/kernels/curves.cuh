@@ -55,7 +55,7 @@ JAXCONV_DEVICE void apply_curve(const Tail& tail, const Update& update) {
     });
   } else if (tail.curve == Curve::kRamp) {
     update([&](float, float z) {
-      return either(z < 0, either(a == 0, 0, a * z), either(z > b, b, z));
+      return either(z <= 0, either(a == 0, 0, a * z), either(z > b, b, z));
     });
   } else if (tail.curve == Curve::kLogisticGate) {
     gated_by([&](float z) { return logistic_gate(z, a, b); });
@@ -66,7 +66,7 @@ JAXCONV_DEVICE void apply_curve(const Tail& tail, const Update& update) {
   } else {
     update([&](float v, float z) {
       const float exp_z = exponential(z);
-      const float series = z + z * z * (0.5F + z * (1.0F / 6));  // where exp(z) - 1 would cancel
+      const float series = z * (1 + z * (0.5F + z * (1.0F / 6)));  // where exp(z) - 1 would cancel
       return either(z > 0, v,
                     a * either(pulls_back, v * exp_z, either(z > -0.03F, series, exp_z - 1)));
     });

@@ -67,7 +67,7 @@ JAXCONV_DEVICE float either(bool condition, float yes, float no) {
 // NaN stays.
 JAXCONV_DEVICE float clamped(float value, float least, float most) {
   if constexpr (!kHasAmpereInstructions) {
-    return either(value < least, least, either(value > most, most, value));
+    return either(value <= least, least, either(value > most, most, value));
   } else {
     asm("max.NaN.f32 %0, %0, %1; min.NaN.f32 %0, %0, %2;" : "+f"(value) : "f"(least), "f"(most));
     return value;

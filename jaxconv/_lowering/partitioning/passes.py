@@ -83,11 +83,12 @@ class SharedPass:
         x, w, y = map(grid.local, (x_axes, w_axes, y_axes), (task.x, task.w, task.y))
         first = len(x) - problem.rank - 1
         inputs, pads = list(x[first:-1]), list(problem.pads)
-        extension = [(0, 0)] * problem.rank
+        extension = list(problem.extension or [(0, 0)] * problem.rank)
         for halo in halos:
             # The planner must still see how far off centre the padding is.
             low = halo.pads[0]
             high = (halo.outputs - 1) * halo.stride + halo.extent - halo.size - low
+            low, high = low + extension[halo.index][0], high + extension[halo.index][1]
             cropped = min(0, low, high)
             inputs[halo.index], pads[halo.index] = halo.length, (0, 0)
             extension[halo.index] = low - cropped, high - cropped

@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import jax
-
 from jaxconv._core.notation import notation
 from jaxconv._lowering.trials import winners
 from jaxconv._rewrite import hook
@@ -43,9 +41,9 @@ def benchmark(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> dict[str,
 
 def _layers(fn: Any, args: Any, kwargs: Any) -> list[tuple[str, str]]:
     """Their problems and types. lax has no padding modes and no flip, so both do without."""
-    call, arrays, _ = tracing.of_its_arrays("benchmark", fn, args, kwargs)
+    call = tracing.Call("benchmark", fn, args, kwargs)
     with hook.rerouting("native"), winners.noting_tasks() as tasks:
-        jax.jit(call).lower(arrays)
+        call.traced().lower()
     padded = (task.with_zero_padding() for task in tasks)
     plain = (
         dataclasses.replace(t, problem=dataclasses.replace(t.problem, flip=False)) for t in padded

@@ -6,6 +6,8 @@
 #include <utility>
 #include <vector>
 
+#include "cpu/support/counters.h"
+
 namespace jaxconv::cpu {
 namespace {
 
@@ -52,8 +54,10 @@ class Peeler {
       epilogue.bias = operand(2);
       peel(Op::kMultiplyAdd,
            [&](const Instruction& other) { return epilogue.scale = table(other); });
-    } else {
-      peel(Op::kAdd, [&](const Instruction& other) { return epilogue.bias = table(other); });
+    } else if (!peel(Op::kAdd,
+                     [&](const Instruction& other) { return epilogue.bias = table(other); }) &&
+               !epilogue.c) {
+      // The epilogue would join this product to any addition, and the program has rounded it.
       peel(Op::kMultiply, [&](const Instruction& other) { return epilogue.scale = table(other); });
     }
   }
@@ -142,6 +146,7 @@ void absorb_tail(Call& call, Program& rest) {
     rest = std::move(*remains);
     epilogue.tail = rest.code.empty() ? nullptr : &rest;
     call.epilogue = epilogue;
+    count_one(absorbed_tails);
   }
 }
 

@@ -39,6 +39,7 @@ inline constexpr Opcode kStore{0, 1, 0x11};
 inline constexpr Opcode kLoadHalfWords{1, 2, 0x33};  // each into the low half of a word
 inline constexpr Opcode kSqrt{0, 1, 0x51};
 inline constexpr Opcode kAnd{0, 1, 0x54};
+inline constexpr Opcode kOr{0, 1, 0x56};
 inline constexpr Opcode kAdd{0, 1, 0x58};
 inline constexpr Opcode kMultiply{0, 1, 0x59};
 inline constexpr Opcode kSubtract{0, 1, 0x5c};
@@ -102,7 +103,7 @@ class Assembler {
   void set_all_bits(Vector where_masked) {
     const Vector to = where_masked;
     if (has_avx512_) return masked({1, 3, 0x25, 0xff}, to, to, to);
-    vector({0, 1, 0x56}, to, to, kScratch);
+    vector(kOr, to, to, kScratch);
   }
 
   void shift_right(Vector to, Vector from, int bits) { shift(2, to, from, bits); }

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "cpu/algorithms/program/ledger.h"
+#include "cpu/support/counters.h"
 #include "cpu/support/isa.h"
 
 namespace jaxconv::cpu {
@@ -141,6 +142,7 @@ void Interpreter::run(std::span<const Run> runs, int64_t count) {
 }
 
 void Interpreter::run_loop(const Loop& loop, const Run* run, int64_t count) {
+  if (pointers_.empty()) count_one(assembled_runs);
   pointers_.resize(loop.values.size());
   std::ranges::transform(loop.values, pointers_.begin(), [&](int64_t n) {
     if (n >= loop.instructions.end) return start_of(program_.code[n], *run);

@@ -23,7 +23,8 @@ struct Reduction {
 
   template <class T>
   T operator()(T a, T b) const {
-    return op == Op::kSumPixels ? a + b : std::isnan(b) ? b : std::max(a, b);
+    if (op == Op::kSumPixels) return a + b;
+    return std::isnan(b) || (a == b && std::signbit(a)) ? b : std::max(a, b);
   }
 };
 

@@ -24,6 +24,7 @@ using x86::kScratch;
 using x86::Vector;
 
 constexpr size_t kMaxPrograms = 4096;  // each takes a page or two
+constexpr uint32_t kSign = 0x80000000U;
 
 // The arguments come in rdi, rsi and rdx.
 constexpr Gpr kStrips = x86::rdi;
@@ -157,7 +158,7 @@ class Writer {
       for (unsigned at = 0; at < code_->register_bytes(); at += sizeof bits) code_->word(bits);
     };
     while (code_->position() % code_->register_bytes() != 0) code_->byte(0);
-    for (const uint32_t bits : {1U, 0x7fffU, 0xffff0000U, 0x7fffffffU}) add(bits);
+    for (const uint32_t bits : {1U, 0x7fffU, 0xffff0000U, kSign, ~kSign}) add(bits);
     for (const Instruction& each : program_.code) {
       if (each.op == Op::kConstant) add(static_cast<uint32_t>(each.immediate));
     }
@@ -257,10 +258,6 @@ class Writer {
                         const Vector (&operands)[kMaxOperands]) {
     x86::Assembler& code = *code_;
     const auto [a, b, c, d] = operands;
-    const auto keep_nan_of = [&](Vector value) {
-      code.compare(value, value, x86::kUnordered);
-      code.select(result, value, result);
-    };
     const auto choose = [&](x86::Predicate predicate) {
       code.compare(operands[0], operands[1], predicate);
       code.select(result, operands[2], operands[3]);
@@ -271,12 +268,15 @@ class Writer {
       case Op::kMultiply: return code.vector(x86::kMultiply, result, a, b);
       case Op::kDivide: return code.vector(x86::kDivide, result, a, b);
       case Op::kSqrt: return code.vector(x86::kSqrt, result, kNone, a);
-      case Op::kAbs: return code.vector(x86::kAnd, result, a, constant(0x7fffffffU));
+      case Op::kAbs: return code.vector(x86::kAnd, result, a, constant(~kSign));
       case Op::kSumPixels: return code.vector(x86::kAddProduct, result, a, b);
-      case Op::kMaxPixels:  // the instruction keeps only a's NaN, and all bits set are one too
-        code.compare(result, result, x86::kUnordered);
-        code.vector(x86::kMax, result, result, a);
-        return code.set_all_bits(result);
+      case Op::kMaxPixels: {
+        const Vector before = take();
+        code.vector(x86::kLoad, before, kNone, result);
+        write_extremum(Op::kMax, result, a, before, std::nullopt);
+        taken_ &= ~(1U << before.number);
+        return;
+      }
       case Op::kIfGreater: return choose(x86::kGreater);
       case Op::kIfAtLeast: return choose(x86::kAtLeast);
       case Op::kIfEqual: return choose(x86::kEqual);
@@ -288,10 +288,7 @@ class Writer {
         code.vector(x86::kLoad, result, kNone, d);
         return code.vector(x86::kAddProduct, result, kScratch, c);
       case Op::kMax:
-      case Op::kMin:
-        code.vector(each.op == Op::kMax ? x86::kMax : x86::kMin, result, b, a);
-        if (may_be_nan(each.operands[1])) keep_nan_of(b);
-        return;
+      case Op::kMin: return write_extremum(each.op, result, a, b, number_of(each.operands[1]));
       case Op::kRound: return code.vector(x86::kRound, result, kNone, a);
       default:  // to bfloat16
         round(result, a, each.operands[0]);
@@ -299,9 +296,29 @@ class Writer {
     }
   }
 
-  bool may_be_nan(int64_t value) const {
+  // The instruction gives a if either operand is NaN, and also if they are zeros of two signs.
+  void write_extremum(Op op, Vector result, Vector a, Vector b, std::optional<float> known_b) {
+    x86::Assembler& code = *code_;
+    const bool is_max = op == Op::kMax;
+    const x86::Opcode join_signs = is_max ? x86::kAnd : x86::kOr;
+    const Address sign = constant(is_max ? ~kSign : kSign);
+    code.vector(is_max ? x86::kMax : x86::kMin, result, b, a);
+    if (known_b) {
+      const bool wins_ties = *known_b == 0 && std::signbit(*known_b) != is_max;
+      if (wins_ties) code.vector(join_signs, result, result, sign);
+      return;
+    }
+    code.vector(is_max ? x86::kOr : x86::kAnd, kScratch, b, sign);
+    code.vector(join_signs, result, result, kScratch);
+    code.compare(b, b, x86::kUnordered);
+    code.select(result, b, result);
+  }
+
+  // There is none unless the value is a constant other than NaN.
+  std::optional<float> number_of(int64_t value) const {
     const Instruction& source = program_.code[value];
-    return source.op != Op::kConstant || is_nan(source);
+    if (source.op != Op::kConstant || is_nan(source)) return std::nullopt;
+    return std::bit_cast<float>(static_cast<uint32_t>(source.immediate));
   }
 
   const Program& program_;

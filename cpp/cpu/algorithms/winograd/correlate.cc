@@ -30,6 +30,33 @@ struct SharedGroup {
   Points sums{plan, plan.batch, plan.block, sizeof(Acc)};
   // A piece of the filter is a slice of a block. At each point it holds [panel][source][column].
   Points filter{plan, plan.slice, plan.block, sizeof(Acc)};
+  Weighting<Acc> weighting{plan, filter};
+
+  TileReader<Acc> source_reader() const {
+    return {plan, kernels, Matrix::kSourceToPoints, source_of(call, plan), group, sources};
+  }
+};
+
+// A batch of transformed tiles, with what the inspection of each has found.
+template <class Acc>
+class Batch {
+ public:
+  Batch(const SharedGroup<Acc>& shared, Use use)
+      : exceptions(shared.plan.batch),
+        points_size_(shared.plan.slices() * shared.sources.part_pitch),
+        sizes_per_tile_(shared.plan.sizes_per_tile()),
+        memory_(use, points_size_ + shared.plan.batch * sizes_per_tile_) {}
+
+  Acc* points() const { return memory_.data(); }
+  Acc* sizes(int64_t row) const { return points() + points_size_ + row * sizes_per_tile_; }
+
+  Range tiles;
+  std::vector<Exceptions> exceptions;
+
+ private:
+  int64_t points_size_;
+  int64_t sizes_per_tile_;
+  Scratch<Acc> memory_;
 };
 
 // Transforms tiles of the source, and notes their exceptions. For one thread.
@@ -37,17 +64,21 @@ template <class Acc>
 class SourceReader {
  public:
   explicit SourceReader(const SharedGroup<Acc>& shared)
-      : reader_(shared.plan, shared.kernels, Matrix::kSourceToPoints,
-                source_of(shared.call, shared.plan), shared.group, shared.sources),
+      : shared_(shared),
+        reader_(shared.source_reader()),
         inspector_(shared.plan, shared.windows, shared.kernels) {}
 
-  void read(Range tiles, Acc* points, Exceptions* exceptions) {
-    reader_.read(tiles, points, [&](int64_t tile, const Acc* const* pixels) {
-      *exceptions++ = inspector_.inspect(tile, pixels);
-    });
+  void read(Batch<Acc>& batch, Range rows) {
+    const int64_t first = batch.tiles.begin;
+    Acc* const points = batch.points() + shared_.sources.offset(0, 0, rows.begin);
+    const auto inspect = [&](int64_t tile, const Acc* const* pixels) {
+      batch.exceptions[tile - first] = inspector_.inspect(tile, pixels, batch.sizes(tile - first));
+    };
+    reader_.read({first + rows.begin, first + rows.end}, points, inspect);
   }
 
  private:
+  const SharedGroup<Acc>& shared_;
   TileReader<Acc> reader_;
   TileInspector<Acc> inspector_;
 };
@@ -62,17 +93,14 @@ class FilterReader {
         tap_pitch_(spread(kSources * plan_.gemm.panel(), sizeof(Acc))),
         staged_(plan_.correlation.taps * tap_pitch_),
         rows_(TileTransform<Acc>::rows_at(staged_.data(), plan_.correlation.taps, tap_pitch_)),
-        weights_(2 * plan_.block),
+        inspector_(plan_, shared.filter, shared.kernels),
         taps_last_(shared.call, plan_.correlation, shared.kernels) {}
 
-  // Returns whether Winograd's sums are accurate enough with these weights.
-  bool read(int64_t block, int64_t slice, Acc* piece) {
+  void read(int64_t block, int64_t slice, Acc* piece) {
     const GemmTile& gemm = plan_.gemm;
     const Range columns = plan_.nth_block(block);
     const Range sources = plan_.nth_slice(slice);
-    Acc* totals = weights_.data();
-    Acc* largest = totals + plan_.block;
-    std::fill_n(totals, 2 * plan_.block, Acc{0});
+    inspector_.start();
     for (int64_t source = sources.begin; source < sources.end; source += kSources) {
       const Range some{source, std::min(source + kSources, sources.end)};
       for (int64_t column = 0; column < columns.size(); column += gemm.panel()) {
@@ -80,14 +108,15 @@ class FilterReader {
                           std::min(columns.begin + column + gemm.panel(), columns.end)};
         const int64_t width = round_up(panel.size(), gemm.lanes);
         stage(some, panel, width);
-        shared_.kernels.weigh({staged_.data(), plan_.correlation.taps, tap_pitch_, some.size(),
-                               width, totals + column, largest + column});
+        inspector_.add(staged_.data(), tap_pitch_,
+                       {some.begin - sources.begin, some.end - sources.begin},
+                       {column, column + width});
         transform_(rows_.data(), {0, some.size() * width},
                    piece + column * sources.size() + (source - sources.begin) * width,
                    shared_.filter.point_pitch);
       }
     }
-    return suits_winograd(totals, largest, columns.size());
+    inspector_.finish(sources.size(), columns.size(), piece);
   }
 
  private:
@@ -113,7 +142,7 @@ class FilterReader {
   int64_t tap_pitch_;
   AlignedArray<Acc> staged_;
   std::vector<const Acc*> rows_;
-  AlignedArray<Acc> weights_;
+  FilterInspector<Acc> inspector_;
   StagedFilter<Acc> taps_last_;
 };
 
@@ -130,12 +159,53 @@ class BlockSums {
         rows_(TileTransform<Acc>::rows_at(sums_.data(), plan_.points, shared.sums.point_pitch)),
         outputs_(finder_.points() * plan_.block),
         offsets_(finder_.offsets()),
-        tail_(shared.ledger) {
+        tail_(shared.ledger),
+        inspector_(plan_, shared.windows, shared.kernels) {
     for (int64_t& each : offsets_) each *= shared.call.problem.result_channels();
   }
 
-  void add(const Acc* sources, int64_t tiles, int64_t block, int64_t slice,
-           const Acc* piece) const {
+  // find_piece(slice) gives that slice of the block's filter.
+  void run(const Batch<Acc>& batch, int64_t block, const auto& find_piece) {
+    rough_.resize(batch.tiles.size());
+    for (size_t row = 0; row < rough_.size(); ++row) rough_[row] = batch.exceptions[row].rough;
+    for (int64_t slice = 0; slice < plan_.slices(); ++slice) {
+      const Acc* const piece = find_piece(slice);
+      if (find_rough(batch, slice, piece)) add(batch, block, slice, piece);
+    }
+    store(batch, block);
+  }
+
+ private:
+  static constexpr int64_t kAheadBytes = 16 << 10;  // in a prepared filter, which is read in order
+
+  // Returns whether any output is left for Winograd's sums.
+  bool find_rough(const Batch<Acc>& batch, int64_t slice, const Acc* piece) {
+    const Weighting<Acc>& weighting = shared_.weighting;
+    const Range sources = plan_.nth_slice(slice);
+    OutputMask left = 0;
+    for (int64_t row = 0; row < batch.tiles.size(); ++row) {
+      const int64_t tile = batch.tiles.begin + row;
+      if (weighting.suits(piece) == 0) {  // blank outputs too, since a weight may be NaN
+        rough_[row] = finder_.mask_of(tile);
+        continue;
+      }
+      const auto find_pixels = [&] {
+        if (!reader_) reader_.emplace(shared_.source_reader());
+        return reader_->pixels_of(tile);
+      };
+      const OutputMask regular = batch.exceptions[row].regular & ~rough_[row];
+      const OutputMask rough =
+          inspector_.weigh(regular, batch.sizes(row), sources, weighting.in_errors(piece),
+                           weighting.in_windows(piece), find_pixels);
+      if (rough != 0) rough_[row] |= rough & finder_.mask_of(tile);
+      left |= (regular & ~rough) | batch.exceptions[row].lost;
+    }
+    return left != 0;
+  }
+
+  void add(const Batch<Acc>& batch, int64_t block, int64_t slice, const Acc* piece) const {
+    const Acc* const sources = batch.points();
+    const int64_t tiles = batch.tiles.size();
     const GemmTile& gemm = plan_.gemm;
     const int64_t columns = plan_.nth_block(block).size();
     const int64_t depth = plan_.nth_slice(slice).size();
@@ -163,35 +233,21 @@ class BlockSums {
     }
   }
 
-  // Adds each slice and stores, with a filter that is transformed already.
-  void run(const Acc* sources, Range tiles, int64_t block, const Exceptions* exceptions,
-           const auto& filter) {
-    for (int64_t slice = 0; slice < plan_.slices(); ++slice) {
-      add(sources, tiles.size(), block, slice, filter.piece(block, slice));
-    }
-    store(tiles, block, exceptions, filter.suits(block));
-  }
-
-  // Unless the filter `suits` Winograd, all outputs take plain sums.
-  void store(Range tiles, int64_t block, const Exceptions* exceptions, bool suits) {
+  void store(const Batch<Acc>& batch, int64_t block) {
+    const Range tiles = batch.tiles;
     const Epilogue& epilogue = shared_.call.epilogue;
     const Range columns = plan_.nth_block(block);
     const int64_t channels = shared_.call.problem.result_channels();
     const int64_t first = shared_.group * plan_.correlation.targets + columns.begin;
     const int64_t width = plan_.axis(kAxes - 1).targets();
 
-    rough_.resize(tiles.size());
-    for (int64_t row = 0; row < tiles.size(); ++row) {
-      const auto [blank, rough] = exceptions[row];
-      rough_[row] = suits ? rough : finder_.mask_of(tiles.begin + row) & ~blank;
-    }
     summed_ = 0;
 
     tail_.start(tiles.begin / plan_.batch, {first, first + columns.size()});
     for (int64_t row = 0; row < tiles.size(); ++row) {
       const int64_t start = shared_.sums.offset(0, 0, row);
       transform_(rows_.data(), {start, start + columns.size()}, outputs_.data(), plan_.block);
-      for_each_output(exceptions[row].blank,
+      for_each_output(batch.exceptions[row].blank,
                       [&](Acc* sums) { std::fill_n(sums, columns.size(), Acc{0}); });
       if (rough_[row] != 0) sum_plainly(tiles, row, block);
       const auto finish = [&](int64_t point, int64_t pixel, int64_t count) {
@@ -215,9 +271,6 @@ class BlockSums {
     }
     tail_.finish();
   }
-
- private:
-  static constexpr int64_t kAheadBytes = 16 << 10;  // in a prepared filter, which is read in order
 
   void for_each_output(OutputMask mask, const auto& visit) const {
     for (; mask != 0; mask &= mask - 1)
@@ -244,7 +297,9 @@ class BlockSums {
   AlignedArray<Acc> outputs_;     // of one tile
   std::vector<int64_t> offsets_;  // in the result, of a whole tile's outputs
   Runner tail_;
-  std::vector<OutputMask> rough_;  // of each tile
+  TileInspector<Acc> inspector_;
+  std::optional<TileReader<Acc>> reader_;  // for the tiles that need a second look
+  std::vector<OutputMask> rough_;          // of each tile
   std::optional<PlainSums<Acc>> plain_;
   int64_t summed_ = 0;  // the tiles that `plain_` has covered
 };
@@ -268,8 +323,7 @@ class FilterPoints {
   // It transforms `into` that memory, if that is given, and not at all if the call is prepared.
   FilterPoints(const SharedGroup<Acc>& shared, const Pool& pool, Acc* into = nullptr)
       : slices_(shared.plan.slices()),
-        pieces_(shared.plan.blocks() * slices_),
-        pitch_(shared.filter.part_pitch),
+        pitch_(shared.plan.piece_size(sizeof(Acc))),
         data_(static_cast<const Acc*>(shared.call.prepared)) {
     const int64_t size = shared.plan.filter_size(sizeof(Acc));
     if (data_) {
@@ -278,26 +332,19 @@ class FilterPoints {
     }
     if (!into) into = memory_.emplace(Use::kShared, size).data();
     data_ = into;
-    share_out(pool, pieces_, [&](const Share& share) {
+    share_out(pool, shared.plan.blocks() * slices_, [&](const Share& share) {
       FilterReader<Acc> reader(shared);
-      share.for_each([&](int64_t i) {
-        into[pieces_ * pitch_ + i] = reader.read(i / slices_, i % slices_, into + i * pitch_);
-      });
+      share.for_each([&](int64_t i) { reader.read(i / slices_, i % slices_, into + i * pitch_); });
     });
   }
 
-  const Acc* piece(int64_t block, int64_t slice) const {
-    return data_ + (block * slices_ + slice) * pitch_;
-  }
-
-  bool suits(int64_t block) const {
-    const Acc* flags = data_ + pieces_ * pitch_ + block * slices_;
-    return std::count(flags, flags + slices_, Acc{0}) == 0;
+  // A function from a slice to its piece.
+  auto pieces_of(int64_t block) const {
+    return [=, this](int64_t slice) { return data_ + (block * slices_ + slice) * pitch_; };
   }
 
  private:
   int64_t slices_;
-  int64_t pieces_;
   int64_t pitch_;
   std::optional<Scratch<Acc>> memory_;
   const Acc* data_;
@@ -309,38 +356,29 @@ void share_filter(const SharedGroup<Acc>& shared, const Pool& pool) {
   const auto prepare = [&](const Pool& threads) { return FilterPoints<Acc>(shared, threads); };
   prepare_then_work(
       shared, pool, prepare, [&](const FilterPoints<Acc>& filter, const Share& share) {
-        const Scratch<Acc> sources(Use::kHalo, plan.slices() * shared.sources.part_pitch);
+        Batch<Acc> batch(shared, Use::kHalo);
         BlockSums<Acc> sums(shared);
         SourceReader<Acc> reader(shared);
-        std::vector<Exceptions> exceptions(plan.batch);
-        Range read;
         share.for_each([&](int64_t item) {
           const Range tiles = nth_piece(item / plan.blocks(), plan.batch, plan.tiles());
           const int64_t block = item % plan.blocks();
-          if (std::exchange(read, tiles) != tiles)
-            reader.read(tiles, sources.data(), exceptions.data());
-          sums.run(sources.data(), tiles, block, exceptions.data(), filter);
+          if (std::exchange(batch.tiles, tiles) != tiles) reader.read(batch, {0, tiles.size()});
+          sums.run(batch, block, filter.pieces_of(block));
         });
       });
 }
 
+// A batch that the threads transform together.
 template <class Acc>
-struct TilePoints {
-  TilePoints(const SharedGroup<Acc>& shared, const Pool& pool, Range tiles)
-      : memory(Use::kShared, shared.plan.slices() * shared.sources.part_pitch),
-        exceptions(tiles.size()) {
-    share_out(pool, tiles.size(), [&](const Share& share) {
+struct SharedBatch : Batch<Acc> {
+  SharedBatch(const SharedGroup<Acc>& shared, const Pool& pool, Range own)
+      : Batch<Acc>(shared, Use::kShared) {
+    this->tiles = own;
+    share_out(pool, own.size(), [&](const Share& share) {
       SourceReader<Acc> reader(shared);
-      share.for_each_range([&](Range rows) {
-        reader.read({tiles.begin + rows.begin, tiles.begin + rows.end},
-                    memory.data() + shared.sources.offset(0, 0, rows.begin),
-                    &exceptions[rows.begin]);
-      });
+      share.for_each_range([&](Range rows) { reader.read(*this, rows); });
     });
   }
-
-  Scratch<Acc> memory;
-  std::vector<Exceptions> exceptions;
 };
 
 template <class Acc>
@@ -349,28 +387,24 @@ void share_tiles(const SharedGroup<Acc>& shared, const Pool& pool) {
   for (int64_t batch = 0; batch < plan.batches(); ++batch) {
     const Range tiles = nth_piece(batch, plan.batch, plan.tiles());
     const auto prepare = [&](const Pool& threads) {
-      return TilePoints<Acc>(shared, threads, tiles);
+      return SharedBatch<Acc>(shared, threads, tiles);
     };
-    prepare_then_work(
-        shared, pool, prepare, [&](const TilePoints<Acc>& sources, const Share& share) {
-          BlockSums<Acc> sums(shared);
-          if (shared.call.prepared) {
-            const FilterPoints<Acc> filter(shared, Pool{});
-            return share.for_each([&](int64_t block) {
-              sums.run(sources.memory.data(), tiles, block, sources.exceptions.data(), filter);
-            });
-          }
-          const Scratch<Acc> piece(Use::kPanels, shared.filter.part_pitch);
-          FilterReader<Acc> reader(shared);
-          share.for_each([&](int64_t block) {
-            bool suits = true;
-            for (int64_t slice = 0; slice < plan.slices(); ++slice) {
-              suits &= reader.read(block, slice, piece.data());
-              sums.add(sources.memory.data(), tiles.size(), block, slice, piece.data());
-            }
-            sums.store(tiles, block, sources.exceptions.data(), suits);
-          });
+    prepare_then_work(shared, pool, prepare, [&](const Batch<Acc>& sources, const Share& share) {
+      BlockSums<Acc> sums(shared);
+      if (shared.call.prepared) {
+        const FilterPoints<Acc> filter(shared, Pool{});
+        return share.for_each(
+            [&](int64_t block) { sums.run(sources, block, filter.pieces_of(block)); });
+      }
+      const Scratch<Acc> piece(Use::kPanels, plan.piece_size(sizeof(Acc)));
+      FilterReader<Acc> reader(shared);
+      share.for_each([&](int64_t block) {
+        sums.run(sources, block, [&](int64_t slice) {
+          reader.read(block, slice, piece.data());
+          return piece.data();
         });
+      });
+    });
   }
 }
 

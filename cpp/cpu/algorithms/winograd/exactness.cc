@@ -9,6 +9,11 @@
 namespace jaxconv::cpu {
 namespace {
 
+int64_t nth_sample(int64_t n, int64_t count) {
+  constexpr double kGoldenRatio = 0.6180339887;  // its multiples fall in step with no period
+  return static_cast<int64_t>(std::fmod(real(n) * kGoldenRatio, 1) * real(count));
+}
+
 template <class T>
 bool is_integer(T value) {
   return std::trunc(widen(value)) == widen(value);
@@ -50,6 +55,17 @@ bool has_masked_tap(const Problem& problem, const T* w) {
   return false;
 }
 
+// Where weights are pruned, every channel is ignored by some output, and none vouches for a window.
+template <class T>
+bool is_sparse(std::span<const T> w) {
+  constexpr int kSamples = 64;
+  constexpr int kEnough = 8;  // of those, if none is zero
+  int zeros = 0;
+  for (int n = 1; n <= (zeros == 0 ? kEnough : kSamples); ++n)
+    zeros += widen(w[nth_sample(n, std::ssize(w))]) == 0;
+  return 5 * zeros > 2 * kSamples;
+}
+
 }  // namespace
 
 bool needs_plain_sums(const Call& call) {
@@ -60,24 +76,24 @@ bool needs_plain_sums(const Call& call) {
     const std::span b(static_cast<const T*>(call.b), problem.b_size());
     needs = problem.pass == Pass::kWgrad
                 ? all_integers(a, b)
-                : all_integers<T>(b, {}) || has_masked_tap(problem, b.data());
+                : all_integers<T>(b, {}) || has_masked_tap(problem, b.data()) || is_sparse(b);
   });
   return needs;
 }
 
 template <class Acc>
 bool is_mostly_rough(const Call& call, const Winograd& plan, const Kernels<Acc>& kernels) {
-  constexpr double kGoldenRatio = 0.6180339887;  // its multiples fall in step with no period
+  if (call.problem.batch > 1) return false;
   const TileWindows windows(plan);
   const Points layout(plan, 1, plan.slice, sizeof(Acc));
   TileReader<Acc> reader(plan, kernels, Matrix::kSourceToPoints, source_of(call, plan), 0, layout);
   TileInspector<Acc> inspector(plan, windows, kernels);
   const int64_t samples = std::clamp<int64_t>(plan.tiles() / 32, 2, 24);
+  const AlignedArray<Acc> sizes(plan.sizes_per_tile());
   int64_t rough = 0;
   for (int64_t n = 1; n <= samples; ++n) {
-    const auto tile =
-        static_cast<int64_t>(std::fmod(real(n) * kGoldenRatio, 1) * real(plan.tiles()));
-    rough += std::popcount(inspector.inspect(tile, reader.pixels_of(tile)).rough);
+    const int64_t tile = nth_sample(n, plan.tiles());
+    rough += std::popcount(inspector.inspect(tile, reader.pixels_of(tile), sizes.data()).rough);
   }
   return 3 * rough > samples * std::ssize(windows.outputs);
 }

@@ -5,9 +5,13 @@
 // As a share of the largest pixel times the sum of the weights' magnitudes, the error reaches
 // 1.5e-6 if all terms have one sign, and 6e-6 * sqrt(largest weight / that sum) otherwise. The
 // two limits below keep both under 1e-5 of the same figure for the output's own window.
+//
+// That figure takes all channels alike, so a large channel with small weights could hide an outlier
+// in another. A second check therefore weighs each channel by its share of the outputs' weights.
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <span>
@@ -20,12 +24,18 @@ namespace jaxconv::cpu {
 
 inline constexpr int kMaxSpread = 4;       // a tile's largest pixel over a window's
 inline constexpr int kMinWeightShare = 6;  // the sum of an output's weights over the largest
+// The weighted size of a tile over a window's. In trained ResNets it stays under 7, and under 16
+// for nearly all single pixels.
+inline constexpr int kMaxWeightedSpread = 16;
+// A channel has its mean share, unless that is further than this from its share in some output.
+inline constexpr int kMaxShareSpread = 4;
 
-// Whether one replica counts, or has a mask in its filter. Ordinary weights show within a few
-// elements that it does not.
+// Whether one replica counts, or has a masked or a sparse filter. Ordinary weights show within a
+// few elements that it does not.
 bool needs_plain_sums(const Call& call);
 
 // Whether so many of a few sampled tiles need plain sums that another algorithm is faster.
+// It never is in a batch, where one sample must not decide how another is rounded.
 template <class Acc>
 bool is_mostly_rough(const Call& call, const Winograd& plan, const Kernels<Acc>& kernels);
 
@@ -35,21 +45,89 @@ bool is_moderate(Acc magnitude) {
   return magnitude >= Acc{0x1p-70} && magnitude <= Acc{0x1p50};
 }
 
-// From the sums and the maxima of the weights' magnitudes, for each output channel.
+// What the checks need of one piece of the filter. It lies in the piece, after the points.
 template <class Acc>
-bool suits_winograd(const Acc* totals, const Acc* largest, int64_t count) {
-  bool suits = true;
-  for (int64_t i = 0; i < count; ++i) {
-    const bool is_even = totals[i] >= kMinWeightShare * largest[i] && is_moderate(largest[i]);
-    suits &= is_even || largest[i] == 0;
-  }
-  return suits;
-}
+class Weighting {
+ public:
+  Weighting(const Winograd& plan, const Points& filter)
+      : first_(filter.part_pitch), pitch_(round_up(plan.slice, kLineBytes / sizeof(Acc))) {}
 
-// The outputs of a tile that Winograd's sums do not serve.
+  // The weight of each channel in a tile's error, and in a window's size times the allowed spread.
+  auto* in_errors(auto* piece) const { return piece + first_; }
+  auto* in_windows(auto* piece) const { return piece + first_ + pitch_; }
+  // It is zero if Winograd's sums are never accurate enough with these weights.
+  auto& suits(auto* piece) const { return piece[first_ + 2 * pitch_]; }
+
+ private:
+  int64_t first_;
+  int64_t pitch_;
+};
+
+// Finds the weighting of a piece from its weights. For one thread.
+template <class Acc>
+class FilterInspector {
+ public:
+  FilterInspector(const Winograd& plan, const Points& filter, const Kernels<Acc>& kernels)
+      : plan_(plan),
+        kernels_(kernels),
+        weighting_(plan, filter),
+        weights_(plan.slice * plan.block),
+        by_column_(2 * plan.block),
+        totals_(plan.slice) {}
+
+  void start() { std::fill_n(by_column_.data(), 2 * plan_.block, Acc{0}); }
+
+  // Takes [tap][source][column] of those sources and columns of the piece, in whole vectors.
+  void add(const Acc* values, int64_t tap_pitch, Range sources, Range columns) {
+    Acc* const totals = by_column_.data() + columns.begin;
+    kernels_.weigh({values, plan_.correlation.taps, tap_pitch, sources.size(), columns.size(),
+                    weights_.data() + sources.begin * plan_.block + columns.begin, plan_.block,
+                    totals, totals + plan_.block});
+  }
+
+  void finish(int64_t sources, int64_t columns, Acc* piece) {
+    Acc* const scales = by_column_.data();
+    const Acc* const largest = scales + plan_.block;
+    bool suits = true;
+    Acc outputs = 0;
+    for (int64_t i = 0; i < columns; ++i) {
+      const bool is_even = scales[i] >= kMinWeightShare * largest[i] && is_moderate(largest[i]);
+      suits &= is_even || largest[i] == 0;
+      scales[i] = is_even ? 1 / scales[i] : 0;
+      outputs += is_even;
+    }
+    weighting_.suits(piece) = suits;
+
+    Acc* const most = weighting_.in_errors(piece);
+    Acc* const least = weighting_.in_windows(piece);
+    const bool has_shares = suits && outputs > 0;
+    const int64_t known = has_shares ? sources : 0;
+    kernels_.find_shares({weights_.data(), plan_.block, known, round_up(columns, plan_.gemm.lanes),
+                          scales, least, totals_.data(), most});
+    for (int64_t i = 0; i < known; ++i) {
+      const Acc mean = totals_.data()[i] / outputs;
+      most[i] = std::max(mean, most[i] / kMaxShareSpread);
+      least[i] = kMaxWeightedSpread * std::min(mean, least[i] * kMaxShareSpread);
+    }
+    const int64_t padded = round_up(sources, plan_.gemm.lanes);
+    for (Acc* each : {most, least}) std::fill(each + known, each + padded, Acc{0});
+  }
+
+ private:
+  const Winograd& plan_;
+  const Kernels<Acc>& kernels_;
+  Weighting<Acc> weighting_;
+  AlignedArray<Acc> weights_;    // summed over the taps
+  AlignedArray<Acc> by_column_;  // the totals of those, and then the largest single weights
+  AlignedArray<Acc> totals_;     // of each source's shares
+};
+
+// What is known of a tile's outputs before any weights are.
 struct Exceptions {
-  OutputMask blank = 0;  // their windows hold only zeros
-  OutputMask rough = 0;  // they need plain sums
+  OutputMask blank = 0;    // their windows hold only zeros
+  OutputMask rough = 0;    // they need plain sums
+  OutputMask lost = 0;     // their windows hold a NaN, which any algorithm hands on
+  OutputMask regular = 0;  // Winograd's sums serve them, unless the weights say otherwise
 };
 
 // For one thread.
@@ -57,44 +135,109 @@ template <class Acc>
 class TileInspector {
  public:
   TileInspector(const Winograd& plan, const TileWindows& windows, const Kernels<Acc>& kernels)
-      : windows_(windows),
+      : plan_(plan),
+        windows_(windows),
         kernels_(kernels),
         targets_(plan, false),
-        channels_(plan.correlation.sources),
-        sizes_(windows.pixels) {}
+        pitch_(plan.sizes_pitch()),
+        spare_(pitch_),
+        by_pixel_(windows.pixels),
+        readers_(windows.pixels) {}
 
-  // `pixels` points to the channels of each pixel that the tile reads.
-  Exceptions inspect(int64_t tile, const Acc* const* pixels) {
-    const Acc top = kernels_.largest(pixels, windows_.pixels, channels_);
+  // `pixels` points to the channels of each pixel that the tile reads. The rows of `sizes` get each
+  // channel's largest magnitude in the tile, and for each probe a lower bound of that in the
+  // windows that it serves.
+  Exceptions inspect(int64_t tile, const Acc* const* pixels, Acc* sizes) {
+    const Acc top = largest({pixels, pixels + windows_.pixels}, sizes);
+    if (top == 0) return {.blank = windows_.all_outputs()};
     const bool is_safe = is_moderate(top);
     const auto keeps_up = [&](Acc size) { return is_safe && kMaxSpread * size >= top; };
-    const auto size_of = [&](int64_t at) { return kernels_.largest(pixels + at, 1, channels_); };
-    if (top == 0) return {.blank = ~OutputMask{0} >> (64 - windows_.outputs.size())};
-    if (std::ranges::all_of(windows_.probes, keeps_up, size_of)) return {};
+    Acc* row = sizes;
+    const auto probe = [&](int64_t at) { return largest({pixels + at, 1}, row += pitch_); };
+    if (std::ranges::all_of(windows_.probes, keeps_up, probe))
+      return {.regular = windows_.all_outputs()};
 
-    for (int64_t at = 0; at < windows_.pixels; ++at) sizes_[at] = size_of(at);
-    Exceptions found;
-    for (size_t n = 0; n < windows_.outputs.size(); ++n) {
-      const auto [origin, phase] = windows_.outputs[n];
-      Acc size = 0;
-      bool has_nan = false;  // then any algorithm gives NaN
-      for (const TileWindows::Tap& tap : windows_.taps[phase]) {
-        size = std::max(size, sizes_[origin + tap.pixel]);
-        has_nan |= std::isnan(sizes_[origin + tap.pixel]);
-      }
-      if (!has_nan && !keeps_up(size))
-        (size == 0 ? found.blank : found.rough) |= OutputMask{1} << n;
+    for (int64_t at = 0; at < windows_.pixels; ++at) {
+      const bool is_padding = at > 0 && pixels[at] == pixels[at - 1];
+      by_pixel_[at] = is_padding ? by_pixel_[at - 1] : largest({pixels + at, 1}, spare_.data());
     }
-    if (found.rough != 0) found.rough &= targets_.mask_of(tile);
+    Exceptions found;
+    for (OutputMask left = targets_.mask_of(tile); left != 0; left &= left - 1) {
+      Acc size = 0;
+      bool has_nan = false;
+      for_each_pixel(left, [&](int64_t at) {
+        size = std::max(size, by_pixel_[at]);
+        has_nan |= std::isnan(by_pixel_[at]);
+      });
+      OutputMask& irregular = size == 0 ? found.blank : found.rough;
+      (has_nan ? found.lost : keeps_up(size) ? found.regular : irregular) |= left & -left;
+    }
+    for (size_t i = 0; i < windows_.probes.size(); ++i) {
+      note_shared_pixels(windows_.served[i] & found.regular, pixels, sizes + (i + 1) * pitch_);
+    }
     return found;
   }
 
+  // Which of those outputs need plain sums once the channels of a slice are weighed. `find_pixels`
+  // is called only if the probes leave a doubt.
+  OutputMask weigh(OutputMask outputs, const Acc* sizes, Range sources, const Acc* in_errors,
+                   const Acc* in_windows, const auto& find_pixels) {
+    Comparison<Acc> comparison{.rows = sizes + pitch_ + sources.begin,
+                               .count = std::ssize(windows_.probes),
+                               .pitch = pitch_,
+                               .columns = sources.size(),
+                               .row_weights = in_windows,
+                               .bound = sizes + sources.begin,
+                               .bound_weights = in_errors};
+    if (outputs == 0 || kernels_.outweighs(comparison)) return 0;
+
+    const Acc* const* const pixels = find_pixels();
+    comparison.rows = spare_.data();
+    comparison.count = 1;
+    OutputMask rough = 0;
+    for (; outputs != 0; outputs &= outputs - 1) {
+      some_.clear();
+      for_each_pixel(outputs, [&](int64_t at) { some_.push_back(pixels[at] + sources.begin); });
+      kernels_.largest(some_.data(), std::ssize(some_), sources.size(), spare_.data());
+      if (!kernels_.outweighs(comparison)) rough |= outputs & -outputs;
+    }
+    return rough;
+  }
+
  private:
+  Acc largest(std::span<const Acc* const> pixels, Acc* by_channel) const {
+    return kernels_.largest(pixels.data(), std::ssize(pixels), plan_.correlation.sources,
+                            by_channel);
+  }
+
+  // Of the first output's window.
+  void for_each_pixel(OutputMask outputs, const auto& visit) const {
+    const auto [origin, phase] = windows_.outputs[std::countr_zero(outputs)];
+    for (const TileWindows::Tap& tap : windows_.taps[phase]) visit(origin + tap.pixel);
+  }
+
+  // A probe may be padding, so its place is taken by all pixels that those outputs have in common.
+  void note_shared_pixels(OutputMask outputs, const Acc* const* pixels, Acc* sizes) {
+    if (outputs == 0) return void(std::fill_n(sizes, pitch_, Acc{0x1p60}));
+    std::ranges::fill(readers_, 0);
+    some_.clear();
+    for (OutputMask left = outputs; left != 0; left &= left - 1) {
+      for_each_pixel(left, [&](int64_t at) {
+        if (++readers_[at] == std::popcount(outputs)) some_.push_back(pixels[at]);
+      });
+    }
+    largest(some_, sizes);
+  }
+
+  const Winograd& plan_;
   const TileWindows& windows_;
   const Kernels<Acc>& kernels_;
   TileFinder targets_;
-  int64_t channels_;
-  std::vector<Acc> sizes_;  // of each pixel
+  int64_t pitch_;
+  AlignedArray<Acc> spare_;    // one row of sizes
+  std::vector<Acc> by_pixel_;  // the largest magnitude of each
+  std::vector<int> readers_;   // of each pixel
+  std::vector<const Acc*> some_;
 };
 
 }  // namespace jaxconv::cpu

@@ -247,8 +247,9 @@ int64_t Winograd::scratch_elements(const Problem& problem, int threads) const {
   const int64_t pieces = slices() * blocks();
   if (problem.pass != Pass::kWgrad) {
     const int64_t copies = duplicates ? threads : 1;
-    return shares_tiles ? copies * sources + threads * (piece + targets)
-                        : copies * filter_size(element_bytes) + threads * (sources + targets);
+    const int64_t tiles = sources + batch * sizes_per_tile();
+    return shares_tiles ? copies * tiles + threads * (piece_size(element_bytes) + targets)
+                        : copies * filter_size(element_bytes) + threads * (tiles + targets);
   }
   const int64_t tiles = sources + blocks() * targets;
   const int64_t partials = splits * pieces * piece / points * correlation.taps;
@@ -256,10 +257,9 @@ int64_t Winograd::scratch_elements(const Problem& problem, int threads) const {
          (shares_tiles ? tiles + 2 * piece * threads : threads * (tiles + (pieces + 1) * piece));
 }
 
-int64_t Winograd::filter_size(int64_t element_bytes) const {
-  const int64_t pieces = slices() * blocks();
-  return pieces * Points(*this, slice, block, element_bytes).part_pitch +
-         round_up(pieces, kLineBytes);
+int64_t Winograd::piece_size(int64_t element_bytes) const {
+  const int64_t line = kLineBytes / element_bytes;
+  return Points(*this, slice, block, element_bytes).part_pitch + 2 * round_up(slice, line) + line;
 }
 
 std::string Winograd::describe() const {

@@ -48,8 +48,12 @@ struct Winograd {
     if (pass == Pass::kWgrad) return shares_tiles ? slices() * blocks() : splits;
     return shares_tiles ? blocks() : batches() * blocks();
   }
-  // Of one group when it is transformed: the pieces, and then a flag for each.
-  int64_t filter_size(int64_t element_bytes) const;
+  // A piece of the transformed filter is a slice of a block. Its weighting follows its points.
+  int64_t piece_size(int64_t element_bytes) const;
+  int64_t filter_size(int64_t bytes) const { return slices() * blocks() * piece_size(bytes); }
+  // Of the notes on one tile's channels: a row for the whole tile, and one for each probe.
+  int64_t sizes_pitch() const { return round_up(correlation.sources, gemm.lanes); }
+  int64_t sizes_per_tile() const { return (1 + volume(each(&TiledAxis::probes))) * sizes_pitch(); }
   std::string describe() const;
 
   TiledAxis axis(int i) const { return {correlation.dims[i], tile[i]}; }

@@ -38,6 +38,8 @@ struct TiledAxis {
     const int64_t strands = longer * cuts(0) + (stride - longer) * cuts(stride - 1);
     return dim.taps() + strands * (tile - 1);
   }
+  int64_t shortest_window() const { return dim.taps() / dim.target_step(); }  // of one output
+  int64_t probes() const { return window() / shortest_window(); }
   int64_t longest_strand() const { return ceil_div(taps_from(0), cuts(0)); }
 
   // Which of the window's pixels a tap reads for the tile's first position.

@@ -54,23 +54,29 @@ struct TileWindows {
     });
 
     // Probes lie a shortest window apart, and keep away from the edge, which is often padding.
-    Coordinates gaps{};
-    Coordinates counts{};
-    for (int i = 0; i < kAxes; ++i) {
-      gaps[i] = dims[i].taps() / phases[i];
-      counts[i] = window[i] / gaps[i];
-    }
+    const Coordinates gaps = plan.each(&TiledAxis::shortest_window);
+    const Coordinates counts = plan.each(&TiledAxis::probes);
     for_each_point(counts, [&](const Coordinates& at) {
       probes.push_back(sum_over_axes(at, [&](int i, int64_t n) {
         return std::min((n + 1) * gaps[i] - 1, window[i] - gaps[i]) * pitches[i];
       }));
     });
+    served.resize(probes.size());
+    for (size_t n = 0; n < outputs.size(); ++n) {
+      const auto is_read = [&](int64_t pixel) {
+        return std::ranges::count(taps[outputs[n].phase], pixel - outputs[n].origin, &Tap::pixel);
+      };
+      served.at(std::ranges::find_if(probes, is_read) - probes.begin()) |= OutputMask{1} << n;
+    }
   }
+
+  OutputMask all_outputs() const { return ~OutputMask{0} >> (64 - outputs.size()); }
 
   int64_t pixels;
   std::vector<Output> outputs;
   std::vector<std::vector<Tap>> taps;  // of each phase
   std::vector<int64_t> probes;         // every window holds one of these pixels
+  std::vector<OutputMask> served;      // for each probe, the outputs whose first probe it is
 };
 
 }  // namespace jaxconv::cpu

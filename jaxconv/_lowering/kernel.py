@@ -1,0 +1,56 @@
+"""One call of a kernel whose route is settled.
+
+Only the rewrite makes these primitives, after every transformation, so they need no rules.
+"""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from jaxconv._compat import Primitive, ShapedArray
+from jaxconv._core.operation import Operation, Spec
+from jaxconv._core.program import Program
+from jaxconv._core.tail import Tailed
+from jaxconv._core.task import FilterForm, Task
+from jaxconv._lowering.decision import Route
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """It takes the head's operands, then any prepared filter, and then the program's operands.
+
+    On the CPU, its first result holds the sums of a pass until the program overwrites them.
+    """
+
+    head: Task | Operation | None
+    program: Program | Tailed | None
+    route: Route
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is a pass as the public functions make them."""
+        is_pass = isinstance(self.head, Task) and self.head.form is FilterForm.plain
+        return is_pass and self.program is None
+
+    def __call__(self, *operands: Array, results: Iterable[Spec]) -> list[Array]:
+        avals = tuple(ShapedArray(*each) for each in results)
+        return list(KERNEL.bind(*operands, kernel=self, results=avals))
+
+    def in_place_of(self, eqn: Any) -> Any:
+        results = tuple(each.aval for each in eqn.outvars)
+        return eqn.replace(primitive=KERNEL, params={"kernel": self, "results": results})
+
+
+KERNEL = Primitive("jaxconv_kernel")
+KERNEL.multiple_results = True
+KERNEL.def_abstract_eval(lambda *_, kernel, results: results)
+
+PREPARE = Primitive("jaxconv_prepare")  # gives the bytes of FilterForm.prepared, from w
+PREPARE.def_abstract_eval(lambda _, *, size, **__: ShapedArray((size,), np.uint8))
+
+
+def kernel_of(eqn: Any) -> Kernel | None:
+    return eqn.params["kernel"] if eqn.primitive is KERNEL else None

@@ -1,0 +1,1 @@
+"""Gathers element-wise operations and sums into fusion groups, which run as one kernel each."""

@@ -1,0 +1,129 @@
+"""Finds the values that both XLA and a kernel of ours compute, where that can show.
+
+Our kernels all give one value the same bits, but XLA has its own functions and joins other products
+to additions. If the two copies meet again, as in `z - z.max()`, what should be zero is not.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxconv._compat import Var
+from jaxconv._rewrite import equations
+from jaxconv._rewrite.equations import Atom, Body
+from jaxconv._rewrite.fused import as_written, call_of, written_for
+from jaxconv._rewrite.groups import arithmetic
+
+# These round too much for any result of theirs to be compared with an operand to the last bit.
+_CONTRACTIONS = {"conv_general_dilated", "dot_general", "jaxconv_fprop", "jaxconv_dgrad"}
+_CONTRACTIONS |= {"jaxconv_wgrad"}
+_COPIES = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "pad", "rev", "slice", "neg"}
+_COPIES |= equations.IDENTITIES
+
+
+class _Trace(NamedTuple):
+    """What a value depends on. The first two have a bit for each value that is computed twice."""
+
+    ours: int = 0
+    xlas: int = 0
+    contraction: int = 0  # the number of the last one
+
+
+def meeting(body: Body) -> list[set[Var]]:
+    """The last of the values whose two copies meet, and then all of them."""
+    by_xla = equations.producers_in(each for each in body.eqns if not call_of(each))
+    calls = filter(None, map(call_of, body.eqns))
+    shared = by_xla.keys() & {value for call in calls for value in _computed(call.original.eqns)}
+    if not (unequal := _unequal([each for v, each in by_xla.items() if v in shared], by_xla)):
+        return []
+    bits = {value: 1 << place for place, value in enumerate(unequal)}
+    met = 0
+    for trace in _traces(body, bits):
+        met |= trace.ours & trace.xlas
+    found = {value for value, bit in bits.items() if met & bit}
+    users = equations.users_in(as_written(body.eqns))
+    last = {v for v in found if any(not shared.issuperset(each.outvars) for each in users[v])}
+    return [last, found]
+
+
+def _computed(eqns: Sequence[Any]) -> Iterator[Var]:
+    """A product that is only summed is left out. XLA's own sum would round it as ours does."""
+    users = equations.users_in(eqns)
+
+    def is_only_summed(user: Any) -> bool:
+        if user.primitive.name == "neg":
+            return all(each.primitive.name == "reduce_sum" for each in users[user.outvars[0]])
+        return bool(user.primitive.name == "reduce_sum")
+
+    for value, eqn in equations.producers_in(eqns).items():
+        is_product = eqn.primitive.name in ("mul", "square") and value.aval.dtype == np.float32
+        if not is_product or not all(map(is_only_summed, users[value])):
+            yield value
+
+
+def _unequal(shared: Sequence[Any], by_xla: Mapping[Var, Any]) -> list[Var]:
+    """The results of those equations that may not have the same bits on both sides."""
+    found: dict[Var, None] = {}
+    for eqn in shared:
+        inputs = equations.variables(eqn.invars)
+        if any(each in found for each in inputs) or not _is_exact(eqn, by_xla):
+            found[eqn.outvars[0]] = None
+    return list(found)
+
+
+def _is_exact(eqn: Any, by_xla: Mapping[Var, Any]) -> bool:
+    """A sum is, unless XLA can join it to the arithmetic that gives an operand."""
+    if eqn.primitive.name in ("add", "add_any", "sub"):
+        is_wide = eqn.outvars[0].aval.dtype == np.float32
+        return is_wide and all(_is_from_memory(each, by_xla) for each in eqn.invars)
+    return eqn.primitive.name in _COPIES or arithmetic.is_exact(eqn)
+
+
+def _is_from_memory(atom: Atom, by_xla: Mapping[Var, Any]) -> bool:
+    while (eqn := equations.producer(atom, by_xla)) is not None:
+        is_cast = eqn.primitive.name == "convert_element_type" and arithmetic.is_exact(eqn)
+        if eqn.primitive.name not in _COPIES and not is_cast:
+            return False
+        atom = eqn.invars[0]
+    return True
+
+
+def _traces(body: Body, bits: Mapping[Var, int]) -> Iterator[_Trace]:
+    """One for each equation that runs, on either side, and one for the results together."""
+    traces: dict[Var, _Trace] = {}
+    of_contraction: dict[int, int] = {}  # the bits of the values whose last contraction that is
+    for number, eqn in enumerate(body.eqns, 1):
+        call, own = call_of(eqn), traces
+        if call:
+            pairs = zip(call.original.inputs, eqn.invars, strict=True)
+            own = {a: _joined([b], traces) for a, b in pairs if equations.variables([a])}
+        for each in written_for(eqn):
+            name = each.primitive.name
+            # A pooling's input only says where its gradient goes.
+            trace = _joined(each.invars[: 1 if name == "select_and_scatter_add" else None], own)
+            if name in _CONTRACTIONS:
+                trace = _Trace(contraction=number)
+            elif each.outvars and (bit := bits.get(each.outvars[0], 0)):
+                of_contraction[trace.contraction] = of_contraction.get(trace.contraction, 0) | bit
+                trace = (
+                    trace._replace(ours=trace.ours | bit)
+                    if call
+                    else trace._replace(xlas=trace.xlas | bit)
+                )
+            yield trace
+            if name in arithmetic.COMPARISONS:
+                # Where a later contraction's rounding also decides, the earlier bits cannot show.
+                kept = of_contraction.get(trace.contraction, 0)
+                trace = trace._replace(ours=trace.ours & kept, xlas=trace.xlas & kept)
+            own.update(dict.fromkeys(each.outvars, trace))
+        traces.update({each: own[each] for each in eqn.outvars})
+    yield _joined(body.outputs, traces)
+
+
+def _joined(atoms: Sequence[Atom], traces: Mapping[Var, _Trace]) -> _Trace:
+    ours = xlas = contraction = 0
+    for trace in filter(None, map(traces.get, equations.variables(atoms))):
+        ours, xlas = ours | trace.ours, xlas | trace.xlas
+        contraction = max(contraction, trace.contraction)
+    return _Trace(ours, xlas, contraction)

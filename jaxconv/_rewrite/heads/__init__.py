@@ -1,0 +1,1 @@
+"""Finds the convolutions and poolings that are ours, with their pads, crops and flips."""

@@ -1,0 +1,60 @@
+"""A dense layer on an image's channels is a pointwise convolution, and so are its gradients."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxconv._core.operation import TYPES
+from jaxconv._rewrite import equations, known
+from jaxconv._rewrite.heads.convolution import convolve
+
+
+def image_ranks(rerouted: Iterable[Any]) -> set[int]:
+    """Of the images that a program convolves with their channels last."""
+    specs = (each.params.get("dimension_numbers") for each in rerouted)
+    return {len(each[2]) for each in specs if each and each[2][:2] == (0, len(each[2]) - 1)}
+
+
+def replacement(eqn: Any, ranks: set[int]) -> Callable[..., Array] | None:
+    if not known.is_a(eqn, lax.dot_general_p) or not equations.has_known_shapes(eqn):
+        return None
+    a, b, result = (each.aval for each in (*eqn.invars, *eqn.outvars))
+    (left, right), (batch, _) = (map(tuple, each) for each in eqn.params["dimension_numbers"])
+    is_plain = isinstance(eqn.params["precision"], tuple | None)  # and not an algorithm
+    has_one_type = a.dtype == b.dtype == result.dtype and a.dtype.name in TYPES
+    if batch or a.ndim not in ranks or not is_plain or not has_one_type or 0 in (a.size, b.size):
+        return None
+    if max(a.shape[1:-1]) == 1:  # a matrix product, which has no image to fuse
+        return None
+    if left == (a.ndim - 1,) and b.ndim == 2:
+        return _layer
+    return _gradient if b.ndim == a.ndim and left == right == tuple(range(a.ndim - 1)) else None
+
+
+def is_layer(eqn: Any, ranks: set[int]) -> bool:
+    return replacement(eqn, ranks) is _layer
+
+
+def _layer(x: Array, w: Array, *, dimension_numbers: Any, **params: Any) -> Array:
+    ((_, (inputs,)), _), rank = dimension_numbers, x.ndim - 2
+    image = (0, rank + 1, *range(1, rank + 1))
+    kernel = (rank + 1 - inputs, rank + inputs, *range(rank))
+    return _pointwise(x, jnp.expand_dims(w, range(rank)), (image, kernel, image), params)
+
+
+def _gradient(x: Array, dy: Array, **params: Any) -> Array:
+    rank = x.ndim - 2
+    image, kernel = (rank + 1, *range(rank + 1)), (rank, rank + 1, *range(rank))
+    return _pointwise(x, dy, (image, image, kernel), params).reshape(x.shape[-1], dy.shape[-1])
+
+
+def _pointwise(a: Array, b: Array, specs: Any, params: dict[str, Any]) -> Array:
+    ones = (1,) * (a.ndim - 2)
+    return convolve(
+        a, b, window_strides=ones, padding=((0, 0),) * len(ones), lhs_dilation=ones,
+        rhs_dilation=ones, dimension_numbers=lax.ConvDimensionNumbers(*specs),
+        feature_group_count=1, batch_group_count=1, precision=params["precision"],
+        preferred_element_type=None, out_sharding=None, algorithm=params["algorithm"],
+    )  # fmt: skip

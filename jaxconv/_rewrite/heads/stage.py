@@ -1,0 +1,95 @@
+"""Decides, once, which convolutions and poolings are ours, and makes a `Fused` of each."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from jax import Array, lax
+
+from jaxconv._core.primitives import PRIMITIVES
+from jaxconv._core.problem import Pads
+from jaxconv._rewrite import equations, fused, known, log
+from jaxconv._rewrite.equations import Body
+from jaxconv._rewrite.fused import Fused, Head, Original
+from jaxconv._rewrite.heads import causality, convolution, dense, folding, table
+from jaxconv._rewrite.heads.folding import Folded, Neighbours
+from jaxconv._rewrite.setting import Setting
+
+_RULES = {
+    lax.conv_general_dilated_p: log.Rule.convolution,
+    lax.reduce_window_max_p: log.Rule.max_pool,
+    lax.reduce_window_sum_p: log.Rule.sum_pool,
+    lax.select_and_scatter_add_p: log.Rule.max_pool_gradient,
+    lax.dot_general_p: log.Rule.dense,
+}
+
+
+def with_heads(body: Body, setting: Setting) -> Body:
+    ours = [each for each in body.eqns if is_rerouted(each, setting)]
+    # Between convolutions, a pooling takes their layout, so that the transposes cancel.
+    keeps_planes = not any(each.primitive is lax.conv_general_dilated_p for each in ours)
+    finder = _Finder(body, setting, keeps_planes)
+    calls: list[Any] = []
+    for eqn in ours:
+        with log.attempt("take this operation", "it stays in lax", eqn):
+            calls.append(finder.rerouted(eqn))
+    ranks = dense.image_ranks(ours) if setting.is_for_cpu else set()
+    for eqn in body.eqns if setting.fuses else ():
+        with log.attempt("take this operation", "it runs as it was written", eqn):
+            calls += filter(None, [finder.other(eqn, ranks)])
+    if setting.keeps_order:
+        taken = equations.producers_in(calls)
+        return body.with_equations([taken.get(next(iter(e.outvars), None), e) for e in body.eqns])
+    return body.with_equations(fused.in_place(body.eqns, calls, body.outputs))
+
+
+def is_rerouted(eqn: Any, setting: Setting) -> bool:
+    if eqn.primitive not in table.REPLACEMENTS:
+        return False
+    if reason := table.reason_to_stay(eqn, setting):
+        log.note(log.Rule.stays)
+    return not reason
+
+
+class _Finder:
+    def __init__(self, body: Body, setting: Setting, keeps_planes: bool) -> None:
+        self._near, self._setting, self._keeps_planes = Neighbours(body), setting, keeps_planes
+
+    def rerouted(self, eqn: Any) -> Any:
+        replacement, found = table.REPLACEMENTS[eqn.primitive], Folded.of(eqn)
+        extension: Pads = ()
+        if equations.has_known_shapes(eqn) and not self._setting.keeps_order:
+            found = folding.folded(eqn, self._near, replacement.refusal)
+            if eqn.primitive is lax.conv_general_dilated_p and not _is_wgrad(found):
+                extension = causality.extension(found, self._near)
+        return self._call(eqn, self._bound(replacement.function, eqn, found), found, extension)
+
+    def other(self, eqn: Any, ranks: set[int]) -> Any:
+        """A dense layer on an image, or a pass that the user has called, can have a tail too."""
+        if not self._setting.algorithm_of(eqn) or not equations.has_known_shapes(eqn):
+            return None
+        if known.is_a(eqn, *PRIMITIVES.values()):
+            function = functools.partial(eqn.primitive.bind, **eqn.params)
+        elif pointwise := dense.replacement(eqn, ranks):
+            function = self._bound(pointwise, eqn, Folded.of(eqn))
+        else:
+            return None
+        return self._call(eqn, function, Folded.of(eqn))
+
+    def _bound(self, function: Callable[..., Array], eqn: Any, found: Folded) -> Any:
+        log.note(_RULES[eqn.primitive])
+        options = {"algorithm": self._setting.algorithm_of(eqn), "keeps_planes": self._keeps_planes}
+        return functools.partial(function, **options, **found.params)
+
+    def _call(
+        self, eqn: Any, function: Callable[..., Array], found: Folded, extension: Pads = ()
+    ) -> Any:
+        inputs, outputs, body = found.inputs, [found.result], None
+        if self._setting.fuses and equations.has_known_shapes(eqn):
+            body = equations.traced(lambda *arrays: [function(*arrays)], inputs, outputs, eqn)
+        original = Original.between(inputs, outputs, self._near.producers)
+        return Fused(Head(function, extension, body), None, None, original).equation(eqn)
+
+
+def _is_wgrad(conv: Folded) -> bool:
+    return convolution.is_wgrad(conv.inputs[1].aval.shape, conv.result.aval.shape, conv.params)

@@ -1,0 +1,99 @@
+"""What the rewrite did: which rules it applied, and which work it had to leave to XLA."""
+
+import collections
+import contextlib
+import contextvars
+import dataclasses
+import enum
+import os
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxconv._lowering.coverage import RefusedError
+
+
+class Rule(enum.Enum):
+    """The random programs must make each of these fire."""
+
+    merge = "an equation is merged with an equal one"
+    convolution = "a convolution is ours"
+    max_pool = "a max pooling is ours"
+    max_pool_gradient = "a max pooling's gradient is ours"
+    sum_pool = "a sum over windows is a depthwise convolution"
+    dense = "a dense layer is a pointwise convolution"
+    stays = "a convolution or a pooling stays in lax"
+    pad = "a pad becomes a convolution's padding"
+    crop = "a crop becomes a convolution's padding"
+    flip = "a kernel reads a reversed filter backwards"
+    gaps = "a pad becomes the dilation of a sum over windows"
+    off_centre = "a pad or a crop that stays apart makes a layer count as causal"
+    maximum = "a comparison reads a stored maximum"
+    extremum = "an equality with an extremum is read as a comparison"
+    mask = "a product with a boolean is read as a choice"
+    identity = "XLA keeps operations that it simplifies together"
+    multiply_add = "a product joins an addition"
+    long_group = "a long fusion group is cut"
+    pinned = "a value is stored so that XLA and a kernel see the same bits"
+    tail = "a program follows a pass on the CPU"
+    program = "a program runs by itself"
+    cuda_tail = "a tail follows a kernel on CUDA"
+    taps_last = "a filter is read in PyTorch's order"
+    prepared = "a filter is prepared"
+    hoisted = "a filter is prepared before its loop"
+    constant = "a constant filter is prepared while compiling"
+
+
+class Failure(NamedTuple):
+    eqn: Any  # the first of those that were left to XLA, or None for a whole program
+    reason: str
+
+
+@dataclasses.dataclass
+class Log:
+    rules: collections.Counter[Rule] = dataclasses.field(default_factory=collections.Counter)
+    failures: list[Failure] = dataclasses.field(default_factory=list)
+
+
+_current: contextvars.ContextVar[Log | None] = contextvars.ContextVar("log", default=None)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[Log]:
+    token = _current.set(log := Log())
+    try:
+        yield log
+    finally:
+        _current.reset(token)
+
+
+def note(rule: Rule) -> None:
+    if log := _current.get():
+        log.rules[rule] += 1
+
+
+def is_strict() -> bool:
+    """Whether the rewrite checks itself between its stages, and never falls back."""
+    return os.environ.get("JAXCONV_STRICT") == "1"
+
+
+@contextlib.contextmanager
+def attempt(action: str, outcome: str, eqn: Any = None) -> Iterator[None]:
+    """Skips the rest of its block if that fails, and tells the user what became of the work."""
+    try:
+        yield
+    except (RefusedError, Warning):  # These are meant for the user.
+        raise
+    except Exception as error:
+        if is_strict():
+            raise
+        reason = f"jaxconv failed to {action} ({error!r:.200}), so {outcome}"
+        if log := _current.get():
+            log.failures.append(Failure(eqn, reason))
+        warnings.warn(
+            f"{reason}. Results are not affected. Please report this, with your version of JAX "
+            f"({jax.__version__}) and the error that JAXCONV_STRICT=1 raises",
+            stacklevel=3,
+        )
