@@ -135,11 +135,15 @@ def _call(results: int, products: float) -> float:
     return _CALL + results * _RESULT + products * _OUR_PRODUCT
 
 
-def pays_alone(program: Program) -> bool:
-    """XLA has a good loop for one float32 result, but not for sums, 16 bits or several results."""
+def pays_alone(program: Program, is_contested: bool) -> bool:
+    """XLA has a good loop for one float32 result, but not for sums, 16 bits or several results.
+
+    A program `is_contested` if a value would have to be stored for XLA's loop.
+    """
     has_long_rows = program.domain[-1] >= _LEAST_SUMMED_CHANNELS
     gains = (
-        _has(program, "sum_pixels")
+        is_contested
+        or _has(program, "sum_pixels")
         or (_has(program, "sum_channels") and has_long_rows)
         or any(dtype.itemsize == 2 for _, dtype in program.results)
         or len(program.results) > 1

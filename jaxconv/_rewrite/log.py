@@ -36,6 +36,7 @@ class Rule(enum.Enum):
     identity = "XLA keeps operations that it simplifies together"
     multiply_add = "a product joins an addition"
     long_group = "a long fusion group is cut"
+    contested = "a program runs by itself so that a value keeps its bits"
     pinned = "a value is stored so that XLA and a kernel see the same bits"
     tail = "a program follows a pass on the CPU"
     program = "a program runs by itself"

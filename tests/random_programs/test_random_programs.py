@@ -143,7 +143,7 @@ FAULTS = {
     "a tie is no maximum": wrapping(readings, "_without_extremum", strictly),
     "a mask is multiplied": replacing(identities.Identities, "_visit", lambda *_: None),
     "XLA's algebra is split": replacing(identities, "_simplified", lambda *_: identities.Form.none),
-    "a value is computed two ways": replacing(copies, "meeting", lambda _: []),
+    "a value is computed two ways": replacing(copies, "meeting", lambda _: (set(), set())),
     "a negated zero is positive": lambda monkeypatch: monkeypatch.setitem(
         arithmetic._EXACT, "neg", lambda build, a: build("sub", build.zero, a)
     ),

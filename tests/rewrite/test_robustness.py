@@ -175,8 +175,8 @@ def test_a_bug_costs_only_its_own_part(monkeypatch, owner, name, warning, left):
 def test_groups_that_need_each_other_cost_only_one_of_them(monkeypatch):
     calls = programs.Programs.calls
 
-    def entangled(self, pinned):
-        first, second = calls(self, pinned)
+    def entangled(*arguments):
+        first, second = calls(*arguments)
         return [first, second.replace(invars=[*second.outvars, *second.invars[1:]])]
 
     monkeypatch.setattr(programs.Programs, "calls", entangled)

@@ -61,8 +61,8 @@ class Assembly:
         self.outputs = [*region.ends, *([sums] if self._keeps_sums else [])]
 
     @property
-    def is_sound(self) -> bool:
-        """Whether the kernel has an array of the whole domain to go by, and not only broadcasts."""
+    def has_a_whole_array(self) -> bool:
+        """The handler needs one, so it cannot run a program that only sums broadcasts."""
         whole = self._region.group.domain
         writes_one = any(shape == self.program.domain for shape, _ in self.program.results)
         return writes_one or any(each.own_view.domain == whole for each in self._sources)

@@ -30,13 +30,13 @@ class _Trace(NamedTuple):
     contraction: int = 0  # the number of the last one
 
 
-def meeting(body: Body) -> list[set[Var]]:
+def meeting(body: Body) -> tuple[set[Var], set[Var]]:
     """The last of the values whose two copies meet, and then all of them."""
     by_xla = equations.producers_in(each for each in body.eqns if not call_of(each))
     calls = filter(None, map(call_of, body.eqns))
     shared = by_xla.keys() & {value for call in calls for value in _computed(call.original.eqns)}
     if not (unequal := _unequal([each for v, each in by_xla.items() if v in shared], by_xla)):
-        return []
+        return set(), set()
     bits = {value: 1 << place for place, value in enumerate(unequal)}
     met = 0
     for trace in _traces(body, bits):
@@ -44,22 +44,26 @@ def meeting(body: Body) -> list[set[Var]]:
     found = {value for value, bit in bits.items() if met & bit}
     users = equations.users_in(as_written(body.eqns))
     last = {v for v in found if any(not shared.issuperset(each.outvars) for each in users[v])}
-    return [last, found]
+    return last, found
 
 
 def _computed(eqns: Sequence[Any]) -> Iterator[Var]:
     """A product that is only summed is left out. XLA's own sum would round it as ours does."""
     users = equations.users_in(eqns)
-
-    def is_only_summed(user: Any) -> bool:
-        if user.primitive.name == "neg":
-            return all(each.primitive.name == "reduce_sum" for each in users[user.outvars[0]])
-        return bool(user.primitive.name == "reduce_sum")
-
     for value, eqn in equations.producers_in(eqns).items():
         is_product = eqn.primitive.name in ("mul", "square") and value.aval.dtype == np.float32
-        if not is_product or not all(map(is_only_summed, users[value])):
+        if not is_product or unsummed_uses(value, users):
             yield value
+
+
+def unsummed_uses(value: Var, users: Mapping[Var, Sequence[Any]]) -> int:
+    """How often it is read, other than by a sum of it or of its negation."""
+
+    def only_sums(user: Any) -> bool:
+        later = users[user.outvars[0]] if user.primitive.name == "neg" else [user]
+        return all(each.primitive.name == "reduce_sum" for each in later)
+
+    return sum(not only_sums(each) for each in users[value])
 
 
 def _unequal(shared: Sequence[Any], by_xla: Mapping[Var, Any]) -> list[Var]:

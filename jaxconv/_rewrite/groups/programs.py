@@ -11,7 +11,7 @@ from jaxconv._lowering.decision import Basis, Route
 from jaxconv._lowering.routing import route
 from jaxconv._rewrite import choice, log
 from jaxconv._rewrite.equations import Body
-from jaxconv._rewrite.fused import Fused, Original
+from jaxconv._rewrite.fused import Fused, Original, head_in
 from jaxconv._rewrite.groups import storage
 from jaxconv._rewrite.groups.assembly import Assembly
 from jaxconv._rewrite.groups.flow import Flow, Group
@@ -20,6 +20,7 @@ from jaxconv._rewrite.setting import Setting
 from jaxconv._runtime import backends
 
 _ALONE = "XLA would take more passes over memory, or slower ones"
+_SAME_BITS = "another kernel computes some of its values too, and must get the same bits"
 
 
 class Programs:
@@ -29,40 +30,41 @@ class Programs:
         """`written` has the user's own equation for each value."""
         self._flow, self._written = Flow(body, setting, left_to_xla), written
 
-    def calls(self, pinned: Collection[Var]) -> list[Any]:
-        """None of them computes a `pinned` value without storing it."""
+    def calls(self, contested: Collection[Var], pinned: Collection[Var]) -> list[Any]:
+        """XLA should compute no `contested` value, and no call computes a `pinned` one unstored."""
         flow, stored = self._flow, storage.stored_values(self._flow, pinned)
         groups: dict[Group, list[Any]] = collections.defaultdict(list)
         for eqn in flow.eqns:
             if (group := flow.group_of(eqn)) and (flow.is_sum(eqn) or eqn.outvars[0] in stored):
                 groups[group].append(eqn)
-        calls: list[Any] = []
+        calls = []
         for group, members in groups.items():
             with log.attempt("build a fusion group", "XLA runs it", members[0]):
-                calls += filter(
-                    None, [self._call(Region(flow, stored, group, members), members[0])]
-                )
+                region = Region(flow, stored, group, members)
+                if region.ends and (call := self._call(region, members[0], contested)):
+                    calls.append(call)
         return calls
 
-    def _call(self, region: Region, first: Any) -> Any:
-        if not region.ends:
-            return None
-        if (after := self._flow.passes.get(region.group)) is not None:
-            head = after.params["call"].head
-            assert isinstance(head.work, Task)
+    def _call(self, region: Region, first: Any, contested: Collection[Var]) -> Any:
+        after = self._flow.passes.get(region.group)
+        if (head := head_in(after)) and isinstance(head.work, Task):
             decided = route(task := head.work.not_planar(), "cpu", self._flow.setting.purpose)
             if coverage.takes_a_tail(task, decided):
                 tail = Assembly(region, after)
-                if not tail.is_sound or not choice.pays_as_tail(tail.program):
+                if not choice.pays_as_tail(tail.program):
                     return None
                 log.note(log.Rule.tail)
                 return Fused(head, tail, decided, self._original(tail)).equation(after)
         alone = Assembly(region)
-        if not alone.is_sound or not choice.pays_alone(alone.program):
+        original = self._original(alone)
+        is_contested = any(each.outvars[0] in contested for each in original.eqns)
+        if not alone.has_a_whole_array or not choice.pays_alone(alone.program, is_contested):
             return None
-        log.note(log.Rule.program)
-        decided = Route(backends.CPU, "program", Basis.planned, _ALONE)
-        return Fused(None, alone, decided, self._original(alone)).equation(first)
+        log.note(log.Rule.contested if is_contested else log.Rule.program)
+        decided = Route(
+            backends.CPU, "program", Basis.planned, _SAME_BITS if is_contested else _ALONE
+        )
+        return Fused(None, alone, decided, original).equation(first)
 
     def _original(self, assembly: Assembly) -> Original:
         return Original.between(assembly.inputs, assembly.outputs, self._written)

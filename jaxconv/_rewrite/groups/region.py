@@ -9,7 +9,7 @@ from jaxconv._compat import Var
 from jaxconv._core.problem import Shape
 from jaxconv._rewrite import equations, log
 from jaxconv._rewrite.equations import Atom, only_moves, spreads
-from jaxconv._rewrite.groups import arithmetic
+from jaxconv._rewrite.groups import arithmetic, copies
 from jaxconv._rewrite.groups.arithmetic import Builder, Value
 from jaxconv._rewrite.groups.flow import Flow, Group, summed_role
 from jaxconv._rewrite.view import Role, View
@@ -118,7 +118,7 @@ class Region:
         eqn = equations.producer(atom, self.flow.producers)
         if eqn is None or eqn.primitive.name not in ("mul", "square", "integer_pow"):
             return False
-        return len(self.flow.users[atom]) == 1 and atom not in self._stored
+        return copies.unsummed_uses(atom, self.flow.users) == 1 and atom not in self._stored
 
     def _load(self, atom: Atom, aligned: Shape, view: View) -> Value:
         number = self._numbers.setdefault((id(atom), aligned, view.plain()), len(self.sources))

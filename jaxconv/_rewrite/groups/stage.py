@@ -19,14 +19,19 @@ def with_groups(body: Body, setting: Setting, variable: set[Var]) -> Body:
     written = equations.producers_in(fused.as_written(body.eqns))
     finder = attachment.Tails if setting.is_for_cuda else programs.Programs
     find = finder(readings.read(body, identities.masks), setting, identities.left_to_xla, written)
+    contested: set[Var] = set()
     pinned: set[Var] = set()
     while True:
-        grouped = _with_calls(body, find.calls(pinned))
-        more = next(filter(None, (each - pinned for each in copies.meeting(grouped))), None)
-        if not more:
+        grouped = _with_calls(body, find.calls(contested, pinned))
+        last, every = copies.meeting(grouped)
+        # Running XLA's side too costs nothing, so that is tried before a value is stored.
+        if every - contested:
+            contested |= every
+        elif more := last - pinned or every - pinned:
+            log.note(log.Rule.pinned)
+            pinned |= more
+        else:
             return grouped
-        log.note(log.Rule.pinned)
-        pinned |= more
 
 
 def _with_calls(body: Body, calls: Sequence[Any]) -> Body:

@@ -141,8 +141,7 @@ class TileInspector {
         targets_(plan, false),
         pitch_(plan.sizes_pitch()),
         spare_(pitch_),
-        by_pixel_(windows.pixels),
-        readers_(windows.pixels) {}
+        by_pixel_(windows.pixels) {}
 
   // `pixels` points to the channels of each pixel that the tile reads. The rows of `sizes` get each
   // channel's largest magnitude in the tile, and for each probe a lower bound of that in the
@@ -157,12 +156,23 @@ class TileInspector {
     if (std::ranges::all_of(windows_.probes, keeps_up, probe))
       return {.regular = windows_.all_outputs()};
 
+    // At the image's end a probe may be padding, so its outputs try all pixels that they share.
+    const OutputMask inside = targets_.mask_of(tile);
+    const auto note_shared_pixels = [&](OutputMask outputs) {
+      bool all_keep_up = true;
+      row = sizes;
+      for (const OutputMask served : windows_.served)
+        all_keep_up &= keeps_up(largest_in_common(served & outputs, pixels, row += pitch_));
+      return all_keep_up;
+    };
+    if (note_shared_pixels(inside)) return {.regular = inside};
+
     for (int64_t at = 0; at < windows_.pixels; ++at) {
       const bool is_padding = at > 0 && pixels[at] == pixels[at - 1];
       by_pixel_[at] = is_padding ? by_pixel_[at - 1] : largest({pixels + at, 1}, spare_.data());
     }
     Exceptions found;
-    for (OutputMask left = targets_.mask_of(tile); left != 0; left &= left - 1) {
+    for (OutputMask left = inside; left != 0; left &= left - 1) {
       Acc size = 0;
       bool has_nan = false;
       for_each_pixel(left, [&](int64_t at) {
@@ -172,9 +182,7 @@ class TileInspector {
       OutputMask& irregular = size == 0 ? found.blank : found.rough;
       (has_nan ? found.lost : keeps_up(size) ? found.regular : irregular) |= left & -left;
     }
-    for (size_t i = 0; i < windows_.probes.size(); ++i) {
-      note_shared_pixels(windows_.served[i] & found.regular, pixels, sizes + (i + 1) * pitch_);
-    }
+    note_shared_pixels(found.regular);
     return found;
   }
 
@@ -216,17 +224,18 @@ class TileInspector {
     for (const TileWindows::Tap& tap : windows_.taps[phase]) visit(origin + tap.pixel);
   }
 
-  // A probe may be padding, so its place is taken by all pixels that those outputs have in common.
-  void note_shared_pixels(OutputMask outputs, const Acc* const* pixels, Acc* sizes) {
-    if (outputs == 0) return void(std::fill_n(sizes, pitch_, Acc{0x1p60}));
-    std::ranges::fill(readers_, 0);
-    some_.clear();
-    for (OutputMask left = outputs; left != 0; left &= left - 1) {
-      for_each_pixel(left, [&](int64_t at) {
-        if (++readers_[at] == std::popcount(outputs)) some_.push_back(pixels[at]);
-      });
+  // Among the pixels that are in the windows of all those outputs. With none, it limits nothing.
+  Acc largest_in_common(OutputMask outputs, const Acc* const* pixels, Acc* by_channel) {
+    constexpr Acc kHuge = 0x1p60;
+    if (outputs == 0) {
+      std::fill_n(by_channel, pitch_, kHuge);
+      return kHuge;
     }
-    largest(some_, sizes);
+    some_.clear();
+    for_each_pixel(outputs, [&](int64_t at) {
+      if ((outputs & ~windows_.readers[at]) == 0) some_.push_back(pixels[at]);
+    });
+    return largest(some_, by_channel);
   }
 
   const Winograd& plan_;
@@ -236,7 +245,6 @@ class TileInspector {
   int64_t pitch_;
   AlignedArray<Acc> spare_;    // one row of sizes
   std::vector<Acc> by_pixel_;  // the largest magnitude of each
-  std::vector<int> readers_;   // of each pixel
   std::vector<const Acc*> some_;
 };
 

@@ -61,13 +61,14 @@ struct TileWindows {
         return std::min((n + 1) * gaps[i] - 1, window[i] - gaps[i]) * pitches[i];
       }));
     });
-    served.resize(probes.size());
+
+    readers.resize(pixels);
     for (size_t n = 0; n < outputs.size(); ++n) {
-      const auto is_read = [&](int64_t pixel) {
-        return std::ranges::count(taps[outputs[n].phase], pixel - outputs[n].origin, &Tap::pixel);
-      };
-      served.at(std::ranges::find_if(probes, is_read) - probes.begin()) |= OutputMask{1} << n;
+      for (const Tap& tap : taps[outputs[n].phase])
+        readers[outputs[n].origin + tap.pixel] |= OutputMask{1} << n;
     }
+    OutputMask left = all_outputs();
+    for (const int64_t probe : probes) left &= ~served.emplace_back(readers[probe] & left);
   }
 
   OutputMask all_outputs() const { return ~OutputMask{0} >> (64 - outputs.size()); }
@@ -76,6 +77,7 @@ struct TileWindows {
   std::vector<Output> outputs;
   std::vector<std::vector<Tap>> taps;  // of each phase
   std::vector<int64_t> probes;         // every window holds one of these pixels
+  std::vector<OutputMask> readers;     // of each pixel
   std::vector<OutputMask> served;      // for each probe, the outputs whose first probe it is
 };
 

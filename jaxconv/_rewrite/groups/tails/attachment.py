@@ -37,7 +37,7 @@ class Tails:
         for eqn in body.eqns:
             self._members.get(self._flow.group_of(eqn), []).append(eqn)
 
-    def calls(self, pinned: Collection[Var]) -> list[Any]:
+    def calls(self, _contested: Collection[Var], pinned: Collection[Var]) -> list[Any]:
         """None of them computes a `pinned` value without storing it."""
         calls: list[Any] = []
         stored: set[Var] = set()
