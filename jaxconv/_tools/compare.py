@@ -150,7 +150,7 @@ def compare(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
 
 def _nudged_in_place(array: Array, share: float) -> Array:
     """A compiled program insists on its arguments' shardings."""
-    if array.weak_type or not jax.numpy.issubdtype(array.dtype, jax.numpy.inexact):
+    if not jax.numpy.issubdtype(array.dtype, jax.numpy.inexact) or array.weak_type:
         return array
     return jax.device_put(closeness.nudged(jax.device_get(array), share), array.sharding)
 

@@ -123,6 +123,7 @@ class Drawing:
         ]  # fmt: skip
         chosen = [self.pick(steps) for _ in range(self.rng.integers(1, 6))]
         chosen.insert(self.rng.integers(2), self.layer)
+        chosen += [self.difference] * self.chance(0.15)
         chosen += [self.long_run] * self.chance(0.02)
         for step in chosen:
             self.earlier.append(x)
@@ -200,7 +201,7 @@ class Drawing:
         w = jnp.flip(w, kernel[2:]) if self.chance(0.15) else w
         image = (0, self.channel, *self.pixels)
         # TF32 would take too many values across a kink.
-        has_tf32 = program.for_cuda and groups < width and self.kind is Kind.ordinary
+        has_tf32 = program.for_cuda and groups < max(width, features) and self.kind is Kind.ordinary
         return lax.conv_general_dilated(
             x, w, strides, padding, gaps, dilation, lax.ConvDimensionNumbers(image, kernel, image),
             groups, precision="highest" if has_tf32 or self.chance(0.05) else None,
@@ -294,7 +295,9 @@ class Drawing:
 
     def difference(self, x):
         """The least distance from the maximum is exactly zero."""
-        z = lax.stop_gradient(self.activation(x))
+        z = lax.stop_gradient(
+            self.activation(x) if self.kind is Kind.whole else self.pick(SMOOTH)(x)
+        )
         self.extras.append(jnp.sign((z.max(self.pixels, keepdims=True) - z).min(self.pixels)))
         return x
 
@@ -329,7 +332,7 @@ class Drawing:
         plain = lax.stop_gradient(self.operand(x))
         special = self.rng.choice(np.float32([np.inf, -np.inf, np.nan, -0.0]), plain.shape)
         operand = jnp.where(self.rng.random(plain.shape) < 0.1, special, plain)
-        a = self.pick(HAZARDS)(jnp.clip(x, -3, 3), operand)
+        a = self.pick(HAZARDS + HAZARDS[-5:])(jnp.clip(x, -3, 3), operand)
         b = self.pick(KINKED + ROUNDINGS)(self.pick(JOINS[1:] + CHOICES)(x, operand))
         return [a, b, jnp.round(b).sum(self.some_axes())]
 
@@ -417,6 +420,7 @@ class EdgeProgram(Program):
         length = int(np.exp(rng.uniform(np.log(4), np.log(6000))))
         width = int(rng.choice([1, 1, 2, 3, 4, 8, 9, 16, 33, 64][: 6 if length > 1500 else None]))
         batch = int(rng.choice([1, 1, 2, 8][: 3 if length > 1500 else None]))
+        batch *= 32 if length < 24 and rng.random() < 0.5 else 1
         self.x = self.values(
             rng, (batch, width, length) if self.starts_planar else (batch, length, width)
         )
@@ -433,7 +437,8 @@ class EdgeDrawing(Drawing):
         step = self.filter(x) if self.chance(0.55) else self.window(x)
         if self.chance(0.35):
             return [lax.scan(lambda _, x: (None, step(x)), None, jnp.stack([x, -x]))[1]]
-        return [step(x)]
+        y = step(x)
+        return [y, *[jnp.square(y[:, ::-1]).sum(self.channel)] * self.chance(0.3)]
 
     def filter(self, x):
         width, length = x.shape[self.channel], x.shape[self.pixels[0]]

@@ -75,7 +75,7 @@ def test_a_residual_block_in_bfloat16(cuda):
 
 
 def test_a_poolings_gradient_needs_no_stored_activation(cuda):
-    function, *arguments = block("conv", "group", "relu", "pool", groups=20)
+    function, *arguments = block("conv", "group", "relu", "pool", "conv", groups=20)
     assert "max_pool_gradient + ramp' + 3 sums" in check(function, *arguments)
     assert "rectifies = true" in lowered(native(with_gradients(function)), *arguments)
 

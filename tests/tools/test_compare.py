@@ -27,6 +27,7 @@ class Model(linen.Module):
 
 
 (X,) = normal(0, (4, 16, 16, 16))
+WIDE = normal(1, (1, 32, 32, 64), (3, 3, 64, 64))  # for Winograd, which rounds in its own way
 VARIABLES = Model().init(jax.random.key(0), X)
 
 
@@ -79,8 +80,8 @@ def test_it_says_if_no_call_is_wrong():
         """The low bits of the sums, which a nudge of whole numbers would not move."""
         return jax.lax.bitcast_convert_type(conv(x.astype(np.float32), w), np.int32) % 64
 
-    (w,) = normal(1, (3, 3, 16, 16))
-    found = jaxconv.compare(lambda x: magnified(x, w), (9 * X).astype(np.int32))
+    x, w = WIDE
+    found = jaxconv.compare(lambda x: magnified(x, w), (9 * x).astype(np.int32))
     assert (found.agrees, found.culprit) == (False, None)
     assert "No call of jaxconv's disagrees" in " ".join(repr(found).split())
 
@@ -99,8 +100,7 @@ def test_it_leaves_enable_and_the_arguments_as_they_were(algorithm):
 
 
 def test_stock_jax_is_not_accelerated():
-    (w,) = normal(1, (3, 3, 16, 16))
-    (row,) = jaxconv.compare(jaxconv.accelerate(conv), X, w).rows
+    (row,) = jaxconv.compare(jaxconv.accelerate(conv), *WIDE).rows
     assert 0 < row.error < 1e-5
 
 

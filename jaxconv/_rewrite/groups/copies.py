@@ -23,11 +23,10 @@ _COPIES |= equations.IDENTITIES
 
 
 class _Trace(NamedTuple):
-    """What a value depends on. The first two have a bit for each value that is computed twice."""
+    """The copies that a value depends on, with a bit for each value that is computed twice."""
 
-    ours: int = 0
-    xlas: int = 0
-    contraction: int = 0  # the number of the last one
+    ours: int
+    xlas: int
 
 
 def meeting(body: Body) -> tuple[set[Var], set[Var]]:
@@ -96,38 +95,32 @@ def _is_from_memory(atom: Atom, by_xla: Mapping[Var, Any]) -> bool:
 def _traces(body: Body, bits: Mapping[Var, int]) -> Iterator[_Trace]:
     """One for each equation that runs, on either side, and one for the results together."""
     traces: dict[Var, _Trace] = {}
-    of_contraction: dict[int, int] = {}  # the bits of the values whose last contraction that is
-    for number, eqn in enumerate(body.eqns, 1):
+    for eqn in body.eqns:
         call, own = call_of(eqn), traces
         if call:
             pairs = zip(call.original.inputs, eqn.invars, strict=True)
             own = {a: _joined([b], traces) for a, b in pairs if equations.variables([a])}
         for each in written_for(eqn):
-            name = each.primitive.name
-            # A pooling's input only says where its gradient goes.
-            trace = _joined(each.invars[: 1 if name == "select_and_scatter_add" else None], own)
-            if name in _CONTRACTIONS:
-                trace = _Trace(contraction=number)
-            elif each.outvars and (bit := bits.get(each.outvars[0], 0)):
-                of_contraction[trace.contraction] = of_contraction.get(trace.contraction, 0) | bit
-                trace = (
-                    trace._replace(ours=trace.ours | bit)
-                    if call
-                    else trace._replace(xlas=trace.xlas | bit)
-                )
-            yield trace
-            if name in arithmetic.COMPARISONS:
-                # Where a later contraction's rounding also decides, the earlier bits cannot show.
-                kept = of_contraction.get(trace.contraction, 0)
-                trace = trace._replace(ours=trace.ours & kept, xlas=trace.xlas & kept)
-            own.update(dict.fromkeys(each.outvars, trace))
+            if each.primitive.name not in _CONTRACTIONS:
+                yield _joined(each.invars, own)
+            ours, xlas = _joined(_handed_on(each), own)
+            for value in each.outvars:
+                bit = bits.get(value, 0)
+                own[value] = _Trace(ours | bit, xlas) if call else _Trace(ours, xlas | bit)
         traces.update({each: own[each] for each in eqn.outvars})
     yield _joined(body.outputs, traces)
 
 
+def _handed_on(eqn: Any) -> Sequence[Atom]:
+    """The operands whose last bits are in its result. One that only chooses has none there."""
+    if eqn.primitive.name in _CONTRACTIONS:
+        return ()
+    parts = {"select_n": slice(1, None), "select_and_scatter_add": slice(1)}
+    return list(eqn.invars[parts.get(eqn.primitive.name, slice(None))])
+
+
 def _joined(atoms: Sequence[Atom], traces: Mapping[Var, _Trace]) -> _Trace:
-    ours = xlas = contraction = 0
+    ours = xlas = 0
     for trace in filter(None, map(traces.get, equations.variables(atoms))):
         ours, xlas = ours | trace.ours, xlas | trace.xlas
-        contraction = max(contraction, trace.contraction)
-    return _Trace(ours, xlas, contraction)
+    return _Trace(ours, xlas)

@@ -66,11 +66,11 @@ class _Finder:
 
     def other(self, eqn: Any, ranks: set[int]) -> Any:
         """A dense layer on an image, or a pass that the user has called, can have a tail too."""
-        if not self._setting.algorithm_of(eqn) or not equations.has_known_shapes(eqn):
+        if not equations.has_known_shapes(eqn):
             return None
         if known.is_a(eqn, *PRIMITIVES.values()):
             function = functools.partial(eqn.primitive.bind, **eqn.params)
-        elif pointwise := dense.replacement(eqn, ranks):
+        elif self._setting.algorithm_of(eqn) and (pointwise := dense.replacement(eqn, ranks)):
             function = self._bound(pointwise, eqn, Folded.of(eqn))
         else:
             return None
