@@ -21,7 +21,7 @@ _LEAST_RUNS, _MOST_RUNS = 3, 20
 _SHOWN_ROWS = 40
 
 _OUTSIDE = "outside kernels"
-# A kernel's kind is the first whose pattern is in its name, or in that of the primitive that it runs.
+# A kernel's kind is the first whose pattern is in its name or in its primitive's name.
 _KINDS = {
     "convolutions": r"conv(?!ert)|fprop|dgrad|wgrad|causal",
     "matrix products": r"dot|gemm|matmul",
@@ -188,7 +188,7 @@ def _profile(
 def _launches(
     instructions: Sequence[timeline.Instruction], programs_named: Callable[[str], Sequence[Program]]
 ) -> dict[timeline.Instruction, traffic.Launch]:
-    """Where a program is gone, or has namesakes that differ, only an instruction's name is known."""
+    """Where a program is gone, or has namesakes that differ, we know only the names."""
     by_program = collections.defaultdict(list)
     for each in instructions:
         by_program[each.module, each.program].append(each)

@@ -396,7 +396,8 @@ class Drawing:
     def nested(self, x):
         step = self.block(x)
         return self.pick([
-            jax.jit(step), jax.checkpoint(step), lambda x: lax.cond(jnp.array(x.size % 3 > 0), step, jnp.negative, x),
+            jax.jit(step), jax.checkpoint(step),
+            lambda x: lax.cond(jnp.array(x.size % 3 > 0), step, jnp.negative, x),
         ])(x)  # fmt: skip
 
     def block(self, x):

@@ -92,7 +92,8 @@ def dynamic_slice(x, *starts, slice_sizes):
 
 
 ELEMENTWISE = {
-    **{name: getattr(np, name) for name in ["abs", "add", "ceil", "cos", "exp", "expm1", "floor", "log", "log1p"]},
+    **{name: getattr(np, name) for name in ["abs", "add", "ceil", "cos", "exp"]},
+    **{name: getattr(np, name) for name in ["expm1", "floor", "log", "log1p"]},
     **{name: getattr(np, name) for name in ["sign", "sin", "sqrt", "square", "tanh"]},
     **dict.fromkeys(["copy", "stop_gradient"], np.asarray),
     "add_any": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "pow": np.power,
@@ -135,7 +136,7 @@ ROUNDED = {"add", "add_any", "sub", "mul", "div", "conv_general_dilated", "dot_g
 
 
 class Oracle:
-    """With `noise`, arithmetic is off by that share, which shows how far rounding moves a result."""
+    """With `noise`, arithmetic is off by that share, to show how far rounding moves a result."""
 
     def __init__(self, noise=0.0):
         self._noise, self._rng = noise, np.random.default_rng(0)

@@ -1,4 +1,4 @@
-"""Long programs, odd types and the user's settings do not break the rewrite, and nor do its bugs."""
+"""Long programs, odd types and the user's settings do not break a program, and nor do our bugs."""
 
 import contextlib
 

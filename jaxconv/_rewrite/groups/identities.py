@@ -1,6 +1,6 @@
 """Keeps the identities by which stock JAX avoids a NaN or an overflow.
 
-XLA's simplifier turns `log(exp(a))` into `a`, for example, and so gives a number where the two steps
+XLA's simplifier turns `log(exp(a))` into `a`, for example, and so gives a number where the steps
 would not. Which of those identities hold changes between releases. So we apply none of them, and
 leave both steps to XLA, which must see them together. The exception is the product with a mask,
 which is too common for that.
