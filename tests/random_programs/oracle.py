@@ -135,6 +135,17 @@ OTHERS = {
 ROUNDED = {"add", "add_any", "sub", "mul", "div", "conv_general_dilated", "dot_general"}
 
 
+def makes_a_mask(eqn, masks_read):
+    """XLA may take a product with a mask as a choice, also where the mask has been moved."""
+    if eqn.primitive.name == "convert_element_type":
+        return eqn.invars[0].aval.dtype == bool
+    return bool(masks_read) and eqn.primitive.name in ("transpose", "reshape")
+
+
+def is_whole(operand, eqn):
+    return operand.aval.shape == eqn.outvars[0].aval.shape
+
+
 class Oracle:
     """With `noise`, arithmetic is off by that share, to show how far rounding moves a result."""
 
@@ -151,9 +162,15 @@ class Oracle:
         def read(atom):
             return self._typed(atom.val, atom) if isinstance(atom, Literal) else values[atom]
 
+        masks = []
         with np.errstate(all="ignore"):
             for eqn in inner.eqns:
                 results = self._results(eqn, list(map(read, eqn.invars)))
+                factors = [each for each in eqn.invars if any(each is mask for mask in masks)]
+                if makes_a_mask(eqn, factors):
+                    masks += eqn.outvars
+                elif factors and eqn.primitive.name == "mul" and is_whole(factors[0], eqn):
+                    results = [np.where(read(factors[0]), results[0], 0)]
                 for variable, result in zip(eqn.outvars, results, strict=True):
                     assert np.shape(result) == variable.aval.shape, eqn
                     values[variable] = self._typed(result, variable)

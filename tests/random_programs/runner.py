@@ -170,6 +170,7 @@ def check_whole(case, traced, ours, tally):
             tally.excused["results are stock JAX's, which is itself off"] += 1
         # Stock JAX's own sign varies for a sum of negative zeros, which devices also exchange.
         differs = (a == 0) & (c == 0) & (np.signbit(a) != np.signbit(c))
+        differs &= np.signbit(a) != np.signbit(b)
         if place in case.program.images and case.way != "sharded" and differs.any():
             return f"result {place} has a zero of another sign"
     return None
