@@ -13,6 +13,7 @@ from jaxconv import _compat
 _CPU_SHARE = 1e-5  # of a sum's size, by which our kernels may be off
 _TF32_SHARE = 1e-3
 _MARGIN = 8
+_NOISY_SHARE = 1 / 16  # of a result's size, by which a nudge moves most of it
 
 
 def rounding_share(eqns: Iterable[Any], is_on_gpu: bool) -> float:
@@ -58,6 +59,13 @@ def error(actual: Any, expected: Any) -> float:
     errors, size = _errors(actual, expected)
     worst = float(errors.max(initial=0))
     return worst / size if size else worst
+
+
+def is_noise(actual: Any, expected: Any, moved: Any) -> bool:
+    """Whether `expected` holds only rounding errors, as a sum does whose terms cancel exactly."""
+    drift, size = _errors(moved, expected)
+    is_finite = np.isfinite(error(actual, expected))
+    return bool(is_finite and drift.size and np.median(drift) > _NOISY_SHARE * size)
 
 
 def is_rounding(actual: Any, expected: Any, moved: Any, share: float, kinks: int = 0) -> bool:

@@ -137,7 +137,11 @@ def compare(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
     share = closeness.rounding_share(stock.eqns, call.device.platform != "cpu")
     moved = stock.run(jax.tree.map(functools.partial(_nudged_in_place, share=share), call.arrays))
     rows = tuple(
-        Difference(name, closeness.error(a, b), closeness.is_rounding(a, b, c, share))
+        Difference(
+            name,
+            closeness.error(a, b),
+            closeness.is_rounding(a, b, c, share) or closeness.is_noise(a, b, c),
+        )
         for name, a, b, c in zip(call.names, ours.results, stock.results, moved, strict=True)
     )
     culprit = (

@@ -102,6 +102,7 @@ ELEMENTWISE = {
     "lt": np.less, "le": np.less_equal, "is_finite": np.isfinite,
     "and": np.bitwise_and, "or": np.bitwise_or, "not": np.invert,
     "logistic": scipy.special.expit, "erf": scipy.special.erf, "erfc": scipy.special.erfc,
+    "one_minus_square": lambda x: 1 - x * x,
     "rsqrt": lambda x: 1 / np.sqrt(x), "select_n": lambda i, *each: np.choose(i.astype(int), each),
 }  # fmt: skip
 OTHERS = {

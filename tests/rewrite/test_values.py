@@ -38,6 +38,15 @@ def test_a_few_steps_of_a_layer(padding, part):
     assert_like_stock(jax.value_and_grad(lambda *a: conv(*a, padding)[:, part].sum(), (0, 1)), x, w)
 
 
+def test_a_dense_layer_with_one_input_keeps_the_sign_of_a_zero():
+    def layers(x, w, weights):
+        return 1 / jnp.dot(jax.nn.relu(conv(x, w)), weights)
+
+    found = enabled(layers)(X, W[..., :1], -np.ones((1, 16), np.float32))
+    assert np.isneginf(found).any()
+    assert not np.isposinf(found).any()
+
+
 MASKS = {
     "of the same shape": lambda t: ~jnp.isnan(t),
     "from another function": jax.jit(lambda t: (~jnp.isnan(t)).astype(np.float32)),

@@ -104,6 +104,15 @@ def test_stock_jax_is_not_accelerated():
     assert 0 < row.error < 1e-5
 
 
+def test_a_gradient_that_cancels_exactly_is_no_disagreement():
+    rngs = nnx.Rngs(0)
+    layers = nnx.Conv(3, 16, (3, 3), rngs=rngs), nnx.BatchNorm(16, rngs=rngs), nnx.relu
+    step = nnx.grad(lambda model, x: model(x).mean())
+    found = jaxconv.compare(step, nnx.Sequential(*layers), jnp.ones((8, 32, 32, 3)))
+    assert found.agrees
+    assert max(each.error for each in found.rows) > 0.1
+
+
 def test_a_module_that_changes_itself():
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(

@@ -122,7 +122,7 @@ def test_a_function_that_cannot_be_traced_keeps_its_state(tool, way):
 
 
 IN_KERAS = """
-import keras, numpy as np, jaxconv
+import jaxconv, keras, numpy as np
 jaxconv.enable()
 x = np.ones((4, 16, 16, 8), "f")
 model = keras.Sequential([keras.Input(x.shape[1:]), keras.layers.Conv2D(8, 3, padding="same")])

@@ -29,7 +29,8 @@ def replacement(eqn: Any, ranks: set[int]) -> Callable[..., Array] | None:
     if max(a.shape[1:-1]) == 1:  # a matrix product, which has no image to fuse
         return None
     if left == (a.ndim - 1,) and b.ndim == 2:
-        return _layer
+        # With one input there is no sum. XLA multiplies, which keeps the sign of a zero.
+        return _layer if a.shape[-1] > 1 else None
     return _gradient if b.ndim == a.ndim and left == right == tuple(range(a.ndim - 1)) else None
 
 
