@@ -181,7 +181,8 @@ def test_equinox_with_channels_first(mapped_inside):
     arguments = perturbed(params), *normal(0, (3, 4, 8, 8))
     ours = accelerate(apply) if mapped_inside else functools.partial(apply, wrap=accelerate)
     assert_close(*(jax.jit(with_gradients(each))(*arguments) for each in (ours, apply)))
-    assert kernels_in(ours, *arguments) == dict.fromkeys(["fused_fprop", "program", "max_pool"], 1)
+    # The variance and the result share the centred image, so programs compute both.
+    assert kernels_in(ours, *arguments) == {"fused_fprop": 1, "program": 2, "max_pool": 1}
 
 
 def as_keras(y, gamma, beta):
