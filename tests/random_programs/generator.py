@@ -35,7 +35,7 @@ KINKED = [
     jnp.abs,
     jnp.negative,
     lambda x: jnp.maximum(x, 0),
-    lambda x: jnp.maximum(1, x),
+    lambda x: (top := jnp.maximum(1, x)) - (x == top),
     lambda x: jax.nn.leaky_relu(x, 2),
     lambda x: jnp.clip(x, -3, 2),
     lambda x: jnp.where(x < 1, 1 - x, 0),

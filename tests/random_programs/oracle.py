@@ -83,6 +83,11 @@ def cast(x, *, new_dtype, **_):
     return x if jnp.issubdtype(new_dtype, np.floating) else x.astype(new_dtype)
 
 
+def bitcast(x, *, new_dtype):
+    """Newer releases of JAX split a float32 into halves for the derivative of erf."""
+    return (x.astype(np.float32) if x.dtype == float else x).view(new_dtype)
+
+
 def sliced(x, *, start_indices, limit_indices, strides):
     return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
 
@@ -106,6 +111,7 @@ ELEMENTWISE = {
     "rsqrt": lambda x: 1 / np.sqrt(x), "select_n": lambda i, *each: np.choose(i.astype(int), each),
 }  # fmt: skip
 OTHERS = {
+    "bitcast_convert_type": bitcast,
     "broadcast_in_dim": broadcast,
     "concatenate": lambda *arrays, dimension: np.concatenate(arrays, dimension),
     "conv_general_dilated": convolution,

@@ -140,14 +140,28 @@ def check(seed, for_cuda=False, tally=None):
     """Raises AssertionError if the program gives a wrong result."""
     case, tally = Case(seed, for_cuda), tally or Tally()
     traced = jax.jit(case.function).trace(*case.arguments)
-    with log.recording() as noted:
-        ours = case.compiled(traced, case.algorithm)
     tally.programs[case.way] += 1
+    try:
+        with log.recording() as noted:
+            ours = case.compiled(traced, case.algorithm)
+    except jax.errors.JaxRuntimeError:
+        if compiles_in_stock_jax(case, traced):
+            raise
+        tally.excused["programs do not compile in stock JAX either"] += 1
+        return
     tally.rules.update(noted.rules.keys())
     fault = (check_whole if case.program.kind is Kind.whole else check_rounded)(
         case, traced, ours, tally
     )
     assert not fault, f"{case}: {fault}"
+
+
+def compiles_in_stock_jax(case, traced):
+    try:
+        case.compiled(traced, None)
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
 
 
 def check_whole(case, traced, ours, tally):
