@@ -121,6 +121,7 @@ OTHERS = {
     "empty2": lambda *, dtype, **_: np.zeros((), dtype),
     "integer_pow": lambda x, *, y: x ** float(y),
     "pad": lambda x, value, *, padding_config: pad(x, value, padding_config),
+    "polynomial": lambda x, *factors, **_: sum(each * x**n for n, each in enumerate(factors)),
     "reduce_max": lambda x, *, axes, **_: x.max(tuple(axes)),
     "reduce_min": lambda x, *, axes, **_: x.min(tuple(axes)),
     "reduce_precision": lambda x, **_: x,  # JAX puts one that changes nothing before a residual.

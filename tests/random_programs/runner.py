@@ -132,6 +132,10 @@ def is_near(found, expected, bound):
     return bool((np.abs(found[counts] - expected[counts]) <= bound).all())
 
 
+def is_as_finite(found, expected):
+    return bool(np.isfinite(found[np.isfinite(expected)]).all())
+
+
 def bound_for(expected, share):
     return share * np.abs(expected[np.isfinite(expected)]).max(initial=0)
 
@@ -173,7 +177,7 @@ def check_whole(case, traced, ours, tally):
         with np.errstate(all="ignore"):
             b = np.where(np.isfinite(b.astype(np.float32)), b, b * np.inf)
         bound = max(bound_for(b, 2e-5), 2e-5)
-        if not np.isfinite(a[np.isfinite(c)]).all():
+        if not is_as_finite(a, c):
             return f"result {place} is not finite where stock JAX's is"
         if np.isfinite(a[~np.isfinite(b) & ~np.isfinite(c)]).any():
             return f"result {place} hides a NaN or an infinity"
@@ -196,8 +200,12 @@ def check_rounded(case, traced, ours, tally):
     for draw in range(1 + REDRAWS):
         leaves, found = jax.tree.leaves(arguments), results_of(ours, arguments)
         exact = Oracle()(traced.jaxpr, *leaves)
-        if not all(np.isfinite(a[np.isfinite(b)]).all() for a, b in zip(found, exact, strict=True)):
-            return "a result is not finite"
+        if not all(map(is_as_finite, found, exact)):
+            stock = results_of(case.compiled(traced, None), arguments)
+            if not all(map(is_as_finite, found, stock)):
+                return "a result is not finite"
+            tally.excused["results are stock JAX's, which is itself off"] += 1
+            return None
         bounds = [bound_for(each, max(5e-5, 2 * eps)) for each in exact]
         if not all(map(is_near, found, exact, bounds)):
             # Where a sum cancels, its error goes by its terms, which only noise can show.

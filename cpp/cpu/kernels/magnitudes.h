@@ -53,7 +53,7 @@ JAXCONV_INLINE Indices<Acc> largest_of_columns(const Acc* const* rows, int64_t c
 
 template <class Acc>
 Acc largest(const Acc* const* rows, int64_t count, int64_t columns, Acc* by_column) {
-  constexpr int kWidth = kLanes<Acc>;
+  constexpr int64_t kWidth = kLanes<Acc>;
   Indices<Acc> bits{};
   int64_t at = 0;
   for (; at + 3 * kWidth < columns; at += 4 * kWidth)
