@@ -189,7 +189,7 @@ def is_readable(constant: Any) -> bool:
 
 def evaluate_now(jaxpr: Any, values: Sequence[Any], device: Any) -> list[Any]:
     """As NumPy arrays, whatever is being traced or lowered, and whatever the user is debugging."""
-    sharding = jax.sharding.SingleDeviceSharding(device)
+    sharding = jax.sharding.make_single_device_sharding(device)
     variables = (*jaxpr.invars, *(each for eqn in jaxpr.eqns for each in eqn.outvars))
     with (
         _core.eval_context(),

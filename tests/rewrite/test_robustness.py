@@ -61,7 +61,7 @@ def test_constant_weights_of_any_type(dtype):
 def test_constant_weights_in_any_place(place):
     device = jax.devices("cpu")[place == "another device"]
     kind = "device" if place == "another device" else place
-    w = jax.device_put(WIDE_W, jax.sharding.SingleDeviceSharding(device, memory_kind=kind))
+    w = jax.device_put(WIDE_W, jax.sharding.make_single_device_sharding(device, memory_kind=kind))
     assert_like_stock(lambda x: conv(x, jax.device_put(w, jax.memory.Space.Device) * 2), WIDE_X)
 
 
@@ -108,7 +108,9 @@ def test_arrays_in_the_hosts_memory_stay_with_xla():
     def program(x, w):
         return lax.scan(lambda x, _: (jnp.tanh(conv(x, w)), None), x, length=2)[0]
 
-    host = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0], memory_kind="pinned_host")
+    host = jax.sharding.make_single_device_sharding(
+        jax.devices("cpu")[0], memory_kind="pinned_host"
+    )
     arrays = jax.device_put((WIDE_X, WIDE_W / 24), host)
     assert_like_stock(program, *arrays)
     (row,) = jaxconv.report(enabled(program), *arrays).rows
