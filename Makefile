@@ -58,9 +58,11 @@ test-sanitized: .venv/installed build/sanitized/built
 	  ASAN_OPTIONS="$(QUICK_ASAN):malloc_fill_byte=255:max_malloc_fill_size=100000000" \
 	  python $(PYTEST) --capture=sys -m 'long and on_cpu' tests/kernels/test_properties.py
 
-# The kernels are the same under every JAX, so their own tests are not run again.
+# The kernels are the same under every JAX, so their own tests are not run again. Nor are the planted
+# faults, which test the tester and take minutes without QUICK_XLA.
 test-newest: .venv-newest/installed
-	.venv-newest/bin/python $(PYTEST) $(addprefix --ignore=tests/,cpu cuda kernels runtime/test_concurrency.py)
+	.venv-newest/bin/python $(PYTEST) $(addprefix --ignore=tests/,cpu cuda kernels runtime/test_concurrency.py) \
+	  --deselect=tests/random_programs/test_random_programs.py::test_the_quick_run_finds_a_planted_fault
 
 test-wheel: build/dist/built
 	$(call audit_abi,build/dist)
