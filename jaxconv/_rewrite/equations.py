@@ -165,7 +165,7 @@ def constant(atom: Atom, producers: Mapping[Var, Any]) -> float | None:
     """The one value that all of its elements have, if the program shows that."""
     types = []
     while (eqn := producer(atom, producers)) is not None:
-        is_copy = eqn.primitive.name in ("broadcast_in_dim", "convert_element_type", *_MOVES)
+        is_copy = eqn.primitive.name in ("convert_element_type", *_MOVES)
         if not is_copy or len(eqn.invars) > 1:
             return None
         types.append(atom.aval.dtype)

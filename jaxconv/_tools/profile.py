@@ -197,22 +197,18 @@ def _launches(
         fitting = [p for p in programs_named(module) if all(each.name in p for each in own)]
         for each in own:
             known = {program[each.name] for program in fitting}
-            unknown = traffic.Launch(_without_number(each.name), "", 0)
+            unknown = traffic.Launch(traffic.without_number(each.name), "", 0)
             found[each] = known.pop() if len(known) == 1 else unknown
     return found
 
 
-def _without_number(instruction: str) -> str:
-    return re.sub(r"(\.\d+|\.clone)+$", "", instruction)
-
-
 def _kernel(name: str, launch: traffic.Launch, calls: float, seconds: float, device: Any) -> Kernel:
     scopes, _, primitive = launch.origin.rpartition("/")
-    label = labels.lowered(primitive or _without_number(name)) if launch.is_ours else None
+    label = labels.lowered(primitive or traffic.without_number(name)) if launch.is_ours else None
     algorithm = "jaxconv" if launch.is_ours else "xla"
     if label is None:
         result = re.sub(r"\{.*?\}", "", launch.result)
-        label = labels.Label(labels.layer(scopes, None), _without_number(name), result, None)
+        label = labels.Label(labels.layer(scopes, None), traffic.without_number(name), result, None)
     if label.task:
         algorithm = label.algorithm or explain.choice(label.task, device, 1).algorithm
     words = label.operation if launch.is_ours else f"{name} {launch.kind} {primitive}"

@@ -10,14 +10,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxconv._compat import Var
+from jaxconv._core.primitives import PRIMITIVES
 from jaxconv._rewrite import equations
 from jaxconv._rewrite.equations import Atom, Body
 from jaxconv._rewrite.fused import as_written, call_of, written_for
 from jaxconv._rewrite.groups import arithmetic
 
 # These round too much for any result of theirs to be compared with an operand to the last bit.
-_CONTRACTIONS = {"conv_general_dilated", "dot_general", "jaxconv_fprop", "jaxconv_dgrad"}
-_CONTRACTIONS |= {"jaxconv_wgrad"}
+_CONTRACTIONS = {
+    "conv_general_dilated",
+    "dot_general",
+    *(each.name for each in PRIMITIVES.values()),
+}
 _COPIES = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "pad", "rev", "slice", "neg"}
 _COPIES |= equations.IDENTITIES
 

@@ -64,6 +64,10 @@ def by_name(text: str) -> dict[str, Launch]:
     return found
 
 
+def without_number(instruction: str) -> str:
+    return re.sub(r"(\.\d+|\.clone)+$", "", instruction)
+
+
 def _bytes(shapes: str) -> int:
     arrays = re.findall(r"\b[a-z]+(\d*)\w*\[([\d,]*)\]", shapes)
     return sum(

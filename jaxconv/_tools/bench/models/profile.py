@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from jaxconv._tools.bench.models.step import Step
+from jaxconv._tools.count import traffic
 
 _STEPS = 3
 
@@ -18,7 +19,7 @@ def _kinds(program: str) -> dict[str, str]:
     kinds = {}
     for name, rest in re.findall(r"^ +(?:ROOT )?%?(\S+) = (.*)", program, re.MULTILINE):
         ours = re.search(r'custom_call_target="jaxconv_(\w+)_v\d', rest)
-        kinds[name] = ours[1] if ours else "XLA " + re.sub(r"(\.\d+|\.clone)+$", "", name)
+        kinds[name] = ours[1] if ours else "XLA " + traffic.without_number(name)
     return kinds
 
 
