@@ -2,10 +2,9 @@
 
 import argparse
 import functools
-import statistics
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +13,8 @@ import jax.scipy.sparse.linalg
 import numpy as np
 from jax import Array, lax
 
-import jaxconv
-from jaxconv._runtime import backends, clock
+from jaxconv._tools.bench import race
 
-LIMIT = 1.2  # times stock JAX's time
 LAPLACIAN = np.array([[0, 1, 0], [1, -4, 1], [0, 1, 0]], np.float32)
 
 Function = Callable[..., Array]
@@ -98,6 +95,52 @@ def scores(x: Array, w: Array) -> Array:
     return jax.nn.log_softmax(layer(x, w))
 
 
+def transformer(x: Array, w: Array, matrices: Array, biases: Array) -> Array:
+    x = lax.conv(x, w, (1,), "SAME").swapaxes(1, 2)
+    for d, c in zip(matrices, biases, strict=True):
+        x = jax.nn.standardize(x + jnp.einsum("...a,ba->...b", x, d / 8) + c)
+    return x
+
+
+def driven(h: Array, x: Array, w: Array, steps: int = 50) -> Array:
+    return repeated(lambda h: jnp.tanh(layer(x, w) + h / 2), steps)(h)
+
+
+def until_small(h: Array, w: Array) -> Array:
+    """It never turns."""
+    return lax.while_loop(lambda h: h[0, 0, 0, 0] > 99, lambda h: jnp.tanh(layer(h, w)), h)
+
+
+def written_again(x: Array, w: Array) -> Array:
+    return sum(jnp.maximum(layer(x, w), n / 16) for n in range(16))
+
+
+def against_a_target(x: Array) -> Array:
+    rng = np.random.default_rng(0)
+    target, w = (rng.standard_normal(shape, np.float32) for shape in (x.shape, (3, 3, 32, 32)))
+    return x - jax.nn.relu(layer(target, w))
+
+
+def distances(x: Array, w: Array) -> Array:
+    y = layer(x, w)
+    return jnp.stack([abs(y - n / 8).min((1, 2)) for n in range(64)])
+
+
+def thresholds(x: Array, w: Array, head: Array) -> Array:
+    y = layer(x, w)
+    return sum(layer(jnp.maximum(y, n / 8), head) for n in range(24))
+
+
+def deep(x: Array, w: Array) -> Array:
+    for each in w:
+        x += jax.nn.silu(jax.nn.standardize(layer(x, each), (0, 1, 2))) / 8
+    return x
+
+
+def after_a_layer(function: Function) -> Function:
+    return lambda x, w: function(layer(x, w))
+
+
 # Solvers in loops.
 for size in (16, 128, 512):
     add(f"heat, {size}x{size}", repeated(heat, 100 if size < 512 else 10), (size, size))
@@ -153,52 +196,45 @@ add("tiny normalised layer", normalised, (1, 6, 6, 3), (3, 3, 3, 5))
 add("scores of 21 classes", scores, (2, 32, 32, 8), (3, 3, 8, 21))
 add("one pixel", layer, (1, 1, 1, 64), (3, 3, 64, 64))
 add("pointwise on few channels", layer, (4, 64, 64, 3), (1, 1, 3, 3))
-
-
-class Timing(NamedTuple):
-    stock_seconds: float
-    ratio: float  # of our time to that
-
-
-def compared(
-    function: Function, shapes: tuple[tuple[int, ...], ...], turns: int = 21
-) -> Timing | None:
-    """None if the two programs are the same."""
-    rng = np.random.default_rng(0)
-    arrays = jax.device_put([rng.standard_normal(shape, np.float32) / 2 for shape in shapes])
-    stock = jax.jit(function).lower(*arrays)
-    jaxconv.enable()
-    ours = jax.jit(function).lower(*arrays)
-    jaxconv.disable()
-    if stock.as_text() == ours.as_text():
-        return None
-    calls = [functools.partial(each.compile(), *arrays) for each in (stock, ours)]
-    for a, b in zip(*(jax.tree.leaves(call()) for call in calls), strict=True):
-        np.testing.assert_allclose(b, a, 0, 1e-3 * np.abs(a).max())
-    repeat = int(np.clip(0.004 / min(clock.host_seconds(calls[0], 2)), 1, 100))
-    times = [
-        [statistics.median(clock.host_seconds(c, repeat)) for c in calls] for _ in range(turns)
-    ]
-    return Timing(
-        statistics.median(a for a, _ in times), statistics.median(b / a for a, b in times)
-    )
+# Work that XLA merges, hoists, folds or slices when it can see it.
+IMAGE, FILTER = (2, 64, 64, 32), (3, 3, 32, 32)
+add("transformer", transformer, (1, 256, 149), (256, 256, 3), (48, 256, 256), (48, 256))
+add("steady layer in a loop", driven, IMAGE, IMAGE, FILTER)
+add("loop of one turn", repeated(layer, 1), (1, 4, 4, 512), (3, 3, 512, 512))
+PROGRAMS["loop of no turn"] = until_small, ((1, 4, 4, 512), (3, 3, 512, 512))
+add("layer written 16 times", written_again, (4, 32, 32, 256), (1, 1, 256, 256))
+add("constant target", against_a_target, (1, 64, 64, 32))
+add("last step", after_a_layer(lambda y: jax.nn.gelu(y)[:, -1]), (8, 2048, 16), (1, 16, 64))
+add("sums of tiny samples", after_a_layer(lambda y: y.sum(1)), (100_000, 3, 9), (1, 9, 9))
+add("64 distances", distances, (8, 64, 64, 32), FILTER)
+add("24 thresholds", thresholds, (8, 64, 64, 32), FILTER, (1, 1, 32, 1))
+add(
+    "wide dense layer",
+    lambda x, a, b: jnp.tanh(layer(x, a)) @ b,
+    (1, 8, 8),
+    (3, 8, 512),
+    (512, 2048),
+)
+add("pooling over the height", pool("max", (1, 2, 1, 1)), (8, 16, 100, 64))
+add("mean over the height", pool("sum", (1, 2, 1, 1)), (8, 16, 100, 64))
+add("200 layers", deep, (2, 16, 16, 16), (200, 3, 3, 16, 16))
+for each in (jnp.exp, jnp.expm1, jnp.tanh, jnp.sin, jnp.cos, lax.logistic, lax.erf, lax.erfc):
+    add(f"function {each.__name__}", after_a_layer(each), (8, 2048, 16), (1, 16, 64))
+for each in (jnp.log, jnp.log1p, jnp.sqrt, lax.rsqrt):
+    positive = after_a_layer(lambda y, each=each: each(1 + y * y))
+    add(f"function {each.__name__}", positive, (8, 2048, 16), (1, 16, 64))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help="only the programs whose names hold one of these")
     words = parser.parse_args().words or [""]
-    print(f"{backends.CPU.describe()}\n{'':<44}{'stock, ms':>10}{'our time':>10}")
-    ratios = {}
+    rng, table = np.random.default_rng(0), race.Table()
     for name in (each for each in PROGRAMS if any(word in each for word in words)):
-        timing = compared(*PROGRAMS[name])
-        ratios[name] = timing.ratio if timing else 1
-        figures = f"{1e3 * timing.stock_seconds:10.3f}{timing.ratio:9.2f}x" if timing else ""
-        print(f"{name:<44}{figures or 'stays in lax':>20}")
-    worst = max(ratios, key=ratios.__getitem__)
-    mean = statistics.geometric_mean(ratios.values())
-    print(f"The geometric mean is {mean:.2f}x, and the worst is {worst} at {ratios[worst]:.2f}x.")
-    sys.exit(ratios[worst] > LIMIT)
+        function, shapes = PROGRAMS[name]
+        arrays = [rng.standard_normal(shape, np.float32) / 2 for shape in shapes]
+        table.add(name, race.run(function, arrays))
+    sys.exit(table.close() > 0)
 
 
 if __name__ == "__main__":

@@ -335,12 +335,12 @@ def any_layout(sharding: Any) -> Any:
     return _layout.Format(_layout.Layout.AUTO, sharding)
 
 
-def described_device(name: str, description: str) -> Any:
-    """A card for which programs can be compiled, but on which none can run."""
+def described_devices(name: str, description: str, count: int) -> list[Any]:
+    """Cards for which programs can be compiled, but on which none can run."""
     from jax.experimental import topologies
 
-    found = topologies.get_topology_desc(name, "cuda", target_config=description, topology="1x1x1")
-    return found.devices[0]
+    options = {"target_config": description, "topology": f"1x1x{count}"}
+    return list(topologies.get_topology_desc(name, "cuda", **options).devices)
 
 
 def names_in_cache_keys() -> Any:

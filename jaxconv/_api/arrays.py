@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jaxconv._api import arguments
 from jaxconv._core import sharding
 from jaxconv._core.epilogue import ACTIVATIONS, Epilogue
-from jaxconv._core.problem import Shape, accumulator, is_known, known
+from jaxconv._core.problem import Shape, accumulator, is_known, known, permuted
 
 
 def as_array(name: str, value: Any) -> Any:
@@ -108,14 +108,6 @@ class Layout:
                 f'. These shapes would fit layout="{arguments.LAYOUTS[other.channels_first]}"'
             )
         raise ValueError(problem)
-
-
-def permuted(shape: Shape, order: tuple[int, ...]) -> Shape:
-    return tuple(shape[axis] for axis in order)
-
-
-def inverse(order: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(order.index(axis) for axis in range(len(order)))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxconv._api.arrays import Layout, Types, check_addressable, check_shape, inverse, permuted
+from jaxconv._api.arrays import Layout, Types, check_addressable, check_shape
 from jaxconv._core import primitives, sharding
 from jaxconv._core.epilogue import ADDENDS, Epilogue
-from jaxconv._core.problem import Pass, Problem, Shape
+from jaxconv._core.problem import Pass, Problem, Shape, inverse, permuted
 from jaxconv._core.task import Task
 from jaxconv._lowering import coverage, rules
 

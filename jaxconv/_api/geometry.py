@@ -4,9 +4,9 @@ from typing import Any
 
 from jaxconv._api import arguments
 from jaxconv._api.arguments import MAX_EXTENT, Padding, PerAxis
-from jaxconv._api.arrays import Layout, permuted
+from jaxconv._api.arrays import Layout
 from jaxconv._compat import max_dim
-from jaxconv._core.problem import Pads, Problem, Shape, is_known, known, window
+from jaxconv._core.problem import Pads, Problem, Shape, is_known, known, permuted, window
 
 
 def describe(

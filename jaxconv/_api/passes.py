@@ -12,9 +12,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxconv._api import call, geometry
 from jaxconv._api.arguments import Algorithm, LayoutName, Padding, PaddingMode, PerAxis
-from jaxconv._api.arrays import Layout, as_array, as_optional, as_shape, inverse, permuted
+from jaxconv._api.arrays import Layout, as_array, as_optional, as_shape
 from jaxconv._api.signature import by_signature
-from jaxconv._core.problem import Pass, Shape
+from jaxconv._core.problem import Pass, Shape, inverse, permuted
 
 
 def fprop(

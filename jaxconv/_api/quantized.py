@@ -10,13 +10,13 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxconv._api import arguments, geometry
 from jaxconv._api.arguments import Activation, Algorithm, LayoutName, Padding, PaddingMode, PerAxis
-from jaxconv._api.arrays import Layout, as_array, as_optional, check_shape, inverse, kind
+from jaxconv._api.arrays import Layout, as_array, as_optional, check_shape, kind
 from jaxconv._api.conv import conv
 from jaxconv._api.signature import by_signature
 from jaxconv._compat import Tracer
 from jaxconv._core import marks
 from jaxconv._core.epilogue import ACTIVATIONS
-from jaxconv._core.problem import Pads, Problem
+from jaxconv._core.problem import Pads, Problem, inverse
 
 _BYTES = (np.int8, np.uint8)
 

@@ -135,3 +135,11 @@ def is_known(sizes: Iterable[Any]) -> bool:
 
 def window(kernel: int, dilation: int) -> int:
     return (kernel - 1) * dilation + 1
+
+
+def permuted(shape: Shape, order: Iterable[int]) -> Shape:
+    return tuple(shape[axis] for axis in order)
+
+
+def inverse(order: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(order.index(axis) for axis in range(len(order)))

@@ -1,12 +1,13 @@
 """Which axes of an operation's arrays are sharded together, and the types that this gives."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 from jax import Array, lax
-from jax.sharding import PartitionSpec
+from jax.sharding import AxisType, PartitionSpec
 
 from jaxconv._core.problem import Shape
 
@@ -66,6 +67,20 @@ def conform(operands: Sequence[Array], layouts: Sequence[Axes]) -> list[Array]:
             if aval.sharding.spec != spec:
                 conformed[index] = jax.sharding.reshard(operands[index], sharding.update(spec=spec))
     return vary_alike(conformed)
+
+
+def automatic() -> contextlib.AbstractContextManager[Any]:
+    """Leaves the sharding of what is traced inside to XLA, also where the mesh is explicit."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if not mesh.explicit_axes:
+        return contextlib.nullcontext()
+    types = dict.fromkeys(mesh.explicit_axes, AxisType.Auto)
+    return jax.sharding.use_abstract_mesh(mesh.update_axis_types(types))
+
+
+def awaits_a_sum(aval: Any) -> bool:
+    """Whether each device holds only a term of its values."""
+    return bool(aval.sharding.spec.unreduced)
 
 
 def settled(array: Array) -> Array:

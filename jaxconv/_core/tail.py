@@ -19,6 +19,8 @@ from jaxconv._core.task import Task
 VECTORS = ("bias", "centre", "scale", "shift")  # each is [samples or 1, channels]
 IMAGES = ("addend", "input", "gate")  # each is like the result
 
+_FLOAT32 = np.dtype(np.float32)
+
 
 class Step(enum.IntEnum):
     none = 0
@@ -85,8 +87,8 @@ class Tail:
     def _is_affine(self) -> bool:
         return not self.pulls_back and bool(set(self.names) & set(VECTORS[1:]))
 
-    def reference(self, v: Array, *operands: Array) -> list[Array]:
-        """In `jax.numpy`, which a trial gives to XLA."""
+    def reference(self, v: Array, *operands: Array, where: Array | None = None) -> list[Array]:
+        """In `jax.numpy`. Its sums leave out the places at which `where` is false."""
         dtype, shape, pixel_axes = v.dtype, v.shape, tuple(range(1, v.ndim - 1))
         given = self._widened(v, operands)
         after = functools.partial(self._after, dtype)
@@ -110,7 +112,8 @@ class Tail:
         partner = given["input"] - given.get("centre", 0) if "input" in given else v
         factors = 1, partner, given.get("scale", 1)
         axes = pixel_axes if self.by_sample else (0, *pixel_axes)
-        sums = [(v * each).sum(axes).reshape(-1, shape[-1]) for each in factors[: self.sums]]
+        totals = ((v * each).sum(axes, where=where) for each in factors[: self.sums])
+        sums = [each.reshape(-1, shape[-1]) for each in totals]
         images = [v, *([before[self.keeps_before]] if self.keeps_before else [])]
         return [each.astype(dtype) for each in images] + ([jnp.stack(sums, 1)] if sums else [])
 
@@ -144,6 +147,15 @@ class Tailed:
     tail: Tail
     operands: tuple[Spec, ...]  # the head's two, and then the tail's
     is_product: bool = False  # whether the user wrote the head as a product of matrices
+    partial_type: np.dtype = _FLOAT32  # in which its sums go from device to device
+
+    def for_samples(self, count: int) -> "Tailed":
+        """The same work on another number of samples."""
+        head, samples = self.head, self.image[0][0]
+        operands = [((count, *s[1:]) if s[0] == samples else s, t) for s, t in self.operands]
+        if isinstance(head, Task):
+            head, operands[1] = head.with_leading_axes((), (count,)), self.operands[1]
+        return dataclasses.replace(self, head=head, operands=tuple(operands))
 
     @property
     def name(self) -> str:
@@ -157,5 +169,5 @@ class Tailed:
     @property
     def results(self) -> list[Spec]:
         (shape, _), tail = self.image, self.tail
-        sums = (shape[0] if tail.by_sample else 1, tail.sums, shape[-1]), np.dtype(np.float32)
+        sums = (shape[0] if tail.by_sample else 1, tail.sums, shape[-1]), _FLOAT32
         return [self.image] * (1 + bool(tail.keeps_before)) + [sums] * bool(tail.sums)

@@ -72,7 +72,13 @@ def _fused_attributes(task: Task, program: Program | None, operands: int) -> dic
 def fused(route: Route, task: Task, program: Program | None, *operands: Array) -> list[Array]:
     """On one device."""
     options = _fused_attributes(task, program, len(operands))
-    return _call(route, 1, task, operands, program.results[1:] if program else (), options)
+    if program is None:
+        return _call(route, 1, task, operands, (), options)
+    first = len(operands) - len(program.operands)
+    arrays, results = _flat(program, operands[first:])
+    return _unflat(
+        program, _call(route, 1, task, [*operands[:first], *arrays], results[1:], options)
+    )
 
 
 def prepare(task: Task, algorithm: str, size: int, w: Array) -> list[Array]:
@@ -81,9 +87,29 @@ def prepare(task: Task, algorithm: str, size: int, w: Array) -> list[Array]:
     return ffi.call(target, [w], [result], shapes | task.geometry, split_axes=0)
 
 
-def program(program: Program, *operands: Array) -> list[Array]:
-    target = backends.CPU.target("program")
-    return ffi.call(target, operands, program.results, program.attributes(), split_axes=0)
+def program(program: Program, *operands: Array, sums: Array | None = None) -> list[Array]:
+    """Given the `sums` of its pass, a tail runs by itself, and overwrites them."""
+    aliases = {}
+    if sums is not None:
+        aliases[len(operands)] = 0
+        program, operands = program.with_operand(sums.shape), (*operands, sums)
+    target, attributes = backends.CPU.target("program"), program.attributes()
+    results = ffi.call(target, *_flat(program, operands), attributes, split_axes=0, aliases=aliases)
+    return _unflat(program, results)
+
+
+def _flat(program: Program, operands: Sequence[Array]) -> tuple[list[Array], list[Spec]]:
+    """The operands and the results, as the handler takes them."""
+    results = [
+        (program.flat(shape), dtype if end == "store" else np.dtype(np.float32))
+        for (shape, dtype), end in zip(program.results, program.ends, strict=True)
+    ]
+    return [each.reshape(program.flat(each.shape)) for each in operands], results
+
+
+def _unflat(program: Program, results: Sequence[Array]) -> list[Array]:
+    pairs = zip(results, program.results, strict=True)
+    return [each.reshape(shape).astype(dtype) for each, (shape, dtype) in pairs]
 
 
 def run(route: Route, devices: int, task: Task, *operands: Array) -> Array:

@@ -71,7 +71,7 @@ def describing(
         label = Label(name, operation(work, tail), shapes, work, algorithm, work.flops)
     else:
         largest = max((*ctx.avals_in, *ctx.avals_out), key=lambda each: each.ndim)
-        shape = work.domain if isinstance(work, Program) else largest.shape
+        shape = work.domain.sizes if isinstance(work, Program) else largest.shape
         kind = str(work) if isinstance(work, Program) else operation(work, tail)
         label = Label(name, kind, f"{largest.dtype} {'x'.join(map(str, shape))}", None)
     _lowered.pop(label.identifier, None)

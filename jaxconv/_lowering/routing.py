@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -91,9 +92,12 @@ def route_operation(
     return _agreed(subject, device, purpose, unmeasured, "auto", False)
 
 
-def route_tailed(work: Tailed, platform: str, purpose: Purpose, algorithm: str) -> Route | None:
+def route_tailed(
+    work: Tailed, platform: str, purpose: Purpose, algorithm: str, devices: int = 1
+) -> Route | None:
     """None leaves the equations as they are. Only "native" takes a tail that no trial has seen."""
-    backend = backends.for_platform(platform)
+    backend, samples = backends.for_platform(platform), work.image[0][0]
+    work = work.for_samples(samples // math.gcd(samples, devices))  # A trial takes one share.
     wanted = work.head.algorithm if isinstance(work.head, Task) else algorithm
     if backend is None or wanted not in ("auto", "native") or coverage.platform_refusal(platform):
         return None

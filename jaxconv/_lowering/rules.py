@@ -1,17 +1,14 @@
 """Lowers the primitives: to our custom calls where we have kernels, and to XLA's own elsewhere."""
 
-import contextlib
 import functools
 import math
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-import jax
-from jax.sharding import AxisType
-
 from jaxconv import _compat
 from jaxconv._compat import ShapedArray, mlir
+from jaxconv._core import sharding
 from jaxconv._core.operation import OPERATION, Operation
 from jaxconv._core.primitives import PRIMITIVES
 from jaxconv._core.tail import Tailed
@@ -21,6 +18,7 @@ from jaxconv._lowering.decision import Purpose
 from jaxconv._lowering.kernel import KERNEL, PREPARE, Kernel
 from jaxconv._lowering.layout import ProgramLayout
 from jaxconv._lowering.partitioning import partitioner
+from jaxconv._lowering.partitioning.fused import SharedProgram, SharedTail
 from jaxconv._lowering.partitioning.operations import SharedOperation
 from jaxconv._lowering.partitioning.passes import SharedPass
 from jaxconv._lowering.routing import route, route_operation
@@ -48,11 +46,14 @@ def _lower(platform: str | None, ctx: mlir.LoweringRuleContext, *operands: Any, 
 
 def _lower_kernel(ctx: Any, *operands: Any, kernel: Kernel, **_: Any) -> Any:
     task, program, decided = kernel.head, kernel.program, kernel.route
+    _layout(ctx).note(kernel)
+    if partitioner.serves(ctx) and (shared := _shared(kernel)):
+        with _compat.keeping_types(ctx.avals_in):
+            return partitioner.lower(ctx, operands, shared)
     if isinstance(program, Tailed):
         algorithm = tails.algorithm(decided, program)
         with labels.describing(ctx, program.head, program.tail, algorithm):
             return _inline(functools.partial(tails.call, decided, program), ctx, operands)
-    _layout(ctx).note(kernel)
     if not isinstance(task, Task):
         assert program is not None
         with labels.describing(ctx, program):
@@ -61,12 +62,20 @@ def _lower_kernel(ctx: Any, *operands: Any, kernel: Kernel, **_: Any) -> Any:
         function = functools.partial(custom_call.fused, decided, task, program)
         with labels.describing(ctx, task, program):
             return _inline(function, ctx, operands)
-    if decided.algorithm != "xla" and not task.is_empty and partitioner.serves(ctx):
-        with _compat.keeping_types(ctx.avals_in):
-            return partitioner.lower(ctx, operands, SharedPass(task, decided.bare()))
     run = execution.function(task, decided, _partitioned_devices(ctx))
     with labels.describing(ctx, task):
         return _inline(lambda *arrays: [run(*arrays)], ctx, operands)
+
+
+def _shared(kernel: Kernel) -> partitioner.Work | None:
+    """The kernel as work for several devices. XLA shares out its own convolutions."""
+    task, program, decided = kernel.head, kernel.program, kernel.route.bare()
+    if isinstance(program, Tailed):
+        return SharedTail(program, decided)
+    head = SharedPass(task, decided) if isinstance(task, Task) else None
+    if program:
+        return SharedProgram(head, program)
+    return head if head and decided.algorithm != "xla" and not head.task.is_empty else None
 
 
 def _lower_preparation(ctx: Any, w: Any, *, task: Task, algorithm: str, size: int) -> Any:
@@ -100,7 +109,7 @@ def _layout(ctx: mlir.LoweringRuleContext) -> ProgramLayout:
 def _inline(function: Callable[..., Any], ctx: Any, operands: Any) -> Any:
     # The types were checked while tracing. From here on, sharding is the partitioner's business.
     types = _compat.keeping_types((*ctx.avals_in, *ctx.avals_out))
-    with _auto_sharding(), xla.unrerouted(), types:
+    with sharding.automatic(), xla.unrerouted(), types:
         plain = [ShapedArray(each.shape, each.dtype) for each in ctx.avals_in]
         return list(mlir.lower_fun(function, True)(ctx.replace(avals_in=plain), *operands))
 
@@ -111,14 +120,6 @@ def _partitioned_devices(ctx: mlir.LoweringRuleContext) -> int:
         sizes = axes.mesh.shape
         return math.prod(size for name, size in sizes.items() if name not in axes.manual_axes)
     return getattr(axes, "num_devices", 1)
-
-
-def _auto_sharding() -> contextlib.AbstractContextManager[Any]:
-    mesh = jax.sharding.get_abstract_mesh()
-    if not mesh.explicit_axes:
-        return contextlib.nullcontext()
-    types = dict.fromkeys(mesh.explicit_axes, AxisType.Auto)
-    return jax.sharding.use_abstract_mesh(mesh.update_axis_types(types))
 
 
 # Equal layers do not share a lowering, since each call is named after its own.

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from jax import lax
 
-from jaxconv._api.arrays import permuted
+from jaxconv._core.problem import permuted
 from jaxconv._core.program import Program
 from jaxconv._rewrite.heads import convolution
 from jaxconv._rewrite.setting import Setting
@@ -140,7 +140,7 @@ def pays_alone(program: Program, is_contested: bool) -> bool:
 
     A program `is_contested` if a value would have to be stored for XLA's loop.
     """
-    has_long_rows = program.domain[-1] >= _LEAST_SUMMED_CHANNELS
+    has_long_rows = program.domain.sizes[-1] >= _LEAST_SUMMED_CHANNELS
     gains = (
         is_contested
         or _has(program, "sum_pixels")
@@ -148,12 +148,12 @@ def pays_alone(program: Program, is_contested: bool) -> bool:
         or any(dtype.itemsize == 2 for _, dtype in program.results)
         or len(program.results) > 1
     )
-    return gains and math.prod(program.domain) >= _LEAST_ALONE
+    return gains and math.prod(program.domain.shape) >= _LEAST_ALONE
 
 
 def pays_as_tail(program: Program) -> bool:
     has_sums = _has(program, "sum_pixels") or _has(program, "sum_channels")
-    return not has_sums or math.prod(program.domain) >= _LEAST_SUMMED
+    return not has_sums or math.prod(program.domain.shape) >= _LEAST_SUMMED
 
 
 def _has(program: Program, op: str) -> bool:

@@ -12,18 +12,19 @@ from jax import Array, lax
 
 from jaxconv import _compat
 from jaxconv._compat import Literal, Primitive, ShapedArray, Var, mlir
-from jaxconv._core import marks
-from jaxconv._core.problem import is_known
+from jaxconv._core import marks, sharding
+from jaxconv._core.problem import inverse, is_known
+from jaxconv._core.view import View
 from jaxconv._rewrite import known
 
 Atom = Any  # a variable or a literal
 Names = dict[Var, Atom]
 
-# Changes nothing but a type. Our equations know no shardings, but JAX checks the types of those
-# around them when it traces a loop's body again.
+# Changes nothing but a type. Our equations know no shardings, so this gives a result back the
+# sharding that the user's type states, and JAX checks it when it traces a loop's body again.
 RETYPE = Primitive("jaxconv_retype")
 RETYPE.def_abstract_eval(lambda _, *, aval: aval)
-mlir.register_lowering(RETYPE, lambda _, operand, *, aval: [operand])
+mlir.register_lowering(RETYPE, lambda ctx, operand, *, aval: _compat.constrained(ctx, [operand]))
 
 IDENTITIES = frozenset({"copy", "name", "pvary", "stop_gradient", RETYPE.name})
 _MOVES = IDENTITIES | {"transpose", "reshape", "squeeze", "broadcast_in_dim"}
@@ -62,6 +63,20 @@ def only_moves(eqn: Any) -> bool:
     if eqn.primitive.name not in _MOVES or not _keeps_order(eqn):
         return False
     return bool(eqn.invars[0].aval.size == eqn.outvars[0].aval.size)
+
+
+def view_before(move: Any, view: View) -> View | None:
+    """The view of the operand of a transpose or a reshape whose result has that one."""
+    if move.primitive is lax.transpose_p:
+        return view.transposed(inverse(move.params["permutation"]))
+    return view.reshaped(move.invars[0].aval.shape)
+
+
+def view_after(move: Any, view: View) -> View | None:
+    """The view of the result of a transpose or a reshape whose operand has that one."""
+    if move.primitive is lax.transpose_p:
+        return view.transposed(move.params["permutation"])
+    return view.reshaped(move.outvars[0].aval.shape)
 
 
 def spreads(eqn: Any) -> bool:
@@ -139,7 +154,7 @@ def traced(
     """A function of ours from values like the `inputs` to values like the `outputs`."""
 
     def is_plain(aval: Any) -> bool:
-        return not any(aval.sharding.spec.partitions) and not aval.manual_axis_type.varying
+        return not aval.sharding.mesh.explicit_axes and not aval.manual_axis_type.varying
 
     def plainly(*operands: Array) -> list[Array]:
         results = function(
@@ -155,7 +170,7 @@ def traced(
 
     specs = [ShapedArray(each.aval.shape, each.aval.dtype) for each in inputs]
     types = _compat.keeping_types(each.aval for each in (*inputs, *outputs))
-    with _compat.context_of(like), marks.unmarked(), types:
+    with _compat.context_of(like), sharding.automatic(), marks.unmarked(), types:
         closed = jax.make_jaxpr(plainly)(*specs)
     assert not closed.consts
     return Body.of(closed)

@@ -13,10 +13,10 @@ from jaxconv._core.operation import OPERATION, Operation
 from jaxconv._core.primitives import PRIMITIVES
 from jaxconv._core.problem import Pads, Pass
 from jaxconv._core.task import Task
+from jaxconv._core.view import View
 from jaxconv._lowering.decision import Route
 from jaxconv._rewrite import equations
 from jaxconv._rewrite.equations import Atom, Body
-from jaxconv._rewrite.view import View
 
 
 class Original(NamedTuple):
@@ -82,7 +82,8 @@ class Head:
         view: View | None = View.of_image(value.aval.shape, rank)
         for eqn in self.body.eqns:
             if view and any(each is value for each in eqn.invars):
-                view, value = view.after(eqn) if equations.only_moves(eqn) else None, eqn.outvars[0]
+                view = equations.view_after(eqn, view) if equations.only_moves(eqn) else None
+                value = eqn.outvars[0]
         return view if value is self.body.outputs[0] else None
 
     def operands(self, *arrays: Array) -> list[Array]:

@@ -18,6 +18,7 @@ class Setting:
     devices: int = 1  # over which XLA will partition it; 0 if that is not known
     keeps_order: bool = False  # of the equations, which rules fusion out
     is_in_loop: bool = False  # or in a branch, which XLA compiles alike
+    is_manual: bool = False  # whether it is inside a `shard_map`
     follows_marks: bool = True
 
     def algorithm_of(self, eqn: Any) -> str | None:
@@ -36,7 +37,10 @@ class Setting:
     def fuses(self) -> bool:
         """An export may run on another card, for which no trial has chosen its tails."""
         has_tails = self.is_for_cuda and self.purpose is not Purpose.export
-        return (self.is_for_cpu or has_tails) and self.devices == 1 and not self.keeps_order
+        # Our partitioner serves neither an export nor the axes that a `shard_map` leaves to XLA.
+        may_share = self.devices > 1 and self.purpose is not Purpose.export and not self.is_manual
+        is_served = self.devices == 1 or may_share
+        return (self.is_for_cpu or has_tails) and is_served and not self.keeps_order
 
     def inside(self, eqn: Any) -> "Setting":
         """For the jaxprs among its parameters."""
@@ -46,7 +50,10 @@ class Setting:
             devices = math.prod(
                 n for axis, n in eqn.params["mesh"].shape.items() if axis not in manual
             )
-        is_in_loop = self.is_in_loop or name in ("scan", "while", "cond")
         return dataclasses.replace(
-            self, algorithm=self.algorithm_of(eqn), devices=devices, is_in_loop=is_in_loop
+            self,
+            algorithm=self.algorithm_of(eqn),
+            devices=devices,
+            is_in_loop=self.is_in_loop or name in ("scan", "while", "cond"),
+            is_manual=self.is_manual or name == "shard_map",
         )

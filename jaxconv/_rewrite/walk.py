@@ -123,8 +123,9 @@ class _Walk:
 
 
 def _prepares(setting: Setting) -> bool:
-    """An export may run on another CPU, for which its filters would not be prepared."""
-    return setting.fuses and setting.is_for_cpu and setting.purpose is not Purpose.export
+    """A prepared filter fits one plan, and so neither a device's share nor another CPU."""
+    is_alone = setting.fuses and setting.devices == 1
+    return is_alone and setting.is_for_cpu and setting.purpose is not Purpose.export
 
 
 def _any_new(new: Sequence[Any], old: Sequence[Any]) -> bool:

@@ -9,6 +9,7 @@ from checks import in_one_program, integers
 
 from jaxconv._core.epilogue import ACTIVATIONS
 from jaxconv._core.program import Instruction, Program
+from jaxconv._core.view import View
 from jaxconv._lowering import custom_call
 from jaxconv._runtime import backends
 
@@ -36,6 +37,11 @@ FUNCTIONS = {
 }
 
 
+def program_of(shape, code, operands, *types):
+    results = tuple((shape, each) for each in types)
+    return Program(View.of_image(shape, 1), tuple(code), (shape,) * operands, results)
+
+
 def applied(op, *operands, immediate=0):
     count, shape = len(operands), operands[0].shape
     code = (
@@ -43,7 +49,7 @@ def applied(op, *operands, immediate=0):
         Instruction(op, immediate, tuple(range(count))),
         Instruction("store", count, (count,)),
     )
-    return custom_call.program(Program(shape, code, ((shape, FLOAT32),)), *operands)[0]
+    return custom_call.program(program_of(shape, code, count, FLOAT32), *operands)[0]
 
 
 def test_functions_over_their_whole_range(isa):
@@ -70,7 +76,7 @@ def test_bfloat16_is_read_and_rounded_exactly(isa, channels):
         Instruction("sub", 0, (3, 0)),
         *(Instruction("store", 2 + i, (value,)) for i, value in enumerate((2, 3, 4))),
     )
-    program = Program(shape, code, ((shape, narrow),) * 3)
+    program = program_of(shape, code, 2, *[narrow] * 3)
     results = jax.jit(lambda *arrays: custom_call.program(program, *arrays))(every, factors)
     with np.errstate(all="ignore"):
         wide = every.astype(np.float32)
@@ -112,7 +118,7 @@ POOL = {
 
 
 def program(*code, domain=X.shape):
-    rows = Program(domain, tuple(Instruction(*each) for each in code), ())
+    rows = program_of(domain, (Instruction(*each) for each in code), 0)
     return {name: np.array(value, np.int64) for name, value in rows.attributes().items()}
 
 
@@ -165,7 +171,7 @@ def test_more_values_and_arrays_than_there_are_registers(isa):
     for product in reversed(range(count, 2 * count)):
         code.append(Instruction("sub", 0, (product, len(code) - 1)))
     code.append(Instruction("store", count, (len(code) - 1,)))
-    whole = Program(shape, tuple(code), ((shape, FLOAT32),))
+    whole = program_of(shape, code, count, FLOAT32)
 
     expected = arrays[0] - arrays[1]
     for i in reversed(range(count)):

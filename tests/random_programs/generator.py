@@ -331,7 +331,9 @@ class Drawing:
         x = lax.stop_gradient(x)
         plain = lax.stop_gradient(self.operand(x))
         special = self.rng.choice(np.float32([np.inf, -np.inf, np.nan, -0.0]), plain.shape)
-        operand = jnp.where(self.rng.random(plain.shape) < 0.1, special, plain)
+        is_special = self.rng.random(plain.shape) < 0.1
+        # XLA would fold a constant operand, which may come before it takes a mask as a choice.
+        operand = jnp.where(is_special & ~is_special.all(), special, plain)
         a = self.pick(HAZARDS + HAZARDS[-5:])(jnp.clip(x, -3, 3), operand)
         b = self.pick(KINKED + ROUNDINGS)(self.pick(JOINS[1:] + CHOICES)(x, operand))
         return [a, b, jnp.round(b).sum(self.some_axes())]

@@ -207,6 +207,10 @@ class Oracle:
         )
         if self._noise and name in ROUNDED and np.asarray(result).dtype == float:
             result = result * (1 + self._noise * self._rng.standard_normal(np.shape(result)))
+        if self._noise and name == "reduce_sum" and eqn.outvars[0].aval.dtype.itemsize == 2:
+            # XLA may round each partial sum, so the error grows with the number of terms.
+            spread = (operands[0].size / np.size(result) / 2) ** 0.5 * self._noise
+            result = result * (1 + spread * self._rng.standard_normal(np.shape(result)))
         return result if eqn.primitive.multiple_results else [result]
 
     def _scan(self, operands, *, jaxpr, length, reverse, **p):

@@ -4,11 +4,14 @@ python tests/random_programs/runner.py FIRST_SEED COUNT [cpu | emulator]
 """
 
 import collections
+import contextlib
 import dataclasses
+import multiprocessing
 import sys
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from pathlib import Path
 
-if __name__ == "__main__":
+if __name__ in ("__main__", "__mp_main__"):
     sys.path[:0] = [
         str(Path(__file__).parents[n] / each) for n, each in ((2, ""), (1, ""), (1, "support"))
     ]
@@ -18,13 +21,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from generator import EdgeProgram, Kind, Program
+from jax.sharding import AxisType
 from oracle import Oracle
 
 import jaxconv
 from jaxconv._rewrite import hook, log
 from jaxconv._runtime import backends
 
-WAYS = {"values": 30, "gradients": 40, "vmap": 7, "ensemble": 5, "sharded": 8, "shard_map": 4}
+WAYS = {"values": 25, "gradients": 33, "vmap": 7, "ensemble": 8, "sharded": 17, "shard_map": 4}
 WAYS |= {"export": 6}
 REDRAWS = 3  # A value that rounding takes across a kink explains one draw, but not all of them.
 
@@ -34,6 +38,10 @@ class Tally:
     programs: collections.Counter = dataclasses.field(default_factory=collections.Counter)
     rules: collections.Counter = dataclasses.field(default_factory=collections.Counter)
     excused: collections.Counter = dataclasses.field(default_factory=collections.Counter)
+
+    def add(self, other):
+        for name, counts in vars(other).items():
+            getattr(self, name).update(counts)
 
     def __str__(self):
         lines = [f"{self.programs.total()} programs: {dict(self.programs)}"]
@@ -94,32 +102,64 @@ class Case:
             x, program.x, 1, maps_params or self.way == "vmap"
         )
 
-    def compiled(self, traced, algorithm):
+    def stocks_results(self, traced, arguments):
+        """On one device, since XLA fails to partition some of these programs."""
+        return results_of(self.compiled(traced, None, is_shared=False), arguments)
+
+    def compiled(self, traced, algorithm, is_shared=True):
         """Under `enable` with that algorithm, or without one in stock JAX."""
         with hook.rerouting(algorithm):
             if self.way == "export" and algorithm:
                 jitted = jax.jit(jaxconv.accelerate(self.function, algorithm=algorithm))
                 export = jax.export.export(jitted, disabled_checks=jaxconv.export_checks())
                 return export(*self.arguments).call
-            if self.way == "sharded" or (self.way == "shard_map" and algorithm):
-                traced = self.on_two_devices().trace(*self.arguments)
+            if self.way == "sharded" and is_shared:
+                traced = self.sharded()
+            elif self.way == "shard_map":
+                traced = self.mapped_over_two_devices().trace(*self.arguments)
             return traced.lower().compile()
 
-    def on_two_devices(self):
-        mesh = jax.make_mesh(
-            (2,), ("data",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")
-        )
-        if self.way == "shard_map":
+    def mapped_over_two_devices(self):
+        def own_share(*arguments):
+            results = self.each(*jax.tree.map(lambda each: each[0], arguments))
+            return jax.tree.map(lambda each: each[None], results)
 
-            def own_share(*arguments):
-                results = self.each(*jax.tree.map(lambda each: each[0], arguments))
-                return jax.tree.map(lambda each: each[None], results)
+        specs = {"in_specs": jax.P("a"), "out_specs": jax.P("a")}
+        return jax.jit(jax.shard_map(own_share, mesh=mesh_of(1), check_vma=False, **specs))
 
-            specs = {"in_specs": jax.P("data"), "out_specs": jax.P("data")}
-            return jax.jit(jax.shard_map(own_share, mesh=mesh, check_vma=False, **specs))
-        even = [axis for axis, size in enumerate(self.program.x.shape) if size % 2 == 0]
-        spec = jax.P(*[None] * even[self.program.seed % len(even)], "data") if even else jax.P()
-        return jax.jit(self.function, in_shardings=(None, jax.NamedSharding(mesh, spec)))
+    def sharded(self):
+        """Traced with one or two axes of the image sharded, and perhaps some of the parameters."""
+        rng, (params, x) = np.random.default_rng([self.program.seed, 3]), self.arguments
+
+        def spec_for(array, names, but=None):
+            even = [axis for axis, n in enumerate(array.shape) if n % 2 == 0 and axis != but]
+            chosen = dict(zip(rng.permutation(even).tolist(), names, strict=False))
+            return jax.P(*map(chosen.get, range(array.ndim)))
+
+        # On four devices, stock XLA crashes for some grouped layers whose channels are sharded.
+        spec = spec_for(x, "ab", but=1 if self.program.starts_planar else x.ndim - 1)
+        axes = 2 if "b" in spec and rng.random() < 0.5 else 1
+        share = rng.choice([0, 0.5]) if axes == 1 else 0
+        specs = [spec_for(each, "a" * int(rng.random() < share)) for each in params]
+        specs = specs, spec if axes == 2 else spec_for(x, "a")
+
+        def traced_in(mode):
+            mesh = mesh_of(axes, mode)
+            shardings = jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), specs)
+            return jax.jit(self.function, in_shardings=shardings).trace(
+                *jax.device_put(self.arguments, shardings)
+            )
+
+        # In explicit mode, JAX refuses many of these programs.
+        with contextlib.suppress(Exception):
+            if rng.random() < 0.5:
+                return traced_in(AxisType.Explicit)
+        return traced_in(AxisType.Auto)
+
+
+def mesh_of(axes, mode=AxisType.Auto):
+    devices = jax.devices("cpu")[: 2**axes]
+    return jax.make_mesh((2,) * axes, tuple("ab"[:axes]), (mode,) * axes, devices=devices)
 
 
 def results_of(function, arguments):
@@ -149,7 +189,7 @@ def check(seed, for_cuda=False, tally=None):
         with log.recording() as noted:
             ours = case.compiled(traced, case.algorithm)
     except jax.errors.JaxRuntimeError:
-        if compiles_in_stock_jax(case, traced):
+        if compiles_in_stock_jax(seed, for_cuda):
             raise
         tally.excused["programs do not compile in stock JAX either"] += 1
         return
@@ -160,9 +200,10 @@ def check(seed, for_cuda=False, tally=None):
     assert not fault, f"{case}: {fault}"
 
 
-def compiles_in_stock_jax(case, traced):
+def compiles_in_stock_jax(seed, for_cuda):
+    case = Case(seed, for_cuda)
     try:
-        case.compiled(traced, None)
+        case.compiled(jax.jit(case.function).trace(*case.arguments), None)
     except jax.errors.JaxRuntimeError:
         return False
     return True
@@ -172,7 +213,7 @@ def check_whole(case, traced, ours, tally):
     """Beside float64 it asks stock JAX, for what is finite and for the signs of zeros."""
     arguments = case.arguments
     exact = Oracle()(traced.jaxpr, *jax.tree.leaves(arguments))
-    found, stock = (results_of(each, arguments) for each in (ours, case.compiled(traced, None)))
+    found, stock = results_of(ours, arguments), case.stocks_results(traced, arguments)
     for place, (a, b, c) in enumerate(zip(found, exact, stock, strict=True)):
         with np.errstate(all="ignore"):
             b = np.where(np.isfinite(b.astype(np.float32)), b, b * np.inf)
@@ -201,7 +242,7 @@ def check_rounded(case, traced, ours, tally):
         leaves, found = jax.tree.leaves(arguments), results_of(ours, arguments)
         exact = Oracle()(traced.jaxpr, *leaves)
         if not all(map(is_as_finite, found, exact)):
-            stock = results_of(case.compiled(traced, None), arguments)
+            stock = case.stocks_results(traced, arguments)
             if not all(map(is_as_finite, found, stock)):
                 return "a result is not finite"
             tally.excused["results are stock JAX's, which is itself off"] += 1
@@ -220,7 +261,7 @@ def check_rounded(case, traced, ours, tally):
         if not wrong:
             tally.excused["programs needed other arguments, for a kink"] += draw > 0
             return None
-        stock = results_of(case.compiled(traced, None), arguments)
+        stock = case.stocks_results(traced, arguments)
         if all(is_near(found[n], stock[n], bounds[n]) for n in wrong):
             tally.excused["results are stock JAX's, which is itself off"] += 1
             return None
@@ -232,18 +273,45 @@ def check_rounded(case, traced, ours, tally):
     return fault
 
 
-def main(first, count, target="cpu"):
-    tally, wrong = Tally(), 0
-    if target == "emulator":
+def checked(seed, for_cuda):
+    """Its tally, and what is wrong with it."""
+    tally = Tally()
+    if for_cuda:
         backends.BUILT["emulator"].emulate("sm_90")
-    for seed in range(int(first), int(first) + int(count)):
+    if seed % 100 == 0:  # Every program has shapes of its own, so the caches only grow.
+        jax.clear_caches()
+    try:
+        check(seed, for_cuda, tally)
+    except Exception as error:
+        return tally, f"{error!r:.300}"
+    return tally, None
+
+
+class Worker:
+    """Another process, since XLA aborts on a few programs. For those it gives None."""
+
+    def __init__(self):
+        self._pool = None
+
+    def __call__(self, function, *arguments):
+        self._pool = self._pool or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         try:
-            check(seed, target == "emulator", tally)
-        except Exception as error:
+            return self._pool.submit(function, *arguments).result()
+        except BrokenProcessPool:
+            self._pool = None
+            return None
+
+
+def main(first, count, target="cpu"):
+    tally, wrong, worker, for_cuda = Tally(), 0, Worker(), target == "emulator"
+    for seed in range(int(first), int(first) + int(count)):
+        own, fault = worker(checked, seed, for_cuda) or (Tally(), "it ends its process")
+        if not own.programs and worker(compiles_in_stock_jax, seed, for_cuda) is None:
+            own.excused["programs make stock JAX abort"], fault = 1, None
+        tally.add(own)
+        if fault:
             wrong += 1
-            print(f"{seed}: {error!r:.300}", flush=True)
-        if seed % 100 == 99:  # Every program has shapes of its own, so the caches only grow.
-            jax.clear_caches()
+            print(f"{seed}: {fault}", flush=True)
     print(f"{tally}\n{wrong} are wrong.")
     return wrong > 0
 

@@ -11,7 +11,7 @@ from checks import assert_trees_exact, integers, lowered
 from jax import lax
 
 from jaxconv import accelerate
-from jaxconv._api.arrays import permuted
+from jaxconv._core.problem import permuted
 
 # x's shape, the window, the strides and the padding.
 GEOMETRIES = [

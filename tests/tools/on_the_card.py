@@ -68,7 +68,7 @@ def in_trial(algorithm, x, w):
     """The program that a trial times for a layer with its channels first."""
     traced = jax.make_jaxpr(lambda x, w: jaxconv.fprop(x, w, layout="channels_first"))(x, w)
     task = next(each.params["task"] for each in traced.eqns if "task" in each.params)
-    rig = Rig(PassSubject.of(task, backends.BUILT["cuda"]), card.device())
+    rig = Rig(PassSubject.of(task, backends.BUILT["cuda"]), card.devices(1)[0])
     return traffic.of(rig.lowered(algorithm).compile(card.options())).launches
 
 

@@ -6,9 +6,10 @@ divide evenly has rubbish at the end of its last parts.
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -54,26 +55,44 @@ class Grid:
         """The factors that are cut, and over which a result of this layout is summed."""
         return set(self.cuts) - {each.name for factors in axes for each in factors}
 
+    def real(self, axes: Axes, shape: Shape, names: Collection[str]) -> Array | None:
+        """Where a part has no rubbish along those factors, if any part has some.
+
+        `shape` is the whole array's, and the result broadcasts to a part of it.
+        """
+        masks = []
+        for axis, (cut, size) in enumerate(zip(self.tiling(axes), shape, strict=True)):
+            if size % cut.parts and any(each.name in names for each in axes[axis]):
+                count = cut.own(size - np.arange(cut.parts) * cut.tile(size))
+                line = tuple(cut.tile(size) if i == axis else 1 for i in range(len(shape)))
+                masks.append(lax.broadcasted_iota(np.int32, line, axis) < count)
+        return functools.reduce(jnp.logical_and, masks) if masks else None
+
     def without_rubbish(
         self, array: Array, axes: Axes, shape: Shape, names: Collection[str]
     ) -> Array:
-        """Puts zeros in its place, along those factors. `shape` is the whole array's."""
-        for axis, (cut, size) in enumerate(zip(self.tiling(axes), shape, strict=True)):
-            if size % cut.parts and axes[axis][0].name in names:
-                real = cut.own(size - np.arange(cut.parts) * cut.tile(size))
-                is_real = lax.broadcasted_iota(np.int32, array.shape, axis) < real
-                array = jnp.where(is_real, array, 0)
-        return array
+        """Puts zeros in its place, along those factors."""
+        is_real = self.real(axes, shape, names)
+        return array if is_real is None else jnp.where(is_real, array, 0)
 
     def sum(self, array: Array, names: Collection[str]) -> Array:
+        return lax.psum(array, DEVICES, axis_index_groups=self._peers(names)) if names else array
+
+    def max(self, array: Array, names: Collection[str]) -> Array:
         if not names:
             return array
+        # The maximum across devices may lose a NaN, so that travels by itself.
+        both = jnp.stack([array, jnp.isnan(array).astype(array.dtype)])
+        greatest, has_nan = lax.pmax(both, DEVICES, axis_index_groups=self._peers(names))
+        return jnp.where(has_nan > 0, np.nan, greatest)
+
+    def _peers(self, names: Collection[str]) -> list[list[int]]:
+        """Groups that hold each part of those factors once, and one part of the others."""
         kept = [name for name in self.cuts if name not in names]
-        # One of each part: devices that hold the same ones must not be added together.
         groups = collections.defaultdict(list)
         for device, key in enumerate(zip(self.cut(kept).held, self._copies(), strict=True)):
             groups[key].append(device)
-        return lax.psum(array, DEVICES, axis_index_groups=list(groups.values()))
+        return list(groups.values())
 
     def shifted(self, name: str, shift: int) -> Iterator[tuple[int, int]]:
         """Pairs each device with the one that differs from it only by `shift` parts of a factor."""
@@ -120,13 +139,16 @@ def choose(
     accepts: Callable[[Grid], bool],
 ) -> Grid:
     """Keeps as much as it can of how the arrays are tiled: first what most of them agree on."""
-    weights = collections.defaultdict(list)
+    votes: collections.Counter[Any] = collections.Counter()
+    sizes: collections.Counter[Any] = collections.Counter()
     for axes, shape, tiling in arrays:
         for factors, cut in zip(axes, tiling, strict=True):
             if factors and cut.parts > 1:
-                weights[_by_factor(cut, factors)].append(math.prod(shape))
+                cuts = _by_factor(cut, factors)
+                votes[cuts] += sum(map(bool, axes)) > 1  # A vector is cheap to move.
+                sizes[cuts] += math.prod(shape)
     grid = Grid(devices, {})
-    for cuts in sorted(weights, key=lambda key: (-len(weights[key]), -sum(weights[key]))):
+    for cuts in sorted(sizes, key=lambda key: (-votes[key], -sizes[key])):
         finer = Grid(devices, grid.cuts | dict(cuts))
         if finer.cuts.items() > grid.cuts.items() and finer.is_even and accepts(finer):
             grid = finer

@@ -19,7 +19,7 @@ from jaxconv._runtime.backend import Backend
 
 @dataclasses.dataclass(frozen=True)
 class SharedOperation:
-    backend: Backend
+    backend: Backend | None  # None stands for `jax.numpy`
     operation: Operation
     operands: tuple[Any, ...]  # abstract, and whole
 
@@ -34,6 +34,10 @@ class SharedOperation:
     def accepts(self, _: Grid) -> bool:
         return True
 
+    def is_complete(self, grid: Grid) -> bool:
+        """Whether a device's result needs nothing from the others."""
+        return not any(name.startswith("pixel") for name in grid.cuts)
+
     def run(self, grid: Grid, *operands: Array) -> list[Array]:
         operation = self.operation
         if isinstance(operation, MaxPool | MaxPoolGradient):
@@ -41,6 +45,8 @@ class SharedOperation:
         return self._call(operation, *operands)
 
     def _call(self, operation: Operation, *operands: Array) -> list[Array]:
+        if self.backend is None:
+            return operation.reference(*operands)
         return custom_call.operation(self.backend, operation, 1, *operands)
 
     def _real(self, grid: Grid, index: int, array: Array, names: set[str]) -> Array:

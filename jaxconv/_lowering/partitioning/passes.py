@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from jax import Array
 
+from jaxconv._core.epilogue import Epilogue
 from jaxconv._core.problem import Pass, window
 from jaxconv._core.sharding import Axes
 from jaxconv._core.task import Task
@@ -35,26 +36,43 @@ class SharedPass:
         return not insists or self._serves(self._local(grid, self._halos(grid)))
 
     def run(self, grid: Grid, *operands: Array) -> list[Array]:
-        task, halos = self.task, self._halos(grid)
-        local, first = self._local(grid, halos), len(task.x) - task.problem.rank - 1
-        route = self.route
-        if not self._serves(local):  # what won for the whole task may not run a share of it
-            route = dataclasses.replace(route, algorithm="auto")
+        task, (local, route) = self.task, self.share(grid)
+        if self.is_complete(grid):
+            return [execution.function(local, route)(*self.with_halos(grid, *operands))]
         summed = grid.lacking(task.layouts[-1])
-        folded = halos if task.pass_ is Pass.dgrad else []
+        folded = self._halos(grid) if task.pass_ is Pass.dgrad else []
         masked = summed | {each.factor for each in folded}  # rubbish in dy would reach real inputs
-        a, b = (
+        factors = [
             grid.without_rubbish(array, axes, operand.shape, masked)
             for array, axes, operand in zip(operands[:2], task.layouts, task.operands, strict=False)
-        )
-        for halo in [] if folded else halos:
-            a = halo.extend(a, first + halo.index)
-        if not summed and not folded:
-            return [execution.function(local, route)(a, b, *operands[2:])]
-        sums = execution.function(local.unrounded(), route)(a, b)
+        ]
+        # Stock JAX exchanges its sums in the result's type, and a rerouted call sends no more.
+        is_stocks = task.problem.rerouted and task.epilogue == Epilogue(task.dtype)
+        run = execution.function(local if is_stocks else local.unrounded(), route)
+        sums = run(*(factors if folded else self.with_halos(grid, *factors)))
         for halo in folded:
-            sums = halo.fold(sums, first + halo.index)
+            sums = halo.fold(sums, self._first_pixel_axis + halo.index)
         return [task.epilogue.apply(grid.sum(sums, summed), operands[2:])]
+
+    def share(self, grid: Grid) -> tuple[Task, Route]:
+        """What each device runs. What won for the whole task may be unable to run a share of it."""
+        local = self._local(grid, self._halos(grid))
+        is_able = self._serves(local)
+        return local, self.route if is_able else dataclasses.replace(self.route, algorithm="auto")
+
+    def is_complete(self, grid: Grid) -> bool:
+        """Whether a device's result needs no terms from the others."""
+        is_folded = self.task.pass_ is Pass.dgrad and self._halos(grid)
+        return not is_folded and not grid.lacking(self.task.layouts[-1])
+
+    def with_halos(self, grid: Grid, x: Array, *others: Array) -> list[Array]:
+        for halo in self._halos(grid):
+            x = halo.extend(x, self._first_pixel_axis + halo.index)
+        return [x, *others]
+
+    @property
+    def _first_pixel_axis(self) -> int:
+        return len(self.task.x) - self.task.problem.rank - 1
 
     def _serves(self, local: Task) -> bool:
         if self.route.backend is None:
@@ -81,7 +99,7 @@ class SharedPass:
         task, problem = self.task, self.task.problem
         x_axes, w_axes, y_axes = task.plain(Pass.fprop).layouts
         x, w, y = map(grid.local, (x_axes, w_axes, y_axes), (task.x, task.w, task.y))
-        first = len(x) - problem.rank - 1
+        first = self._first_pixel_axis
         inputs, pads = list(x[first:-1]), list(problem.pads)
         extension = list(problem.extension or [(0, 0)] * problem.rank)
         for halo in halos:

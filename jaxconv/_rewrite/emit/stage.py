@@ -42,7 +42,7 @@ def emitted(eqn: Any, setting: Setting, layout: ProgramLayout) -> tuple[list[Any
         if not isinstance(task := call.head.work, Task):
             return _in_place_of(eqn, _with_kernel(call.head, None), layout)
         task = layout.settle(task, setting.platforms[0])
-        decided = route(task, setting.platforms[0], setting.purpose)
+        decided = route(task, setting.platforms[0], setting.purpose, setting.devices)
         if decided.algorithm != "xla":
             return _in_place_of(eqn, _with_kernel(call.head, Kernel(task, None, decided)), layout)
     return [eqn.replace(params={"call": dataclasses.replace(call, route=decided)})], {}

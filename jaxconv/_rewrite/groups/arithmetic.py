@@ -11,7 +11,8 @@ from jax import lax
 
 from jaxconv._compat import ShapedArray
 from jaxconv._core.operation import TYPES
-from jaxconv._core.program import PIXEL_REDUCTIONS, Instruction
+from jaxconv._core.program import REDUCTIONS, Instruction
+from jaxconv._core.view import Role
 
 Value = int  # the number of an instruction
 
@@ -106,7 +107,7 @@ class Builder:
                 elif (value := waiting.pop()) not in places:
                     places[value] = len(code)
                     code.append(placed(instruction))
-            (code if end.op in PIXEL_REDUCTIONS else last).append(placed(end))
+            (code if REDUCTIONS.get(end.op) is Role.pixel else last).append(placed(end))
         return (*code, *sorted(last, key=lambda each: each.op == "store"))
 
 

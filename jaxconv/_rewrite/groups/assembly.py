@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -11,20 +10,14 @@ import numpy as np
 from jax import Array, lax
 
 from jaxconv._compat import Var
-from jaxconv._core.program import PIXEL_REDUCTIONS, Instruction, Program
+from jaxconv._core.problem import Shape
+from jaxconv._core.program import REDUCTIONS, Instruction, Program
 from jaxconv._core.task import Task
+from jaxconv._core.view import Role, View
 from jaxconv._lowering.decision import Route
 from jaxconv._lowering.kernel import Kernel
 from jaxconv._rewrite.fused import Head
 from jaxconv._rewrite.groups.region import End, Region, Source
-from jaxconv._rewrite.view import Role
-
-_KEPT_ROLES = {
-    "store": set(Role),
-    "sum_pixels": {Role.sample, Role.channel},
-    "max_pixels": {Role.sample, Role.channel},
-    "sum_channels": {Role.sample, Role.pixel},
-}
 
 
 def _in_floats(task: Task) -> Task:
@@ -55,7 +48,8 @@ class Assembly:
             self._sums_type = task.result.dtype
             first = None if self._keeps_sums else next(fitting, None)
             self._ends = [first, *(each for each in self._ends if each != first)]
-        self._joins_samples = self._nothing_tells_samples_apart()
+        self._tells_apart = self._tells_samples_apart()
+        self._domain = self._chosen_domain()
         self.program = self._program()
         self.inputs = [*(after.invars if after else ()), *(each.array for each in self._sources)]
         self.outputs = [*region.ends, *([sums] if self._keeps_sums else [])]
@@ -63,18 +57,16 @@ class Assembly:
     @property
     def has_a_whole_array(self) -> bool:
         """The handler needs one, so it cannot run a program that only sums broadcasts."""
-        whole = self._region.group.domain
-        writes_one = any(shape == self.program.domain for shape, _ in self.program.results)
-        return writes_one or any(each.own_view.domain == whole for each in self._sources)
+        whole = self._region.group.sizes
+        writes_one = any(shape == self._domain.shape for shape, _ in self.program.results)
+        return writes_one or any(each.own_view.sizes == whole for each in self._sources)
 
     def run(self, route: Route, *arrays: Array) -> list[Array]:
         first = len(arrays) - len(self._sources)
         operands = list(map(self._canonical, self._sources, arrays[first:]))
-        specs = list(self.program.results)
-        if self._head and self._task:
+        if self._head:
             operands = [*self._head.operands(*arrays[:first]), *operands]
-            specs[0] = self._task.result.shape, self._task.result.dtype
-        results = Kernel(self._task, self.program, route)(*operands, results=specs)
+        results = Kernel(self._task, self.program, route)(*operands, results=self.program.results)
         ends = self._region.ends.items()
         restored = [self._restored(v, end, results[self._ends.index(end)]) for v, end in ends]
         if self._keeps_sums:
@@ -96,34 +88,44 @@ class Assembly:
             waiting += [user.outvars[0] for user in flow.users[each]]
         return False
 
-    def _nothing_tells_samples_apart(self) -> bool:
-        """If no operand differs between samples, the batch is treated as one sample with more
-        pixels, which leaves fewer partial sums.
-        """
-        flow, whole = self._region.flow, self._region.group.domain
-        sums = (
-            flow.producers[v] for v, end in self._region.ends.items() if end.op in PIXEL_REDUCTIONS
-        )
-        return all(
-            each.own_view.domain[:2] in (whole[:2], (1, 1)) for each in self._sources
-        ) and all(
+    def _chosen_domain(self) -> View:
+        """It keeps the user's axes, since any of them may be sharded."""
+        flow, whole = self._region.flow, self._region.group.sizes
+        if self._task:
+            view = View.of_image(self._task.result.shape, self._task.problem.rank)
+        else:
+            views = [each.view for each in self._sources if each.own_view.sizes == whole]
+            views += [flow.views[self._summand(v, end)] for v, end in self._region.ends.items()]
+            view = views[0].in_order()
+        if self._tells_apart:
+            return view
+        # The batch then counts as one sample with more pixels, which leaves fewer partial sums.
+        return View(view.shape, tuple(max(role, Role.pixel) for role in view.roles))
+
+    def _summand(self, value: Var, end: End) -> Var:
+        """The image that is summed for that result, or that is stored as it."""
+        return self._region.flow.producers[value].invars[0] if end.op in REDUCTIONS else value
+
+    def _tells_samples_apart(self) -> bool:
+        flow, whole = self._region.flow, self._region.group.sizes
+        if any(each.own_view.sizes[:2] not in (whole[:2], (1, 1)) for each in self._sources):
+            return True
+        ends = self._region.ends.items()
+        sums = (flow.producers[v] for v, end in ends if REDUCTIONS.get(end.op) is Role.pixel)
+        return not all(
             set(flow.views[eqn.invars[0]].axes(Role.sample)) <= set(eqn.params["axes"])
             for eqn in sums
         )
 
-    def _shape(self, roles: Collection[Role]) -> tuple[int, int, int]:
-        sizes = (
-            n if role in roles else 1
-            for role, n in zip(Role, self._region.group.domain, strict=True)
-        )
-        samples, pixels, channels = sizes
-        return (
-            (1, samples * pixels, channels) if self._joins_samples else (samples, pixels, channels)
-        )
+    def _kept_roles(self, end: End | None) -> set[Role]:
+        """Those of the user's roles along which a result varies."""
+        summed = {REDUCTIONS[end.op]} if end and end.op in REDUCTIONS else set()
+        is_joined = Role.pixel in summed and not self._tells_apart
+        return set(Role) - summed - ({Role.sample} if is_joined else set())
 
-    def _roles(self, end: End | None) -> set[Role]:
-        roles = _KEPT_ROLES[end.op if end else "store"]
-        return roles - {Role.sample} if self._joins_samples and Role.pixel not in roles else roles
+    def _shape(self, roles: set[Role]) -> Shape:
+        is_joined = Role.sample in roles and not self._tells_apart
+        return self._domain.only(roles | {Role.pixel} if is_joined else roles).shape
 
     def _program(self) -> Program:
         count = len(self._sources)  # which is also the number of the pass's sums
@@ -135,27 +137,33 @@ class Assembly:
             for each in self._region.build.finished(ends[::-1])
         )
         results = tuple(
-            (self._shape(self._roles(each)), each.dtype if each else self._sums_type)
+            (self._shape(self._kept_roles(each)), each.dtype if each else self._sums_type)
             for each in self._ends
         )
-        return Program(self._shape(set(Role)), code, results)
+        return Program(self._domain, code, tuple(map(self._operand_shape, self._sources)), results)
+
+    def _operand_shape(self, source: Source) -> Shape:
+        view = source.own_view
+        # One device needs no reshape, for which XLA would compute the array a second time.
+        is_whole = source.array.aval.size == math.prod(self._domain.shape)
+        if is_whole and not view.is_transposed and self._region.flow.setting.devices == 1:
+            return tuple(source.array.aval.shape)
+        return self._shape(view.varying(view.shape))
 
     def _canonical(self, source: Source, array: Array) -> Array:
-        view = source.own_view
-        shape = self._shape(view.varying(view.shape))
-        if array.size == math.prod(self.program.domain) and not view.is_transposed:
-            return array  # for a reshape, XLA would compute it a second time
-        if shape[1:] != self.program.domain[1:]:
+        view, shape = source.own_view, self._operand_shape(source)
+        if array.size == math.prod(self._domain.shape) and not view.is_transposed:
+            return array.reshape(shape)
+        if View(shape, self._domain.roles).sizes[1:] != self._domain.sizes[1:]:
             array = array.astype(np.float32)
         array = jnp.broadcast_to(array.reshape(source.aligned), view.shape)
         return view.canonical(array, shape)
 
     def _restored(self, value: Var, end: End, array: Array) -> Array:
-        flow = self._region.flow
+        view = self._region.flow.views[self._summand(value, end)]
         if end.op == "store":
-            return flow.views[value].restored(array)
-        eqn = flow.producers[value]
-        view = flow.views[eqn.invars[0]].only(self._roles(end))
+            return view.restored(array)
+        axes = self._region.flow.producers[value].params["axes"]
         reduce = lax.reduce_max if end.op == "max_pixels" else lax.reduce_sum
-        sums = view.summed(array, eqn.params["axes"], reduce)
+        sums = view.only(self._kept_roles(end)).summed(array, axes, reduce)
         return sums.reshape(value.aval.shape).astype(value.aval.dtype)

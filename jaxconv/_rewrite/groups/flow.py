@@ -10,17 +10,20 @@ import collections
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jaxconv._compat import Literal, Var
+from jaxconv._core import sharding
 from jaxconv._core.operation import OPERATION, TYPES, Operation
 from jaxconv._core.problem import Pass, is_known
 from jaxconv._core.task import Task
+from jaxconv._core.view import Role, View
 from jaxconv._lowering.layout import ProgramLayout
 from jaxconv._rewrite import equations, known, log
 from jaxconv._rewrite.equations import Atom, Body, only_moves
 from jaxconv._rewrite.fused import head_in
 from jaxconv._rewrite.groups import arithmetic
 from jaxconv._rewrite.setting import Setting
-from jaxconv._rewrite.view import Role, View
 
 Level = tuple[int, int]
 
@@ -30,14 +33,16 @@ _MAX_DEPTH = 64  # of the equations in one group that follow each other
 
 class Group(NamedTuple):
     level: Level
-    domain: tuple[int, ...]
+    sizes: tuple[int, ...]  # of its domain: the samples, the pixels and the channels
 
 
 def is_array(atom: Atom) -> bool:
     """Whether it is of a kind that a program can read."""
     aval = atom.aval
     is_typed = str(getattr(aval, "dtype", None)) in arithmetic.ARRAY_TYPES
-    return is_typed and not hasattr(aval, "inner_aval") and is_known(aval.shape) and aval.size > 0
+    if not is_typed or hasattr(aval, "inner_aval") or sharding.awaits_a_sum(aval):
+        return False
+    return is_known(aval.shape) and aval.size > 0
 
 
 def summed_role(view: View, axes: Sequence[int]) -> Role | None:
@@ -92,6 +97,11 @@ class Flow:
         """A maximum over the pixels counts as one."""
         return eqn.primitive.name in _REDUCTIONS and eqn.outvars[0] in self.groups
 
+    def partial_type(self, reduction: Any) -> np.dtype:
+        """The type of a kernel's share of it. Devices exchange no wider a type than stock's."""
+        is_shared = self.setting.devices > 1
+        return np.dtype(reduction.outvars[0].aval.dtype if is_shared else np.float32)
+
     def group_of(self, eqn: Any) -> Group | None:
         """A pass has none, since it needs its operands whole."""
         is_pass = id(eqn) in self._pass_views
@@ -134,21 +144,21 @@ class Flow:
         if id(eqn) in self._pass_views:
             if view := self._pass_views[id(eqn)]:
                 self.views[eqn.outvars[0]] = view
-                self.groups[eqn.outvars[0]] = group = Group((number, 0), view.domain)
+                self.groups[eqn.outvars[0]] = group = Group((number, 0), view.sizes)
                 self.passes[group] = eqn
             return number, 0
         level = max((self._levels[each] for each in inputs), default=(0, 0))
         if not (images := [each for each in inputs if each in self.views]):
             return level
         if self._is_our_sum(eqn, images[0]):
-            self.groups[eqn.outvars[0]] = Group(level, self.views[images[0]].domain)
+            self.groups[eqn.outvars[0]] = Group(level, self.views[images[0]].sizes)
         elif self.computes(eqn) and (view := self._view_after(eqn, images)):
             return self._join(eqn, view, level)
         return level[0], level[1] + 1
 
     def _join(self, eqn: Any, view: View, level: Level) -> Level:
         """It goes to the next level if an operand of this one is not in its group and its view."""
-        (result,), group = eqn.outvars, Group(level, view.domain)
+        (result,), group = eqn.outvars, Group(level, view.sizes)
         inputs = equations.variables(eqn.invars)
         peers = [v for v in inputs if v in self.groups and self.groups[v].level == level]
         depth = 1 + max((self._depths[each] for each in peers), default=0)
@@ -156,7 +166,7 @@ class Flow:
         if depth > _MAX_DEPTH:
             log.note(log.Rule.long_group)
         if is_apart or depth > _MAX_DEPTH:
-            group, depth = Group((level[0], level[1] + 1), view.domain), 1
+            group, depth = Group((level[0], level[1] + 1), view.sizes), 1
         self.views[result], self.groups[result], self._depths[result] = view, group, depth
         return group.level
 
@@ -171,7 +181,7 @@ class Flow:
             guesses = [head.view]
         for view in guesses:
             sizes = tuple(shape[axis] for axis in view.axes(Role.sample) + view.axes(Role.pixel))
-            if sizes in self._images and min(view.domain[1:]) > 1:
+            if sizes in self._images and min(view.sizes[1:]) > 1:
                 self.views[value] = view
                 return
 
@@ -190,4 +200,4 @@ class Flow:
         if not (whole := [each for each in images if each.aval.size == result.size]):
             return None
         view = self.views[max(whole, key=self._levels.__getitem__)]
-        return view.after(eqn) if only_moves(eqn) else view.reshaped(result.shape)
+        return equations.view_after(eqn, view) if only_moves(eqn) else view.reshaped(result.shape)

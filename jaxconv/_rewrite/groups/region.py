@@ -7,12 +7,12 @@ import numpy as np
 
 from jaxconv._compat import Var
 from jaxconv._core.problem import Shape
+from jaxconv._core.view import Role, View
 from jaxconv._rewrite import equations, log
 from jaxconv._rewrite.equations import Atom, only_moves, spreads
 from jaxconv._rewrite.groups import arithmetic, copies
 from jaxconv._rewrite.groups.arithmetic import Builder, Value
 from jaxconv._rewrite.groups.flow import Flow, Group, summed_role
-from jaxconv._rewrite.view import Role, View
 
 _FLOAT32 = np.dtype(np.float32)
 
@@ -57,8 +57,8 @@ class Region:
             by_pixel = summed_role(view, eqn.params["axes"]) is Role.channel
             value = self._value(eqn.invars[0], view)
             if eqn.primitive.name == "reduce_max":
-                return End("max_pixels", value, _FLOAT32)
-            return End("sum_channels" if by_pixel else "sum_pixels", value, _FLOAT32)
+                return End("max_pixels", value, flow.partial_type(eqn))
+            return End("sum_channels" if by_pixel else "sum_pixels", value, flow.partial_type(eqn))
         (result,) = eqn.outvars
         value, dtype = self._value(result, flow.views[result]), result.aval.dtype
         if (source := build.code[value]).op in ("load", "constant"):
@@ -90,7 +90,7 @@ class Region:
         is_others = atom in self._stored and flow.groups.get(atom) != self.group
         if is_others or equations.constant(atom, flow.producers) is not None:
             return []
-        before = view.before(eqn) if only_moves(eqn) else view
+        before = equations.view_before(eqn, view) if only_moves(eqn) else view
         return [(each, before) for each in eqn.invars] if before else []
 
     def _made(self, atom: Atom, view: View, operands: Sequence[Value]) -> Value:

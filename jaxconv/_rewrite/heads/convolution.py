@@ -11,9 +11,8 @@ from jax import Array, lax
 
 from jaxconv._api import passes
 from jaxconv._api.arguments import MAX_EXTENT
-from jaxconv._api.arrays import inverse, permuted
 from jaxconv._api.input_dilation import adjoint_filter, dilated_conv
-from jaxconv._core.problem import Pass, Shape, is_known, known, window
+from jaxconv._core.problem import Pass, Shape, inverse, is_known, known, permuted, window
 from jaxconv._lowering import coverage
 
 

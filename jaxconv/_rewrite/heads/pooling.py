@@ -7,10 +7,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxconv._api.arrays import inverse, permuted
 from jaxconv._api.input_dilation import dilated_conv
 from jaxconv._core import operation
 from jaxconv._core.pooling import MaxPool, MaxPoolGradient
+from jaxconv._core.problem import inverse, permuted
 from jaxconv._rewrite import known
 
 _MIN_CHANNELS = 3  # with fewer, most of a vector would idle

@@ -6,6 +6,7 @@ from typing import Any
 
 from jax import Array, lax
 
+from jaxconv._core import sharding
 from jaxconv._core.primitives import PRIMITIVES
 from jaxconv._core.problem import Pads
 from jaxconv._rewrite import equations, fused, known, log
@@ -85,7 +86,8 @@ class _Finder:
         self, eqn: Any, function: Callable[..., Array], found: Folded, extension: Pads = ()
     ) -> Any:
         inputs, outputs, body = found.inputs, [found.result], None
-        if self._setting.fuses and equations.has_known_shapes(eqn):
+        is_plain = equations.has_known_shapes(eqn) and not sharding.awaits_a_sum(found.result.aval)
+        if self._setting.fuses and is_plain:
             body = equations.traced(lambda *arrays: [function(*arrays)], inputs, outputs, eqn)
         original = Original.between(inputs, outputs, self._near.producers)
         return Fused(Head(function, extension, body), None, None, original).equation(eqn)

@@ -34,7 +34,7 @@ REPLACEMENTS: dict[Primitive, Replacement] = {
 }
 
 _GRADIENT_ON_CUDA = (
-    "on a GPU, jaxconv takes it beside convolutions on one device, with a multiple of 4 channels "
+    "on a GPU, jaxconv takes it beside convolutions, with a multiple of 4 channels "
     "that come last, once a trial has shown a gain"
 )
 

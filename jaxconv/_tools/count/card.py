@@ -1,4 +1,4 @@
-"""Compiles programs for an H100 that is only described."""
+"""Compiles programs for H100s that are only described."""
 
 import functools
 import importlib.metadata
@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jaxlib
 
-from jaxconv._compat import described_device
+from jaxconv._compat import described_devices
 
 NAME = "NVIDIA H100 80GB HBM3"
 
@@ -36,7 +36,7 @@ _PACKAGES = {
 
 
 @functools.cache
-def device() -> Any:
+def devices(count: int) -> list[Any]:
     """Raises ValueError, with the remedy, if XLA's compiler for GPUs is not installed."""
     missing = [
         f"'{name}=={version}'"
@@ -46,7 +46,7 @@ def device() -> Any:
     if missing:
         raise ValueError(f"compiling for a GPU needs `pip install --no-deps {' '.join(missing)}`")
     jax.devices()  # which loads the plugin
-    return described_device("h100", _DESCRIPTION)
+    return described_devices("h100", _DESCRIPTION, count)
 
 
 def options() -> dict[str, Any]:
@@ -55,10 +55,16 @@ def options() -> dict[str, Any]:
     return {"xla_gpu_cuda_data_dir": str(toolkit), "xla_gpu_autotune_level": 0}
 
 
-def compiled(jitted: Any, *arguments: Any) -> Any:
-    """The arguments need only shapes and types."""
-    sharding = jax.sharding.make_single_device_sharding(device())
-    placed = jax.tree.map(
-        lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=sharding), arguments
-    )
-    return jitted.lower(*placed).compile(options())
+def compiled(jitted: Any, *arguments: Any, cards: int = 1) -> Any:
+    """The arguments need only shapes and types. The cards share the last one by its first axis."""
+    mesh = jax.sharding.Mesh(devices(cards), "batch")
+
+    def placed(tree: Any, spec: Any) -> Any:
+        sharding = jax.NamedSharding(mesh, spec)
+        return jax.tree.map(
+            lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), tree
+        )
+
+    *others, batch = arguments
+    lowered = jitted.lower(*placed(others, jax.P()), placed(batch, jax.P("batch")))
+    return lowered.compile(options())

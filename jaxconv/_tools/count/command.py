@@ -23,7 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "names", nargs="*", help=f"any of {', '.join((*NETWORKS, *MODES))} (default: the first six)"
     )
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
-    parser.add_argument("--batch", type=int, help="default: one that fills the card")
+    parser.add_argument("--batch", type=int, help="of each card (default: one that fills it)")
+    parser.add_argument("--cards", type=int, default=1, help="that share the batch (default: 1)")
     parser.add_argument(
         "--algorithm",
         default="native",
@@ -33,13 +34,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", type=Path, help="also write the counts to this file")
 
 
-def counts(name: str, mode: str, dtype: str, batch: int | None) -> dict[str, int]:
+def counts(name: str, mode: str, dtype: str, batch: int | None, cards: int) -> dict[str, int]:
     from jaxconv._tools.bench.models import in_flax
 
     network = NETWORKS[name]
-    images = jax.ShapeDtypeStruct(network.shape(batch or network.gpu_batch), jnp.dtype(dtype))
+    shape = network.shape(cards * (batch or network.gpu_batch))
+    images = jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
     function, state = in_flax.program(network, images, mode == "training")
-    found = traffic.of(card.compiled(function, state, images))
+    found = traffic.of(card.compiled(function, state, images, cards=cards))
     convolving = sum(each.bytes for each in found.launches if each.is_convolution)
     return {
         "launches": len(found.launches),
@@ -65,8 +67,9 @@ def _row(name: str, stock: dict[str, int], ours: dict[str, int]) -> str:
 
 def run(arguments: argparse.Namespace) -> None:
     names, modes = chosen("count", arguments.names, FAMILIES["classic"])
-    if arguments.batch is not None and arguments.batch < 1:
-        raise ValueError(f"--batch must be at least 1, got {arguments.batch}")
+    for option in ("batch", "cards"):
+        if (value := getattr(arguments, option)) is not None and value < 1:
+            raise ValueError(f"--{option} must be at least 1, got {value}")
     if (path := arguments.json) and (path.is_dir() or not path.parent.is_dir()):
         raise ValueError(f"--json must name a file in a folder that exists, got {path}")
     if not importlib.util.find_spec("flax"):
@@ -75,16 +78,18 @@ def run(arguments: argparse.Namespace) -> None:
     logging.getLogger("jax").setLevel(logging.CRITICAL)  # the plugin complains that it has none
 
     document: dict[str, Any] = {"card": card.NAME, "dtype": arguments.dtype, "jax": jax.__version__}
-    print(f"Compiled for an {card.NAME} in {arguments.dtype}. These are counts, and not times.")
+    document["cards"] = cards = arguments.cards
+    target = f"an {card.NAME}" if cards == 1 else f"one of {cards} cards of the type {card.NAME},"
+    print(f"Compiled for {target} in {arguments.dtype}. These are counts, and not times.")
     for mode in modes:
         titles = ("launches", "convolutions' GB", "other GB", "temporary GB")
         print(f"\n{mode:<14}{''.join(f'{each:>20}' for each in titles)}    our bytes")
         print(f"{'':<14}{'     stock      ours' * len(titles)}  over stock's")
         results = document[mode] = {}
         for name in names:
-            stock = counts(name, mode, arguments.dtype, arguments.batch)
+            stock = counts(name, mode, arguments.dtype, arguments.batch, cards)
             with hook.rerouting(arguments.algorithm):
-                ours = counts(name, mode, arguments.dtype, arguments.batch)
+                ours = counts(name, mode, arguments.dtype, arguments.batch, cards)
             results[name] = {"stock": stock, "ours": ours}
             print(_row(name, stock, ours), flush=True)
             if path:

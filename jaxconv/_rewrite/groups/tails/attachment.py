@@ -7,6 +7,7 @@ from typing import Any
 from jaxconv._compat import Var
 from jaxconv._core.pooling import MaxPoolGradient
 from jaxconv._core.tail import IMAGES, VECTORS, Step
+from jaxconv._core.view import Role
 from jaxconv._lowering.routing import route_tailed
 from jaxconv._rewrite import equations, log
 from jaxconv._rewrite.equations import Body, only_moves
@@ -20,7 +21,6 @@ from jaxconv._rewrite.groups.tails.reader import Reader
 from jaxconv._rewrite.groups.tails.sums import Sum
 from jaxconv._rewrite.heads import dense
 from jaxconv._rewrite.setting import Setting
-from jaxconv._rewrite.view import Role
 
 
 class Tails:
@@ -43,7 +43,7 @@ class Tails:
         stored: set[Var] = set()
         for group, eqn in self._flow.passes.items():
             # With one pixel, an image could not be told from a vector.
-            if id(eqn) not in self._heads or group.domain[Role.pixel] == 1:
+            if id(eqn) not in self._heads or group.sizes[Role.pixel] == 1:
                 continue
             with log.attempt("build a fusion group", "XLA runs it", eqn):
                 if call := self._call(Reader(self._flow, group, stored), eqn, pinned):
@@ -59,7 +59,9 @@ class Tails:
             hidden = equations.producers_in(original.eqns).keys() - original.outputs
             if hidden.isdisjoint(pinned):
                 algorithm = str(setting.algorithm_of(eqn))
-                route = route_tailed(draft.work, setting.platforms[0], setting.purpose, algorithm)
+                route = route_tailed(
+                    draft.work, setting.platforms[0], setting.purpose, algorithm, setting.devices
+                )
                 return route and Fused(head_in(eqn), draft, route, original).equation(
                     eqn, draft.inputs
                 )

@@ -13,6 +13,7 @@ from jaxconv._compat import Var
 from jaxconv._core.operation import Spec
 from jaxconv._core.tail import Tail, Tailed
 from jaxconv._core.task import Task
+from jaxconv._core.view import Role
 from jaxconv._lowering.decision import Route
 from jaxconv._lowering.kernel import Kernel
 from jaxconv._rewrite.equations import Atom
@@ -20,7 +21,6 @@ from jaxconv._rewrite.fused import Original
 from jaxconv._rewrite.groups.tails.heads import Head
 from jaxconv._rewrite.groups.tails.reader import Node, Reader
 from jaxconv._rewrite.groups.tails.sums import Sum
-from jaxconv._rewrite.view import Role
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +45,10 @@ class Draft:
             self.steps, names=tuple(self.operands), sums=count, by_sample=by_sample
         )
         specs = (*self.head.specs, *map(self._spec, nodes))
-        return Tailed(self.head.work, tail.without_idle_roundings(), specs, self.head.is_product)
+        types = [self.reader.flow.partial_type(each.eqn) for each in self.sums] or [np.float32]
+        widest = np.dtype(functools.reduce(jnp.promote_types, types))
+        tail = tail.without_idle_roundings()
+        return Tailed(self.head.work, tail, specs, self.head.is_product, widest)
 
     @property
     def inputs(self) -> list[Atom]:
@@ -66,7 +69,7 @@ class Draft:
         work, result = self.head.work, self.reader.head
         if not node.is_vector:
             return work.result.shape if isinstance(work, Task) else result.aligned, result.dtype
-        samples, _, channels = self.reader.group.domain
+        samples, _, channels = self.reader.group.sizes
         shape = samples if Role.sample in node.view.varying(node.aligned) else 1, channels
         return shape, node.dtype if node.dtype == result.dtype else np.dtype(np.float32)
 
@@ -89,5 +92,6 @@ class Draft:
         eqn, result = taken.eqn, taken.eqn.outvars[0].aval
         roles = {Role.channel, Role.sample} if self.work.tail.by_sample else {Role.channel}
         view = self.reader.flow.views[eqn.invars[0]].only(roles)
-        found = view.summed(totals[:, taken.place], eqn.params["axes"])
+        own = totals[:, taken.place].astype(self.reader.flow.partial_type(eqn))
+        found = view.summed(own, eqn.params["axes"])
         return (-found if taken.sign < 0 else found).reshape(result.shape).astype(result.dtype)

@@ -8,9 +8,16 @@ import numpy as np
 from jaxconv._compat import Literal, Var
 from jaxconv._core.operation import TYPES
 from jaxconv._core.problem import Shape
-from jaxconv._rewrite.equations import Atom, aligned_operand, constant, only_moves, spreads
+from jaxconv._core.view import Role, View
+from jaxconv._rewrite.equations import (
+    Atom,
+    aligned_operand,
+    constant,
+    only_moves,
+    spreads,
+    view_before,
+)
 from jaxconv._rewrite.groups.flow import Flow, Group
-from jaxconv._rewrite.view import Role, View
 
 _NAMES = {"add_any": "add"}
 
@@ -64,7 +71,7 @@ class Reader:
             return Node(source, aligned_operand(eqn), view)
         if not only_moves(eqn):
             return node
-        before = view.before(eqn)
+        before = view_before(eqn, view)
         return self.node(source, before) if before else node
 
     def _beside_zero(self, eqn: Any) -> Atom:

@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
+from jaxconv._core.view import Role
 from jaxconv._rewrite.groups.flow import summed_role
 from jaxconv._rewrite.groups.tails.chain import Operands
 from jaxconv._rewrite.groups.tails.reader import Node, Reader
-from jaxconv._rewrite.view import Role
 
 
 class Sum(NamedTuple):

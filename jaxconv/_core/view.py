@@ -10,8 +10,7 @@ from typing import Any
 
 from jax import Array, lax
 
-from jaxconv._api.arrays import inverse, permuted
-from jaxconv._core.problem import Shape
+from jaxconv._core.problem import Shape, inverse, permuted
 
 
 class Role(enum.IntEnum):
@@ -37,7 +36,8 @@ class View:
         return [i for i, size in enumerate(self.shape) if self.roles[i] is role and size > 1]
 
     @functools.cached_property
-    def domain(self) -> tuple[int, ...]:
+    def sizes(self) -> tuple[int, ...]:
+        """The numbers of samples, pixels and channels."""
         return tuple(math.prod(self.shape[axis] for axis in self.axes(role)) for role in Role)
 
     def varying(self, shape: Shape) -> set[Role]:
@@ -53,6 +53,10 @@ class View:
     def _order(self) -> tuple[int, ...]:
         axes = range(len(self.shape))
         return tuple(sorted(axes, key=self.roles.__getitem__) if self.is_transposed else axes)
+
+    def in_order(self) -> "View":
+        """With the axes of each role together, as a kernel has them."""
+        return View(permuted(self.shape, self._order), permuted(self.roles, self._order))
 
     def canonical(self, array: Array, shape: Shape) -> Array:
         return array.transpose(self._order).reshape(shape)
@@ -93,18 +97,6 @@ class View:
             left //= size
             roles.append(role)
         return View(shape, tuple(roles))
-
-    def before(self, move: Any) -> "View | None":
-        """Of the operand of a transpose or a reshape whose result has this view."""
-        if move.primitive is lax.transpose_p:
-            return self.transposed(inverse(move.params["permutation"]))
-        return self.reshaped(move.invars[0].aval.shape)
-
-    def after(self, move: Any) -> "View | None":
-        """Of the result of a transpose or a reshape whose operand has this view."""
-        if move.primitive is lax.transpose_p:
-            return self.transposed(move.params["permutation"])
-        return self.reshaped(move.outvars[0].aval.shape)
 
     def transposed(self, order: Sequence[int]) -> "View | None":
         """None if the axes of a role would change places."""
