@@ -95,15 +95,16 @@ def scores(x: Array, w: Array) -> Array:
     return jax.nn.log_softmax(layer(x, w))
 
 
-def transformer(x: Array, w: Array, matrices: Array, biases: Array) -> Array:
+def transformer(x: Array, w: Array, *weights: Array) -> Array:
     x = lax.conv(x, w, (1,), "SAME").swapaxes(1, 2)
-    for d, c in zip(matrices, biases, strict=True):
-        x = jax.nn.standardize(x + jnp.einsum("...a,ba->...b", x, d / 8) + c)
+    for d, c in zip(weights[::2], weights[1::2], strict=True):
+        x = x + jnp.einsum("...a,ba->...b", x, d) + c
+        x = (x - x.mean(-1, keepdims=True)) * lax.rsqrt(x.var(-1, keepdims=True) + 1e-5)
     return x
 
 
-def driven(h: Array, x: Array, w: Array, steps: int = 50) -> Array:
-    return repeated(lambda h: jnp.tanh(layer(x, w) + h / 2), steps)(h)
+def driven(h: Array, x: Array, w: Array) -> Array:
+    return repeated(lambda h: jnp.tanh(layer(x, w) + h / 2), 50)(h)
 
 
 def until_small(h: Array, w: Array) -> Array:
@@ -131,8 +132,8 @@ def thresholds(x: Array, w: Array, head: Array) -> Array:
     return sum(layer(jnp.maximum(y, n / 8), head) for n in range(24))
 
 
-def deep(x: Array, w: Array) -> Array:
-    for each in w:
+def deep(x: Array, *filters: Array) -> Array:
+    for each in filters:
         x += jax.nn.silu(jax.nn.standardize(layer(x, each), (0, 1, 2))) / 8
     return x
 
@@ -198,16 +199,16 @@ add("one pixel", layer, (1, 1, 1, 64), (3, 3, 64, 64))
 add("pointwise on few channels", layer, (4, 64, 64, 3), (1, 1, 3, 3))
 # Work that XLA merges, hoists, folds or slices when it can see it.
 IMAGE, FILTER = (2, 64, 64, 32), (3, 3, 32, 32)
-add("transformer", transformer, (1, 256, 149), (256, 256, 3), (48, 256, 256), (48, 256))
-add("steady layer in a loop", driven, IMAGE, IMAGE, FILTER)
+PROGRAMS["transformer"] = transformer, ((1, 256, 149), (256, 256, 3), *[(256, 256), (256,)] * 48)
+PROGRAMS["steady layer in a loop"] = driven, (IMAGE, IMAGE, FILTER)
 add("loop of one turn", repeated(layer, 1), (1, 4, 4, 512), (3, 3, 512, 512))
 PROGRAMS["loop of no turn"] = until_small, ((1, 4, 4, 512), (3, 3, 512, 512))
-add("layer written 16 times", written_again, (4, 32, 32, 256), (1, 1, 256, 256))
+PROGRAMS["layer written 16 times"] = written_again, ((4, 32, 32, 256), (1, 1, 256, 256))
 add("constant target", against_a_target, (1, 64, 64, 32))
 add("last step", after_a_layer(lambda y: jax.nn.gelu(y)[:, -1]), (8, 2048, 16), (1, 16, 64))
 add("sums of tiny samples", after_a_layer(lambda y: y.sum(1)), (100_000, 3, 9), (1, 9, 9))
-add("64 distances", distances, (8, 64, 64, 32), FILTER)
-add("24 thresholds", thresholds, (8, 64, 64, 32), FILTER, (1, 1, 32, 1))
+PROGRAMS["64 distances"] = distances, ((8, 64, 64, 32), FILTER)
+PROGRAMS["24 thresholds"] = thresholds, ((8, 64, 64, 32), FILTER, (1, 1, 32, 1))
 add(
     "wide dense layer",
     lambda x, a, b: jnp.tanh(layer(x, a)) @ b,
@@ -217,8 +218,18 @@ add(
 )
 add("pooling over the height", pool("max", (1, 2, 1, 1)), (8, 16, 100, 64))
 add("mean over the height", pool("sum", (1, 2, 1, 1)), (8, 16, 100, 64))
-add("200 layers", deep, (2, 16, 16, 16), (200, 3, 3, 16, 16))
-for each in (jnp.exp, jnp.expm1, jnp.tanh, jnp.sin, jnp.cos, lax.logistic, lax.erf, lax.erfc):
+add("200 layers", deep, (2, 16, 16, 16), *[(3, 3, 16, 16)] * 200)
+for each in (
+    jnp.negative,
+    jnp.exp,
+    jnp.expm1,
+    jnp.tanh,
+    jnp.sin,
+    jnp.cos,
+    lax.logistic,
+    lax.erf,
+    lax.erfc,
+):
     add(f"function {each.__name__}", after_a_layer(each), (8, 2048, 16), (1, 16, 64))
 for each in (jnp.log, jnp.log1p, jnp.sqrt, lax.rsqrt):
     positive = after_a_layer(lambda y, each=each: each(1 + y * y))

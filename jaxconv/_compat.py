@@ -216,13 +216,17 @@ def loop_body(eqn: Any) -> tuple[Any, list[Any]] | None:
     return params["jaxpr"], eqn.invars[:count]
 
 
-def with_loop_constants(eqn: Any, operands: list[Any], inputs: list[Any], eqns: list[Any]) -> Any:
-    """Its body gets those equations, and more such operands, which it knows as `inputs`."""
+def with_loop_constants(
+    eqn: Any, operands: list[Any], inputs: list[Any], eqns: list[Any], outputs: list[Any]
+) -> Any:
+    """Its body gets those equations and outputs, and more such operands, which it knows as `inputs`."""
     params, count = dict(eqn.params), len(operands)
     name = "body_jaxpr" if eqn.primitive.name == "while" else "jaxpr"
     body = open_form(params[name])
     names = body.debug_info.with_unknown_names()
-    body = body.replace(invars=[*inputs, *body.invars], eqns=eqns, debug_info=names)
+    body = body.replace(
+        invars=[*inputs, *body.invars], eqns=eqns, outvars=outputs, debug_info=names
+    )
     params[name] = body if isinstance(params[name], Jaxpr) else params[name].replace(jaxpr=body)
     if "ft_in" in params:
         flattree = importlib.import_module("jax._src.flattree")

@@ -27,6 +27,10 @@ _LEAST_POOLED = 4096  # terms
 _LEAST_ALONE = 4096  # values, below which a program's call costs more than it saves
 _LEAST_SUMMED = 512  # likewise for a tail's sums
 _LEAST_SUMMED_CHANNELS = 32
+_LEAST_SAMPLE = 256  # values, for which a program sets up its operands and sums once
+_FEW_SAMPLES = 64
+_LEAST_DENSE_ROWS = 24  # with fewer, packing the matrix takes longer than XLA's whole product
+_SMALL_MATRIX = 1 << 14
 
 _FEW_CHANNELS = 8
 _LONG_FILTER, _LONG_GROUPED_FILTER = 64, 2048  # taps
@@ -135,6 +139,13 @@ def _call(results: int, products: float) -> float:
     return _CALL + results * _RESULT + products * _OUR_PRODUCT
 
 
+def takes_dense(product: Any) -> bool:
+    """Of a dense layer on an image, or its gradient."""
+    image, other = (each.aval for each in product.invars)
+    matrix = other if other.ndim == 2 else product.outvars[0].aval
+    return bool(math.prod(image.shape[:-1]) >= _LEAST_DENSE_ROWS or matrix.size <= _SMALL_MATRIX)
+
+
 def pays_alone(program: Program, is_contested: bool) -> bool:
     """XLA has a good loop for one float32 result, but not for sums, 16 bits or several results.
 
@@ -148,12 +159,19 @@ def pays_alone(program: Program, is_contested: bool) -> bool:
         or any(dtype.itemsize == 2 for _, dtype in program.results)
         or len(program.results) > 1
     )
-    return gains and math.prod(program.domain.shape) >= _LEAST_ALONE
+    is_large = math.prod(program.domain.shape) >= _LEAST_ALONE
+    return gains and is_large and not _has_many_tiny_samples(program)
 
 
 def pays_as_tail(program: Program) -> bool:
     has_sums = _has(program, "sum_pixels") or _has(program, "sum_channels")
-    return not has_sums or math.prod(program.domain.shape) >= _LEAST_SUMMED
+    is_large = not has_sums or math.prod(program.domain.shape) >= _LEAST_SUMMED
+    return is_large and not _has_many_tiny_samples(program)
+
+
+def _has_many_tiny_samples(program: Program) -> bool:
+    samples, pixels, channels = program.domain.sizes
+    return samples > _FEW_SAMPLES and pixels * channels < _LEAST_SAMPLE
 
 
 def _has(program: Program, op: str) -> bool:

@@ -30,7 +30,7 @@ IDENTITIES = frozenset({"copy", "name", "pvary", "stop_gradient", RETYPE.name})
 _MOVES = IDENTITIES | {"transpose", "reshape", "squeeze", "broadcast_in_dim"}
 _IMPURE = {"rng_uniform", "optimization_barrier", "axis_index", "after_all", "create_token"}
 _PURE = {each.name for each in vars(lax).values() if isinstance(each, Primitive)} - _IMPURE
-_PURE |= {"add_any", *IDENTITIES}
+_PURE |= {"add_any", "jaxconv_constant", *IDENTITIES}
 
 
 class Body(NamedTuple):
@@ -133,6 +133,25 @@ def inlined(body: Body, inputs: Sequence[Atom], caller: Any) -> tuple[list[Any],
         source = _compat.named_within(eqn, caller)
         eqns.append(eqn.replace(invars=operands, outvars=results, source_info=source, ctx=ctx))
     return eqns, renamed(body.outputs, names)
+
+
+def loop_body(eqn: Any) -> tuple[Any, list[Atom]] | None:
+    """With the operands that are the same in every turn, if the loop can be given more of those."""
+    # JAX names an effect on an input by that input's place.
+    return None if eqn.effects else _compat.loop_body(eqn)
+
+
+def before_loop(loop: Any, part: Body, body: Body) -> list[Any]:
+    """That part of its body, and then the loop with the rest, which takes the part's outputs."""
+    _, operands = loop_body(loop) or (None, [])
+    outside, results = inlined(part, operands, loop)
+    names = {each: Var(each.aval) for each in part.outputs}
+    outputs = renamed(body.outputs, names)
+    inside = live([with_inputs(each, names) for each in body.eqns], outputs)
+    return [
+        *outside,
+        _compat.with_loop_constants(loop, results, list(names.values()), inside, outputs),
+    ]
 
 
 def evaluated(body: Body, arrays: Sequence[Array]) -> list[Array]:

@@ -1,12 +1,14 @@
 """The rules of a program that is being rewritten. In strict mode they are checked at each stage."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jax import lax
 
+from jaxconv import _compat
 from jaxconv._rewrite import equations, known
+from jaxconv._rewrite.constants import CONSTANT
 from jaxconv._rewrite.equations import Atom, Body
 from jaxconv._rewrite.fused import call_of, written_for
 
@@ -19,8 +21,10 @@ class Invariants:
     """They compare a program with the one that the user wrote, whose calls have been opened."""
 
     def __init__(self, written: Body) -> None:
-        self._eqns = written.eqns  # They are kept so that their ids stay theirs.
-        self._written = set(map(_as_written, written.eqns))
+        self._eqns = list(
+            _with_nested(written.eqns)
+        )  # They are kept so that their ids stay theirs.
+        self._written = set(map(_as_written, self._eqns))
         self._effects = [id(each.params) for each in written.eqns if each.effects]
         self._types = _types(written.outputs)
 
@@ -40,7 +44,10 @@ class Invariants:
         convolved: collections.Counter[Any] = collections.Counter()
         for eqn in body.eqns:
             for each in written_for(eqn):
-                _require(_as_written(each) in self._written, f"a {each.primitive} was edited")
+                # A loop gains operands when work leaves it, and has its own check.
+                is_exempt = each.primitive is CONSTANT or equations.loop_body(each)
+                is_same = _as_written(each) in self._written
+                _require(bool(is_exempt) or is_same, f"a {each.primitive} was edited")
                 if each.primitive is lax.conv_general_dilated_p:
                     convolved.update(each.outvars)
             if call := call_of(eqn):
@@ -50,6 +57,13 @@ class Invariants:
                 _require(eqn.outvars == list(outputs), "a call has other results")
                 _require(not any(map(known.doubt, taken)), "a call took an unknown equation")
         _require(set(convolved.values()) <= {1}, "a convolution runs twice")
+
+
+def _with_nested(eqns: Sequence[Any]) -> Iterator[Any]:
+    for eqn in eqns:
+        yield eqn
+        for inner in _compat.jaxprs_in_params(eqn.params):
+            yield from _with_nested(inner.eqns)
 
 
 def _check_order(body: Body) -> None:

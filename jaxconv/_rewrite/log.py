@@ -19,11 +19,14 @@ class Rule(enum.Enum):
     """The random programs must make each of these fire."""
 
     merge = "an equation is merged with an equal one"
+    steady = "a convolution or a pooling that does not change leaves its loop"
+    folded = "a convolution or a pooling of constants is computed while compiling"
     convolution = "a convolution is ours"
     max_pool = "a max pooling is ours"
     max_pool_gradient = "a max pooling's gradient is ours"
     sum_pool = "a sum over windows is a depthwise convolution"
     dense = "a dense layer is a pointwise convolution"
+    swapped = "a dense layer's gradient is computed as its transpose"
     stays = "a convolution or a pooling stays in lax"
     pad = "a pad becomes a convolution's padding"
     crop = "a crop becomes a convolution's padding"
@@ -34,6 +37,8 @@ class Rule(enum.Enum):
     extremum = "an equality with an extremum is read as a comparison"
     mask = "a product with a boolean is read as a choice"
     identity = "XLA keeps operations that it simplifies together"
+    sliced = "XLA keeps an operation of which only a part is read"
+    unstored = "XLA computes several values again, in place of reading them"
     multiply_add = "a product joins an addition"
     long_group = "a long fusion group is cut"
     contested = "a program runs by itself so that a value keeps its bits"
@@ -47,15 +52,17 @@ class Rule(enum.Enum):
     constant = "a constant filter is prepared while compiling"
 
 
-class Failure(NamedTuple):
-    eqn: Any  # the first of those that were left to XLA, or None for a whole program
+class Remark(NamedTuple):
+    eqn: Any  # the first of those that it is about, or None for a whole program
     reason: str
+    runs: str = "lax"
 
 
 @dataclasses.dataclass
 class Log:
     rules: collections.Counter[Rule] = dataclasses.field(default_factory=collections.Counter)
-    failures: list[Failure] = dataclasses.field(default_factory=list)
+    failures: list[Remark] = dataclasses.field(default_factory=list)
+    set_aside: list[Remark] = dataclasses.field(default_factory=list)
 
 
 _current: contextvars.ContextVar[Log | None] = contextvars.ContextVar("log", default=None)
@@ -75,6 +82,12 @@ def note(rule: Rule) -> None:
         log.rules[rule] += 1
 
 
+def set_aside(eqn: Any, runs: str, reason: str) -> None:
+    """For work that no kernel runs, for a reason that lies outside its own equation."""
+    if log := _current.get():
+        log.set_aside.append(Remark(eqn, reason, runs))
+
+
 def is_strict() -> bool:
     """Whether the rewrite checks itself between its stages, and never falls back."""
     return os.environ.get("JAXCONV_STRICT") == "1"
@@ -92,7 +105,7 @@ def attempt(action: str, outcome: str, eqn: Any = None) -> Iterator[None]:
             raise
         reason = f"jaxconv failed to {action} ({error!r:.200}), so {outcome}"
         if log := _current.get():
-            log.failures.append(Failure(eqn, reason))
+            log.failures.append(Remark(eqn, reason))
         warnings.warn(
             f"{reason}. Results are not affected. Please report this, with your version of JAX "
             f"({jax.__version__}) and the error that JAXCONV_STRICT=1 raises",

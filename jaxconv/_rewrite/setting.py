@@ -19,6 +19,7 @@ class Setting:
     keeps_order: bool = False  # of the equations, which rules fusion out
     is_in_loop: bool = False  # or in a branch, which XLA compiles alike
     is_manual: bool = False  # whether it is inside a `shard_map`
+    steady_inputs: int = 0  # the first ones of a loop's body, which are the same in every turn
     follows_marks: bool = True
 
     def algorithm_of(self, eqn: Any) -> str | None:
@@ -42,6 +43,12 @@ class Setting:
         is_served = self.devices == 1 or may_share
         return (self.is_for_cpu or has_tails) and is_served and not self.keeps_order
 
+    @property
+    def is_alone_on_cpu(self) -> bool:
+        """Whether it runs on one device of this very CPU, so that work can be done for it now."""
+        is_local = self.devices == 1 and self.purpose is not Purpose.export
+        return is_local and self.is_for_cpu and self.fuses
+
     def inside(self, eqn: Any) -> "Setting":
         """For the jaxprs among its parameters."""
         name, devices = eqn.primitive.name, self.devices
@@ -50,8 +57,10 @@ class Setting:
             devices = math.prod(
                 n for axis, n in eqn.params["mesh"].shape.items() if axis not in manual
             )
+        _, steady = _compat.loop_body(eqn) or (None, [])
         return dataclasses.replace(
             self,
+            steady_inputs=len(steady),
             algorithm=self.algorithm_of(eqn),
             devices=devices,
             is_in_loop=self.is_in_loop or name in ("scan", "while", "cond"),

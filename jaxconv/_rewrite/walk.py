@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jaxconv import _compat
-from jaxconv._compat import ClosedJaxpr, Jaxpr
-from jaxconv._lowering.decision import Purpose
+from jaxconv._compat import ClosedJaxpr, Jaxpr, Var
 from jaxconv._lowering.layout import ProgramLayout
-from jaxconv._rewrite import equations, fused, log, opening
+from jaxconv._rewrite import constants, equations, fused, log, opening, steady
 from jaxconv._rewrite.emit import audit, filters, hoisting
 from jaxconv._rewrite.emit import stage as emit
 from jaxconv._rewrite.equations import Body, Names
@@ -24,12 +23,19 @@ def rewritten(jaxpr: Any, setting: Setting, keeps_marks: bool = False) -> Any:
 
 def stages(jaxpr: Any, setting: Setting) -> Iterator[tuple[str, Body]]:
     """The program after each stage before the last. A stage that fails changes nothing."""
-    variable = set(_compat.open_form(jaxpr).invars)
+    inputs, given = _compat.open_form(jaxpr).invars, constants.of(jaxpr)
+    unchanging = {*given, *inputs[: setting.steady_inputs]}
     steps: list[tuple[str, Callable[[Body], Body], bool]] = [
         ("opening", opening.opened, not setting.keeps_order),
+        ("loops", lambda body: steady.out_of_loops(body, setting), not setting.keeps_order),
         ("merging", opening.merged, setting.fuses),
-        ("heads", lambda body: heads.with_heads(body, setting), True),
-        ("groups", lambda body: groups.with_groups(body, setting, variable), setting.fuses),
+        ("constants", lambda body: steady.folded(body, given, setting), True),
+        ("heads", lambda body: heads.with_heads(body, setting, given, unchanging), True),
+        (
+            "groups",
+            lambda body: groups.with_groups(body, setting, inputs, unchanging),
+            setting.fuses,
+        ),
     ]
     body = Body.of(jaxpr)
     for name, step, is_due in steps:
@@ -61,17 +67,18 @@ class _Walk:
                 if log.is_strict():
                     invariants = invariants or Invariants(body)
                     invariants.check(name, body)
-        body, has_hoisted = self._emitted(body, setting)
-        if _prepares(setting) and (has_ours or has_hoisted):
+        given = constants.of(jaxpr)
+        body, has_hoisted = self._emitted(body, setting, steady.values(body.eqns, given))
+        if setting.is_alone_on_cpu and (has_ours or has_hoisted):
             with log.attempt("prepare the filters", "each call packs its own"):
-                body = hoisting.with_constants(jaxpr, filters.as_they_lie(body), setting)
+                body = hoisting.with_constants(filters.as_they_lie(body), given, setting)
         if invariants:
             invariants.check("emit", body, is_emitted=True)
         is_same = not _any_new(body.eqns, jaxpr.eqns)
         return jaxpr if is_same else _compat.with_equations(jaxpr, list(body.eqns), body.outputs)
 
     def _find_ours(self, jaxpr: Any, setting: Setting) -> bool:
-        """Among its own equations, and those of the calls that could be opened."""
+        """Among its own equations, those of its plain calls, and those that leave its loops."""
         return any(
             heads.is_rerouted(eqn, setting)
             or (
@@ -79,6 +86,7 @@ class _Walk:
                 and setting.fuses
                 and any(map(setting.algorithm_of, jaxpr.eqns))
             )
+            or (not setting.keeps_order and len(steady.before_loop(eqn, setting)) > 1)
             or (
                 (body := _compat.plain_body(eqn)) is not None
                 and self._has_ours(body, setting.inside(eqn))
@@ -86,14 +94,14 @@ class _Walk:
             for eqn in jaxpr.eqns
         )
 
-    def _emitted(self, body: Body, setting: Setting) -> tuple[Body, bool]:
-        """With whether any work has left a loop."""
+    def _emitted(self, body: Body, setting: Setting, fixed: set[Var]) -> tuple[Body, bool]:
+        """With whether any work has left a loop. The `fixed` values are known while compiling."""
         eqns: list[Any] = []
         names: Names = {}
         has_hoisted = False
         for eqn in (equations.with_inputs(each, names) for each in body.eqns):
             if not fused.call_of(eqn):
-                *hoisted, eqn = self._with_bodies(eqn, setting)
+                *hoisted, eqn = self._with_bodies(eqn, setting, fixed)
                 eqns += [*hoisted, eqn]
                 has_hoisted |= bool(hoisted)
                 continue
@@ -107,7 +115,7 @@ class _Walk:
             eqns = list(map(equations.unmarked, eqns))
         return Body(body.inputs, eqns, equations.renamed(body.outputs, names)), has_hoisted
 
-    def _with_bodies(self, eqn: Any, setting: Setting) -> list[Any]:
+    def _with_bodies(self, eqn: Any, setting: Setting, fixed: set[Var]) -> list[Any]:
         """With the jaxprs inside it rewritten. If it is a loop, what leaves it comes first."""
         if not any(_compat.jaxprs_in_params(eqn.params)):
             return [eqn]
@@ -116,16 +124,10 @@ class _Walk:
         if not _any_new(list(params.values()), list(eqn.params.values())):
             return [eqn]
         eqns = [eqn.replace(params=params)]
-        if _prepares(setting):
+        if setting.is_alone_on_cpu:
             with log.attempt("move work out of a loop", "it runs in every turn", eqn):
-                eqns = hoisting.before_loop(eqns[0], setting)
+                eqns = hoisting.before_loop(eqns[0], fixed)
         return eqns
-
-
-def _prepares(setting: Setting) -> bool:
-    """A prepared filter fits one plan, and so neither a device's share nor another CPU."""
-    is_alone = setting.fuses and setting.devices == 1
-    return is_alone and setting.is_for_cpu and setting.purpose is not Purpose.export
 
 
 def _any_new(new: Sequence[Any], old: Sequence[Any]) -> bool:

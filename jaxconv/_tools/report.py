@@ -101,7 +101,7 @@ def report(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     with marks.unmarked(), log.recording() as noted:
         rewritten = walk.rewritten(traced, setting, keeps_marks=True)
         rows = _Describer(call.device).rows(rewritten, setting, "")
-        found = Report((*rows, *map(_failed, noted.failures)))
+        found = Report((*rows, *map(_remarked, (*noted.set_aside, *noted.failures))))
     found.show()
     return found
 
@@ -178,12 +178,12 @@ def _shapes(eqn: Any) -> str:
     return f"{aval.dtype} {'x'.join(map(str, aval.shape))}"
 
 
-def _failed(failure: log.Failure) -> Row:
-    if (eqn := failure.eqn) is None:
-        return Row("", "the rewrite", "", "lax", failure.reason, 0)
+def _remarked(remark: log.Remark) -> Row:
+    if (eqn := remark.eqn) is None:
+        return Row("", "the rewrite", "", remark.runs, remark.reason, 0)
     name = labels.layer(str(eqn.source_info.name_stack), eqn.source_info.traceback)
     kind = call.description if (call := call_of(eqn)) else eqn.primitive.name
-    return Row(name, kind, _shapes(eqn), "lax", failure.reason, 0)
+    return Row(name, kind, _shapes(eqn), remark.runs, remark.reason, 0)
 
 
 def _operation(name: str, eqn: Any, device: Any) -> Row:

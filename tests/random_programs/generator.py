@@ -71,8 +71,11 @@ class Program:
     Each call draws the same steps again. The first one also draws the parameters.
     """
 
-    def __init__(self, seed, for_cuda=False, pads_freely=False):
-        """lax is wrong for some of the convolutions that it makes if it `pads_freely`."""
+    def __init__(self, seed, for_cuda=False, pads_freely=False, growth=1):
+        """lax is wrong for some of the convolutions that it makes if it `pads_freely`.
+
+        Its image has about `growth` times the usual number of pixels.
+        """
         rng = np.random.default_rng([seed, 0])
         self.seed, self.for_cuda, self.pads_freely = seed, for_cuda, pads_freely
         self.kind = Kind(rng.choice([1, 2, 3], p=[0.45, 0.45, 0.1]))
@@ -84,7 +87,8 @@ class Program:
         self.rank = int(rng.choice([1, 2, 2, 3]))
         self.widths = [4, 8, 12] if for_cuda else [1, 2, 3, 6, 8, 9, 16, 20, 32, 40, 64]
         longest = [24, 8, 4] if for_cuda else [160, 22, 8]
-        pixels = rng.integers(2, longest[self.rank - 1] + 1, self.rank).tolist()
+        most = round(longest[self.rank - 1] * growth ** (1 / self.rank))
+        pixels = rng.integers(2, most + 1, self.rank).tolist()
         self.starts_planar = bool(rng.random() < 0.25)
         pixels.insert(0 if self.starts_planar else self.rank, int(rng.choice(self.widths)))
         self.x = self.values(rng, (int(rng.choice([1, 2, 2, 3, 4])), *pixels))

@@ -143,14 +143,15 @@ JAXCONV_INLINE Floats complementary_error(Floats z) {
   return z < 0 ? 2.0F - tail : tail;
 }
 
-// Near zero, its Taylor series keeps the digits that 1 - erfc would lose.
+// A rational fit of erf(z) / z in z^2, which is good to 3e-8. It reaches 1 only where erf does.
 JAXCONV_INLINE Floats error_function(Floats z) {
   const Floats size = magnitude(z);
   const Floats t = z * z;
-  const Floats series =
-      1.0F + t * (-1.0F / 3 + t * (1.0F / 10 + t * (-1.0F / 42 + t * (1.0F / 216))));
-  return size < 0.35F ? 1.12837917F * z * series
-                      : with_sign_of(z, 1.0F - complementary_error(size));
+  const Floats upper = 0.00378384511F + t * (0.000284072303F + t * 2.02946376e-6F);
+  const Floats lower = 0.0150068644F + t * (0.00116467744F + t * 3.78360928e-5F);
+  const Floats fit = (1.12837923F + t * (0.19099243F + t * (0.0528012514F + t * upper))) /
+                     (1.0F + t * (0.502595544F + t * (0.114328459F + t * lower)));
+  return with_sign_of(z, size >= 3.92F ? broadcast(1.0F) : at_most(0x1.fffffep-1F, size * fit));
 }
 
 }  // namespace jaxconv::cpu::JAXCONV_ISA

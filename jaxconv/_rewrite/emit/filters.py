@@ -20,7 +20,7 @@ from jaxconv._runtime import backends
 from jaxconv._runtime.backend import Candidate
 
 _MOST_STAGED_TAPS = 64  # which then fit L1
-_LEAST_SHARERS = 3  # writing the form out and reading it back costs about one packing
+LEAST_SHARERS = 3  # writing the form out and reading it back costs about one packing
 _LEAST_SAVED_SHARE = 0.02
 _LEAST_SAVED_CYCLES = 5000
 
@@ -61,7 +61,7 @@ def prepared(eqns: Sequence[Any], steady: Collection[Var]) -> list[Any]:
     result = []
     for eqn in eqns:
         key = keys.get(id(eqn))
-        if key and (eqn.invars[1] in steady or uses[key] >= _LEAST_SHARERS):
+        if key and (eqn.invars[1] in steady or uses[key] >= LEAST_SHARERS):
             if key not in forms:
                 new, forms[key] = _preparation(eqn, tasks[id(eqn)])
                 result += new

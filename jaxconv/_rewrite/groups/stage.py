@@ -1,24 +1,32 @@
 """Gives the heads their fusion groups, on the CPU as programs and on CUDA as tails."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from jaxconv._compat import Var
-from jaxconv._rewrite import equations, fused, log
+from jaxconv._rewrite import equations, fused, log, steady
 from jaxconv._rewrite.equations import Body
-from jaxconv._rewrite.groups import copies, programs, readings
+from jaxconv._rewrite.groups import copies, demand, programs, readings
 from jaxconv._rewrite.groups.identities import Identities
 from jaxconv._rewrite.groups.tails import attachment
 from jaxconv._rewrite.setting import Setting
 
 
-def with_groups(body: Body, setting: Setting, variable: set[Var]) -> Body:
-    """`variable` are the inputs that are not constants."""
+def with_groups(
+    body: Body, setting: Setting, variable: Collection[Var], unchanging: Collection[Var]
+) -> Body:
+    """`variable` are the inputs that are not constants, and XLA computes only once what follows
+    from the `unchanging` ones.
+    """
     body = readings.with_stored_maxima(body, setting)
-    identities = Identities(body.eqns, variable)
+    identities = Identities(body.eqns, set(variable))
     written = equations.producers_in(fused.as_written(body.eqns))
     finder = attachment.Tails if setting.is_for_cuda else programs.Programs
-    find = finder(readings.read(body, identities.masks), setting, identities.left_to_xla, written)
+    read = readings.read(body, identities.masks)
+    same = steady.values(read.eqns, unchanging)
+    once = (e for e in read.eqns if not same.isdisjoint(e.outvars) and not equations.only_moves(e))
+    left_to_xla = {*identities.left_to_xla, *map(id, (*once, *demand.mostly_unread(read)))}
+    find = finder(read, setting, left_to_xla, written)
     contested: set[Var] = set()
     pinned: set[Var] = set()
     while True:

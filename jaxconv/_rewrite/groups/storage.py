@@ -1,5 +1,6 @@
 """Which of the groups' values are written to memory. Any other is computed again where needed."""
 
+import collections
 import functools
 from collections.abc import Collection
 from typing import Any
@@ -7,18 +8,26 @@ from typing import Any
 import numpy as np
 
 from jaxconv._compat import Var
-from jaxconv._rewrite import equations
+from jaxconv._rewrite import equations, log
 from jaxconv._rewrite.equations import only_moves
 from jaxconv._rewrite.groups.flow import Flow, Group
 
 # To compute a value again may take this many arrays, and this many operations.
 _MAX_SOURCES = 2
 _MAX_STEPS = 40
+_MAX_FOR_LOOPS = 2  # images that one group stores for XLA's loops
+
+# XLA fuses these with what comes before them, as it does an element-wise operation.
+_LOOPS = {"argmax", "argmin", "broadcast_in_dim", "concatenate", "dynamic_slice", "pad", "rev"}
+_LOOPS |= {"slice", "stack", *(f"reduce_{n}" for n in ("and", "max", "min", "or", "prod", "sum"))}
+# These need their operands in memory, though their results may have the same shape.
+_WHOLE = {"conv_general_dilated", "dot_general", "fft", "sort", "cumsum", "cumprod", "cummax"}
 
 
 def stored_values(flow: Flow, pinned: Collection[Var]) -> set[Var]:
     """The `pinned` values are among them."""
     stored = _needed_whole(flow, {*flow.outputs, *pinned})
+    stored -= _cheaper_to_compute(flow, stored - {*flow.outputs, *pinned})
     members: dict[Group, list[Any]] = {group: [] for group in flow.passes}
     for eqn in flow.eqns:
         if (group := flow.group_of(eqn)) in members and not flow.is_sum(eqn):
@@ -40,6 +49,37 @@ def _needed_whole(flow: Flow, stored: set[Var]) -> set[Var]:
         if not flow.group_of(eqn) or (only_moves(eqn) and eqn.outvars[0] in stored):
             stored.update(equations.variables(eqn.invars))
     return stored
+
+
+def _cheaper_to_compute(flow: Flow, stored: set[Var]) -> set[Var]:
+    """XLA's loops can compute their operands on the way, from an image that is stored once.
+
+    That saves a write and an array for each of a group's values that only such loops read.
+    """
+    by_group = collections.defaultdict(list)
+    for value in stored & flow.groups.keys():
+        eqn = flow.producers[value]
+        if flow.computes(eqn) and not only_moves(eqn) and _goes_only_to_loops(flow, value):
+            by_group[flow.groups[value]].append(value)
+    found = {v for values in by_group.values() if len(values) > _MAX_FOR_LOOPS for v in values}
+    if found:
+        log.note(log.Rule.unstored)
+    return found
+
+
+def _goes_only_to_loops(flow: Flow, value: Var) -> bool:
+    """Outside the groups."""
+
+    def is_a_loop(user: Any) -> bool:
+        if only_moves(user):
+            return _goes_only_to_loops(flow, user.outvars[0])
+        if flow.group_of(user) or user.primitive.name in _LOOPS:
+            return True
+        if not equations.is_pure(user) or user.primitive.name in _WHOLE:
+            return False
+        return len({each.aval.shape for each in (*user.invars, *user.outvars)} - {()}) == 1
+
+    return value not in flow.outputs and all(map(is_a_loop, flow.users[value]))
 
 
 def _in_place_of_the_sums(flow: Flow, sums: Var, members: list[Any], stored: set[Var]) -> set[Var]:

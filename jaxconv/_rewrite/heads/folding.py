@@ -1,4 +1,4 @@
-"""Takes the pads, crops and reversals around a convolution or a pooling into its description."""
+"""Takes the pads, crops, reversals and transposes around a head into its description."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -138,6 +138,16 @@ def _after_gaps(pool: Folded, near: Neighbours) -> Folded | None:
     return Folded(pad.invars[:1], params, pool.result)
 
 
+def _before_transpose(product: Folded, near: Neighbours) -> Folded | None:
+    """JAX computes the transpose of a dense layer's gradient, and then transposes that."""
+    (left, right), _ = product.params["dimension_numbers"]
+    transpose = near.sole_user(product.result)
+    if product.result.aval.ndim != 2 or left != right or not known.is_a(transpose, lax.transpose_p):
+        return None
+    is_swap = tuple(transpose.params["permutation"]) == (1, 0)
+    return Folded(product.inputs[::-1], product.params, transpose.outvars[0]) if is_swap else None
+
+
 # The reversal comes last, since a crop can make a convolution count as a filter's gradient.
 _STEPS: dict[Any, list[tuple[log.Rule, Callable[..., Folded | None]]]] = {
     lax.conv_general_dilated_p: [
@@ -146,4 +156,5 @@ _STEPS: dict[Any, list[tuple[log.Rule, Callable[..., Folded | None]]]] = {
         (log.Rule.flip, _after_reversal),
     ],
     lax.reduce_window_sum_p: [(log.Rule.gaps, _after_gaps)],
+    lax.dot_general_p: [(log.Rule.swapped, _before_transpose)],
 }

@@ -13,6 +13,7 @@ from jaxconv._core.pooling import MaxPool, MaxPoolGradient
 from jaxconv._core.problem import inverse, permuted
 from jaxconv._rewrite import known
 
+_MAX_RANK = 3
 _MIN_CHANNELS = 3  # with fewer, most of a vector would idle
 _MIN_ROW_OUTPUTS = 4  # likewise, in the gradient of a plane
 
@@ -34,6 +35,10 @@ class _Windows:
         axes = range(len(window))
         gaps = params.get("base_dilation", (1,) * len(window))
         pooled = tuple(i for i in axes if max(window[i], stride[i], gaps[i]) > 1 or any(pads[i]))
+        # Windows of one pixel along the axes before the channels save two transposes.
+        span = tuple(axes[min(pooled, default=0) : -1])
+        if pooled and set(pooled) <= set(span) and len(span) <= _MAX_RANK:
+            pooled = span
         others = [i for i in axes if i not in pooled]
         window, stride, dilation = (
             tuple(map(int, permuted(each, pooled))) for each in (window, stride, dilation)
@@ -57,8 +62,8 @@ def refusal(operands: Any, result: Any, params: dict[str, Any], is_sum: bool = F
     x, windows = operands[-1], _Windows.of(params)
     if reason := next(filter(None, map(operation.refusal, (*operands, result))), None):
         return reason
-    if not 1 <= len(windows.pool.window) <= 3:
-        return "jaxconv pools over 1 to 3 axes"
+    if not 1 <= len(windows.pool.window) <= _MAX_RANK:
+        return f"jaxconv pools over 1 to {_MAX_RANK} axes"
     if len(windows.pool.window) == x.ndim or x.shape[windows.order[-1]] < _MIN_CHANNELS:
         return f"it has fewer than {_MIN_CHANNELS} channels"
     if any(x.sharding.spec.partitions) and (

@@ -1,15 +1,16 @@
 """Decides, once, which convolutions and poolings are ours, and makes a `Fused` of each."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from jax import Array, lax
 
+from jaxconv._compat import Var
 from jaxconv._core import sharding
 from jaxconv._core.primitives import PRIMITIVES
 from jaxconv._core.problem import Pads
-from jaxconv._rewrite import equations, fused, known, log
+from jaxconv._rewrite import choice, equations, fused, known, log, steady
 from jaxconv._rewrite.equations import Body
 from jaxconv._rewrite.fused import Fused, Head, Original
 from jaxconv._rewrite.heads import causality, convolution, dense, folding, table
@@ -25,8 +26,12 @@ _RULES = {
 }
 
 
-def with_heads(body: Body, setting: Setting) -> Body:
-    ours = [each for each in body.eqns if is_rerouted(each, setting)]
+def with_heads(
+    body: Body, setting: Setting, constants: Collection[Var], unchanging: Collection[Var]
+) -> Body:
+    """The last two are among its inputs. What follows from them alone, XLA can do once."""
+    folded = set(map(id, steady.constant_heads(body, constants, setting)))
+    ours = [each for each in body.eqns if is_rerouted(each, setting) and id(each) not in folded]
     # Between convolutions, a pooling takes their layout, so that the transposes cancel.
     keeps_planes = not any(each.primitive is lax.conv_general_dilated_p for each in ours)
     finder = _Finder(body, setting, keeps_planes)
@@ -35,7 +40,8 @@ def with_heads(body: Body, setting: Setting) -> Body:
         with log.attempt("take this operation", "it stays in lax", eqn):
             calls.append(finder.rerouted(eqn))
     ranks = dense.image_ranks(ours) if setting.is_for_cpu else set()
-    for eqn in body.eqns if setting.fuses else ():
+    same = steady.values(body.eqns, unchanging)
+    for eqn in (each for each in body.eqns if setting.fuses and same.isdisjoint(each.outvars)):
         with log.attempt("take this operation", "it runs as it was written", eqn):
             calls += filter(None, [finder.other(eqn, ranks)])
     if setting.keeps_order:
@@ -71,11 +77,14 @@ class _Finder:
             return None
         if known.is_a(eqn, *PRIMITIVES.values()):
             function = functools.partial(eqn.primitive.bind, **eqn.params)
-        elif self._setting.algorithm_of(eqn) and (pointwise := dense.replacement(eqn, ranks)):
-            function = self._bound(pointwise, eqn, Folded.of(eqn))
-        else:
+            return self._call(eqn, function, Folded.of(eqn))
+        algorithm = self._setting.algorithm_of(eqn)
+        if not algorithm or not (pointwise := dense.replacement(eqn, ranks)):
             return None
-        return self._call(eqn, function, Folded.of(eqn))
+        if algorithm != "native" and not choice.takes_dense(eqn):
+            return None
+        found = folding.folded(eqn, self._near, lambda *_: None)
+        return self._call(eqn, self._bound(pointwise, eqn, found), found)
 
     def _bound(self, function: Callable[..., Array], eqn: Any, found: Folded) -> Any:
         log.note(_RULES[eqn.primitive])

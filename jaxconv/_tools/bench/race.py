@@ -12,8 +12,8 @@ import numpy as np
 from jaxconv._rewrite import hook
 from jaxconv._runtime import backends, clock, memory
 
-_TURN_SECONDS = 0.004
-_MOST_SECONDS = 3.0  # for all turns of one program
+_TURNS, _TURN_SECONDS = 11, 0.004
+_MOST_SECONDS = 1.0  # for all turns of one program
 
 
 class Figures(NamedTuple):
@@ -47,8 +47,8 @@ class Race(NamedTuple):
         ]
 
 
-def run(function: Callable[..., Any], arguments: Sequence[Any], turns: int = 15) -> Race | None:
-    """None if the two programs are the same."""
+def run(function: Callable[..., Any], arguments: Sequence[Any], checks: bool = True) -> Race | None:
+    """None if the two programs are the same. If it `checks`, their results must agree."""
     memory.keep_memory()
     arguments = jax.device_put(arguments)
     traced = jax.jit(function).trace(*arguments)
@@ -61,12 +61,19 @@ def run(function: Callable[..., Any], arguments: Sequence[Any], turns: int = 15)
     if len({each.as_text() for each in lowerings}) == 1:
         return None
     programs, seconds = zip(*map(_timed(lambda each: each.compile()), lowerings), strict=True)
-    times = alternated([functools.partial(each, *arguments) for each in programs], turns)
+    calls = [functools.partial(each, *arguments) for each in programs]
+    for a, b in zip(*(jax.tree.leaves(call()) for call in calls if checks), strict=True):
+        np.testing.assert_allclose(b, a, 0, 1e-3 * np.abs(a).max())
     sizes = (each.memory_analysis().temp_size_in_bytes for each in programs)
-    return Race(*map(Figures, times, sizes, np.add(lowering_seconds, seconds)))
+    found = Race(*map(Figures, alternated(calls), sizes, np.add(lowering_seconds, seconds)))
+    if found.ratio <= _ALLOWED_TIME:
+        return found
+    # Among so many short races, some are lost by chance. A longer one settles that.
+    times = alternated(calls, 4 * _TURNS)
+    return Race(*(each._replace(seconds=t) for each, t in zip(found, times, strict=True)))
 
 
-def alternated(calls: Sequence[Callable[[], Any]], turns: int = 15) -> list[float]:
+def alternated(calls: Sequence[Callable[[], Any]], turns: int = _TURNS) -> list[float]:
     """The time of each. They take turns, and each goes by its median ratio to the first."""
     firsts = [min(clock.host_seconds(each, 2)) for each in calls]
     repeat = int(np.clip(_TURN_SECONDS / firsts[0], 1, 100))
@@ -74,7 +81,7 @@ def alternated(calls: Sequence[Callable[[], Any]], turns: int = 15) -> list[floa
     times = np.array(
         [[np.median(clock.host_seconds(each, repeat)) for each in calls] for _ in range(turns)]
     )
-    return list(np.median(times[:, 0]) * np.median(times / times[:, :1], 0))
+    return list(map(float, np.median(times[:, 0]) * np.median(times / times[:, :1], 0)))
 
 
 def _timed(function: Callable[[Any], Any]) -> Callable[[Any], tuple[Any, float]]:
@@ -109,13 +116,9 @@ class Table:
     def close(self) -> int:
         """Returns how many programs are over a limit."""
         ratios = {name: race.ratio if race else 1 for name, race in self._races.items()}
-        worst, mean = (
-            max(ratios, key=ratios.__getitem__),
-            statistics.geometric_mean(ratios.values()),
-        )
-        print(
-            f"The geometric mean is {mean:.2f}x, and the worst is {worst} at {ratios[worst]:.2f}x."
-        )
+        mean = statistics.geometric_mean(ratios.values())
+        worst, most = max(ratios.items(), key=lambda pair: pair[1])
+        print(f"The geometric mean is {mean:.2f}x, and the worst is {worst} at {most:.2f}x.")
         faults = [race.faults for race in self._races.values() if race and race.faults]
         counts = (f"{sum(name in each for each in faults)} in {name}" for name in Figures._fields)
         print(f"Of {len(ratios)} programs, {len(faults)} are over a limit: {', '.join(counts)}.")
