@@ -219,7 +219,7 @@ def loop_body(eqn: Any) -> tuple[Any, list[Any]] | None:
 def with_loop_constants(
     eqn: Any, operands: list[Any], inputs: list[Any], eqns: list[Any], outputs: list[Any]
 ) -> Any:
-    """Its body gets those equations and outputs, and more such operands, which it knows as `inputs`."""
+    """Its body gets those equations and outputs, and more such operands as its `inputs`."""
     params, count = dict(eqn.params), len(operands)
     name = "body_jaxpr" if eqn.primitive.name == "while" else "jaxpr"
     body = open_form(params[name])

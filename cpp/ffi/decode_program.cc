@@ -112,12 +112,13 @@ Program decode_program(const Frame& frame) { return decode(frame, 0); }
 Program decode_tail_program(const Frame& frame, size_t first_operand, const Problem& problem) {
   const Extents domain = frame.per_axis("domain");
   const int64_t channels = problem.result_channels();
-  require(problem.replicas == 1 && !problem.channels_first && problem.result_size() > 0,
-          "a tail needs one replica, with the channels last and a result that is not empty");
-  const int64_t pixels = problem.result_size() / channels;
+  const int64_t pixels = problem.replicas * problem.result_size() / std::max<int64_t>(channels, 1);
+  require(!problem.channels_first && pixels > 0,
+          "a tail needs the channels last, and a result that is not empty");
   require(domain.size() == 3 && domain[0] > 0 && domain[2] == channels && pixels % domain[0] == 0 &&
               pixels / domain[0] == domain[1],
           "the domain must be that of the pass's result");
+  require(domain[0] % problem.replicas == 0, "each replica must have samples of its own");
   return decode(frame, first_operand);
 }
 

@@ -46,7 +46,7 @@ class Program:
     def flat(self, shape: Shape) -> Shape:
         """That of one of its arrays, as the handler takes it."""
         is_whole = math.prod(shape) == math.prod(self.domain.shape)
-        return shape if is_whole else View(shape, self.domain.roles).sizes
+        return shape if is_whole else self.domain.resized(shape).sizes
 
     def attributes(self) -> dict[str, Any]:
         rows = (

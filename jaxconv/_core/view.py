@@ -5,7 +5,7 @@ import enum
 import functools
 import itertools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from jax import Array, lax
@@ -21,19 +21,27 @@ class Role(enum.IntEnum):
 
 @dataclasses.dataclass(frozen=True)
 class View:
-    """The axes of one role count it in row-major order. The role of an axis of 1 means nothing."""
+    """The role of an axis of 1 means nothing, and it has no place in the order."""
 
     shape: Shape
     roles: tuple[Role, ...]
+    order: tuple[int, ...]  # of the axes in the canonical array
+
+    @classmethod
+    def of(cls, shape: Shape, roles: Iterable[Role], order: Iterable[int] | None = None) -> "View":
+        """By default, the axes of one role count it in row-major order."""
+        roles = tuple(roles)
+        long = (axis for axis in (range(len(shape)) if order is None else order) if shape[axis] > 1)
+        return cls(shape, roles, tuple(sorted(long, key=roles.__getitem__)))
 
     @classmethod
     def of_image(cls, shape: Shape, rank: int, channels_first: bool = False) -> "View":
         rest = [Role.pixel] * rank
         rest.insert(0 if channels_first else rank, Role.channel)
-        return cls(shape, (*[Role.sample] * (len(shape) - rank - 1), *rest))
+        return cls.of(shape, (*[Role.sample] * (len(shape) - rank - 1), *rest))
 
     def axes(self, role: Role) -> list[int]:
-        return [i for i, size in enumerate(self.shape) if self.roles[i] is role and size > 1]
+        return [axis for axis in self.order if self.roles[axis] is role]
 
     @functools.cached_property
     def sizes(self) -> tuple[int, ...]:
@@ -46,23 +54,25 @@ class View:
 
     @property
     def is_transposed(self) -> bool:
-        roles = [role for role, size in zip(self.roles, self.shape, strict=True) if size > 1]
-        return roles != sorted(roles)
+        return list(self.order) != sorted(self.order)
 
     @property
-    def _order(self) -> tuple[int, ...]:
+    def _permutation(self) -> tuple[int, ...]:
         axes = range(len(self.shape))
-        return tuple(sorted(axes, key=self.roles.__getitem__) if self.is_transposed else axes)
+        if not self.is_transposed:
+            return tuple(axes)
+        return (*(axis for axis in axes if axis not in self.order), *self.order)
 
     def in_order(self) -> "View":
-        """With the axes of each role together, as a kernel has them."""
-        return View(permuted(self.shape, self._order), permuted(self.roles, self._order))
+        """With its axes as a kernel has them."""
+        return View.of(*(permuted(each, self._permutation) for each in (self.shape, self.roles)))
 
     def canonical(self, array: Array, shape: Shape) -> Array:
-        return array.transpose(self._order).reshape(shape)
+        return array.transpose(self._permutation).reshape(shape)
 
     def restored(self, canonical: Array) -> Array:
-        return canonical.reshape(permuted(self.shape, self._order)).transpose(inverse(self._order))
+        shape = permuted(self.shape, self._permutation)
+        return canonical.reshape(shape).transpose(inverse(self._permutation))
 
     def summed(self, canonical: Array, axes: Sequence[int], reduce: Any = lax.reduce_sum) -> Array:
         """Over those of its axes that are still there."""
@@ -72,34 +82,58 @@ class View:
     def plain(self) -> "View":
         """Equal to any other that means the same."""
         pairs = zip(self.roles, self.shape, strict=True)
-        return View(self.shape, tuple(role if n > 1 else Role.sample for role, n in pairs))
+        return View(
+            self.shape, tuple(role if n > 1 else Role.sample for role, n in pairs), self.order
+        )
 
     def only(self, roles: Collection[Role]) -> "View":
         """With axes of 1 for the other roles."""
         pairs = zip(self.shape, self.roles, strict=True)
-        return View(tuple(size if role in roles else 1 for size, role in pairs), self.roles)
+        return self.resized(tuple(size if role in roles else 1 for size, role in pairs))
+
+    def resized(self, shape: Shape) -> "View":
+        """With no axis longer than it was."""
+        return View.of(shape, self.roles, self.order)
+
+    def with_samples(self, count: int) -> "View | None":
+        """Its first axes keep that many samples, and the others become pixels."""
+        roles, found = list(self.roles), 1
+        for axis in self.axes(Role.sample):
+            if found == count:
+                roles[axis] = Role.pixel
+            else:
+                found *= self.shape[axis]
+        return View(self.shape, tuple(roles), self.order) if found == count else None
 
     def reshaped(self, shape: Shape) -> "View | None":
-        """None if an axis would mix two roles."""
+        """None if an axis would mix two roles, or two axes that are not neighbours in the order."""
         if shape == self.shape:
             return self
-        axes = [pair for pair in zip(self.roles, self.shape, strict=True) if pair[1] > 1]
-        runs = iter(
-            (role, math.prod(size for _, size in run))
-            for role, run in itertools.groupby(axes, lambda pair: pair[0])
+
+        def run_of(pair: tuple[int, int]) -> tuple[Role, int]:
+            number, axis = pair
+            return self.roles[axis], self.order.index(axis) - number
+
+        runs = (
+            [axis for _, axis in run]
+            for _, run in itertools.groupby(enumerate(sorted(self.order)), run_of)
         )
-        role, left, roles = Role.sample, 1, []
+        role, place, left, roles, places = Role.sample, 0, 1, [], []
         for size in shape:
             if left == 1 < size:
-                role, left = next(runs)
+                run = next(runs)
+                role, place = self.roles[run[0]], self.order.index(run[0])
+                left = math.prod(permuted(self.shape, run))
             if left % size:
                 return None
             left //= size
             roles.append(role)
-        return View(shape, tuple(roles))
+            places.append(place)
+        return View.of(shape, roles, sorted(range(len(shape)), key=places.__getitem__))
 
-    def transposed(self, order: Sequence[int]) -> "View | None":
-        """None if the axes of a role would change places."""
-        moved = View(*(permuted(each, tuple(order)) for each in (self.shape, self.roles)))
-        keeps_order = all([order[i] for i in moved.axes(role)] == self.axes(role) for role in Role)
-        return moved if keeps_order else None
+    def transposed(self, permutation: Sequence[int]) -> "View | None":
+        """None if the axes of the pixels or of the channels would change places."""
+        order = tuple(map(tuple(permutation).index, self.order))
+        moved = View(permuted(self.shape, permutation), permuted(self.roles, permutation), order)
+        inner = (moved.axes(role) for role in (Role.pixel, Role.channel))
+        return moved if all(axes == sorted(axes) for axes in inner) else None

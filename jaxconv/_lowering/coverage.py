@@ -113,8 +113,8 @@ def serving(platform: str) -> Backend | None:
 
 
 def is_one_call(task: Task, route: Route) -> bool:
-    """Of one replica, on the CPU."""
-    is_plain = route.is_ours_on_cpu and not task.replicas and not task.is_empty
+    """On the CPU."""
+    is_plain = route.is_ours_on_cpu and not task.is_empty
     return is_plain and (task.problem.has_zeros or holds("reads_borders", task, route))
 
 

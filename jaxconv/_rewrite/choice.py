@@ -6,6 +6,7 @@ They err towards XLA.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jax import lax
@@ -29,6 +30,7 @@ _LEAST_SUMMED = 512  # likewise for a tail's sums
 _LEAST_SUMMED_CHANNELS = 32
 _LEAST_SAMPLE = 256  # values, for which a program sets up its operands and sums once
 _FEW_SAMPLES = 64
+_LEAST_PER_MODEL = 1 << 20  # products of a layer, below which groups share one set-up
 _LEAST_DENSE_ROWS = 24  # with fewer, packing the matrix takes longer than XLA's whole product
 _SMALL_MATRIX = 1 << 14
 
@@ -137,6 +139,13 @@ def _loop(terms: float) -> float:
 
 def _call(results: int, products: float) -> float:
     return _CALL + results * _RESULT + products * _OUR_PRODUCT
+
+
+def replicates(models: int, layers: Sequence[Any]) -> bool:
+    """Whether an ensemble with those convolutions is faster as replicas than as groups."""
+    return sum(_Layer.of(each).products for each in layers) >= _LEAST_PER_MODEL * models * len(
+        layers
+    )
 
 
 def takes_dense(product: Any) -> bool:

@@ -13,7 +13,7 @@ from jax import Array, lax
 from jaxconv import _compat
 from jaxconv._compat import Literal, Primitive, ShapedArray, Var, mlir
 from jaxconv._core import marks, sharding
-from jaxconv._core.problem import inverse, is_known
+from jaxconv._core.problem import Shape, inverse, is_known
 from jaxconv._core.view import View
 from jaxconv._rewrite import known
 
@@ -93,6 +93,29 @@ def aligned_operand(broadcast: Any) -> tuple[int, ...]:
     return tuple(sizes.get(axis, 1) for axis in range(broadcast.outvars[0].aval.ndim))
 
 
+def unspread(atom: Atom, aligned: Shape, producers: Mapping[Var, Any]) -> tuple[Atom, Shape]:
+    """The smallest array that broadcasts repeat to give this one.
+
+    Both come with their shapes as they broadcast to an image, which differ only by axes of 1.
+    """
+    found = atom, aligned
+    while (eqn := producer(atom, producers)) and (spreads(eqn) or only_moves(eqn)):
+        shape, (atom,) = atom.aval.shape, eqn.invars
+        if _long(shape) != _long(aligned):
+            break
+        if spreads(eqn):
+            sizes = (size for size, n in zip(aligned_operand(eqn), shape, strict=True) if n > 1)
+            aligned = tuple(next(sizes) if size > 1 else 1 for size in aligned)
+            found = atom, aligned
+        elif eqn.primitive is lax.transpose_p:
+            break
+    return found
+
+
+def _long(shape: Shape) -> list[int]:
+    return [size for size in shape if size > 1]
+
+
 def _keeps_order(eqn: Any) -> bool:
     """A broadcast may also transpose its operand."""
     if eqn.primitive is not RETYPE and known.doubt(eqn):
@@ -102,7 +125,10 @@ def _keeps_order(eqn: Any) -> bool:
 
 
 def has_known_shapes(eqn: Any) -> bool:
-    return all(is_known(getattr(each.aval, "shape", ())) for each in (*eqn.invars, *eqn.outvars))
+    return all(_is_known(getattr(each.aval, "shape", ())) for each in (*eqn.invars, *eqn.outvars))
+
+
+_is_known = functools.lru_cache(maxsize=1024)(is_known)
 
 
 def variables(atoms: Iterable[Atom]) -> list[Var]:
@@ -118,8 +144,13 @@ def with_inputs(eqn: Any, names: Mapping[Var, Atom]) -> Any:
     return eqn.replace(invars=renamed(eqn.invars, names)) if is_changed else eqn
 
 
-def inlined(body: Body, inputs: Sequence[Atom], caller: Any) -> tuple[list[Any], list[Atom]]:
-    """Its equations with new variables, under the caller's name and mark; and its outputs."""
+def inlined(
+    body: Body, inputs: Sequence[Atom], caller: Any, is_ours: bool = False
+) -> tuple[list[Any], list[Atom]]:
+    """Its equations with new variables, under the caller's name and mark; and its outputs.
+
+    Equal layers share a body that `is_ours`, so that also takes the caller's line of source.
+    """
     names: Names = dict(zip(body.inputs, inputs, strict=True))
     eqns = []
     for eqn in body.eqns:
@@ -130,7 +161,7 @@ def inlined(body: Body, inputs: Sequence[Atom], caller: Any) -> tuple[list[Any],
             if marks.algorithm_in(caller.ctx) and not marks.algorithm_in(eqn.ctx)
             else eqn.ctx
         )
-        source = _compat.named_within(eqn, caller)
+        source = caller.source_info if is_ours else _compat.named_within(eqn, caller)
         eqns.append(eqn.replace(invars=operands, outvars=results, source_info=source, ctx=ctx))
     return eqns, renamed(body.outputs, names)
 

@@ -55,7 +55,8 @@ class Invariants:
                 _check_order(Body(inputs, taken, outputs))
                 _require(_types(eqn.invars) == _types(inputs), "a call has other operands")
                 _require(eqn.outvars == list(outputs), "a call has other results")
-                _require(not any(map(known.doubt, taken)), "a call took an unknown equation")
+                doubts = (known.doubt(each, "dimensions") for each in taken)  # as of a reshape
+                _require(not any(doubts), "a call took an unknown equation")
         _require(set(convolved.values()) <= {1}, "a convolution runs twice")
 
 

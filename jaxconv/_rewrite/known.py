@@ -37,11 +37,11 @@ _PARAMETERS = {
 }
 
 
-def doubt(eqn: Any) -> str | None:
+def doubt(eqn: Any, *also_known: str) -> str | None:
     """What is unknown about it. A parameter that is None asks for nothing."""
-    expected = _PARAMETERS.get(eqn.primitive.name, ())
+    expected = _PARAMETERS.get(eqn.primitive.name, frozenset())
     for name, value in eqn.params.items():
-        if value is not None and name not in expected:
+        if value is not None and name not in expected and name not in also_known:
             return f"jaxconv does not know its parameter {name!r}"
     if not all(_compat.is_in_device_memory(each.aval) for each in (*eqn.invars, *eqn.outvars)):
         return "not all of its operands are plain arrays in the device's memory"

@@ -48,6 +48,12 @@ Call nth_replica(Call call, int64_t n) {
   return call;
 }
 
+Program nth_share(Program program, int64_t n, int64_t replicas) {
+  program.samples /= replicas;
+  for (Array& array : program.arrays) array.data = array.sample(n * program.samples);
+  return program;
+}
+
 template <class Method, class Acc>
 void run_method(const Call& call, const Method& method, const Kernels<Acc>& kernels,
                 const Pool& pool) {
@@ -146,6 +152,11 @@ void run(const Call& call, std::string_view algorithm, bool insists, const Pool&
   parallel_for(whole ? pool : Pool{}, replicas, [&](int64_t begin, int64_t end) {
     for (int64_t n = begin; n < end; ++n) {
       Call replica = nth_replica(call, n);
+      Program tail;
+      if (call.epilogue.tail && replicas > 1) {
+        tail = nth_share(*call.epilogue.tail, n, replicas);
+        replica.epilogue.tail = &tail;
+      }
       if (winograd && should_give_way(replica, *winograd, *isa.kernels)) {
         replica.prepared = nullptr;
         replica.problem.is_prepared = false;

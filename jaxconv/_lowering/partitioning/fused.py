@@ -19,7 +19,6 @@ from jaxconv._core.program import REDUCTIONS, Program
 from jaxconv._core.sharding import Axes, numbered
 from jaxconv._core.tail import VECTORS, Tailed
 from jaxconv._core.task import Task
-from jaxconv._core.view import View
 from jaxconv._lowering import coverage, custom_call, tails
 from jaxconv._lowering.decision import Route
 from jaxconv._lowering.partitioning.grid import Grid
@@ -81,7 +80,7 @@ class SharedProgram:
             return grid.local(self._layout(shape), shape)
 
         program = Program(
-            View(local(whole.domain.shape), whole.domain.roles),
+            whole.domain.resized(local(whole.domain.shape)),
             whole.code,
             tuple(map(local, whole.operands)),
             tuple((local(shape), dtype) for shape, dtype in whole.results),

@@ -78,7 +78,7 @@ def _task_of(eqn: Any) -> Task | None:
         return None
     if task.pass_ is Pass.wgrad or task.form is FilterForm.prepared or task.dtype.kind == "c":
         return None
-    return None if task.may_be_planar else task.not_planar()
+    return None if task.may_be_planar or task.replicas else task.not_planar()
 
 
 def _route(eqn: Any) -> Route:

@@ -49,7 +49,7 @@ def emitted(eqn: Any, setting: Setting, layout: ProgramLayout) -> tuple[list[Any
 
 
 def _in_place_of(eqn: Any, body: Body, layout: ProgramLayout) -> tuple[list[Any], Names]:
-    eqns, results = equations.inlined(body, eqn.invars, eqn)
+    eqns, results = equations.inlined(body, eqn.invars, eqn, is_ours=True)
     for each in eqns:
         if each.primitive is OPERATION:
             layout.note_operation()

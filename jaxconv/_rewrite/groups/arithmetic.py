@@ -23,6 +23,8 @@ ARRAY_TYPES = frozenset({*TYPES, *_BYTES, "int32", "bool"})
 _CHOICES = ("if_greater", "if_at_least", "if_equal")
 _MAX_POWER = 8
 
+type_name = functools.cache(str)  # NumPy works the name out anew each time.
+
 
 class Builder:
     """Equal instructions are made once."""
@@ -62,7 +64,7 @@ class Builder:
         return self(source.op, a, b, *(self.select(each, yes, no) for each in branches))
 
     def rounded(self, value: Value, dtype: np.dtype) -> Value:
-        op = f"to_{dtype.name}"
+        op = f"to_{type_name(dtype)}"
         is_due = self._rounds and dtype.itemsize == 2 and self.code[value].op != op
         return self(op, value) if is_due else value
 
@@ -141,7 +143,7 @@ def _power(build: Builder, a: Value, y: int) -> Value:
 def _converted(build: Builder, a: Value, source: np.dtype, target: np.dtype) -> Value:
     if target == np.bool_:
         return build("if_equal", a, build.zero, build.zero, build.one)
-    if target.name not in _BYTES:
+    if type_name(target) not in _BYTES:
         return a if source in (np.bool_, target) else build.rounded(a, target)
     # As in XLA, it saturates and then cuts towards zero, and NaN gives zero.
     least, most = map(build.constant, (np.iinfo(target).min, np.iinfo(target).max))
@@ -207,7 +209,7 @@ def is_supported(eqn: Any) -> bool:
         return False
     if not all(isinstance(each.aval, ShapedArray) for each in eqn.invars):
         return False
-    *sources, target = (str(each.aval.dtype) for each in (*eqn.invars, *eqn.outvars))
+    *sources, target = (type_name(each.aval.dtype) for each in (*eqn.invars, *eqn.outvars))
     if name == "convert_element_type":
         if target in _BYTES or sources == ["int32"]:
             return (sources[0] in TYPES and target in _BYTES) or target == "float32"

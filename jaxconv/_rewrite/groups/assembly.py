@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxconv._compat import Var
-from jaxconv._core.problem import Shape
+from jaxconv._core.problem import Shape, permuted
 from jaxconv._core.program import REDUCTIONS, Instruction, Program
 from jaxconv._core.task import Task
 from jaxconv._core.view import Role, View
@@ -26,6 +27,15 @@ def _in_floats(task: Task) -> Task:
     if epilogue.dtype != np.int32 or not all(each.per_channel for each in epilogue.addends):
         return task
     return replace(task, epilogue=replace(epilogue, dtype=np.dtype(np.float32)))
+
+
+def _kept_roles(end: End | None) -> set[Role]:
+    return {role for role in Role if not end or role is not REDUCTIONS.get(end.op)}
+
+
+def _size(source: Source) -> int:
+    """Of the array that the program would read."""
+    return math.prod(source.own_view.shape)
 
 
 class Assembly:
@@ -48,8 +58,9 @@ class Assembly:
             self._sums_type = task.result.dtype
             first = None if self._keeps_sums else next(fitting, None)
             self._ends = [first, *(each for each in self._ends if each != first)]
-        self._tells_apart = self._tells_samples_apart()
-        self._domain = self._chosen_domain()
+        self._samples = self._fewest_samples(whole := self._whole_view())
+        self._domain = self._joined(whole)
+        self._sources = [each._replace(view=self._joined(each.view)) for each in self._sources]
         self.program = self._program()
         self.inputs = [*(after.invars if after else ()), *(each.array for each in self._sources)]
         self.outputs = [*region.ends, *([sums] if self._keeps_sums else [])]
@@ -57,7 +68,7 @@ class Assembly:
     @property
     def has_a_whole_array(self) -> bool:
         """The handler needs one, so it cannot run a program that only sums broadcasts."""
-        whole = self._region.group.sizes
+        whole = self._domain.sizes
         writes_one = any(shape == self._domain.shape for shape, _ in self.program.results)
         return writes_one or any(each.own_view.sizes == whole for each in self._sources)
 
@@ -88,44 +99,48 @@ class Assembly:
             waiting += [user.outvars[0] for user in flow.users[each]]
         return False
 
-    def _chosen_domain(self) -> View:
+    def _whole_view(self) -> View:
         """It keeps the user's axes, since any of them may be sharded."""
-        flow, whole = self._region.flow, self._region.group.sizes
         if self._task:
-            view = View.of_image(self._task.result.shape, self._task.problem.rank)
-        else:
-            views = [each.view for each in self._sources if each.own_view.sizes == whole]
-            views += [flow.views[self._summand(v, end)] for v, end in self._region.ends.items()]
-            view = views[0].in_order()
-        if self._tells_apart:
-            return view
-        # The batch then counts as one sample with more pixels, which leaves fewer partial sums.
-        return View(view.shape, tuple(max(role, Role.pixel) for role in view.roles))
+            return View.of_image(self._task.result.shape, self._task.problem.rank)
+        whole = self._region.group.sizes
+        views = [each.view for each in self._sources if each.own_view.sizes == whole]
+        return [*views, *map(self._view_of, self._region.ends)][0].in_order()
 
-    def _summand(self, value: Var, end: End) -> Var:
-        """The image that is summed for that result, or that is stored as it."""
-        return self._region.flow.producers[value].invars[0] if end.op in REDUCTIONS else value
+    def _view_of(self, result: Var) -> View:
+        """That of the image which is summed for it, or which is stored as it."""
+        flow = self._region.flow
+        is_sum = self._region.ends[result].op in REDUCTIONS
+        return flow.views[flow.producers[result].invars[0] if is_sum else result]
 
-    def _tells_samples_apart(self) -> bool:
-        flow, whole = self._region.flow, self._region.group.sizes
-        if any(each.own_view.sizes[:2] not in (whole[:2], (1, 1)) for each in self._sources):
-            return True
-        ends = self._region.ends.items()
-        sums = (flow.producers[v] for v, end in ends if REDUCTIONS.get(end.op) is Role.pixel)
-        return not all(
-            set(flow.views[eqn.invars[0]].axes(Role.sample)) <= set(eqn.params["axes"])
-            for eqn in sums
-        )
+    def _fewest_samples(self, view: View) -> int:
+        """The samples that nothing tells apart count as one with more pixels.
 
-    def _kept_roles(self, end: End | None) -> set[Role]:
-        """Those of the user's roles along which a result varies."""
-        summed = {REDUCTIONS[end.op]} if end and end.op in REDUCTIONS else set()
-        is_joined = Role.pixel in summed and not self._tells_apart
-        return set(Role) - summed - ({Role.sample} if is_joined else set())
+        That leaves less to set up, and fewer partial sums. A replica is always told apart.
+        """
+        replicas = math.prod(self._task.replicas) if self._task else 1
+        sizes = permuted(view.shape, view.axes(Role.sample))
+        counts = itertools.accumulate(sizes, operator.mul, initial=1)
+        return next(n for n in counts if n >= replicas and self._suffice(n))
 
-    def _shape(self, roles: set[Role]) -> Shape:
-        is_joined = Role.sample in roles and not self._tells_apart
-        return self._domain.only(roles | {Role.pixel} if is_joined else roles).shape
+    def _suffice(self, samples: int) -> bool:
+        """Whether no operand has to be repeated for so few, and no sum mixes what it should not."""
+        for source in self._sources:
+            view = source.view.with_samples(samples)
+            if view is None or _size(source._replace(view=view)) > _size(source):
+                return False
+        for result, end in self._region.ends.items():
+            if end.op in REDUCTIONS:
+                view = self._view_of(result).with_samples(samples)
+                summed = set(self._region.flow.producers[result].params["axes"])
+                if view is None or not summed.issuperset(view.axes(REDUCTIONS[end.op])):
+                    return False
+        return True
+
+    def _joined(self, view: View) -> View:
+        joined = view.with_samples(self._samples)
+        assert joined is not None
+        return joined
 
     def _program(self) -> Program:
         count = len(self._sources)  # which is also the number of the pass's sums
@@ -137,7 +152,7 @@ class Assembly:
             for each in self._region.build.finished(ends[::-1])
         )
         results = tuple(
-            (self._shape(self._kept_roles(each)), each.dtype if each else self._sums_type)
+            (self._domain.only(_kept_roles(each)).shape, each.dtype if each else self._sums_type)
             for each in self._ends
         )
         return Program(self._domain, code, tuple(map(self._operand_shape, self._sources)), results)
@@ -148,22 +163,22 @@ class Assembly:
         is_whole = source.array.aval.size == math.prod(self._domain.shape)
         if is_whole and not view.is_transposed and self._region.flow.setting.devices == 1:
             return tuple(source.array.aval.shape)
-        return self._shape(view.varying(view.shape))
+        return self._domain.only(view.varying(view.shape)).shape
 
     def _canonical(self, source: Source, array: Array) -> Array:
         view, shape = source.own_view, self._operand_shape(source)
         if array.size == math.prod(self._domain.shape) and not view.is_transposed:
             return array.reshape(shape)
-        if View(shape, self._domain.roles).sizes[1:] != self._domain.sizes[1:]:
+        if view.sizes[1:] != self._domain.sizes[1:]:
             array = array.astype(np.float32)
         array = jnp.broadcast_to(array.reshape(source.aligned), view.shape)
         return view.canonical(array, shape)
 
     def _restored(self, value: Var, end: End, array: Array) -> Array:
-        view = self._region.flow.views[self._summand(value, end)]
+        view = self._view_of(value)
         if end.op == "store":
             return view.restored(array)
         axes = self._region.flow.producers[value].params["axes"]
         reduce = lax.reduce_max if end.op == "max_pixels" else lax.reduce_sum
-        sums = view.only(self._kept_roles(end)).summed(array, axes, reduce)
+        sums = self._joined(view).only(_kept_roles(end)).summed(array, axes, reduce)
         return sums.reshape(value.aval.shape).astype(value.aval.dtype)

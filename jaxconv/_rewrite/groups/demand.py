@@ -17,6 +17,8 @@ _SMALL_SHARE = 0.5
 
 
 def mostly_unread(body: Body) -> Iterator[Any]:
+    if not any(each.primitive.name in _SLICES for each in body.eqns):
+        return
     shares: dict[Var, float] = collections.defaultdict(float)
     shares.update(dict.fromkeys(equations.variables(body.outputs), 1))
     for eqn in reversed(body.eqns):

@@ -39,7 +39,7 @@ class Group(NamedTuple):
 def is_array(atom: Atom) -> bool:
     """Whether it is of a kind that a program can read."""
     aval = atom.aval
-    is_typed = str(getattr(aval, "dtype", None)) in arithmetic.ARRAY_TYPES
+    is_typed = arithmetic.type_name(getattr(aval, "dtype", None)) in arithmetic.ARRAY_TYPES
     if not is_typed or hasattr(aval, "inner_aval") or sharding.awaits_a_sum(aval):
         return False
     return is_known(aval.shape) and aval.size > 0

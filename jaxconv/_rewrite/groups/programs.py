@@ -1,6 +1,8 @@
 """Turns the groups that the CPU's kernels run faster than XLA into programs."""
 
 import collections
+import dataclasses
+import functools
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -19,7 +21,7 @@ from jaxconv._rewrite.groups.region import Region
 from jaxconv._rewrite.setting import Setting
 from jaxconv._runtime import backends
 
-_ALONE = "XLA would take more passes over memory, or slower ones"
+_FASTER = "XLA would take more passes over memory, or slower ones"
 _SAME_BITS = "another kernel computes some of its values too, and must get the same bits"
 
 
@@ -29,42 +31,51 @@ class Programs:
     ) -> None:
         """`written` has the user's own equation for each value."""
         self._flow, self._written = Flow(body, setting, left_to_xla), written
+        self._candidates = functools.cache(self._build)
 
     def calls(self, contested: Collection[Var], pinned: Collection[Var]) -> list[Any]:
         """XLA should compute no `contested` value, and no call computes a `pinned` one unstored."""
+        calls = []
+        for first, call in self._candidates(frozenset(pinned)):
+            assert isinstance(call.program, Assembly)
+            if call.head:
+                log.note(log.Rule.tail)
+                calls.append(call.equation(first))
+                continue
+            is_contested = any(each.outvars[0] in contested for each in call.original.eqns)
+            if choice.pays_alone(call.program.program, is_contested):
+                log.note(log.Rule.contested if is_contested else log.Rule.program)
+                decided = Route(
+                    backends.CPU, "program", Basis.planned, _SAME_BITS if is_contested else _FASTER
+                )
+                calls.append(dataclasses.replace(call, route=decided).equation(first))
+        return calls
+
+    def _build(self, pinned: frozenset[Var]) -> list[tuple[Any, Fused]]:
+        """A call for each group that can have one, with the equation that gives it its name."""
         flow, stored = self._flow, storage.stored_values(self._flow, pinned)
         groups: dict[Group, list[Any]] = collections.defaultdict(list)
         for eqn in flow.eqns:
             if (group := flow.group_of(eqn)) and (flow.is_sum(eqn) or eqn.outvars[0] in stored):
                 groups[group].append(eqn)
-        calls = []
+        found = []
         for group, members in groups.items():
             with log.attempt("build a fusion group", "XLA runs it", members[0]):
                 region = Region(flow, stored, group, members)
-                if region.ends and (call := self._call(region, members[0], contested)):
-                    calls.append(call)
-        return calls
+                if region.ends and (call := self._call(region)):
+                    found.append((flow.passes[group] if call.head else members[0], call))
+        return found
 
-    def _call(self, region: Region, first: Any, contested: Collection[Var]) -> Any:
+    def _call(self, region: Region) -> Fused | None:
         after = self._flow.passes.get(region.group)
         if (head := head_in(after)) and isinstance(head.work, Task):
             decided = route(task := head.work.not_planar(), "cpu", self._flow.setting.purpose)
             if coverage.takes_a_tail(task, decided):
                 tail = Assembly(region, after)
-                if not choice.pays_as_tail(tail.program):
-                    return None
-                log.note(log.Rule.tail)
-                return Fused(head, tail, decided, self._original(tail)).equation(after)
+                pays = choice.pays_as_tail(tail.program)
+                return Fused(head, tail, decided, self._original(tail)) if pays else None
         alone = Assembly(region)
-        original = self._original(alone)
-        is_contested = any(each.outvars[0] in contested for each in original.eqns)
-        if not alone.has_a_whole_array or not choice.pays_alone(alone.program, is_contested):
-            return None
-        log.note(log.Rule.contested if is_contested else log.Rule.program)
-        decided = Route(
-            backends.CPU, "program", Basis.planned, _SAME_BITS if is_contested else _ALONE
-        )
-        return Fused(None, alone, decided, original).equation(first)
+        return Fused(None, alone, None, self._original(alone)) if alone.has_a_whole_array else None
 
     def _original(self, assembly: Assembly) -> Original:
         return Original.between(assembly.inputs, assembly.outputs, self._written)

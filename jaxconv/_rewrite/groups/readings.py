@@ -1,4 +1,4 @@
-"""Reads some equations as others that give the same bits, and need fewer stored images.
+"""Reads some equations as others that give the same values, and need fewer stored images.
 
 A reading only tells a kernel of ours what to compute. Whatever XLA runs is the user's equation.
 """
@@ -21,11 +21,15 @@ Producers = Mapping[Var, Any]
 
 def read(body: Body, masks: Mapping[int, Var]) -> Body:
     """`masks` has the boolean factor of some products, by their ids."""
-    producers = equations.producers_in(body.eqns)
+    producers, users = equations.producers_in(body.eqns), equations.users_in(body.eqns)
+    users.update({each: [] for each in equations.variables(body.outputs)})  # They must stay.
 
     def reading(eqn: Any) -> Any:
         if id(eqn) in masks:
             return _as_choice(eqn, masks[id(eqn)], producers)
+        if known.is_a(eqn, lax.reduce_sum_p):
+            producers[eqn.outvars[0]] = total = _as_one_sum(eqn, producers, users)
+            return total
         return _without_extremum(eqn, producers) if known.is_a(eqn, lax.eq_p) else eqn
 
     return body.with_equations(equations.live(list(map(reading, body.eqns)), body.outputs))
@@ -37,6 +41,40 @@ def _as_choice(product: Any, mask: Var, producers: Producers) -> Any:
     zero = Literal(np.float32(0), jax.typeof(np.float32(0)))
     operands = [producers[mask].invars[0], zero, other]
     return product.replace(primitive=lax.select_n_p, invars=operands, params={})
+
+
+def _as_one_sum(total: Any, producers: Producers, users: Mapping[Var, Sequence[Any]]) -> Any:
+    """Under `vmap`, a gradient may be summed over the samples first and over the pixels later."""
+    value, moves = total.invars[0], []
+    while (first := equations.producer(value, producers)) and len(users[value]) == 1:
+        if not equations.only_moves(first):
+            break
+        value = first.invars[0]
+        moves.append(first)
+    else:
+        return total
+    if not known.is_a(first, lax.reduce_sum_p) or value.aval.dtype != np.float32:
+        return total
+    # Only the axes that are longer than 1 are followed.
+    shape = first.invars[0].aval.shape
+    axes = [i for i, size in enumerate(shape) if i not in first.params["axes"] and size != 1]
+    for move in reversed(moves):
+        before, after = (_long_axes(each[0]) for each in (move.invars, move.outvars))
+        if move.primitive is lax.transpose_p:
+            axes = [axes[before.index(move.params["permutation"][i])] for i in after]
+        elif [shape[i] for i in axes] != [move.outvars[0].aval.shape[i] for i in after]:
+            return total
+    places = zip(_long_axes(total.invars[0]), axes, strict=True)
+    kept = [axis for place, axis in places if place not in total.params["axes"]]
+    if kept != sorted(kept):
+        return total
+    log.note(log.Rule.two_sums)
+    summed = tuple(i for i in range(len(shape)) if i not in kept)
+    return total.replace(invars=first.invars, params=first.params | {"axes": summed})
+
+
+def _long_axes(atom: Atom) -> list[int]:
+    return [axis for axis, size in enumerate(atom.aval.shape) if size != 1]
 
 
 def _without_extremum(eqn: Any, producers: Producers) -> Any:

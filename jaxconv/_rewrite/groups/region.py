@@ -9,7 +9,7 @@ from jaxconv._compat import Var
 from jaxconv._core.problem import Shape
 from jaxconv._core.view import Role, View
 from jaxconv._rewrite import equations, log
-from jaxconv._rewrite.equations import Atom, only_moves, spreads
+from jaxconv._rewrite.equations import Atom, only_moves
 from jaxconv._rewrite.groups import arithmetic, copies
 from jaxconv._rewrite.groups.arithmetic import Builder, Value
 from jaxconv._rewrite.groups.flow import Flow, Group, summed_role
@@ -99,11 +99,8 @@ class Region:
             return operands[0] if only_moves(eqn) else self._computed(eqn, operands)
         if (number := equations.constant(atom, self.flow.producers)) is not None:
             return self.build.constant(number)
-        if atom.aval.shape != view.shape:
-            return self._load(atom, atom.aval.shape or (1,) * len(view.shape), view)
-        if eqn is not None and spreads(eqn):
-            return self._load(eqn.invars[0], equations.aligned_operand(eqn), view)
-        return self._load(atom, view.shape, view)
+        aligned = atom.aval.shape or (1,) * len(view.shape)
+        return self._load(*equations.unspread(atom, aligned, self.flow.producers), view)
 
     def _computed(self, eqn: Any, operands: Sequence[Value]) -> Value:
         if eqn.primitive.name in ("add", "add_any") and eqn.outvars[0].aval.dtype == _FLOAT32:

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from jaxconv._compat import Var
-from jaxconv._core.problem import Pads, window
+from jaxconv._core.problem import Pads, Shape, permuted, window
 from jaxconv._rewrite import equations, known, log
 from jaxconv._rewrite.equations import Atom
 from jaxconv._rewrite.heads import folding
@@ -25,6 +25,8 @@ Widths = tuple[int, int]
 
 def extension(conv: Folded, near: Neighbours) -> Pads:
     """What that padding adds to each spatial axis. It is empty if all of it is centred."""
+    if near.primitives.isdisjoint((lax.pad_p, lax.concatenate_p, lax.slice_p)):
+        return ()
     params, (x, w) = conv.params, conv.inputs
     lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
     found = []
@@ -94,8 +96,18 @@ def _same_axis(eqn: Any, own: Atom, other: Atom, axis: int) -> int | None:
         order: Sequence[int] = eqn.params["permutation"]
         return order[axis] if own is eqn.outvars[0] else order.index(axis)
     old, new = own.aval.shape, getattr(other.aval, "shape", ())
+    if eqn.primitive is lax.reshape_p and (order := eqn.params["dimensions"]):
+        # Under vmap, JAX transposes and reshapes an operand in one step.
+        if own is eqn.invars[0]:
+            return _after_reshape(permuted(old, order), new, order.index(axis))
+        place = _after_reshape(old, permuted(new, order), axis)
+        return None if place is None else order[place]
     if not equations.only_moves(eqn):
         is_mixing = eqn.primitive in (lax.conv_general_dilated_p, lax.rev_p)
         return axis if len(old) == len(new) and old[axis] == new[axis] and not is_mixing else None
+    return _after_reshape(old, new, axis)
+
+
+def _after_reshape(old: Shape, new: Shape, axis: int) -> int | None:
     place = math.prod(old[:axis]), old[axis]
     return next((i for i, n in enumerate(new) if (math.prod(new[:i]), n) == place), None)

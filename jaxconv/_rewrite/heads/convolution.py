@@ -91,11 +91,8 @@ def _convolve(lhs: Array, rhs: Array, shape: Shape, dtype: Any, params: dict[str
         return dw.transpose(inverse(order))
 
     x = lhs.transpose(channels_last(lhs_spec))
-    if batch_groups > 1:  # they become groups of channels
-        x = jnp.moveaxis(x.reshape(batch_groups, -1, *x.shape[1:]), 0, -2)
-        x = x.reshape(*x.shape[:-2], -1)
     y = dilated_conv(
-        x,
+        _in_groups(x, batch_groups) if batch_groups > 1 else x,
         rhs.transpose(*rhs_spec[2:], rhs_spec[1], rhs_spec[0]),
         None,
         None,
@@ -114,13 +111,25 @@ def _convolve(lhs: Array, rhs: Array, shape: Shape, dtype: Any, params: dict[str
     return y.transpose(inverse(channels_last(out_spec)))
 
 
+def _in_groups(x: Array, count: int) -> Array:
+    """That many parts of the batch become groups of the channels."""
+    x = jnp.moveaxis(x.reshape(count, -1, *x.shape[1:]), 0, -2)
+    return x.reshape(*x.shape[:-2], -1)
+
+
 def _as_wgrads(
     x: Array, dy: Array, w_shape: Shape, params: dict[str, Any], options: dict[str, Any]
 ) -> Array:
-    """Under vmap, each group of features is the batch of one replica."""
+    """Under vmap, each group of features is the batch of one replica.
+
+    If it `interleaves`, the replicas become groups of the channels, as they are in their layer.
+    """
     replicas = params["feature_group_count"]
     if replicas == 1:
         return _as_wgrad(x, dy, w_shape, params, options)
+    if params.get("interleaves"):
+        x = _in_groups(x, replicas)
+        return _as_wgrad(x, dy, w_shape, params | {"batch_group_count": replicas}, options)
     one = (*w_shape[:-1], w_shape[-1] // replicas)
     dw = jax.vmap(lambda x, dy: _as_wgrad(x, dy, one, params, options), (0, -2), -2)(
         x.reshape(replicas, -1, *x.shape[1:]), dy.reshape(*dy.shape[:-1], replicas, -1)

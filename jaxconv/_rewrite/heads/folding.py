@@ -33,6 +33,7 @@ class Neighbours:
     def __init__(self, body: Body) -> None:
         self.producers = equations.producers_in(body.eqns)
         self.users = equations.users_in(body.eqns)
+        self.primitives = {each.primitive for each in body.eqns}
         self._outputs = set(equations.variables(body.outputs))
 
     def producer(self, atom: Atom) -> Any:

@@ -1,7 +1,7 @@
 """Decides, once, which convolutions and poolings are ours, and makes a `Fused` of each."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 from jax import Array, lax
@@ -13,7 +13,7 @@ from jaxconv._core.problem import Pads
 from jaxconv._rewrite import choice, equations, fused, known, log, steady
 from jaxconv._rewrite.equations import Body
 from jaxconv._rewrite.fused import Fused, Head, Original
-from jaxconv._rewrite.heads import causality, convolution, dense, folding, table
+from jaxconv._rewrite.heads import causality, convolution, dense, ensembles, folding, table
 from jaxconv._rewrite.heads.folding import Folded, Neighbours
 from jaxconv._rewrite.setting import Setting
 
@@ -32,9 +32,7 @@ def with_heads(
     """The last two are among its inputs. What follows from them alone, XLA can do once."""
     folded = set(map(id, steady.constant_heads(body, constants, setting)))
     ours = [each for each in body.eqns if is_rerouted(each, setting) and id(each) not in folded]
-    # Between convolutions, a pooling takes their layout, so that the transposes cancel.
-    keeps_planes = not any(each.primitive is lax.conv_general_dilated_p for each in ours)
-    finder = _Finder(body, setting, keeps_planes)
+    finder = _Finder(body, setting, ours)
     calls: list[Any] = []
     for eqn in ours:
         with log.attempt("take this operation", "it stays in lax", eqn):
@@ -59,17 +57,25 @@ def is_rerouted(eqn: Any, setting: Setting) -> bool:
 
 
 class _Finder:
-    def __init__(self, body: Body, setting: Setting, keeps_planes: bool) -> None:
-        self._near, self._setting, self._keeps_planes = Neighbours(body), setting, keeps_planes
+    def __init__(self, body: Body, setting: Setting, ours: Sequence[Any]) -> None:
+        self._near, self._setting = Neighbours(body), setting
+        self._bodies: dict[Hashable, Body] = {}  # Equal layers are traced once.
+        # Between convolutions, a pooling takes their layout, so that the transposes cancel.
+        self._keeps_planes = not any(each.primitive is lax.conv_general_dilated_p for each in ours)
+        self._ensembles = ensembles.Ensembles(
+            ours, self._near, setting.is_for_cpu and setting.fuses
+        )
 
     def rerouted(self, eqn: Any) -> Any:
         replacement, found = table.REPLACEMENTS[eqn.primitive], Folded.of(eqn)
+        function = replacement.function
         extension: Pads = ()
         if equations.has_known_shapes(eqn) and not self._setting.keeps_order:
             found = folding.folded(eqn, self._near, replacement.refusal)
-            if eqn.primitive is lax.conv_general_dilated_p and not _is_wgrad(found):
-                extension = causality.extension(found, self._near)
-        return self._call(eqn, self._bound(replacement.function, eqn, found), found, extension)
+            if eqn.primitive is lax.conv_general_dilated_p:
+                extension = () if _is_wgrad(found) else causality.extension(found, self._near)
+                function, found = ensembles.convolve, self._ensembles.folded(eqn, found)
+        return self._call(eqn, self._bound(function, eqn, found), found, extension)
 
     def other(self, eqn: Any, ranks: set[int]) -> Any:
         """A dense layer on an image, or a pass that the user has called, can have a tail too."""
@@ -92,12 +98,18 @@ class _Finder:
         return functools.partial(function, **options, **found.params)
 
     def _call(
-        self, eqn: Any, function: Callable[..., Array], found: Folded, extension: Pads = ()
+        self, eqn: Any, function: functools.partial[Array], found: Folded, extension: Pads = ()
     ) -> Any:
         inputs, outputs, body = found.inputs, [found.result], None
         is_plain = equations.has_known_shapes(eqn) and not sharding.awaits_a_sum(found.result.aval)
         if self._setting.fuses and is_plain:
-            body = equations.traced(lambda *arrays: [function(*arrays)], inputs, outputs, eqn)
+            types = tuple(each.aval for each in (*inputs, *outputs))
+            key = function.func, tuple(function.keywords.items()), types, eqn.ctx
+            if key not in self._bodies:
+                self._bodies[key] = equations.traced(
+                    lambda *a: [function(*a)], inputs, outputs, eqn
+                )
+            body = self._bodies[key]
         original = Original.between(inputs, outputs, self._near.producers)
         return Fused(Head(function, extension, body), None, None, original).equation(eqn)
 
