@@ -81,6 +81,11 @@ struct Tile {
   int64_t plane_pitch;
   PerChannel<Acc> per_channel;
   Activation activation;
+
+  // For kOutputs with a result: this many panels follow each other there, `panel_pitch` apart in b.
+  // A short sum takes no longer than a call does, so they share one.
+  int64_t panels = 1;
+  int64_t panel_pitch = 0;
 };
 
 inline constexpr int kAmxSide = 16;  // rows of a register, and steps of one instruction

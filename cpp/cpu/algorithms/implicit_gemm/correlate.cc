@@ -20,6 +20,9 @@ namespace {
 // A bit per axis. The last position along an axis may lack its later phases.
 using AxisMask = unsigned;
 
+constexpr int64_t kShortSum = 96;  // steps, beside which a call of the kernel counts
+static_assert(kShortSum <= kMaxSerialTerms);
+
 // What the threads of one call share.
 template <class Acc>
 struct Shared {
@@ -84,6 +87,7 @@ struct Band {
   int64_t target_offset;
   AxisMask overhang;      // axes along which the last position lacks this phase
   Tile<Acc> tile;         // for the current round
+  int64_t run = 1;        // of bands from this one on, which one call of the kernel can store
   std::vector<Acc> bias;  // only for packed int8
 };
 
@@ -180,7 +184,7 @@ class Worker {
       most_taps_ = std::max(most_taps_, taps.size());
       for (const Panel& panel : panels_) {
         bands_.push_back(
-            {panel, taps, dot(phase, shared_.target_pitches) + panel.column, overhang, {}, {}});
+            {panel, taps, dot(phase, shared_.target_pitches) + panel.column, overhang, {}, 1, {}});
       }
     }
   }
@@ -203,6 +207,7 @@ class Worker {
     for (int64_t tap = 0; tap < most_taps_; tap += round_taps) {
       aim_tiles(halo, sources, {tap, tap + round_taps});
       if (tiling_.packs_in_cache() && !amx_) look_ahead(sources, tap + round_taps);
+      if (tiling_.lanes == Lanes::kOutputs && !resumes_ && lookahead_.is_done()) join_bands();
       if constexpr (std::is_integral_v<Acc>) {
         if (tiling_.lanes == Lanes::kPacked && !amx_) cancel_offsets();
       }
@@ -241,6 +246,19 @@ class Worker {
                    .plane_pitch = 0,
                    .per_channel = shared_.table.from(band.panel.column),
                    .activation = shared_.call.epilogue.activation};
+    }
+  }
+
+  // Whole panels of one group and one phase read the same rows.
+  void join_bands() {
+    for (int64_t i = std::ssize(bands_) - 2; i >= 0; --i) {
+      Band<Acc>& band = bands_[i];
+      const Band<Acc>& next = bands_[i + 1];
+      const bool joins = band.tile.depth <= kShortSum && next.tile.a == band.tile.a &&
+                         next.taps == band.taps && next.panel.columns == tiling_.panel_columns() &&
+                         next.target_offset == band.target_offset + tiling_.panel_columns();
+      band.run = joins ? next.run + 1 : 1;
+      band.tile.panel_pitch = next.tile.b - band.tile.b;
     }
   }
 
@@ -321,7 +339,8 @@ class Worker {
       const int64_t ahead = rows.end + rows.size();
       const Range next_rows{ahead, std::min(positions, ahead + rows.size())};
       if (tiling_.in_place) prefetch_sources(halo, next_rows);
-      for (Band<Acc>& band : bands_) {
+      for (size_t i = 0; i < bands_.size(); i += bands_[i].tile.panels) {
+        Band<Acc>& band = bands_[i];
         const AxisMask missing = band.overhang & region_edges;
         const bool stores = is_last && shared_.tile_can_store &&
                             band.panel.columns == band.panel.vectors * tiling_.vector_columns() &&
@@ -329,6 +348,7 @@ class Worker {
         Tile<Acc>& tile = band.tile;
         tile.rows = &halo_rows_[rows.begin];
         tile.sums = sums;
+        tile.panels = stores ? band.run : 1;
         const int64_t first = origin + band.target_offset;
         tile.result = stores ? result + first * shared_.result_bytes : nullptr;
         tile.residual = stores && residual ? residual + first : nullptr;
@@ -370,7 +390,7 @@ class Worker {
   // The hardware does not foresee stores that hop from row to row, and short sums wait for them.
   void prefetch_targets(const Band<Acc>& band, Range rows, int64_t origin) const {
     const int64_t element = shared_.result_bytes;
-    const int64_t bytes = band.panel.columns * element;
+    const int64_t bytes = band.tile.panels * band.panel.columns * element;
     const auto prefetch = [&](const void* array) {
       const char* first = static_cast<const char*>(array) + (origin + band.target_offset) * element;
       for (const char* line = first; line < first + bytes; line += kLineBytes) {

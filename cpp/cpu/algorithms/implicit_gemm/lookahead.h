@@ -56,9 +56,11 @@ class Lookahead {
     period_ = std::max<int64_t>(1, steps / std::max<int64_t>(count_, 1));
   }
 
+  bool is_done() const { return taken_ == count_; }
+
   // A tile's share of the lines.
   Prefetches take(int64_t steps) {
-    if (taken_ == count_) return {};
+    if (is_done()) return {};
     const int64_t count = std::min(ceil_div(steps, period_), count_ - taken_);
     taken_ += count;
     return {&lines_[taken_ - count], count, period_};
