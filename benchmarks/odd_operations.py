@@ -5,18 +5,18 @@ They are drawn at random: few channels, long filters, either layout, and some in
 
 import argparse
 import dataclasses
+import itertools
 import math
 import random
-import statistics
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array, lax
-from small_programs import LIMIT, Function, compared
+from small_programs import Function
 
-from jaxconv._runtime import backends
+from jaxconv._tools.bench import race
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -118,20 +118,13 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    print(backends.CPU.describe())
-    rng, ratios, kept = random.Random(arguments.seed), list[float](), 0
-    while len(ratios) < arguments.count:
-        if not (odd := drawn(rng)).is_quick():
-            continue
-        timing = compared(*odd.program(), turns=7)
-        ratios.append(timing.ratio if timing else 1)
-        kept += timing is None
-        if timing and timing.ratio > LIMIT:
-            print(f"{timing.ratio:5.2f}x of {1e3 * timing.stock_seconds:.3f} ms: {odd}", flush=True)
-    print(
-        f"The geometric mean is {statistics.geometric_mean(ratios):.2f}x. Of {len(ratios)}, {kept} "
-        f"stay in lax, and {sum(each > LIMIT for each in ratios)} take over {LIMIT}x."
-    )
+    rng, values, table = random.Random(arguments.seed), np.random.default_rng(0), race.Table()
+    quick = (each for each in iter(lambda: drawn(rng), None) if each.is_quick())
+    for number, odd in enumerate(itertools.islice(quick, arguments.count)):
+        function, shapes = odd.program()
+        found = race.run(function, [values.standard_normal(s, np.float32) / 2 for s in shapes])
+        table.add(f"{number}: {odd}", found, is_shown=bool(found and found.faults))
+    table.close()
 
 
 if __name__ == "__main__":

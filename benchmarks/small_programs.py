@@ -40,7 +40,7 @@ def filtered(image: Array, kernel: Any) -> Array:
     return jax.scipy.signal.convolve(image, kernel, "same", method="direct")
 
 
-def layer(x: Array, w: Array, stride: int = 1, groups: int = 1) -> Array:
+def layer(x: Any, w: Any, stride: int = 1, groups: int = 1) -> Array:
     axes = "DHW"[5 - x.ndim :]
     numbers = f"N{axes}C", f"{axes}IO", f"N{axes}C"
     strides = (stride,) * len(axes)
@@ -113,7 +113,7 @@ def until_small(h: Array, w: Array) -> Array:
 
 
 def written_again(x: Array, w: Array) -> Array:
-    return sum(jnp.maximum(layer(x, w), n / 16) for n in range(16))
+    return functools.reduce(jnp.add, (jnp.maximum(layer(x, w), n / 16) for n in range(16)))
 
 
 def against_a_target(x: Array) -> Array:
@@ -129,7 +129,7 @@ def distances(x: Array, w: Array) -> Array:
 
 def thresholds(x: Array, w: Array, head: Array) -> Array:
     y = layer(x, w)
-    return sum(layer(jnp.maximum(y, n / 8), head) for n in range(24))
+    return functools.reduce(jnp.add, (layer(jnp.maximum(y, n / 8), head) for n in range(24)))
 
 
 def deep(x: Array, *filters: Array) -> Array:

@@ -168,7 +168,12 @@ def _no_fallback(request, monkeypatch):
         monkeypatch.setattr(xla, "run", refuse)
         monkeypatch.setattr(routing, "_is_clear_win", lambda *_: True)  # for rerouted calls on CUDA
         monkeypatch.setattr(choice, "why_xla_is_faster", lambda *_: None)  # and small ones here
-        for limit in ("_LEAST_ALONE", "_LEAST_SUMMED", "_LEAST_SUMMED_CHANNELS"):
+        for limit in (
+            "_LEAST_ALONE",
+            "_LEAST_SUMMED",
+            "_LEAST_SUMMED_CHANNELS",
+            "_LEAST_DENSE_ROWS",
+        ):
             monkeypatch.setattr(choice, limit, 0)
 
 

@@ -24,16 +24,16 @@ class PythonRequest {
  public:
   explicit PythonRequest(nb::dict entries) : entries_(std::move(entries)) {
     const Request request =
-        with_geometry({.pass = named<Pass>("pass", get<std::string>("pass"), kPassNames),
-                       .type = named<DType>("type", get<std::string>("dtype"), kTypeNames),
-                       .x = per_axis("x"),
-                       .w = per_axis("w"),
-                       .y = per_axis("y"),
-                       .channels_first = entries_.contains("channels_first"),
-                       .transposed_filter = entries_.contains("taps_last"),
-                       .taps_last = entries_.contains("taps_last"),
-                       .is_prepared = entries_.contains("is_prepared")},
-                      *this, kNewestVersion);
+        with_whole_geometry({.pass = named<Pass>("pass", get<std::string>("pass"), kPassNames),
+                             .type = named<DType>("type", get<std::string>("dtype"), kTypeNames),
+                             .x = per_axis("x"),
+                             .w = per_axis("w"),
+                             .y = per_axis("y"),
+                             .channels_first = entries_.contains("channels_first"),
+                             .transposed_filter = entries_.contains("taps_last"),
+                             .taps_last = entries_.contains("taps_last"),
+                             .is_prepared = entries_.contains("is_prepared")},
+                            *this);
     problem_ = checked_problem(request);
     if (entries_.contains("sums"))
       problem_ = with_tail(problem_, get<int64_t>("sums"), get<bool>("by_sample"));

@@ -12,14 +12,6 @@ namespace {
 
 bool is_int32(double value) { return std::trunc(value) == value && std::abs(value) <= INT32_MAX; }
 
-// The names of what follows the two operands, with a space between them.
-std::string_view addend_names(int version, const Frame& frame) {
-  if (version >= 2) return frame.get<std::string_view>("addends");
-  const bool has_c = frame.get<double>("beta") != 0;
-  if (frame.get<bool>("has_bias")) return has_c ? "bias c" : "bias";
-  return has_c ? "c" : "";
-}
-
 std::vector<int64_t> with_channels_last(Extents shape, size_t rank) {
   require(shape.size() > rank, "x and y must have the spatial axes and a channel axis");
   std::vector<int64_t> moved(shape.begin(), shape.end());
@@ -68,8 +60,7 @@ void add(const Addend& addend, ffi::AnyBuffer buffer, const Frame& frame, Call& 
   epilogue.beta = addend.factor.empty() ? 1 : frame.get<double>(addend.factor);
 }
 
-void decode_epilogue(Call& call, int version, const Frame& frame, Names activations,
-                     Extras extras) {
+void decode_epilogue(Call& call, const Frame& frame, const Options& options, Names activations) {
   const Problem& problem = call.problem;
   Epilogue& epilogue = call.epilogue;
   const ffi::AnyBuffer result = frame.result(0);
@@ -80,19 +71,19 @@ void decode_epilogue(Call& call, int version, const Frame& frame, Names activati
               .type = type_of(result)};
 
   size_t count = 2;
-  for (std::string_view names = addend_names(version, frame); !names.empty(); ++count) {
+  for (std::string_view names = options.addends; !names.empty(); ++count) {
     const std::string_view name = names.substr(0, names.find(' '));
     names.remove_prefix(std::min(name.size() + 1, names.size()));
     const Addend* addend = std::ranges::find(kAddends, name, &Addend::name);
     require(addend != std::end(kAddends), "an addend's name is unknown");
     add(*addend, frame.operand(count), frame, call);
   }
-  require(
-      frame.operands.size() == count + extras.operands && extras.operands < frame.operands.size(),
-      "there are more operands than the attributes name");
+  require(frame.operands.size() == count + options.other_operands &&
+              options.other_operands < frame.operands.size(),
+          "there are more operands than the attributes name");
 
   const DType accumulator = accumulator_of(problem.type);
-  const bool is_for_a_tail = extras.has_tail && epilogue.type == DType::kFloat32 && !epilogue.c;
+  const bool is_for_a_tail = options.has_tail && epilogue.type == DType::kFloat32 && !epilogue.c;
   if (accumulator == DType::kInt32) {
     require(epilogue.type == accumulator || is_for_a_tail,
             "the result of int8 operands must be int32");
@@ -110,7 +101,16 @@ void decode_epilogue(Call& call, int version, const Frame& frame, Names activati
 
 }  // namespace
 
-DecodedCall decode(Pass pass, int version, const Frame& frame, Names activations, Extras extras) {
+Options options_of(const Frame& frame) {
+  return {.addends = frame.get<std::string_view>("addends"),
+          .insists = frame.get<bool>("insists"),
+          .extension = frame.per_axis("extension"),
+          .borders = frame.per_axis("borders"),
+          .channels_first = frame.get<bool>("channels_first"),
+          .transposed_filter = frame.get<bool>("transposed_filter")};
+}
+
+DecodedCall decode(Pass pass, const Frame& frame, const Options& options, Names activations) {
   const ffi::AnyBuffer a = frame.operand(0);
   const ffi::AnyBuffer b = frame.operand(1);
   const ffi::AnyBuffer result = frame.result(0);
@@ -121,36 +121,37 @@ DecodedCall decode(Pass pass, int version, const Frame& frame, Names activations
                                    .x = shape_of(pass == Pass::kDgrad ? result : a),
                                    .w = shape_of(pass == Pass::kWgrad ? result : b),
                                    .y = shape_of(pass == Pass::kFprop ? result : dy)},
-                                  frame, version);
-  request.channels_first = version >= 2 && frame.get<bool>("channels_first");
+                                  frame);
+  request.extension = options.extension;
+  request.borders = options.borders;
+  request.channels_first = options.channels_first;
   std::vector<int64_t> x;
   std::vector<int64_t> y;
   if (request.channels_first) {
     request.x = x = with_channels_last(request.x, request.stride.size());
     request.y = y = with_channels_last(request.y, request.stride.size());
   }
-  request.transposed_filter = version >= 2 && frame.get<bool>("transposed_filter");
+  request.transposed_filter = options.transposed_filter;
   std::vector<int64_t> w;
-  request.taps_last = extras.taps_last;
+  request.taps_last = options.taps_last;
   if (request.taps_last) request.w = w = with_taps_first(request.w);
   if (request.transposed_filter) request.w = w = with_channels_exchanged(request.w);
   const auto algorithm = frame.get<std::string_view>("algorithm");
-  const bool insists = version >= 2 ? frame.get<bool>("insists") : algorithm != "auto";
   Call call{checked_problem(request), a.untyped_data(), b.untyped_data(), {}};
-  decode_epilogue(call, version, frame, activations, extras);
-  return {call, algorithm, insists};
+  decode_epilogue(call, frame, options, activations);
+  return {call, algorithm, options.insists};
 }
 
 Call decode_preparation(const Frame& frame) {
   const ffi::AnyBuffer w = frame.operand(0);
   const Pass pass = named<Pass>("pass", frame.get<std::string_view>("pass"), kPassNames);
-  const Problem problem = checked_problem(with_geometry({.pass = pass,
-                                                         .type = type_of(w),
-                                                         .x = frame.per_axis("x"),
-                                                         .w = shape_of(w),
-                                                         .y = frame.per_axis("y"),
-                                                         .is_prepared = true},
-                                                        frame, kNewestVersion));
+  const Problem problem = checked_problem(with_whole_geometry({.pass = pass,
+                                                               .type = type_of(w),
+                                                               .x = frame.per_axis("x"),
+                                                               .w = shape_of(w),
+                                                               .y = frame.per_axis("y"),
+                                                               .is_prepared = true},
+                                                              frame));
   require(pass != Pass::kWgrad && problem.replicas == 1 && !problem.empty(),
           "only one filter of fprop or dgrad can be prepared, and no array may be empty");
   return {problem, nullptr, w.untyped_data(), {}};

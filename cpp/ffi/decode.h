@@ -1,8 +1,9 @@
-// Decodes the custom call of a pass, in any of its versions. See table.h.
+// Decodes the custom call of a pass. See table.h.
 #pragma once
 
 #include "core/names.h"
 #include "core/problem.h"
+#include "core/request.h"
 #include "ffi/frame.h"
 
 namespace jaxconv {
@@ -13,15 +14,25 @@ struct DecodedCall {
   bool insists;  // the user named it; a measured winner gives way to keep a promise
 };
 
-// What only the targets `fused_*` have.
-struct Extras {
-  size_t operands = 0;  // the last ones, which `decode` leaves alone
+// The attributes in which the versions and the kinds of a pass's target differ.
+struct Options {
+  std::string_view addends = {};  // the names of what follows the two operands, between spaces
+  bool insists = false;
+  Extents extension = {};
+  Extents borders = {};
+  bool channels_first = false;
+  bool transposed_filter = false;
+
+  // Only the fused targets have these.
+  size_t other_operands = 0;  // the last ones, which `decode` leaves alone
   bool taps_last = false;
   bool has_tail = false;  // which may have the sums of int8 in float32, as it would read them
 };
 
-DecodedCall decode(Pass pass, int version, const Frame& frame, Names activations,
-                   Extras extras = {});
+// Those of the newest version.
+Options options_of(const Frame& frame);
+
+DecodedCall decode(Pass pass, const Frame& frame, const Options& options, Names activations);
 
 // For the target `prepare`, whose attributes give the pass and the shapes of x and y.
 Call decode_preparation(const Frame& frame);

@@ -5,7 +5,8 @@
 #include <vector>
 
 #include "core/names.h"
-#include "ffi/table.h"
+#include "ffi/decode.h"
+#include "ffi/legacy/first_passes.h"
 #include "xla/ffi/api/c_api.h"
 
 namespace jaxconv {
@@ -18,15 +19,17 @@ struct Target {
   XLA_FFI_Handler* initialize = nullptr;  // on CUDA, loads the kernels that `execute` launches
 };
 
-// Every version of every pass. make.operator()<kPass, kVersion>(name) gives one.
-template <int kVersion = 1, class Make>
+// Every version of every pass. make.operator()<kPass, kOptionsOf>(name, version) gives one.
+template <class Make>
 void add_passes(std::vector<Target>& targets, const Make& make) {
-  [&]<Pass... kPass>() {
-    (targets.push_back(
-         make.template operator()<kPass, kVersion>(kPassNames[static_cast<int>(kPass)])),
-     ...);
-  }.template operator()<Pass::kFprop, Pass::kDgrad, Pass::kWgrad>();
-  if constexpr (kVersion < kNewestVersion) add_passes<kVersion + 1>(targets, make);
+  const auto add = [&]<Pass kPass>() {
+    const std::string_view name = kPassNames[static_cast<int>(kPass)];
+    targets.push_back(make.template operator()<kPass, first_options_of>(name, 1));
+    targets.push_back(make.template operator()<kPass, options_of>(name, 2));
+  };
+  add.template operator()<Pass::kFprop>();
+  add.template operator()<Pass::kDgrad>();
+  add.template operator()<Pass::kWgrad>();
 }
 
 }  // namespace jaxconv

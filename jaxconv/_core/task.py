@@ -231,7 +231,7 @@ class Task:
 
     @functools.cached_property
     def geometry(self) -> dict[str, Any]:
-        """The attributes that `with_geometry` reads, in cpp/ffi/table.h."""
+        """The attributes that `with_whole_geometry` reads, in cpp/ffi/table.h."""
         problem, borders = self.problem, backends.CPU.module.borders
         return {
             "stride": problem.stride,

@@ -35,9 +35,11 @@ _LEAST_DENSE_ROWS = 24  # with fewer, packing the matrix takes longer than XLA's
 _SMALL_MATRIX = 1 << 14
 
 _FEW_CHANNELS = 8
+_SMALL_MATRIX_SIDE = 16  # up to which XLA has a loop of its own
 _LONG_FILTER, _LONG_GROUPED_FILTER = 64, 2048  # taps
 _LITTLE_REUSE, _MUCH_REUSE = 1.7, 32
 _SHORT_WINDOW, _SHORT_ROW, _SHORT_SIGNAL, _LONG_STRIDE = 5, 4, 128, 6  # of a pooling
+_SHORT_SUM = 3
 
 _TOO_SMALL = "it takes less time than a call of a kernel"
 _FUSED_IN_A_LOOP = "in a loop, XLA fuses it with its neighbours, which is estimated to be faster"
@@ -95,10 +97,11 @@ def _for_convolution(eqn: Any, setting: Setting) -> str | None:
         if is_matrix_product and (layer.reuse < _LITTLE_REUSE or _loop(products) < _CALL):
             return _FUSED_IN_A_LOOP
 
+    is_grouped = eqn.params["feature_group_count"] * eqn.params["batch_group_count"] > 1
     is_narrow = max(inputs, outputs) <= _FEW_CHANNELS or (inputs <= 2 and image[1] == last)
+    is_narrow |= max(inputs, outputs + 1) <= _SMALL_MATRIX_SIDE and not is_grouped
     if is_pointwise and is_narrow:
         return "XLA is faster at a matrix product with so few channels"
-    is_grouped = eqn.params["feature_group_count"] * eqn.params["batch_group_count"] > 1
     least_taps = _LONG_GROUPED_FILTER if is_grouped else _LONG_FILTER
     if layer.taps >= max(least_taps, 8 * layer.windows) and layer.reuse < _MUCH_REUSE:
         return "XLA is as fast at a few windows of a long filter"
@@ -127,6 +130,8 @@ def _for_pooling(eqn: Any, setting: Setting) -> str | None:
     is_narrow = x.shape[-1] <= _FEW_CHANNELS and max(strides) > 1
     if (is_sum or is_narrow) and math.prod(window) <= _SHORT_WINDOW and terms > 1.4 * x.size:
         return "XLA is as fast at short windows that overlap"
+    if is_sum and math.prod(window) <= _SHORT_SUM:
+        return "XLA is as fast at adding so few pixels"
     short_row = _SHORT_SIGNAL if is_sum and len(axes) == 1 else _SHORT_ROW
     if window[-1] > 1 and (strides[-1] > _LONG_STRIDE or y.shape[-1] <= short_row):
         return "XLA is as fast where the windows along the last axis are few or far apart"

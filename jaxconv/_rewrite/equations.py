@@ -26,7 +26,7 @@ RETYPE = Primitive("jaxconv_retype")
 RETYPE.def_abstract_eval(lambda _, *, aval: aval)
 mlir.register_lowering(RETYPE, lambda ctx, operand, *, aval: _compat.constrained(ctx, [operand]))
 
-IDENTITIES = frozenset({"copy", "name", "pvary", "stop_gradient", RETYPE.name})
+IDENTITIES = frozenset({"copy", "name", "pvary", "reshard", "stop_gradient", RETYPE.name})
 _MOVES = IDENTITIES | {"transpose", "reshape", "squeeze", "broadcast_in_dim"}
 _IMPURE = {"rng_uniform", "optimization_barrier", "axis_index", "after_all", "create_token"}
 _PURE = {each.name for each in vars(lax).values() if isinstance(each, Primitive)} - _IMPURE
@@ -62,7 +62,10 @@ def only_moves(eqn: Any) -> bool:
     """Whether its result has its operand's elements once each, in order unless it transposes."""
     if eqn.primitive.name not in _MOVES or not _keeps_order(eqn):
         return False
-    return bool(eqn.invars[0].aval.size == eqn.outvars[0].aval.size)
+    old, new = eqn.invars[0].aval, eqn.outvars[0].aval
+    if eqn.primitive.name == "reshard":  # Where it sends values to other devices, that must stay.
+        return bool(old.sharding.spec == new.sharding.spec)
+    return bool(old.size == new.size)
 
 
 def view_before(move: Any, view: View) -> View | None:
@@ -129,6 +132,11 @@ def has_known_shapes(eqn: Any) -> bool:
 
 
 _is_known = functools.lru_cache(maxsize=1024)(is_known)
+
+
+def plain_types(atoms: Iterable[Atom]) -> list[ShapedArray]:
+    """Without their shardings, which our partitioner takes from XLA."""
+    return [ShapedArray(each.aval.shape, each.aval.dtype) for each in atoms]
 
 
 def variables(atoms: Iterable[Atom]) -> list[Var]:
@@ -218,10 +226,9 @@ def traced(
             for each, old in zip(results, outputs, strict=True)
         ]
 
-    specs = [ShapedArray(each.aval.shape, each.aval.dtype) for each in inputs]
     types = _compat.keeping_types(each.aval for each in (*inputs, *outputs))
     with _compat.context_of(like), sharding.automatic(), marks.unmarked(), types:
-        closed = jax.make_jaxpr(plainly)(*specs)
+        closed = jax.make_jaxpr(plainly)(*plain_types(inputs))
     assert not closed.consts
     return Body.of(closed)
 

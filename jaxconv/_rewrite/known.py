@@ -27,6 +27,7 @@ _PARAMETERS = {
         "reduce_window_max": f"{_WINDOW} base_dilation window_dilation",
         "reduce_window_sum": f"{_WINDOW} base_dilation window_dilation",
         "reshape": "new_sizes sharding",
+        "reshard": "dst_sharding concrete_mesh",
         "rev": "dimensions",
         "round": "rounding_method",
         "select_and_scatter_add": f"{_WINDOW} select_prim",

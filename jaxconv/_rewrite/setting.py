@@ -20,6 +20,7 @@ class Setting:
     is_in_loop: bool = False  # or in a branch, which XLA compiles alike
     is_manual: bool = False  # whether it is inside a `shard_map`
     steady_inputs: int = 0  # the first ones of a loop's body, which are the same in every turn
+    lasting_inputs: tuple[int, ...] = ()  # those of them from which a filter may be prepared
     follows_marks: bool = True
 
     def algorithm_of(self, eqn: Any) -> str | None:
@@ -61,6 +62,7 @@ class Setting:
         return dataclasses.replace(
             self,
             steady_inputs=len(steady),
+            lasting_inputs=(),
             algorithm=self.algorithm_of(eqn),
             devices=devices,
             is_in_loop=self.is_in_loop or name in ("scan", "while", "cond"),

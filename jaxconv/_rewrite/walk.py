@@ -1,5 +1,6 @@
 """Takes a jaxpr and those inside it through the stages. One with nothing of ours is left alone."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -67,8 +68,9 @@ class _Walk:
                 if log.is_strict():
                     invariants = invariants or Invariants(body)
                     invariants.check(name, body)
-        given = constants.of(jaxpr)
-        body, has_hoisted = self._emitted(body, setting, steady.values(body.eqns, given))
+        given, inputs = constants.of(jaxpr), _compat.open_form(jaxpr).invars
+        lasting = [*given, *(v for i, v in enumerate(inputs) if i in setting.lasting_inputs)]
+        body, has_hoisted = self._emitted(body, setting, steady.values(body.eqns, lasting))
         if setting.is_alone_on_cpu and (has_ours or has_hoisted):
             with log.attempt("prepare the filters", "each call packs its own"):
                 body = hoisting.with_constants(filters.as_they_lie(body), given, setting)
@@ -94,14 +96,14 @@ class _Walk:
             for eqn in jaxpr.eqns
         )
 
-    def _emitted(self, body: Body, setting: Setting, fixed: set[Var]) -> tuple[Body, bool]:
-        """With whether any work has left a loop. The `fixed` values are known while compiling."""
+    def _emitted(self, body: Body, setting: Setting, lasting: set[Var]) -> tuple[Body, bool]:
+        """With whether any work has left a loop."""
         eqns: list[Any] = []
         names: Names = {}
         has_hoisted = False
         for eqn in (equations.with_inputs(each, names) for each in body.eqns):
             if not fused.call_of(eqn):
-                *hoisted, eqn = self._with_bodies(eqn, setting, fixed)
+                *hoisted, eqn = self._with_bodies(eqn, setting, lasting)
                 eqns += [*hoisted, eqn]
                 has_hoisted |= bool(hoisted)
                 continue
@@ -115,18 +117,19 @@ class _Walk:
             eqns = list(map(equations.unmarked, eqns))
         return Body(body.inputs, eqns, equations.renamed(body.outputs, names)), has_hoisted
 
-    def _with_bodies(self, eqn: Any, setting: Setting, fixed: set[Var]) -> list[Any]:
+    def _with_bodies(self, eqn: Any, setting: Setting, lasting: set[Var]) -> list[Any]:
         """With the jaxprs inside it rewritten. If it is a loop, what leaves it comes first."""
         if not any(_compat.jaxprs_in_params(eqn.params)):
             return [eqn]
-        inside = setting.inside(eqn)
+        places = hoisting.lasting_operands(eqn, lasting)
+        inside = dataclasses.replace(setting.inside(eqn), lasting_inputs=places)
         params = {name: self.parameter(value, inside) for name, value in eqn.params.items()}
         if not _any_new(list(params.values()), list(eqn.params.values())):
             return [eqn]
         eqns = [eqn.replace(params=params)]
         if setting.is_alone_on_cpu:
             with log.attempt("move work out of a loop", "it runs in every turn", eqn):
-                eqns = hoisting.before_loop(eqns[0], fixed)
+                eqns = hoisting.before_loop(eqns[0], places)
         return eqns
 
 

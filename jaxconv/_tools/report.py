@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax
 from jax import lax
 
 from jaxconv import _compat
@@ -24,6 +23,7 @@ from jaxconv._lowering.layout import ProgramLayout
 from jaxconv._lowering.routing import route, route_operation
 from jaxconv._rewrite import log, walk
 from jaxconv._rewrite.emit.stage import traced_now
+from jaxconv._rewrite.equations import plain_types
 from jaxconv._rewrite.fused import FUSED, Fused, call_of
 from jaxconv._rewrite.heads import table
 from jaxconv._rewrite.setting import Setting
@@ -140,7 +140,7 @@ class _Describer:
         """Of a call whose route is XLA, or is left to its lowering."""
         if call.head is None or call.program is not None:
             return
-        head = call.head if call.head.body else traced_now(call.head, _plain_types(eqn))
+        head = call.head if call.head.body else traced_now(call.head, plain_types(eqn.invars))
         if isinstance(head.work, Task) and call.route:
             yield self._kernel(name, eqn, Kernel(head.work, None, call.route))
         elif isinstance(head.work, Task):
@@ -167,10 +167,6 @@ class _Describer:
             return Row(name, kind, _shapes(eqn), runs, reason, 0)
         shapes = f"{head.dtype} {notation(head)}"
         return Row(name, kind, shapes, runs.replace("xla", "lax"), reason, head.flops)
-
-
-def _plain_types(eqn: Any) -> list[Any]:
-    return [jax.ShapeDtypeStruct(each.aval.shape, each.aval.dtype) for each in eqn.invars]
 
 
 def _shapes(eqn: Any) -> str:

@@ -128,7 +128,8 @@ class Drawing:
         chosen = [self.pick(steps) for _ in range(self.rng.integers(1, 6))]
         chosen.insert(self.rng.integers(2), self.layer)
         chosen += [self.difference] * self.chance(0.15)
-        chosen += [self.long_run] * self.chance(0.02)
+        chosen += [self.steady_layer] * self.chance(0.1) + [self.branches] * self.chance(0.06)
+        chosen += [self.long_run] * self.chance(0.04)
         for step in chosen:
             self.earlier.append(x)
             x = self.bounded(step(x))
@@ -294,6 +295,8 @@ class Drawing:
     def total(self, x):
         term, axes = self.operand_join(x) if self.chance(0.6) else x, self.some_axes()
         is_max = self.kind is not Kind.narrow and self.chance(0.25)
+        if not is_max and len(axes) > 1 and self.chance(0.3):  # in two steps
+            term = term.sum(axes[0], np.float32, keepdims=True)
         self.extras.append(term.max(axes) if is_max else term.sum(axes, np.float32))
         return x
 
@@ -322,6 +325,12 @@ class Drawing:
             for _ in range(2)
         )
         return self.join(self.activation(a), b * self.pick([0.0, -0.0, 2.0]))
+
+    def branches(self, x):
+        """Several values of one image, each of which goes to a loop of XLA's."""
+        values = [self.function()(x + n) for n in range(self.pick([2, 3, 5]))]
+        self.extras.append(jnp.concatenate([jnp.flip(each, self.pixels) for each in values]))
+        return x
 
     def long_run(self, x):
         for _ in range(0 if self.kind is Kind.narrow else 40):
@@ -396,8 +405,20 @@ class Drawing:
     # Control flow
 
     def loop(self, x):
-        step, turns = self.block(x), self.pick([1, 2, 2, 3])
+        step, turns = self.block(x), self.pick([1, 2, 3, 3])
         return lax.scan(lambda x, _: (step(x), None), x, length=turns)[0]
+
+    def steady_layer(self, x):
+        """A layer of an image that does not change: a constant, or one from outside a loop."""
+        first, second, image = self.block(x), self.block(x), self.array(x.shape, constant_share=0.6)
+
+        def step(x):
+            steady = first(image)
+            return second(x) + steady - first(steady)
+
+        if turns := self.pick([0, 1, 3, 3]):
+            return lax.scan(lambda x, _: (step(x), None), x, length=turns)[0]
+        return step(x)
 
     def nested(self, x):
         step = self.block(x)

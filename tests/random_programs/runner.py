@@ -197,7 +197,16 @@ def check(seed, for_cuda=False, tally=None):
     fault = (check_whole if case.program.kind is Kind.whole else check_rounded)(
         case, traced, ours, tally
     )
+    if fault and case.way == "sharded" and is_stocks_own(case, traced, ours):
+        tally.excused["results are stock JAX's, which is itself off"] += 1
+        return
     assert not fault, f"{case}: {fault}"
+
+
+def is_stocks_own(case, traced, ours):
+    """XLA partitions some grouped convolutions wrongly, and small ones stay with it."""
+    found, stock = (results_of(f, case.arguments) for f in (ours, case.compiled(traced, None)))
+    return all(is_near(a, b, bound_for(b, 1e-4)) for a, b in zip(found, stock, strict=True))
 
 
 def compiles_in_stock_jax(seed, for_cuda):

@@ -133,8 +133,9 @@ LOOPS = {
         (0.0, x),
     ),
     "nested": lambda x, w: lax.fori_loop(
-        0, 2, lambda _, x: lax.fori_loop(0, 2, lambda _, x: step(x, w), x), x
+        0, 3, lambda _, x: lax.fori_loop(0, 2, lambda _, x: step(x, w), x), x
     ),
+    "one turn": lambda x, w: lax.fori_loop(0, 1, lambda _, x: step(x, w), x),
 }
 
 
@@ -142,8 +143,11 @@ LOOPS = {
 def test_it_leaves_a_loop(name):
     loop, (x, w) = LOOPS[name], normal(0, (1, 6, 6, 96), (3, 3, 96, 96))
     text = lowered(accelerate(loop), x, w)
-    assert text.count("@jaxconv_prepare") == 1
-    assert text.index("@jaxconv_prepare") < text.index("stablehlo.while")
+    if name in ("while", "one turn"):  # Preparing might take longer than the whole loop.
+        assert "@jaxconv_prepare" not in text
+    else:
+        assert text.count("@jaxconv_prepare") == 1
+        assert text.index("@jaxconv_prepare") < text.index("stablehlo.while")
     assert_close(jax.jit(accelerate(loop))(x, w), loop(x, w), 1e-4)
 
     closed = accelerate(lambda x: loop(x, w))

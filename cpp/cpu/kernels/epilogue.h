@@ -17,29 +17,47 @@ void apply_epilogue_with(const Store<Acc>& description) {
   const auto beta = static_cast<Acc>(epilogue.beta);
   const auto* c = static_cast<const Result*>(epilogue.c);
   auto* result = static_cast<Result*>(epilogue.result);
-  const auto finish = [&](int64_t r, int64_t column, const Result* addend,
-                          Result* to) __attribute__((always_inline)) {
-    const Vector<Acc> sums = alpha * load(job.sums + r * job.sums_pitch + column);
-    Vector<Acc> value = normalised(sums, job.per_channel, column);
-    if constexpr (std::is_integral_v<Result> == std::is_integral_v<Acc>) {
-      if (c) value += beta * load(addend);
+  // The vectors of one column stay in registers. Those that are missing change no bit of a sum.
+  const auto finish_column = [&](int64_t first_row, int64_t end_row, int64_t column,
+                                 const auto& move) __attribute__((always_inline)) {
+    const auto vector_or = [&](const Acc* row, Acc neutral) {
+      return row ? load(row + column) : broadcast(neutral);
+    };
+    const Vector<Acc> centre = vector_or(job.per_channel.centre, 0);
+    const Vector<Acc> scale = vector_or(job.per_channel.scale, 1);
+    const Vector<Acc> bias = vector_or(job.per_channel.bias, static_cast<Acc>(-0.0));
+    for (int64_t r = first_row; r < end_row; ++r) {
+      const Vector<Acc> sums = alpha * load(job.sums + r * job.sums_pitch + column);
+      move(job.first + job.result_rows[r] + column, (sums - centre) * scale + bias);
     }
-    store(to, apply(kActivation, value));
   };
+  const auto put = [&](Vector<Acc> value, const Result* addend, Result* to)
+                       __attribute__((always_inline)) {
+                         if constexpr (std::is_integral_v<Result> == std::is_integral_v<Acc>) {
+                           if (c) value += beta * load(addend);
+                         }
+                         store(to, apply(kActivation, value));
+                       };
 
+  constexpr int64_t kRows = 8;  // whose lines then stay in L1, whatever their pitch
   const int64_t ragged = job.columns % kWidth;
   const int64_t whole = job.columns - ragged;
-  for (int64_t r = 0; r < job.rows; ++r) {
-    const int64_t first = job.first + job.result_rows[r];
-    const Result* addend = (c ? c : result) + first;
-    for (int64_t at = 0; at < whole; at += kWidth) finish(r, at, addend + at, result + first + at);
-  }
-  for (int64_t r = 0; r < job.rows && ragged > 0; ++r) {
-    const int64_t first = job.first + job.result_rows[r] + whole;
-    Result tail[kWidth] = {};
-    if (c) copy_few<kWidth>(c + first, tail, ragged);
-    finish(r, whole, tail, tail);
-    copy_few<kWidth>(tail, result + first, ragged);
+  const Result* const addends = c ? c : result;
+  for (int64_t row = 0; row < job.rows; row += kRows) {
+    const int64_t end = row + kRows < job.rows ? row + kRows : job.rows;
+    for (int64_t column = 0; column < whole; column += kWidth) {
+      finish_column(row, end, column,
+                    [&](int64_t at, Vector<Acc> value)
+                        __attribute__((always_inline)) { put(value, addends + at, result + at); });
+    }
+    if (ragged == 0) continue;
+    finish_column(row, end, whole,
+                  [&](int64_t at, Vector<Acc> value) __attribute__((always_inline)) {
+                    Result tail[kWidth] = {};
+                    if (c) copy_few<kWidth>(c + at, tail, ragged);
+                    put(value, tail, tail);
+                    copy_few<kWidth>(tail, result + at, ragged);
+                  });
   }
 }
 

@@ -73,14 +73,29 @@ template <class T>
   for_each_run(job, [&](int64_t output, int64_t values) {
     T* const y = static_cast<T*>(job.result) + job.target + output * job.pitch;
     const InnerTaps taps = inner_taps(job.axis, output);
-    along_row(values, [&](auto part) {
-      Maxima maxima;
+    const auto for_each_tap = [&](int64_t first, const auto& visit) {
       for (int64_t row = 0; row < job.source_count; ++row) {
         if (job.sources[row] < 0) continue;
-        int64_t offset = job.sources[row] + taps.pixel * job.pitch;
-        for (int64_t i = 0; i < taps.count; ++i, offset += step) maxima.add(part.get(x + offset));
+        const T* pixel = x + job.sources[row] + taps.pixel * job.pitch + first;
+        for (int64_t i = 0; i < taps.count; ++i, pixel += step) visit(pixel);
       }
-      part.put(y, maxima.result());
+    };
+    // Several vectors share the walk through the window, which takes longer than their maxima.
+    constexpr int kTogether = 4;
+    int64_t done = 0;
+    for (; done + kTogether * kLanes<float> <= values; done += kTogether * kLanes<float>) {
+      Maxima maxima[kTogether];
+      for_each_tap(done, [&](const T* pixel) {
+        JAXCONV_UNROLL
+        for (int n = 0; n < kTogether; ++n) maxima[n].add(load(pixel + n * kLanes<float>));
+      });
+      JAXCONV_UNROLL
+      for (int n = 0; n < kTogether; ++n) store(y + done + n * kLanes<float>, maxima[n].result());
+    }
+    along_row(values - done, [&](auto part) {
+      Maxima maxima;
+      for_each_tap(done, [&](const T* pixel) { maxima.add(part.get(pixel)); });
+      part.put(y + done, maxima.result());
     });
   });
 }

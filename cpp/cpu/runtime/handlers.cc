@@ -12,9 +12,9 @@
 #include "ffi/decode.h"
 #include "ffi/decode_causal.h"
 #include "ffi/decode_logical.h"
-#include "ffi/decode_normalization.h"
 #include "ffi/decode_pooling.h"
 #include "ffi/decode_program.h"
+#include "ffi/legacy/normalization.h"
 
 namespace jaxconv::cpu {
 namespace {
@@ -23,12 +23,12 @@ std::atomic<int> most_threads = INT_MAX;
 
 // Each of these decodes one kind of call, and runs it.
 
-template <Pass kPass, int kVersion>
+template <Pass kPass, auto kOptionsOf>
 void convolve(const Pool& pool, const Frame& frame) {
-  const bool has_moments = kVersion >= 2 && frame.results.size() == 2;
+  const bool has_moments = frame.results.size() == 2;
   require(frame.results.size() == 1 || has_moments,
           "there must be one result, and perhaps its moments");
-  const auto [call, algorithm, insists] = decode(kPass, kVersion, frame, kActivationNames);
+  const auto [call, algorithm, insists] = decode(kPass, frame, kOptionsOf(frame), kActivationNames);
   const auto moments =
       has_moments ? decode_result_moments(frame, call.problem) : std::vector<Program>{};
   run(call, algorithm, insists, pool);
@@ -44,8 +44,11 @@ void convolve_with_tail(const Pool& pool, const Frame& frame) {
   const auto others = static_cast<size_t>(frame.get<int64_t>("tail_operands"));
   const bool is_prepared = frame.get<bool>("is_prepared");
   const bool has_tail = frame.get<bool>("has_tail");
-  const Extras extras{others + is_prepared, frame.get<bool>("taps_last"), has_tail};
-  auto [call, algorithm, insists] = decode(kPass, kNewestVersion, frame, kActivationNames, extras);
+  Options options = options_of(frame);
+  options.other_operands = others + is_prepared;
+  options.taps_last = frame.get<bool>("taps_last");
+  options.has_tail = has_tail;
+  auto [call, algorithm, insists] = decode(kPass, frame, options, kActivationNames);
   const size_t first = frame.operands.size() - others;
   const Program tail = has_tail ? decode_tail_program(frame, first, call.problem) : Program{};
   if (has_tail) call.epilogue.tail = &tail;
@@ -127,8 +130,8 @@ std::vector<Target> targets() {
                           {"causal", 1, handle<filter_stream<false>>},
                           {"causal_gradient", 1, handle<filter_stream<true>>},
                           {"threads", 1, handle<count_threads>}};
-  add_passes(all, []<Pass kPass, int kVersion>(std::string_view name) {
-    return Target{name, kVersion, handle<convolve<kPass, kVersion>>};
+  add_passes(all, []<Pass kPass, auto kOptionsOf>(std::string_view name, int version) {
+    return Target{name, version, handle<convolve<kPass, kOptionsOf>>};
   });
   return all;
 }

@@ -22,8 +22,8 @@ std::span<uint8_t> workspace_of(const Frame& frame) {
   return {static_cast<uint8_t*>(workspace.untyped_data()), workspace.size_bytes()};
 }
 
-DecodedCall decode_pass(Pass pass, int version, const Frame& frame, Extras extras = {}) {
-  const DecodedCall decoded = decode(pass, version, frame, kCudaActivationNames, extras);
+DecodedCall decode_pass(Pass pass, const Frame& frame, const Options& options) {
+  const DecodedCall decoded = decode(pass, frame, options, kCudaActivationNames);
   const Problem& problem = decoded.call.problem;
   require(problem.pads_with_zeros(), "the CUDA kernels pad only with zeros");
   require(!decoded.call.epilogue.scale, "the CUDA kernels take no scale");
@@ -34,18 +34,19 @@ DecodedCall decode_pass(Pass pass, int version, const Frame& frame, Extras extra
 
 // Each of these decodes one kind of call, and enqueues it.
 
-template <Pass kPass, int kVersion>
+template <Pass kPass, auto kOptionsOf>
 void convolve(Stream stream, const Frame& frame) {
   require(frame.results.size() == 2, "the results must be an array and the workspace");
   const std::span<uint8_t> workspace = workspace_of(frame);
-  const auto [call, algorithm, insists] = decode_pass(kPass, kVersion, frame);
+  const auto [call, algorithm, insists] = decode_pass(kPass, frame, kOptionsOf(frame));
   run(call, {}, algorithm, workspace, stream);
 }
 
 template <Pass kPass>
 void convolve_with_tail(Stream stream, const Frame& frame) {
-  auto [call, algorithm, insists] =
-      decode_pass(kPass, kNewestVersion, frame, {count_tail_operands(frame)});
+  Options options = options_of(frame);
+  options.other_operands = count_tail_operands(frame);
+  auto [call, algorithm, insists] = decode_pass(kPass, frame, options);
   const Epilogue& epilogue = call.epilogue;
   require(epilogue.is_simple() && !epilogue.bias && epilogue.activation == Activation::kNone,
           "a pass with a tail has no other epilogue");
@@ -112,15 +113,15 @@ std::vector<Target> targets() {
                           target<convolve_with_tail<Pass::kFprop>>("tailed_fprop", 1),
                           target<convolve_with_tail<Pass::kDgrad>>("tailed_dgrad", 1),
                           target<unpool_with_tail>("tailed_max_pool_gradient", 1)};
-  add_passes(all, []<Pass kPass, int kVersion>(std::string_view name) {
-    return target<convolve<kPass, kVersion>>(name, kVersion);
+  add_passes(all, []<Pass kPass, auto kOptionsOf>(std::string_view name, int version) {
+    return target<convolve<kPass, kOptionsOf>>(name, version);
   });
   return all;
 }
 
 #ifdef JAXCONV_EMULATED
 XLA_FFI_Handler* const emulated_load_fprop =
-    handle<convolve<Pass::kFprop, kNewestVersion>, ffi::ExecutionStage::kExecute, true>;
+    handle<convolve<Pass::kFprop, options_of>, ffi::ExecutionStage::kExecute, true>;
 #endif
 
 }  // namespace jaxconv::cuda

@@ -16,21 +16,26 @@ from jaxconv._rewrite.setting import Setting
 from jaxconv._runtime.forms import Form
 
 
-def before_loop(loop: Any, fixed: set[Var]) -> list[Any]:
-    """The equations that leave its body, and then the loop. Any other equation comes back alone.
+def lasting_operands(loop: Any, lasting: set[Var]) -> tuple[int, ...]:
+    """The places of those steady operands from which a filter is worth preparing before the loop.
 
-    A loop that may turn only once or twice gets no filter prepared but from the `fixed` values,
-    which are known while compiling.
+    A loop that may turn only once or twice gains only from the `lasting` values, which are
+    constants or outlast a long loop around it.
     """
+    _, operands = equations.loop_body(loop) or (None, [])
+    turns = loop.params.get("length", 0)
+    is_long = isinstance(turns, int) and turns >= filters.LEAST_SHARERS
+    places = enumerate(operands)
+    return tuple(i for i, v in places if is_long or lasting.issuperset(equations.variables([v])))
+
+
+def before_loop(loop: Any, lasting: Sequence[int]) -> list[Any]:
+    """The equations that leave its body, and then the loop. Any other equation comes back alone."""
     if not (found := equations.loop_body(loop)):
         return [loop]
     closed, operands = found
     body, inputs = Body.of(closed), _compat.open_form(closed).invars[: len(operands)]
-    turns = loop.params.get("length", 0)
-    pays = isinstance(turns, int) and turns >= filters.LEAST_SHARERS
-    pairs = zip(inputs, operands, strict=True)
-    given = [v for v, operand in pairs if pays or set(equations.variables([operand])) <= fixed]
-    steady, needed, eqns = _split(body.eqns, given)
+    steady, needed, eqns = _split(body.eqns, (inputs[place] for place in lasting))
     if not needed:
         return [loop]
     log.note(log.Rule.hoisted)

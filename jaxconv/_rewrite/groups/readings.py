@@ -28,8 +28,9 @@ def read(body: Body, masks: Mapping[int, Var]) -> Body:
         if id(eqn) in masks:
             return _as_choice(eqn, masks[id(eqn)], producers)
         if known.is_a(eqn, lax.reduce_sum_p):
-            producers[eqn.outvars[0]] = total = _as_one_sum(eqn, producers, users)
-            return total
+            while (merged := _as_one_sum(eqn, producers, users)) is not eqn:
+                eqn = merged
+            return eqn
         return _without_extremum(eqn, producers) if known.is_a(eqn, lax.eq_p) else eqn
 
     return body.with_equations(equations.live(list(map(reading, body.eqns)), body.outputs))

@@ -20,6 +20,7 @@ from jaxconv._rewrite import choice, equations, known, log
 from jaxconv._rewrite.equations import Atom
 from jaxconv._rewrite.heads import convolution
 from jaxconv._rewrite.heads.folding import Folded, Neighbours
+from jaxconv._rewrite.setting import Setting
 
 
 class _Mapped(NamedTuple):
@@ -35,7 +36,7 @@ class _Layer(NamedTuple):
 
 
 class Ensembles:
-    def __init__(self, eqns: Sequence[Any], near: Neighbours, may_replicate: bool) -> None:
+    def __init__(self, eqns: Sequence[Any], near: Neighbours, setting: Setting) -> None:
         """`eqns` are the heads that are ours."""
         found = {id(eqn): layer for eqn in eqns if (layer := _layer(eqn, near))}
         by_count = collections.defaultdict(list)
@@ -43,7 +44,7 @@ class Ensembles:
             if id(eqn) in found and found[id(eqn)].x.axis is not None:
                 by_count[found[id(eqn)].models].append(eqn)
         # All layers of one ensemble take one form, or transposes would stand between them.
-        counts = {n for n, own in by_count.items() if may_replicate and choice.replicates(n, own)}
+        counts = {n for n, own in by_count.items() if _replicates(n, own, setting)}
         self._replicated = {key: layer for key, layer in found.items() if layer.models in counts}
         self._grouped = {
             (n, e.invars[0].aval.size) for n in by_count.keys() - counts for e in by_count[n]
@@ -68,8 +69,14 @@ def convolve(x: Array, w: Array, *, mapped_axes: Any = None, **params: Any) -> A
         return convolution.convolve(x, w, **params)
     if mapped_axes[0] is not None:
         params["feature_group_count"] //= w.shape[mapped_axes[1]]
-    one = functools.partial(convolution.convolve, **params)
+    one: Any = functools.partial(convolution.convolve, **params)
     return jax.vmap(one, mapped_axes, params["dimension_numbers"].out_spec[1])(x, w)
+
+
+def _replicates(models: int, layers: Sequence[Any], setting: Setting) -> bool:
+    """A tail on CUDA has only one replica."""
+    is_native = setting.algorithm_of(layers[0]) == "native"
+    return setting.is_for_cpu and setting.fuses and (is_native or choice.replicates(models, layers))
 
 
 def _layer(eqn: Any, near: Neighbours) -> _Layer | None:

@@ -26,7 +26,8 @@ class Folded(NamedTuple):
 
     @property
     def signature(self) -> tuple[list[Any], Any, dict[str, Any]]:
-        return [each.aval for each in self.inputs], self.result.aval, self.params
+        *operands, result = equations.plain_types([*self.inputs, self.result])
+        return operands, result, self.params
 
 
 class Neighbours:

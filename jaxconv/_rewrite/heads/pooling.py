@@ -11,7 +11,7 @@ from jaxconv._api.input_dilation import dilated_conv
 from jaxconv._core import operation
 from jaxconv._core.pooling import MaxPool, MaxPoolGradient
 from jaxconv._core.problem import inverse, permuted
-from jaxconv._rewrite import known
+from jaxconv._rewrite import equations, known
 
 _MAX_RANK = 3
 _MIN_CHANNELS = 3  # with fewer, most of a vector would idle
@@ -95,9 +95,10 @@ def plain_gradient(eqn: Any) -> MaxPoolGradient | None:
     """If the equation is one, on [samples, *pixels, channels]."""
     if not known.is_a(eqn, lax.select_and_scatter_add_p):
         return None
-    windows, result = _Windows.of(eqn.params), eqn.outvars[0].aval
+    *operands, result = equations.plain_types([*eqn.invars, *eqn.outvars])
+    windows = _Windows.of(eqn.params)
     is_plain = windows.pooled == tuple(range(1, result.ndim - 1))
-    is_refused = refusal([each.aval for each in eqn.invars], result, eqn.params)
+    is_refused = refusal(operands, result, eqn.params)
     return MaxPoolGradient(windows.pool) if is_plain and not is_refused else None
 
 

@@ -62,9 +62,7 @@ class _Finder:
         self._bodies: dict[Hashable, Body] = {}  # Equal layers are traced once.
         # Between convolutions, a pooling takes their layout, so that the transposes cancel.
         self._keeps_planes = not any(each.primitive is lax.conv_general_dilated_p for each in ours)
-        self._ensembles = ensembles.Ensembles(
-            ours, self._near, setting.is_for_cpu and setting.fuses
-        )
+        self._ensembles = ensembles.Ensembles(ours, self._near, setting)
 
     def rerouted(self, eqn: Any) -> Any:
         replacement, found = table.REPLACEMENTS[eqn.primitive], Folded.of(eqn)

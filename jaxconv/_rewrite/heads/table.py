@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from jax import Array, lax
 
 from jaxconv._compat import Primitive
-from jaxconv._rewrite import choice, known
+from jaxconv._rewrite import choice, equations, known
 from jaxconv._rewrite.heads import convolution, pooling
 from jaxconv._rewrite.setting import Setting
 
@@ -51,8 +51,9 @@ def reason_to_stay(eqn: Any, setting: Setting) -> str | None:
         return f"jaxconv has no kernel for it on {', '.join(sorted(others))}"
     if doubt := known.doubt(eqn):
         return doubt
-    operands = [each.aval for each in eqn.invars]
-    if refusal := replacement.refusal(operands, eqn.outvars[0].aval, eqn.params):
+    atoms = (*eqn.invars, *eqn.outvars)
+    *operands, result = equations.plain_types(atoms) if setting.fuses else (a.aval for a in atoms)
+    if refusal := replacement.refusal(operands, result, eqn.params):
         return refusal
     may_stay = setting.is_for_cpu and algorithm != "native"  # a GPU measures instead
     return choice.why_xla_is_faster(eqn, setting) if may_stay else None

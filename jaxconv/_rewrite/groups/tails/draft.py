@@ -45,8 +45,8 @@ class Draft:
             self.steps, names=tuple(self.operands), sums=count, by_sample=by_sample
         )
         specs = (*self.head.specs, *map(self._spec, nodes))
-        types = [self.reader.flow.partial_type(each.eqn) for each in self.sums] or [np.float32]
-        widest = np.dtype(functools.reduce(jnp.promote_types, types))
+        types = [self.reader.flow.partial_type(each.eqn) for each in self.sums]
+        widest = np.dtype(functools.reduce(jnp.promote_types, types) if types else np.float32)
         tail = tail.without_idle_roundings()
         return Tailed(self.head.work, tail, specs, self.head.is_product, widest)
 

@@ -1,4 +1,4 @@
-#include "ffi/decode_normalization.h"
+#include "ffi/legacy/normalization.h"
 
 #include <algorithm>
 #include <bit>

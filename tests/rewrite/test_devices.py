@@ -1,0 +1,129 @@
+"""A sharded program is fused as one on a single device is, and exchanges no more than stock's."""
+
+import collections
+import functools
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from blocks import block
+from checks import assert_trees_exact, integers
+from jax import P, lax
+from jax.sharding import AxisType
+from programs import assert_close, conv, kernels_in, normal, with_gradients
+
+import jaxconv
+
+native = functools.partial(jaxconv.accelerate, algorithm="native")
+
+BATCH, ROWS, CHANNELS = P("a"), P(None, "a"), P(None, None, None, "a")
+
+
+def compiled(function, arrays, specs, mode=AxisType.Auto):
+    """With its results."""
+    mesh = jax.make_mesh((2, 2), ("a", "b"), (mode,) * 2, devices=jax.devices("cpu"))
+    with jax.set_mesh(mesh):
+        placed = [jax.device_put(each, spec) for each, spec in zip(arrays, specs, strict=True)]
+        program = jax.jit(function).lower(*placed).compile()
+        return program, program(*placed)
+
+
+def kernels(program):
+    return collections.Counter(re.findall(r'target="jaxconv_(\w+)_v', program.as_text()))
+
+
+def gathered(program):
+    """The number of elements."""
+    shapes = re.findall(r"= \w+\[([\d,]*)\]\S* all-gather", program.as_text())
+    return sum(math.prod(map(int, re.findall(r"\d+", each))) for each in shapes)
+
+
+@pytest.mark.parametrize("mode", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_a_sharded_batch_runs_the_kernels_of_one_device(backend, mode):
+    steps = "conv", "batch", "relu", "pool", "biased", "silu", "conv"
+    function, *arguments = block(*steps, shape=(4, 6, 6, 16), groups=16)
+    step = with_gradients(function)
+    program, results = compiled(native(step), arguments, (P(), P(("a", "b"))), mode)
+    assert_close(results, jax.jit(step)(*arguments))
+    assert kernels(program) == kernels_in(native(step), *arguments)
+    assert sum(n for name, n in kernels(program).items() if re.match("fused|tailed", name)) >= 3
+    assert not gathered(program)
+
+
+@pytest.mark.sampled(2, emulator=3)
+@pytest.mark.parametrize("spec", [P(None, "a", "b"), P("b", "a"), P("b", None, None, "a")], ids=str)
+@pytest.mark.parametrize("norm", ["batch", "group", "layer"])
+def test_any_axis_may_be_sharded(backend, norm, spec):
+    """After the pooling, the rows do not divide evenly."""
+    steps = "conv", norm, "relu", "pool", "biased", norm, "silu", "conv"
+    function, *arguments = block(*steps, shape=(2, 10, 8, 16), groups=16)
+    step = with_gradients(function)
+    program, results = compiled(native(step), arguments, (P(), spec))
+    assert_close(results, jax.jit(step)(*arguments))
+    assert {"fused_fprop", "tailed_fprop"} & set(kernels(program))
+    assert gathered(program) <= gathered(compiled(step, arguments, (P(), spec))[0])
+
+
+@pytest.mark.parametrize("spec", [ROWS, P(None, "a", "b"), P("b", "a")], ids=str)
+def test_rubbish_beyond_an_uneven_part_stays_out_of_sums_and_maxima(spec):
+    def totals(x, w):
+        y = conv(x, w, "VALID") - 1000
+        return y.sum((0, 1, 2)), (y * y).sum((1, 2)), y.max((1, 2))
+
+    arrays = integers(0, (2, 8, 8, 2), (2, 4, 2, 8))
+    program, results = compiled(native(totals), arrays, (spec, P()))
+    assert_close(results, totals(*arrays), 1e-6)
+    assert (kernels(program), gathered(program)) == ({"fused_fprop": 1}, 0)
+
+
+@pytest.mark.parametrize("row", [0, 7])
+def test_a_nan_on_either_device_is_the_maximum(row):
+    x, w = integers(0, (1, 8, 8, 8), (1, 1, 8, 8))
+    x[0, row, 0, 0] = np.nan
+    _, peaks = compiled(native(lambda x, w: conv(x, w).max((1, 2))), (x, w), (ROWS, P()))
+    assert np.isnan(peaks).all()
+
+
+def test_a_head_that_is_summed_across_devices_runs_apart_from_its_program():
+    def layer(x, w, b):
+        y = jax.nn.relu(conv(x, w) + b)
+        return y, y.sum((0, 1, 2))
+
+    arrays = integers(0, (2, 6, 6, 8), (3, 3, 8, 8), 8)
+    program, results = compiled(native(layer), arrays, (CHANNELS, P(None, None, "a"), P()))
+    assert_trees_exact(results, layer(*arrays))
+    assert (kernels(program), gathered(program)) == ({"fprop": 1, "program": 1}, 0)
+
+
+def test_sharded_parameters_do_not_make_the_images_move():
+    function, variables, x = block("biased", "batch", "relu", "biased", shape=(8, 12, 12, 16))
+    specs = jax.tree.map(lambda each: P(*[None] * (each.ndim - 1), "a"), variables), BATCH
+    step = with_gradients(function)
+    program, results = compiled(native(step), (variables, x), specs)
+    assert_close(results, jax.jit(step)(variables, x))
+    assert gathered(program) <= gathered(compiled(step, (variables, x), specs)[0])
+
+
+def test_pooling_follows_explicitly_sharded_channels():
+    def pooled(x):
+        return lax.reduce_window(x, -np.inf, lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")
+
+    step, arrays = jax.grad(lambda x: (pooled(x) ** 2).sum()), normal(0, (2, 8, 8, 16))
+    program, result = compiled(native(step), arrays, [CHANNELS], AxisType.Explicit)
+    assert_close(result, step(*arrays))
+    assert (set(kernels(program)), gathered(program)) == ({"max_pool", "max_pool_gradient"}, 0)
+    assert result.sharding.spec == CHANNELS
+
+
+def test_a_padded_layer_needs_no_copy():
+    def causal(x, w):
+        return jnp.tanh(conv(jnp.pad(x, ((0, 0), (2, 0), (0, 0))), w, "VALID"))
+
+    arrays = normal(0, (2, 16, 8), (3, 8, 8))
+    program, result = compiled(native(causal), arrays, (BATCH, P()))
+    assert_close(result, causal(*arrays))
+    assert kernels(program) == {"fused_fprop": 1}
+    assert " pad(" not in program.as_text()
