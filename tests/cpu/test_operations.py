@@ -118,8 +118,8 @@ POOL = {
 
 
 def program(*code, domain=X.shape):
-    rows = program_of(domain, (Instruction(*each) for each in code), 0)
-    return {name: np.array(value, np.int64) for name, value in rows.attributes().items()}
+    attributes = program_of(domain, (Instruction(*each) for each in code), 0).attributes()
+    return {name: np.int64(value) for name, value in (attributes | {"domain": domain}).items()}
 
 
 COPY = ("load", 0), ("store", 1, (0,))

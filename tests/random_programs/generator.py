@@ -129,7 +129,7 @@ class Drawing:
         chosen.insert(self.rng.integers(2), self.layer)
         chosen += [self.difference] * self.chance(0.15)
         chosen += [self.steady_layer] * self.chance(0.1) + [self.branches] * self.chance(0.06)
-        chosen += [self.long_run] * self.chance(0.04)
+        chosen += [self.long_run] * (self.program.seed % 20 == 3)
         for step in chosen:
             self.earlier.append(x)
             x = self.bounded(step(x))
@@ -466,7 +466,12 @@ class EdgeDrawing(Drawing):
         if self.chance(0.35):
             return [lax.scan(lambda _, x: (None, step(x)), None, jnp.stack([x, -x]))[1]]
         y = step(x)
-        return [y, *[jnp.square(y[:, ::-1]).sum(self.channel)] * self.chance(0.3)]
+        results = [y, *[jnp.square(y[:, ::-1]).sum(self.channel)] * self.chance(0.3)]
+        if self.chance(0.3):
+            results.append(y.sum(self.pixels))
+        if not self.is_planar and self.chance(0.3):
+            results.append(y @ self.array((y.shape[-1], self.pick([4, 600])), constant_share=0))
+        return results
 
     def filter(self, x):
         width, length = x.shape[self.channel], x.shape[self.pixels[0]]

@@ -9,10 +9,11 @@ import runner
 from jax import lax
 
 import jaxconv
+from jaxconv._lowering.partitioning import grid
 from jaxconv._rewrite import choice, equations, log, opening
 from jaxconv._rewrite.emit import filters
 from jaxconv._rewrite.groups import arithmetic, copies, identities, readings
-from jaxconv._rewrite.heads import folding
+from jaxconv._rewrite.heads import ensembles, folding
 
 pytestmark = pytest.mark.uses_lax  # The limits in choice.py hold, as they do for a user.
 
@@ -50,7 +51,13 @@ def test_the_programs_lie_on_both_sides_of_every_limit(monkeypatch):
     """So moving a limit either way changes some decision."""
     questions = []
     with monkeypatch.context() as spying:
-        for name in ("why_xla_is_faster", "pays_alone", "pays_as_tail"):
+        for name in (
+            "why_xla_is_faster",
+            "replicates",
+            "takes_dense",
+            "pays_alone",
+            "pays_as_tail",
+        ):
             real = getattr(choice, name)
             spying.setattr(
                 choice, name, lambda *a, real=real: questions.append((real, a)) or real(*a)
@@ -147,6 +154,12 @@ FAULTS = {
     "a negated zero is positive": lambda monkeypatch: monkeypatch.setitem(
         arithmetic._EXACT, "neg", lambda build, a: build("sub", build.zero, a)
     ),
+    "the models of an ensemble change places": wrapping(
+        ensembles,
+        "convolve",
+        lambda real: lambda x, w, **p: real(x, w[::-1] if "mapped_axes" in p else w, **p),
+    ),
+    "a device's sums are not added": replacing(grid.Grid, "sum", lambda _, array, names: array),
     "a filter's new form is reversed": wrapping(filters, "_with_filter", with_the_other_flip),
 }
 

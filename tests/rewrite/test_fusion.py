@@ -303,7 +303,7 @@ def test_a_sharded_batch_is_not_gathered(kind):
         text = ours.lower(*arrays).compile().as_text()
     assert "all-gather" not in text
     assert "jaxconv_max_pool_gradient" in text
-    assert ("jaxconv_fused_fprop" in text) == (kind == "Manual")
+    assert "jaxconv_fused_fprop" in text
 
 
 @pytest.mark.uses_lax

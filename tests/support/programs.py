@@ -74,7 +74,8 @@ def with_gradients(function):
         cotangents = jax.tree.map(
             lambda y: np.cos(np.arange(y.size)).reshape(y.shape).astype(y.dtype), results
         )
-        return results, pullback(cotangents)
+        # Without the barrier, what follows from the cotangents alone would be folded.
+        return results, pullback(lax.optimization_barrier(cotangents))
 
     return run
 

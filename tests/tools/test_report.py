@@ -28,7 +28,7 @@ def test_an_accelerated_model(capsys):
     assert [(row.name.rpartition("/")[2], row.operation) for row in report.rows] == [
         ("stem", "fprop + 1 step + 2 sums"),
         ("Model", "max_pool"),
-        ("head", "fprop + 2 steps"),
+        ("head", "fprop"),  # Only a quarter of its result is read.
         ("Model", "sum_pool"),
     ]
     stem, *_, last = report.rows
