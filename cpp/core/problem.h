@@ -80,6 +80,7 @@ struct Axis {
   int64_t dilation = 1;
   int64_t pad = 0;
   Border border = Border::kZeros;
+  bool is_causal = false;  // along it, a later input must not even round an earlier result
 
   int64_t reach() const { return (kernel - 1) * dilation; }  // from the first tap to the last
   bool operator==(const Axis&) const = default;
@@ -90,7 +91,7 @@ struct Problem {
   DType type = DType::kFloat32;
   bool flip = false;
   bool highest_precision = false;
-  bool is_causal = false;  // along some axis, a later input must not even round an earlier result
+  bool wants_plain_sums = false;   // for its values, with which Winograd would break a promise
   bool channels_first = false;     // x and y are [*batch, channels, *pixels], which few can read
   bool transposed_filter = false;  // w is [*kernel, outputs, inputs], likewise
   bool taps_last = false;          // w is [outputs, inputs, *kernel], likewise

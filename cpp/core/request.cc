@@ -38,34 +38,31 @@ void set_borders(const Request& request, Problem& problem) {
   }
 }
 
-// Whether the padding suggests that one of the axes is time.
+// Whether the padding suggests that axis i is time.
 //
 // Flax pads first and convolves with no padding, and PyTorch's users pad fully and cut the end off.
 // So where an axis is likely to be time, only SAME's padding on both sides rules that out.
-bool is_causal(const Request& request) {
+bool is_causal(const Request& request, size_t i) {
   const size_t rank = request.stride.size();
   const Extents input = request.x.last(rank + 1);
   const Extents output = request.y.last(rank + 1);
   const Extents kernel = request.w.last(rank + 2).first(rank);
   const bool is_line = std::ranges::count_if(kernel, [](int64_t taps) { return taps > 1; }) == 1;
-  for (size_t i = 0; i < rank; ++i) {
-    if (kernel[i] == 1) continue;
-    const int64_t reach = (kernel[i] - 1) * request.dilation[i];
-    const int64_t step = request.stride[i];
-    int64_t low = request.pad[i];
-    int64_t high = (output[i] - 1) * step + reach + 1 - input[i] - low;
-    if (!request.extension.empty()) {
-      low += request.extension[2 * i];
-      high += request.extension[2 * i + 1];
-    }
-    if (std::abs(low - high) > reach % 2 + step - 1) return true;
-    const bool is_same = reach - step < low + high && low + high <= reach;
-    const bool is_one_sided = (low > 0) != (high > 0);
-    const bool is_likely_time = is_line || (i == 0 && rank != 2);
-    if (is_one_sided && std::max(low, high) >= reach) return true;
-    if (is_likely_time && (is_one_sided || !is_same)) return true;
+  if (kernel[i] == 1) return false;
+  const int64_t reach = (kernel[i] - 1) * request.dilation[i];
+  const int64_t step = request.stride[i];
+  int64_t low = request.pad[i];
+  int64_t high = (output[i] - 1) * step + reach + 1 - input[i] - low;
+  if (!request.extension.empty()) {
+    low += request.extension[2 * i];
+    high += request.extension[2 * i + 1];
   }
-  return false;
+  if (std::abs(low - high) > reach % 2 + step - 1) return true;
+  const bool is_same = reach - step < low + high && low + high <= reach;
+  const bool is_one_sided = (low > 0) != (high > 0);
+  const bool is_likely_time = is_line || (i == 0 && rank != 2);
+  if (is_one_sided && std::max(low, high) >= reach) return true;
+  return is_likely_time && (is_one_sided || !is_same);
 }
 
 }  // namespace
@@ -127,7 +124,8 @@ Problem checked_problem(const Request& request) {
   problem.type = request.type;
   problem.flip = request.flip;
   problem.highest_precision = request.highest_precision;
-  problem.is_causal = is_causal(request);
+  for (size_t i = 0; i < rank; ++i)
+    problem.axes[problem.rank - rank + i].is_causal = is_causal(request, i);
   problem.channels_first = request.channels_first;
   problem.transposed_filter = request.transposed_filter;
   require(!problem.transposed_filter ||

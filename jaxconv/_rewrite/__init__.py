@@ -3,6 +3,7 @@
 By then its derivatives are plain arithmetic. The stages run in this order, and walk.py calls them:
 
     opening   opens the plain calls, and merges equal equations
+    steady    takes a convolution that does not change out of its loop, or computes it at once
     heads     makes a `Fused` of each convolution and pooling that is ours
     groups    gives those the element-wise operations and sums that follow them
     emit      settles each route, and writes out the kernels with the transposes around them

@@ -31,6 +31,7 @@ _LEAST_SUMMED_CHANNELS = 32
 _LEAST_SAMPLE = 256  # values, for which a program sets up its operands and sums once
 _FEW_SAMPLES = 64
 _LEAST_PER_MODEL = 1 << 20  # products of a layer, below which groups share one set-up
+_LEAST_UPSAMPLED = 320  # pixels, below which adding the weights takes longer than it saves
 _LEAST_DENSE_ROWS = 24  # with fewer, packing the matrix takes longer than XLA's whole product
 _SMALL_MATRIX = 1 << 14
 
@@ -151,6 +152,11 @@ def replicates(models: int, layers: Sequence[Any]) -> bool:
     return sum(_Layer.of(each).products for each in layers) >= _LEAST_PER_MODEL * models * len(
         layers
     )
+
+
+def folds_upsampling(pixels: int) -> bool:
+    """Those of the small image, over the whole batch."""
+    return pixels >= _LEAST_UPSAMPLED
 
 
 def takes_dense(product: Any) -> bool:

@@ -55,12 +55,15 @@ def computed(part: Body, given: Values) -> list[np.ndarray]:
     return _compat.evaluate_now(jaxpr, [values[v] for v in sources], backends.CPU.first_device())
 
 
+def equation(value: Var, held: Held, like: Any) -> Any:
+    return like.replace(primitive=CONSTANT, invars=[], outvars=[value], params={"held": held})
+
+
 def in_place(body: Body, results: Mapping[Var, Held]) -> Body:
     producers, names, eqns = equations.producers_in(body.eqns), {}, []
     for old, held in results.items():
         names[old] = Var(old.aval.update(shape=held.array.shape))
-        fields = {"invars": [], "outvars": [names[old]], "params": {"held": held}}
-        eqns.append(producers[old].replace(primitive=CONSTANT, **fields))
+        eqns.append(equation(names[old], held, producers[old]))
     eqns += (equations.with_inputs(each, names) for each in body.eqns)
     outputs = equations.renamed(body.outputs, names)
     return Body(body.inputs, equations.live(eqns, outputs), outputs)

@@ -60,7 +60,10 @@ def is_pure(eqn: Any) -> bool:
 
 def only_moves(eqn: Any) -> bool:
     """Whether its result has its operand's elements once each, in order unless it transposes."""
-    if eqn.primitive.name not in _MOVES or not _keeps_order(eqn):
+    # The gradient of adding an axis is a sum over that axis of 1.
+    if (
+        eqn.primitive.name not in _MOVES and eqn.primitive is not lax.reduce_sum_p
+    ) or not _keeps_order(eqn):
         return False
     old, new = eqn.invars[0].aval, eqn.outvars[0].aval
     if eqn.primitive.name == "reshard":  # Where it sends values to other devices, that must stay.

@@ -51,6 +51,7 @@ class Head:
     extension: Pads = ()  # padding that the user's program adds or cuts apart from the convolution
     # The traced function. Where types or sizes are not plain, only the lowering can trace it.
     body: Body | None = None
+    saves_products: bool = False  # so that cuDNN should run it too, and not the user's equations
 
     @functools.cached_property
     def kernel(self) -> Any:

@@ -15,7 +15,10 @@ _PARAMETERS = {
         "preferred_element_type out_sharding",
         "convert_element_type": "new_dtype weak_type sharding",
         "dot_general": "dimension_numbers precision preferred_element_type out_sharding",
+        "gather": "dimension_numbers slice_sizes unique_indices indices_are_sorted mode fill_value",
         "integer_pow": "y",
+        "iota": "dtype shape dimension sharding",
+        "jaxconv_constant": "held",
         "jaxconv_dgrad": "task",
         "jaxconv_fprop": "task",
         "jaxconv_wgrad": "task",
@@ -30,9 +33,13 @@ _PARAMETERS = {
         "reshard": "dst_sharding concrete_mesh",
         "rev": "dimensions",
         "round": "rounding_method",
+        "scatter-add": "dimension_numbers update_jaxpr update_consts unique_indices "
+        "indices_are_sorted mode",
         "select_and_scatter_add": f"{_WINDOW} select_prim",
         "slice": "start_indices limit_indices strides",
         "squeeze": "dimensions",
+        "stack": "axis",
+        "tile": "reps",
         "transpose": "permutation",
     }.items()
 }

@@ -87,6 +87,20 @@ def test_no_output_depends_on_a_later_input(conv, text, form):
     assert_causal(causal, x, step=7)
 
 
+@pytest.mark.parametrize("taps", [2, 3, 4])
+def test_a_causal_video_keeps_winograd_across_each_frame(taps):
+    text = f"1x8x16x16x32 k{taps}x3x3 p{taps - 1}:0,1,1"
+    assert {picked(text, name) for name in ("fprop", "dgrad", "wgrad")} == {"winograd"}
+    x, w, _ = Case.parse(text).floats()
+    ours, plain = (
+        functools.partial(jaxconv.conv, padding=[(taps - 1, 0), (1, 1), (1, 1)], algorithm=each)
+        for each in ("auto", "implicit_gemm")
+    )
+    for step in (3, 4):
+        assert_causal(lambda x: ours(x, w), x, step)
+    assert_trees_close(*(jax.vjp(each, x, w)[1](x) for each in (ours, plain)))
+
+
 ON_TOP = [(2, 0), (1, 1), (0, 0)]
 HIDDEN_PADDINGS = {
     "behind a new axis": lambda x, w: stock(jnp.pad(x[0], ON_TOP)[None], w, "VALID"),

@@ -123,6 +123,7 @@ class Drawing:
             *[self.layer] * 3, *[self.activation] * 3, *[self.operand_join] * 2, self.residual,
             self.normalisation, self.mask, self.total, self.crop, self.pad, self.flip,
             self.concatenation, self.transpose, self.broadcast, self.upsampling, self.twice,
+            self.upsampling, self.line_filter,
             self.pooling, self.pooling, self.dense, self.loop, self.nested, self.difference,
         ]  # fmt: skip
         chosen = [self.pick(steps) for _ in range(self.rng.integers(1, 6))]
@@ -400,7 +401,39 @@ class Drawing:
         return self.join(x, lax.broadcast_in_dim(operand, x.shape, axes))
 
     def upsampling(self, x):
-        return x.repeat(2, self.pick(self.pixels)) if x.size < 20_000 else x
+        """By the nearest neighbour, in one of the usual spellings, and mostly before a layer."""
+        factors = [self.pick([1, 2, 2, 3]) for _ in self.pixels]
+        if x.size * math.prod(factors) > 60_000:
+            return x
+        counts = self.per_axis(factors, 1)
+        shape = tuple(np.multiply(x.shape, counts).tolist())
+        spelling = self.pick(["resize", "repeat", "broadcast", "tile", "shifted"])
+        if spelling == "resize":
+            x = jax.image.resize(x, shape, "nearest")
+        elif spelling == "broadcast":
+            spread = jnp.expand_dims(x, range(1, 2 * x.ndim, 2))
+            x = jnp.broadcast_to(spread, np.transpose([x.shape, counts]).ravel()).reshape(shape)
+        else:
+            for axis, factor in zip(self.pixels, factors, strict=True):
+                # The last two spellings are near misses, which must not be folded.
+                places = np.arange(shape[axis])
+                indices = {"tile": places % x.shape[axis], "shifted": np.roll(places // factor, 1)}
+                x = (
+                    x.repeat(factor, axis)
+                    if spelling == "repeat"
+                    else x.take(indices[spelling], axis, mode="clip")
+                )
+        return self.convolution(x, self.chance(0.4)) if self.chance(0.8) else x
+
+    def line_filter(self, x):
+        """Along one axis, as image libraries write it."""
+        axis, w = self.pick(self.pixels), self.array([self.pick([2, 3, 5])], 0.5)
+        lines = jnp.moveaxis(x, axis, -1)
+        mode = self.pick(["same", "valid", "full"]) if x.shape[axis] >= len(w) else "full"
+        precision = "highest" if self.program.for_cuda else None
+        filtered = jax.vmap(lambda line: jnp.convolve(line, w, mode, precision=precision))
+        y = filtered(lines.reshape(-1, x.shape[axis]))
+        return jnp.moveaxis(y.reshape(*lines.shape[:-1], -1), -1, axis)
 
     # Control flow
 
@@ -448,7 +481,7 @@ class EdgeProgram(Program):
         length = int(np.exp(rng.uniform(np.log(4), np.log(6000))))
         width = int(rng.choice([1, 1, 2, 3, 4, 8, 9, 16, 33, 64][: 6 if length > 1500 else None]))
         batch = int(rng.choice([1, 1, 2, 8][: 3 if length > 1500 else None]))
-        batch *= 32 if length < 24 and rng.random() < 0.5 else 1
+        batch = max(32 * batch, 72) if length < 24 and rng.random() < 0.5 else batch
         self.x = self.values(
             rng, (batch, width, length) if self.starts_planar else (batch, length, width)
         )
@@ -467,10 +500,12 @@ class EdgeDrawing(Drawing):
             return [lax.scan(lambda _, x: (None, step(x)), None, jnp.stack([x, -x]))[1]]
         y = step(x)
         results = [y, *[jnp.square(y[:, ::-1]).sum(self.channel)] * self.chance(0.3)]
-        if self.chance(0.3):
+        if self.chance(0.5):
             results.append(y.sum(self.pixels))
-        if not self.is_planar and self.chance(0.3):
-            results.append(y @ self.array((y.shape[-1], self.pick([4, 600])), constant_share=0))
+        if not self.is_planar and y.size < 5000 and self.chance(0.7):
+            results.append(
+                y @ self.array((y.shape[-1], self.pick([4, 600, 600])), constant_share=0)
+            )
         return results
 
     def filter(self, x):

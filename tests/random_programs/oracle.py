@@ -96,6 +96,17 @@ def dynamic_slice(x, *starts, slice_sizes):
     return x[tuple(slice(int(a), int(a) + n) for a, n in zip(starts, slice_sizes, strict=True))]
 
 
+def gather(x, indices, *, dimension_numbers, **_):
+    (axis,) = dimension_numbers.collapsed_slice_dims
+    return x.take(indices.ravel(), axis)
+
+
+def scatter_add(x, indices, updates, *, dimension_numbers, **_):
+    (axis,), x = dimension_numbers.inserted_window_dims, x.copy()
+    np.add.at(np.moveaxis(x, axis, 0), indices.ravel(), np.moveaxis(updates, axis, 0))
+    return x
+
+
 ELEMENTWISE = {
     **{name: getattr(np, name) for name in ["abs", "add", "ceil", "cos", "exp"]},
     **{name: getattr(np, name) for name in ["expm1", "floor", "log", "log1p"]},
@@ -119,6 +130,9 @@ OTHERS = {
     "dot_general": product,
     "dynamic_slice": dynamic_slice,
     "empty2": lambda *, dtype, **_: np.zeros((), dtype),
+    "gather": gather,
+    "scatter-add": scatter_add,
+    "iota": lambda *, shape, **_: np.arange(*shape),
     "integer_pow": lambda x, *, y: x ** float(y),
     "pad": lambda x, value, *, padding_config: pad(x, value, padding_config),
     "polynomial": lambda x, *factors, **_: sum(each * x**n for n, each in enumerate(factors)),

@@ -13,7 +13,7 @@ from jaxconv._lowering.partitioning import grid
 from jaxconv._rewrite import choice, equations, log, opening
 from jaxconv._rewrite.emit import filters
 from jaxconv._rewrite.groups import arithmetic, copies, identities, readings
-from jaxconv._rewrite.heads import ensembles, folding
+from jaxconv._rewrite.heads import ensembles, folding, upsampling
 
 pytestmark = pytest.mark.uses_lax  # The limits in choice.py hold, as they do for a user.
 
@@ -55,6 +55,7 @@ def test_the_programs_lie_on_both_sides_of_every_limit(monkeypatch):
             "why_xla_is_faster",
             "replicates",
             "takes_dense",
+            "folds_upsampling",
             "pays_alone",
             "pays_as_tail",
         ):
@@ -156,18 +157,25 @@ FAULTS = {
     ),
     "the models of an ensemble change places": wrapping(
         ensembles,
-        "convolve",
-        lambda real: lambda x, w, **p: real(x, w[::-1] if "mapped_axes" in p else w, **p),
+        "_replicated",
+        lambda real: lambda x, w, **p: real(x, w[::-1], **p),
+    ),
+    "an upsampled layer's weights are reversed": wrapping(
+        upsampling, "_boxed", lambda real: lambda w, *rest: real(jax.numpy.flip(w), *rest)
     ),
     "a device's sums are not added": replacing(grid.Grid, "sum", lambda _, array, names: array),
     "a filter's new form is reversed": wrapping(filters, "_with_filter", with_the_other_flip),
 }
 
 
+# These seeds of the quick run come first, which only saves time. The test prints the one it needed.
+SEEDS = {}
+
+
 @pytest.mark.parametrize("name", FAULTS)
 def test_the_quick_run_finds_a_planted_fault(monkeypatch, name):
     FAULTS[name](monkeypatch)
     with pytest.raises(AssertionError, match=r"seed \d+ .*result") as caught:
-        list(map(runner.check, QUICK))
+        list(map(runner.check, [*SEEDS.get(name, ()), *QUICK]))
     print(caught.value)
     jax.clear_caches()

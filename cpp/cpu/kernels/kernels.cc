@@ -45,7 +45,7 @@ template <class Acc, int kMatrix = 0, int kTile = 1, int kTaps = 1>
 constexpr void enter_transforms(Kernels<Acc>& kernels) {
   kernels.transform[kMatrix][kTile][kTaps] =
       transform<Acc, Scheme{static_cast<Matrix>(kMatrix), kTile, kTaps}>;
-  if constexpr (kTile > 1 && kTile + kTaps <= kMaxWinogradPoints) {
+  if constexpr (kTile + kTaps <= kMaxWinogradPoints) {
     enter_transforms<Acc, kMatrix, kTile, kTaps + 1>(kernels);
   } else if constexpr (kTile < kMaxWinogradTile) {
     enter_transforms<Acc, kMatrix, kTile + 1>(kernels);

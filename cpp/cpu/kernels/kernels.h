@@ -334,7 +334,7 @@ struct Kernels {
   void (*multiply[kLaneKinds][kMaxVectors + 1][kMaxRows + 1])(const Tile<Acc>&);
   void (*product[kMaxVectors + 1][kMaxRows + 1])(const Product<Acc>&);
   // By the matrix, m and r.
-  void (*transform[kMatrices][kMaxWinogradTile + 1][kMaxWinogradPoints])(const Transform<Acc>&);
+  void (*transform[kMatrices][kMaxWinogradTile + 1][kMaxWinogradPoints + 1])(const Transform<Acc>&);
   // The greatest magnitude in these rows, or NaN if they hold one. It writes that of each column to
   // `by_column`, and reads and writes whole vectors.
   Acc (*largest)(const Acc* const* rows, int64_t count, int64_t columns, Acc* by_column);

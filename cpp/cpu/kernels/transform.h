@@ -37,16 +37,18 @@ struct Scheme {
     }
   }
 
-  // Lagrange interpolation, with its divisors moved to the filter's side. A single tap has nothing
-  // to gain from it, so there the points are the pixels.
+  // Lagrange interpolation, with its divisors moved to the filter's side. A single tap or a single
+  // output has nothing to gain from it, so there the points are the pixels.
+  constexpr bool is_plain() const { return taps == 1 || tile == 1; }
   constexpr double of_source(int point, int i) const {
-    return taps == 1 ? point == i : root_product(point, i, points() - 1);
+    return is_plain() ? point == i : root_product(point, i, points() - 1);
   }
   constexpr double of_target(int point, int i) const {
+    if (tile == 1) return 1;
     return taps == 1 ? point == i : power(point, i, tile);
   }
   constexpr double of_filter(int point, int i) const {
-    if (taps == 1) return 1;
+    if (is_plain()) return taps == 1 || point == i;
     double divisor = 1;
     for (int other = 0; other < points() - 1 && point < points() - 1; ++other) {
       if (other != point) divisor *= kPoints[points()][point] - kPoints[points()][other];

@@ -238,7 +238,8 @@ std::vector<Candidate<Plan>> candidates(const Problem& problem, const Hardware& 
   // Those who ask for float64 want its last digits, so Winograd runs there only by name.
   Candidate<Plan>& winograd = listing.offer<Winograd>("winograd", "", Winograd::refusal(problem));
   winograd.cycles += kLeastWinogradGain;
-  winograd.automatic = !problem.is_causal && problem.type != DType::kFloat64;
+  winograd.automatic = !problem.wants_plain_sums && Winograd::stays_causal(problem) &&
+                       problem.type != DType::kFloat64;
 
   std::vector<Candidate<Plan>> listed = listing.take();
   if (problem.transposed_filter) transpose_filter(listed, problem);

@@ -94,10 +94,13 @@ void run_replica(Call call, const Plan& plan, const Isa& isa, const Pool& all) {
 
 // Whether Winograd would break a promise, or be slow in keeping one.
 bool should_give_way(const Call& call, const Winograd& plan, const KernelSet& kernels) {
-  if (call.problem.is_causal || needs_plain_sums(call)) return true;
-  if (call.problem.pass == Pass::kWgrad) return false;
-  return call.problem.type == DType::kFloat64 ? is_mostly_rough(call, plan, kernels.float64)
-                                              : is_mostly_rough(call, plan, kernels.float32);
+  const Problem& problem = call.problem;
+  if (!Winograd::stays_causal(problem) || needs_plain_sums(call)) return true;
+  // Later frames must not decide how earlier ones are rounded.
+  if (problem.pass == Pass::kWgrad || std::ranges::any_of(problem.axes, &Axis::is_causal))
+    return false;
+  return problem.type == DType::kFloat64 ? is_mostly_rough(call, plan, kernels.float64)
+                                         : is_mostly_rough(call, plan, kernels.float32);
 }
 
 }  // namespace
@@ -161,7 +164,7 @@ void run(const Call& call, std::string_view algorithm, bool insists, const Pool&
         replica.prepared = nullptr;
         replica.problem.is_prepared = false;
         Problem plain = replica.problem;
-        plain.is_causal = true;  // which asks for plain sums
+        plain.wants_plain_sums = true;
         run_replica(replica, plan_for(plain, isa, threads, "auto"), isa, pool);
       } else {
         run_replica(replica, plan, isa, pool);

@@ -43,7 +43,8 @@ def emitted(eqn: Any, setting: Setting, layout: ProgramLayout) -> tuple[list[Any
             return _in_place_of(eqn, _with_kernel(call.head, None), layout)
         task = layout.settle(task, setting.platforms[0])
         decided = route(task, setting.platforms[0], setting.purpose, setting.devices)
-        if decided.algorithm != "xla":
+        is_measured_gain = call.head.saves_products and decided.basis is Basis.measured
+        if decided.algorithm != "xla" or is_measured_gain:
             return _in_place_of(eqn, _with_kernel(call.head, Kernel(task, None, decided)), layout)
     return [eqn.replace(params={"call": dataclasses.replace(call, route=decided)})], {}
 

@@ -64,7 +64,9 @@ def unsummed_uses(value: Var, users: Mapping[Var, Sequence[Any]]) -> int:
 
     def only_sums(user: Any) -> bool:
         later = users[user.outvars[0]] if user.primitive.name == "neg" else [user]
-        return all(each.primitive.name == "reduce_sum" for each in later)
+        return all(
+            each.primitive.name == "reduce_sum" and not equations.only_moves(each) for each in later
+        )
 
     return sum(not only_sums(each) for each in users[value])
 
@@ -84,7 +86,8 @@ def _is_exact(eqn: Any, by_xla: Mapping[Var, Any]) -> bool:
     if eqn.primitive.name in ("add", "add_any", "sub"):
         is_wide = eqn.outvars[0].aval.dtype == np.float32
         return is_wide and all(_is_from_memory(each, by_xla) for each in eqn.invars)
-    return eqn.primitive.name in _COPIES or arithmetic.is_exact(eqn)
+    is_copy = eqn.primitive.name in _COPIES or equations.only_moves(eqn)
+    return is_copy or arithmetic.is_exact(eqn)
 
 
 def _is_from_memory(atom: Atom, by_xla: Mapping[Var, Any]) -> bool:

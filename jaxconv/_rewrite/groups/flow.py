@@ -95,7 +95,8 @@ class Flow:
 
     def is_sum(self, eqn: Any) -> bool:
         """A maximum over the pixels counts as one."""
-        return eqn.primitive.name in _REDUCTIONS and eqn.outvars[0] in self.groups
+        is_grouped = eqn.primitive.name in _REDUCTIONS and eqn.outvars[0] in self.groups
+        return is_grouped and not only_moves(eqn)
 
     def partial_type(self, reduction: Any) -> np.dtype:
         """The type of a kernel's share of it. Devices exchange no wider a type than stock's."""

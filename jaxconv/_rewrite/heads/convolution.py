@@ -42,7 +42,7 @@ def is_wgrad(w_shape: Shape, shape: Shape, params: dict[str, Any]) -> bool:
     return sums_a_batch or not is_known(taps) or math.prod(taps) >= math.prod(pixels)
 
 
-def _is_dgrad(params: dict[str, Any]) -> bool:
+def is_dgrad(params: dict[str, Any]) -> bool:
     """For an input's gradient it exchanges the filter's channels: HWIO and OIHW are the usual."""
     outputs, inputs, *_ = params["dimension_numbers"].rhs_spec
     return bool(outputs > inputs) == (min(outputs, inputs) == 0)
@@ -102,7 +102,7 @@ def _convolve(lhs: Array, rhs: Array, shape: Shape, dtype: Any, params: dict[str
         dilation=params["rhs_dilation"],
         groups=params["feature_group_count"] * batch_groups,
         flip=params["flip"],
-        is_gradient=_is_dgrad(params),
+        is_gradient=is_dgrad(params),
         transposed_filter=rhs_spec[0] < rhs_spec[1],
         activation=None,
         forward_mode=True,

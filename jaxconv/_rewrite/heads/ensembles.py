@@ -50,23 +50,23 @@ class Ensembles:
             (n, e.invars[0].aval.size) for n in by_count.keys() - counts for e in by_count[n]
         }
 
-    def folded(self, eqn: Any, conv: Folded) -> Folded:
+    def folded(self, eqn: Any, conv: Folded) -> Folded | None:
         if layer := self._replicated.get(id(eqn)):
             log.note(log.Rule.replicas)
             x = conv.inputs[0] if layer.x.axis is None else layer.x.array
             params = conv.params | {"mapped_axes": (layer.x.axis, layer.w.axis)}
-            return Folded([x, layer.w.array], params, layer.result)
-        # A filter's gradient takes the layout of its own layer.
+            return Folded([x, layer.w.array], params, layer.result, _replicated)
+        return None
+
+    def interleaved(self, eqn: Any, conv: Folded) -> Folded:
+        """A filter's gradient takes the layout of its own layer."""
         if (conv.params["feature_group_count"], eqn.invars[0].aval.size) in self._grouped:
             log.note(log.Rule.interleaved)
             return conv._replace(params=conv.params | {"interleaves": True})
         return conv
 
 
-def convolve(x: Array, w: Array, *, mapped_axes: Any = None, **params: Any) -> Array:
-    """As `convolution.convolve`, but x and w may still have their axes of models."""
-    if mapped_axes is None:
-        return convolution.convolve(x, w, **params)
+def _replicated(x: Array, w: Array, *, mapped_axes: Any, **params: Any) -> Array:
     if mapped_axes[0] is not None:
         params["feature_group_count"] //= w.shape[mapped_axes[1]]
     one: Any = functools.partial(convolution.convolve, **params)

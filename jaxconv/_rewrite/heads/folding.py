@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from jaxconv._compat import Var
 from jaxconv._core.problem import Pads, window
@@ -19,6 +19,8 @@ class Folded(NamedTuple):
     inputs: Sequence[Atom]
     params: dict[str, Any]
     result: Var
+    function: Callable[..., Array] | None = None  # which takes any parameters of our own
+    saves_products: bool = False  # so that it is faster than the user's equations in XLA too
 
     @classmethod
     def of(cls, eqn: Any) -> "Folded":

@@ -4,17 +4,28 @@ import functools
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
+import numpy as np
 from jax import Array, lax
 
 from jaxconv._compat import Var
 from jaxconv._core import sharding
 from jaxconv._core.primitives import PRIMITIVES
 from jaxconv._core.problem import Pads
-from jaxconv._rewrite import choice, equations, fused, known, log, steady
+from jaxconv._rewrite import choice, constants, equations, fused, known, log, steady
 from jaxconv._rewrite.equations import Body
 from jaxconv._rewrite.fused import Fused, Head, Original
-from jaxconv._rewrite.heads import causality, convolution, dense, ensembles, folding, table
+from jaxconv._rewrite.heads import (
+    causality,
+    convolution,
+    dense,
+    ensembles,
+    folding,
+    separable,
+    table,
+    upsampling,
+)
 from jaxconv._rewrite.heads.folding import Folded, Neighbours
+from jaxconv._rewrite.heads.moves import Moves
 from jaxconv._rewrite.setting import Setting
 
 _RULES = {
@@ -27,12 +38,12 @@ _RULES = {
 
 
 def with_heads(
-    body: Body, setting: Setting, constants: Collection[Var], unchanging: Collection[Var]
+    body: Body, setting: Setting, given: constants.Values, unchanging: Collection[Var]
 ) -> Body:
-    """The last two are among its inputs. What follows from them alone, XLA can do once."""
-    folded = set(map(id, steady.constant_heads(body, constants, setting)))
+    """XLA can do once what follows from the `given` constants or the `unchanging` inputs alone."""
+    folded = set(map(id, steady.constant_heads(body, given, setting)))
     ours = [each for each in body.eqns if is_rerouted(each, setting) and id(each) not in folded]
-    finder = _Finder(body, setting, ours)
+    finder = _Finder(body, setting, ours, given)
     calls: list[Any] = []
     for eqn in ours:
         with log.attempt("take this operation", "it stays in lax", eqn):
@@ -57,8 +68,17 @@ def is_rerouted(eqn: Any, setting: Setting) -> bool:
 
 
 class _Finder:
-    def __init__(self, body: Body, setting: Setting, ours: Sequence[Any]) -> None:
+    def __init__(
+        self, body: Body, setting: Setting, ours: Sequence[Any], given: constants.Values
+    ) -> None:
         self._near, self._setting = Neighbours(body), setting
+        self._moves = Moves(body, self._near, given)
+        # A call's own equations may read a list of indices, which is no operand of the call.
+        self._producers = self._near.producers | {
+            v: constants.equation(v, constants.Held(np.asarray(array)), user)
+            for v, array in self._moves.lists.items()
+            for user in self._near.users[v][:1]
+        }
         self._bodies: dict[Hashable, Body] = {}  # Equal layers are traced once.
         # Between convolutions, a pooling takes their layout, so that the transposes cancel.
         self._keeps_planes = not any(each.primitive is lax.conv_general_dilated_p for each in ours)
@@ -66,14 +86,26 @@ class _Finder:
 
     def rerouted(self, eqn: Any) -> Any:
         replacement, found = table.REPLACEMENTS[eqn.primitive], Folded.of(eqn)
-        function = replacement.function
         extension: Pads = ()
         if equations.has_known_shapes(eqn) and not self._setting.keeps_order:
             found = folding.folded(eqn, self._near, replacement.refusal)
             if eqn.primitive is lax.conv_general_dilated_p:
                 extension = () if _is_wgrad(found) else causality.extension(found, self._near)
-                function, found = ensembles.convolve, self._ensembles.folded(eqn, found)
-        return self._call(eqn, self._bound(function, eqn, found), found, extension)
+                found = self._in_its_best_form(eqn, found)
+        function = self._bound(found.function or replacement.function, eqn, found)
+        return self._call(eqn, function, found, extension)
+
+    def _in_its_best_form(self, eqn: Any, conv: Folded) -> Folded:
+        """Each of these takes the reshapes around it, which only plain types allow."""
+        if not self._setting.fuses:
+            return conv
+        insists = self._setting.algorithm_of(eqn) == "native"
+        return (
+            self._ensembles.folded(eqn, conv)
+            or upsampling.folded(conv, self._moves, insists)
+            or separable.folded(conv, self._moves)
+            or self._ensembles.interleaved(eqn, conv)
+        )
 
     def other(self, eqn: Any, ranks: set[int]) -> Any:
         """A dense layer on an image, or a pass that the user has called, can have a tail too."""
@@ -108,8 +140,10 @@ class _Finder:
                     lambda *a: [function(*a)], inputs, outputs, eqn
                 )
             body = self._bodies[key]
-        original = Original.between(inputs, outputs, self._near.producers)
-        return Fused(Head(function, extension, body), None, None, original).equation(eqn)
+        original = Original.between(inputs, outputs, self._producers)
+        return Fused(
+            Head(function, extension, body, found.saves_products), None, None, original
+        ).equation(eqn)
 
 
 def _is_wgrad(conv: Folded) -> bool:

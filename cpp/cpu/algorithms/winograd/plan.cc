@@ -35,8 +35,10 @@ bool windows_overlap(const Axis& axis) { return axis.kernel > axis.stride; }
 
 Winograd with_least_tile(const Problem& problem) {
   Winograd plan{.correlation = Correlation(problem, problem.pass == Pass::kDgrad), .gemm = {}};
+  const bool stays_causal = Winograd::stays_causal(problem);
   for (int i = 0; i < kAxes; ++i) {
-    plan.tile[i] = windows_overlap(plan.correlation.dims[i].axis) ? 2 : 1;
+    const Axis& axis = plan.correlation.dims[i].axis;
+    plan.tile[i] = windows_overlap(axis) && !(stays_causal && axis.is_causal) ? 2 : 1;
   }
   return plan;
 }
@@ -50,7 +52,7 @@ bool tile_fits(const Winograd& plan) {
     const TiledAxis axis = plan.axis(i);
     points *= real(axis.points());
     targets *= real(axis.tile * axis.dim.axis.stride);
-    large_axes += axis.tile + axis.longest_strand() - 1 > 4;
+    large_axes += axis.tile > 1 && axis.tile + axis.longest_strand() - 1 > 4;
   }
   return points <= kMaxPoints && targets <= std::numeric_limits<OutputMask>::digits &&
          large_axes <= kMaxLargeAxes;
@@ -165,6 +167,13 @@ std::string_view Winograd::refusal(const Problem& problem) {
     return "a strided axis needs as many taps as its stride, and no dilation";
   }
   return tile_fits(with_least_tile(problem)) ? "" : "the filter is too large for its tiles";
+}
+
+bool Winograd::stays_causal(const Problem& problem) {
+  const auto gains = [](const Axis& axis) { return windows_overlap(axis) && !axis.is_causal; };
+  // The phases of a stride share a tile, though their windows differ.
+  const auto mixes = [](const Axis& axis) { return axis.is_causal && axis.stride > 1; };
+  return std::ranges::any_of(problem.axes, gains) && std::ranges::none_of(problem.axes, mixes);
 }
 
 Winograd Winograd::cheapest(const Problem& problem, const Hardware& hardware) {

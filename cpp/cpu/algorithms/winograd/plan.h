@@ -28,7 +28,7 @@ struct Winograd {
   static constexpr int64_t kMaxDepth = 128;
 
   Correlation correlation;
-  Coordinates tile{1, 1, 1, 1};  // positions along each axis; 1 where windows do not overlap
+  Coordinates tile{1, 1, 1, 1};  // positions along each axis; 1 for plain sums along it
   int64_t points = 1;            // of a tile
   GemmTile gemm;
   int fma_cost = 1;  // see Hardware
@@ -41,6 +41,8 @@ struct Winograd {
   int64_t splits = 1;   // wgrad, unless it shares tiles: ranges of batches that are summed apart
 
   static std::string_view refusal(const Problem& problem);
+  // A tile has one position along a causal axis, if that leaves it another axis to gain from.
+  static bool stays_causal(const Problem& problem);
   static Winograd cheapest(const Problem& problem, const Hardware& hardware);
   Work work(const Problem& problem) const;
   int64_t scratch_elements(const Problem& problem, int threads) const;
