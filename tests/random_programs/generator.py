@@ -502,9 +502,9 @@ class EdgeDrawing(Drawing):
         results = [y, *[jnp.square(y[:, ::-1]).sum(self.channel)] * self.chance(0.3)]
         if self.chance(0.5):
             results.append(y.sum(self.pixels))
-        if not self.is_planar and y.size < 5000 and self.chance(0.7):
+        if not self.is_planar and y.size < 100 * y.shape[-1] and self.chance(0.7):
             results.append(
-                y @ self.array((y.shape[-1], self.pick([4, 600, 600])), constant_share=0)
+                y @ self.array((y.shape[-1], self.pick([4, 2100, 2100])), constant_share=0)
             )
         return results
 

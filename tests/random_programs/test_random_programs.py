@@ -168,14 +168,10 @@ FAULTS = {
 }
 
 
-# These seeds of the quick run come first, which only saves time. The test prints the one it needed.
-SEEDS = {}
-
-
 @pytest.mark.parametrize("name", FAULTS)
 def test_the_quick_run_finds_a_planted_fault(monkeypatch, name):
     FAULTS[name](monkeypatch)
     with pytest.raises(AssertionError, match=r"seed \d+ .*result") as caught:
-        list(map(runner.check, [*SEEDS.get(name, ()), *QUICK]))
+        list(map(runner.check, QUICK))
     print(caught.value)
     jax.clear_caches()
