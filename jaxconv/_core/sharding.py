@@ -9,6 +9,7 @@ import jax
 from jax import Array, lax
 from jax.sharding import AxisType, PartitionSpec
 
+from jaxconv._compat import ShapedArray
 from jaxconv._core.problem import Shape
 
 
@@ -80,7 +81,7 @@ def automatic() -> contextlib.AbstractContextManager[Any]:
 
 def awaits_a_sum(aval: Any) -> bool:
     """Whether each device holds only a term of its values."""
-    return bool(aval.sharding.spec.unreduced)
+    return isinstance(aval, ShapedArray) and bool(aval.sharding.spec.unreduced)
 
 
 def settled(array: Array) -> Array:

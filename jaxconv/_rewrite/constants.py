@@ -18,7 +18,7 @@ Values = Mapping[Var, Any]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Held:
-    array: np.ndarray
+    array: Any  # of NumPy or of JAX
     form: Form | None = None  # whose digest it is
 
 

@@ -94,7 +94,7 @@ def test_threads_duplicate_what_is_a_small_part_of_the_work(text, shares_tiles):
         ("1x8x8x8 k3x1 s2", "as many taps as its stride"),
         ("1x9x9x8 k3 s2 d2", "no dilation"),
         ("1x20x20x8 k11", "too large"),
-        ("1x8x8x8x8 k4", "too large"),
+        ("1x8x8x8x8 k4 p1:2", "too large"),
     ],
 )
 def test_a_refusal_names_its_cause(text, cause):

@@ -502,10 +502,9 @@ class EdgeDrawing(Drawing):
         results = [y, *[jnp.square(y[:, ::-1]).sum(self.channel)] * self.chance(0.3)]
         if self.chance(0.5):
             results.append(y.sum(self.pixels))
-        if not self.is_planar and y.size < 100 * y.shape[-1] and self.chance(0.7):
-            results.append(
-                y @ self.array((y.shape[-1], self.pick([4, 2100, 2100])), constant_share=0)
-            )
+        if not self.is_planar and self.chance(0.3):  # a dense layer on few rows
+            matrix = self.array((y.shape[-1], self.pick([4, 2100])), constant_share=0)
+            results.append(y[:1, : self.pick([8, 30])] @ matrix)
         return results
 
     def filter(self, x):

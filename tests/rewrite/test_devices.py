@@ -127,3 +127,15 @@ def test_a_padded_layer_needs_no_copy():
     assert_close(result, causal(*arrays))
     assert kernels(program) == {"fused_fprop": 1}
     assert " pad(" not in program.as_text()
+
+
+def test_gradients_may_be_left_unreduced():
+    def gradient(x, w, matrix):
+        y, matrix = jnp.tanh(conv(x, w)), jax.sharding.reshard(matrix, P(reduced={"a"}))
+        return jax.grad(lambda matrix: jnp.square(y @ matrix).sum())(matrix)
+
+    def totals(*arrays):
+        return jax.sharding.reshard(gradient(*arrays), P())
+
+    arguments = normal(0, (4, 6, 6, 8), (3, 3, 8, 8), (8, 8)), (BATCH, P(), P()), AxisType.Explicit
+    assert_close(*(compiled(each, *arguments)[1] for each in (native(totals), totals)))

@@ -146,6 +146,20 @@ def test_a_tiny_image_is_upsampled_as_written(side, is_folded):
     assert (flops(jaxconv.accelerate(layer), *arrays) < flops(layer, *arrays)) == is_folded
 
 
+@pytest.mark.parametrize(("taps", "is_folded"), [(512, True), (513, False)])
+def test_a_very_long_filter_is_not_folded(taps, is_folded):
+    layer, arrays = (lambda x, w: conv(x.repeat(2, 1), w)), normal(0, (1, 600, 1), (taps, 1, 1))
+    assert (flops(native(layer), *arrays) < flops(layer, *arrays)) == is_folded
+
+
+def test_a_float32_result_of_bfloat16_operands_sees_no_rounded_weights():
+    def layer(x, w):
+        return lax.conv(x.repeat(2, 2), w, (1,), "SAME", preferred_element_type=np.float32)
+
+    arrays = [each.astype(jnp.bfloat16) for each in normal(0, (2, 8, 40), (8, 8, 3))]
+    assert_close(jax.jit(native(layer))(*arrays), layer(*arrays))
+
+
 def test_a_nan_reaches_only_the_windows_that_hold_it():
     x, w = normal(0, (1, 16, 16, 32), (3, 3, 32, 32))
     x, layer = x.at[0, 5, 9, 0].set(np.nan), lambda x, w: conv(resized(x, 2), w)

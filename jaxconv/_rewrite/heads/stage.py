@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
-import numpy as np
 from jax import Array, lax
 
 from jaxconv._compat import Var
@@ -50,7 +49,7 @@ def with_heads(
             calls.append(finder.rerouted(eqn))
     ranks = dense.image_ranks(ours) if setting.is_for_cpu else set()
     same = steady.values(body.eqns, unchanging)
-    for eqn in (each for each in body.eqns if setting.fuses and same.isdisjoint(each.outvars)):
+    for eqn in (each for each in body.eqns if same.isdisjoint(each.outvars)):
         with log.attempt("take this operation", "it runs as it was written", eqn):
             calls += filter(None, [finder.other(eqn, ranks)])
     if setting.keeps_order:
@@ -75,7 +74,7 @@ class _Finder:
         self._moves = Moves(body, self._near, given)
         # A call's own equations may read a list of indices, which is no operand of the call.
         self._producers = self._near.producers | {
-            v: constants.equation(v, constants.Held(np.asarray(array)), user)
+            v: constants.equation(v, constants.Held(array), user)
             for v, array in self._moves.lists.items()
             for user in self._near.users[v][:1]
         }
@@ -97,7 +96,7 @@ class _Finder:
 
     def _in_its_best_form(self, eqn: Any, conv: Folded) -> Folded:
         """Each of these takes the reshapes around it, which only plain types allow."""
-        if not self._setting.fuses:
+        if not self._is_plain(eqn):
             return conv
         insists = self._setting.algorithm_of(eqn) == "native"
         return (
@@ -109,7 +108,7 @@ class _Finder:
 
     def other(self, eqn: Any, ranks: set[int]) -> Any:
         """A dense layer on an image, or a pass that the user has called, can have a tail too."""
-        if not equations.has_known_shapes(eqn):
+        if not self._is_plain(eqn):
             return None
         if known.is_a(eqn, *PRIMITIVES.values()):
             function = functools.partial(eqn.primitive.bind, **eqn.params)
@@ -122,6 +121,11 @@ class _Finder:
         found = folding.folded(eqn, self._near, lambda *_: None)
         return self._call(eqn, self._bound(pointwise, eqn, found), found)
 
+    def _is_plain(self, eqn: Any) -> bool:
+        """Whether its replacement can be traced now, with no shardings in its types."""
+        is_whole = not any(sharding.awaits_a_sum(each.aval) for each in eqn.outvars)
+        return self._setting.fuses and is_whole and equations.has_known_shapes(eqn)
+
     def _bound(self, function: Callable[..., Array], eqn: Any, found: Folded) -> Any:
         log.note(_RULES[eqn.primitive])
         options = {"algorithm": self._setting.algorithm_of(eqn), "keeps_planes": self._keeps_planes}
@@ -131,8 +135,7 @@ class _Finder:
         self, eqn: Any, function: functools.partial[Array], found: Folded, extension: Pads = ()
     ) -> Any:
         inputs, outputs, body = found.inputs, [found.result], None
-        is_plain = equations.has_known_shapes(eqn) and not sharding.awaits_a_sum(found.result.aval)
-        if self._setting.fuses and is_plain:
+        if self._is_plain(eqn):
             types = tuple(each.aval for each in (*inputs, *outputs))
             key = function.func, tuple(function.keywords.items()), types, eqn.ctx
             if key not in self._bodies:
@@ -141,9 +144,8 @@ class _Finder:
                 )
             body = self._bodies[key]
         original = Original.between(inputs, outputs, self._producers)
-        return Fused(
-            Head(function, extension, body, found.saves_products), None, None, original
-        ).equation(eqn)
+        head = Head(function, extension, body, found.saves_products)
+        return Fused(head, None, None, original).equation(eqn)
 
 
 def _is_wgrad(conv: Folded) -> bool:

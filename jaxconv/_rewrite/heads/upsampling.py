@@ -23,6 +23,8 @@ from jaxconv._rewrite.heads.folding import Folded
 from jaxconv._rewrite.heads.moves import Moves
 from jaxconv._rewrite.heads.strides import Strides
 
+_MOST_TAPS = 512  # The matrix that adds them grows with the square of their number.
+
 
 class _Small(NamedTuple):
     array: Atom
@@ -32,14 +34,12 @@ class _Small(NamedTuple):
 
 def folded(conv: Folded, moves: Moves, insists: bool) -> Folded | None:
     """If it `insists`, that is also done where it is not estimated to pay."""
-    params, (x, w) = conv.params, conv.inputs
+    params, (x, w), y = conv.params, conv.inputs, conv.result.aval
     lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
-    steps = (*params["window_strides"], *params["lhs_dilation"], *params["rhs_dilation"])
-    if set(steps) != {1} or lax.Precision.HIGHEST in np.ravel(params["precision"] or ()):
+    is_wgrad = convolution.is_wgrad(w.aval.shape, y.shape, params)
+    taps = permuted(y.shape, out_spec[2:]) if is_wgrad else permuted(w.aval.shape, rhs_spec[2:])
+    if not _may_fold(conv) or math.prod(taps) > _MOST_TAPS:
         return None
-    if x.aval.dtype.name not in (*TYPES, "float64") or 0 in (x.aval.size, conv.result.aval.size):
-        return None
-    is_wgrad = convolution.is_wgrad(w.aval.shape, conv.result.aval.shape, params)
     function: Callable[..., Array]
     if small := _smallest(moves.sources(x), spec := lhs_spec):
         rule, function = log.Rule.upsampling, _wgrad if is_wgrad else _fprop
@@ -52,18 +52,21 @@ def folded(conv: Folded, moves: Moves, insists: bool) -> Folded | None:
     else:
         return None
     # A filter's gradient has the channels where lax has a batch.
-    channels = small.strides.shape[spec[0 if is_wgrad else 1]]
-    taps = (
-        permuted(conv.result.aval.shape, out_spec[2:])
-        if is_wgrad
-        else permuted(w.aval.shape, rhs_spec[2:])
-    )
-    is_free = insists or _is_pointwise(taps, params)
-    if not is_free and not choice.folds_upsampling(math.prod(small.strides.shape) // channels):
+    pixels = math.prod(small.strides.shape) // small.strides.shape[spec[0 if is_wgrad else 1]]
+    if not (insists or _is_pointwise(taps, params) or choice.folds_upsampling(pixels)):
         return None
     log.note(rule)
     options = {"strides": small.strides, "factors": small.factors}
     return found._replace(params=found.params | options, function=function, saves_products=True)
+
+
+def _may_fold(conv: Folded) -> bool:
+    """The sums of weights are rounded to the operands' type, which a wider result would show."""
+    params, x, y = conv.params, conv.inputs[0].aval, conv.result.aval
+    steps = (*params["window_strides"], *params["lhs_dilation"], *params["rhs_dilation"])
+    is_float = x.dtype == y.dtype and x.dtype.name in (*TYPES, "float64")
+    is_exact = lax.Precision.HIGHEST in np.ravel(params["precision"] or ())
+    return is_float and not is_exact and set(steps) == {1} and 0 not in (x.size, y.size)
 
 
 def _smallest(candidates: Iterable[tuple[Atom, Strides]], spec: Sequence[int]) -> _Small | None:
@@ -106,13 +109,10 @@ def _wgrad(x: Array, dy: Array, *, strides: Strides, factors: Shape, **params: A
     taps = large - permuted(dy.shape, rhs_spec[2:]) + 1
     if _is_pointwise(taps, params) and dy.dtype.itemsize > 2:
         return convolution.convolve(x, _pooled(dy, rhs_spec, factors), **params)
-    dtype = params["preferred_element_type"] or x.dtype
-    wide: dict[str, Any] = _transposed(params, factors) | {
-        "preferred_element_type": accumulator(x.dtype)
-    }
-    dw = convolution.convolve(x, dy, **wide)
+    params["preferred_element_type"] = accumulator(x.dtype)
+    dw = convolution.convolve(x, dy, **_transposed(params, factors))
     wide_taps = permuted(dw.shape, out_spec[2:])
-    return _along(out_spec[2:], dw, np.subtract(wide_taps, factors) + 1).astype(dtype)
+    return _along(out_spec[2:], dw, np.subtract(wide_taps, factors) + 1).astype(x.dtype)
 
 
 def _is_pointwise(taps: Iterable[int], params: dict[str, Any]) -> bool:
