@@ -7,6 +7,12 @@
 
 namespace jaxconv::cpu {
 
+// Memory for a product to fetch while it runs.
+struct Ahead {
+  const char* start = nullptr;
+  int64_t bytes = 0;
+};
+
 // Columns go in panels of `vectors` vectors, and the last panel may have fewer.
 struct GemmTile {
   int64_t lanes = 1;
@@ -45,8 +51,9 @@ struct GemmTile {
     int64_t others;
 
     template <class Acc>
-    void multiply(const Kernels<Acc>& kernels, Product<Acc> job) const {
-      if (job.ahead) job.ahead_step = ceil_div(job.b_pitch * int64_t{sizeof(Acc)}, taller + others);
+    void multiply(const Kernels<Acc>& kernels, Product<Acc> job, Ahead ahead = {}) const {
+      job.ahead = ahead.start;
+      if (job.ahead) job.ahead_step = ceil_div(ahead.bytes, job.depth * (taller + others));
       if (job.tiles = taller; taller > 0) {
         kernels.product[width][height + 1](job);
         job.a += taller * (height + 1) * job.a_pitch;

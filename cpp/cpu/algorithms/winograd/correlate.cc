@@ -11,6 +11,7 @@
 #include "cpu/algorithms/winograd/exactness.h"
 #include "cpu/algorithms/winograd/plain_sums.h"
 #include "cpu/algorithms/winograd/tiles.h"
+#include "cpu/algorithms/winograd/upcoming.h"
 #include "cpu/support/scratch.h"
 
 namespace jaxconv::cpu {
@@ -75,6 +76,14 @@ class SourceReader {
       batch.exceptions[tile - first] = inspector_.inspect(tile, pixels, batch.sizes(tile - first));
     };
     reader_.read({first + rows.begin, first + rows.end}, points, inspect);
+  }
+
+  // For the products of the batch before those tiles.
+  void announce(Range tiles, UpcomingPixels& upcoming) const {
+    const Winograd& plan = shared_.plan;
+    upcoming.clear();
+    upcoming.add(reader_, tiles);
+    upcoming.spread_over(plan.products());
   }
 
  private:
@@ -151,7 +160,8 @@ template <class Acc>
 class BlockSums {
  public:
   explicit BlockSums(const SharedGroup<Acc>& shared)
-      : shared_(shared),
+      : upcoming(shared.plan),
+        shared_(shared),
         plan_(shared.plan),
         finder_(plan_, false),
         transform_(plan_, shared.kernels, Matrix::kPointsToTarget),
@@ -174,6 +184,8 @@ class BlockSums {
     }
     store(batch, block);
   }
+
+  UpcomingPixels upcoming;
 
  private:
   static constexpr int64_t kAheadBytes = 16 << 10;  // in a prepared filter, which is read in order
@@ -203,7 +215,7 @@ class BlockSums {
     return left != 0;
   }
 
-  void add(const Batch<Acc>& batch, int64_t block, int64_t slice, const Acc* piece) const {
+  void add(const Batch<Acc>& batch, int64_t block, int64_t slice, const Acc* piece) {
     const Acc* const sources = batch.points();
     const int64_t tiles = batch.tiles.size();
     const GemmTile& gemm = plan_.gemm;
@@ -216,6 +228,9 @@ class BlockSums {
       for (int64_t column = 0; column < columns; column += gemm.panel()) {
         const GemmTile::Cut& cut = column + gemm.panel() < columns ? whole : last;
         const Acc* b = piece + shared_.filter.offset(0, point) + column * depth;
+        const Ahead weights{reinterpret_cast<const char*>(b) + kAheadBytes,
+                            depth * cut.width * gemm.lanes * int64_t{sizeof(Acc)}};
+        const Ahead ahead = shared_.call.prepared && upcoming.is_done() ? weights : upcoming.take();
         cut.multiply(shared_.kernels, {.a = sources + shared_.sources.offset(slice, point),
                                        .a_pitch = shared_.sources.row_pitch,
                                        .a_step = 1,
@@ -225,10 +240,7 @@ class BlockSums {
                                        .c_pitch = shared_.sums.row_pitch,
                                        .depth = depth,
                                        .tiles = 0,
-                                       .resume = slice > 0,
-                                       .ahead = shared_.call.prepared
-                                                    ? reinterpret_cast<const char*>(b) + kAheadBytes
-                                                    : nullptr});
+                                       .resume = slice > 0}, ahead);
       }
     }
   }
@@ -362,7 +374,11 @@ void share_filter(const SharedGroup<Acc>& shared, const Pool& pool) {
         share.for_each([&](int64_t item) {
           const Range tiles = nth_piece(item / plan.blocks(), plan.batch, plan.tiles());
           const int64_t block = item % plan.blocks();
-          if (std::exchange(batch.tiles, tiles) != tiles) reader.read(batch, {0, tiles.size()});
+          if (std::exchange(batch.tiles, tiles) != tiles) {
+            reader.read(batch, {0, tiles.size()});
+            const Range next{tiles.end, std::min(tiles.end + plan.batch, plan.tiles())};
+            reader.announce(next, sums.upcoming);
+          }
           sums.run(batch, block, filter.pieces_of(block));
         });
       });

@@ -7,6 +7,7 @@
 #include "cpu/algorithms/algorithms.h"
 #include "cpu/algorithms/splits.h"
 #include "cpu/algorithms/winograd/tiles.h"
+#include "cpu/algorithms/winograd/upcoming.h"
 #include "cpu/support/scratch.h"
 
 namespace jaxconv::cpu {
@@ -63,8 +64,9 @@ class GradientAtPoints {
       share_out(pool, pieces_, [&](const Share& share) {
         const Scratch<Acc> sums(Use::kSums, sums_.part_pitch);
         const Folder folder(*this, sums.data());
+        UpcomingPixels none(plan_);
         share.for_each([&](int64_t piece) {
-          multiply(memory.data(), tiles.size(), piece, sums.data(), false);
+          multiply(memory.data(), tiles.size(), piece, sums.data(), false, none);
           Acc* total =
               batches > 1 ? memory.data() + batch_size_ + piece * piece_size_ : folder.spare.data();
           folder.fold(0, total, batch > 0);
@@ -87,6 +89,13 @@ class GradientAtPoints {
     void read(Range tiles, Acc* batch, int64_t row) {
       x.read(tiles, batch + of.sources_.offset(0, 0, row));
       dy.read(tiles, batch + of.targets_offset_ + of.targets_.offset(0, 0, row));
+    }
+
+    void announce(Range tiles, UpcomingPixels& upcoming) const {
+      upcoming.clear();
+      upcoming.add(x, tiles);
+      upcoming.add(dy, tiles);
+      upcoming.spread_over(of.plan_.products());
     }
 
     const GradientAtPoints& of;
@@ -121,21 +130,24 @@ class GradientAtPoints {
     const Scratch<Acc> sums(Use::kSums, pieces_ * sums_.part_pitch);
     const Folder folder(*this, sums.data());
     Readers readers(*this);
+    UpcomingPixels upcoming(plan_);
     const int64_t batches = ceil_div(tiles.size(), plan_.batch);
     const int64_t round = std::max<int64_t>(32, std::llround(std::sqrt(real(batches))));
     for (int64_t batch = 0; batch < batches; ++batch) {
       const Range share = nth_share(batch, batches, tiles.size());
       readers.read({tiles.begin + share.begin, tiles.begin + share.end}, memory.data(), 0);
+      const int64_t next = tiles.begin + share.end;
+      readers.announce({next, std::min(next + share.size(), tiles.end)}, upcoming);
       const bool ends_round = (batch + 1) % round == 0 || batch + 1 == batches;
       for (int64_t piece = 0; piece < pieces_; ++piece) {
         multiply(memory.data(), share.size(), piece, sums.data() + sums_.offset(piece, 0),
-                 batch % round > 0);
+                 batch % round > 0, upcoming);
         if (ends_round) folder.fold(piece, totals + piece * piece_size_, batch >= round);
       }
     }
   }
 
-  void multiply(const Acc* batch, int64_t tiles, int64_t piece, Acc* sums, bool resume) const {
+  void multiply(const Acc* batch, int64_t tiles, int64_t piece, Acc* sums, bool resume, UpcomingPixels& upcoming) const {
     const GemmTile& gemm = plan_.gemm;
     const int64_t slice = piece / plan_.blocks();
     const int64_t block = piece % plan_.blocks();
@@ -159,7 +171,7 @@ class GradientAtPoints {
                                    .c_pitch = sums_.row_pitch,
                                    .depth = std::min(depth, tiles - tile),
                                    .tiles = 0,
-                                   .resume = resume || tile > 0});
+                                   .resume = resume || tile > 0}, upcoming.take());
         }
       }
     }

@@ -123,6 +123,7 @@ class TileFinder {
 
   int64_t points() const { return volume(extents_); }
   int64_t pixel_step() const { return std::min(dilations_.back(), sizes_.back()); }
+  int64_t tile_step() const { return plan_.tile.back() * steps_.back(); }  // on average
 
   // Of each point past the first, in pixels, for a tile that is whole.
   const std::vector<int64_t>& offsets() const { return offsets_; }
@@ -260,6 +261,9 @@ class TileReader {
     for (int64_t& each : offsets_) each *= operand.channels;
     std::fill_n(staged_.data(), padded_, Acc{0});  // the row that stands for padding
   }
+
+  const TileFinder& finder() const { return finder_; }
+  const Operand& operand() const { return operand_; }
 
   // Points to the channels of each, in whole vectors.
   const Acc* const* pixels_of(int64_t tile) {

@@ -1,6 +1,7 @@
 """The networks in stock Flax layers."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 from flax import linen
 from jax import Array
 
+from jaxconv._tools.bench.models.layers import SSIM_WINDOW, similarity
 from jaxconv._tools.bench.models.networks import Network
 from jaxconv._tools.bench.models.step import LEARNING_RATE, MOMENTUM, Step
 
@@ -27,7 +29,16 @@ class _Layers:
 
     def __init__(self, model: Model, dtype: np.dtype) -> None:
         self.model, self.dtype = model, dtype
-        self.scales = 0
+        self.scales = self.position = 0
+        self.layers: list[linen.Module] = []
+        self.caches: dict[int, Array] = {}
+
+    def _next(self, kind: Callable[..., linen.Module], *args: Any, **kwargs: Any) -> Any:
+        """A later chunk of a clip meets the layers that the first one made."""
+        if self.position == len(self.layers):
+            self.layers.append(kind(*args, dtype=self.dtype, **kwargs))
+        self.position += 1
+        return self.layers[self.position - 1]
 
     def channels(self, x: Array) -> int:
         return x.shape[-1]
@@ -44,28 +55,35 @@ class _Layers:
     ) -> Array:
         options: Any = {"padding": size // 2 * (size % 2) * dilation, "kernel_dilation": dilation}
         options["feature_group_count"] = groups
-        return linen.Conv(
-            width, (size,) * (x.ndim - 2), stride, use_bias=bias, dtype=self.dtype, **options
+        return self._next(
+            linen.Conv, width, (size,) * (x.ndim - 2), stride, use_bias=bias, **options
         )(x)
 
     def upsample(self, x: Array, width: int) -> Array:
         twos = (2,) * (x.ndim - 2)
-        return linen.ConvTranspose(width, twos, twos, dtype=self.dtype)(x)
+        return self._next(linen.ConvTranspose, width, twos, twos)(x)
 
     def repeat(self, x: Array) -> Array:
         return x.repeat(2, 1).repeat(2, 2)
 
+    def resize(self, x: Array) -> Array:
+        batch, height, width, channels = x.shape
+        return jax.image.resize(x, (batch, 2 * height, 2 * width, channels), "nearest")
+
     def dense(self, x: Array, width: int) -> Array:
-        return linen.Dense(width, dtype=self.dtype)(x)
+        return self._next(linen.Dense, width)(x)
 
     def batch_norm(self, x: Array) -> Array:
-        return linen.BatchNorm(use_running_average=not self.model.trains, dtype=self.dtype)(x)
+        return self._next(linen.BatchNorm, use_running_average=not self.model.trains)(x)
 
     def group_norm(self, x: Array, groups: int) -> Array:
-        return linen.GroupNorm(groups, dtype=self.dtype)(x)
+        return self._next(linen.GroupNorm, groups)(x)
 
     def layer_norm(self, x: Array) -> Array:
-        return linen.LayerNorm(dtype=self.dtype)(x)
+        return self._next(linen.LayerNorm)(x)
+
+    def rms_norm(self, x: Array) -> Array:
+        return self._next(linen.RMSNorm)(x)
 
     def layer_scale(self, x: Array) -> Array:
         self.scales += 1
@@ -86,6 +104,37 @@ class _Layers:
 
     def concatenate(self, a: Array, b: Array) -> Array:
         return jnp.concatenate([a, b], -1)
+
+    def attend(self, query: Array, key: Array, value: Array) -> Array:
+        rows = (each.reshape(len(each), -1, 1, each.shape[-1]) for each in (query, key, value))
+        return linen.dot_product_attention(*rows).reshape(value.shape)
+
+    def ssim(self, a: Array, b: Array) -> Array:
+        def along(x: Array, axis: int) -> Array:
+            lines, taps = jnp.moveaxis(x, axis, -1), SSIM_WINDOW.astype(x.dtype)
+            each_line = jax.vmap(lambda line: jnp.convolve(line, taps, "valid"))
+            y = each_line(lines.reshape(-1, x.shape[axis]))
+            return jnp.moveaxis(y.reshape(*lines.shape[:-1], -1), -1, axis)
+
+        return similarity(lambda x: along(along(x, 1), 2), a, b).mean((1, 2, 3))
+
+    def by_chunks(self, decode: Callable[[Array], Array], clip: Array, frames: int) -> Array:
+        first, results = self.position, []
+        for start in range(0, clip.shape[1], frames):
+            self.position = first
+            results.append(decode(clip[:, start : start + frames]))
+        return jnp.concatenate(results, 1)
+
+    def by_frames(self, layer: Callable[[Array], Array], clip: Array) -> Array:
+        frames = layer(clip.reshape(-1, *clip.shape[2:]))
+        return frames.reshape(*clip.shape[:2], *frames.shape[1:])
+
+    def causal_conv(self, clip: Array, width: int) -> Array:
+        cache = self.caches.get(self.position)
+        x = jnp.concatenate([clip[:, :1].repeat(2, 1) if cache is None else cache, clip], 1)
+        self.caches[self.position] = x[:, -2:]
+        x = jnp.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1), (0, 0)])
+        return self._next(linen.Conv, width, (3, 3, 3), padding="VALID")(x)
 
 
 def program(network: Network, images: Any, trains: bool) -> tuple[Any, Any]:

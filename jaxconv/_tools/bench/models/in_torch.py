@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from jaxconv._runtime import clock, devices
+from jaxconv._tools.bench.models.layers import SSIM_WINDOW, similarity
 from jaxconv._tools.bench.models.networks import Network
 from jaxconv._tools.bench.models.step import LEARNING_RATE, MOMENTUM, Step
 
@@ -26,6 +27,7 @@ class Model(nn.Module):
 
     def forward(self, x: Any) -> Any:
         self.position = 0
+        self.caches: dict[int, Any] = {}
         return self.network.apply(self, x)
 
     def _next(self, make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -56,6 +58,8 @@ class Model(nn.Module):
     def repeat(self, x: Any) -> Any:
         return nn.functional.interpolate(x, scale_factor=2)
 
+    resize = repeat
+
     def dense(self, x: Any, width: int) -> Any:
         return _along_channels(self._next(nn.Linear, x.shape[1], width), x)
 
@@ -68,8 +72,12 @@ class Model(nn.Module):
     def layer_norm(self, x: Any) -> Any:
         return _along_channels(self._next(nn.LayerNorm, x.shape[1]), x)
 
+    def rms_norm(self, x: Any) -> Any:
+        return self.layer_scale(x * torch.rsqrt(x.square().mean(1, keepdim=True) + 1e-6))
+
     def layer_scale(self, x: Any) -> Any:
-        return x * self._next(lambda: nn.ParameterList([torch.ones(x.shape[1], 1, 1)]))[0]
+        shape = x.shape[1], *[1] * (x.dim() - 2)
+        return x * self._next(lambda: nn.ParameterList([torch.ones(shape)]))[0]
 
     def activate(self, name: str, x: Any) -> Any:
         if name == "gelu":
@@ -90,6 +98,33 @@ class Model(nn.Module):
 
     def concatenate(self, a: Any, b: Any) -> Any:
         return torch.cat([a, b], 1)
+
+    def attend(self, query: Any, key: Any, value: Any) -> Any:
+        rows = (each.flatten(2).mT[:, None] for each in (query, key, value))
+        return nn.functional.scaled_dot_product_attention(*rows)[:, 0].mT.reshape(value.shape)
+
+    def ssim(self, a: Any, b: Any) -> Any:
+        channels = a.shape[1]
+        taps = torch.from_numpy(SSIM_WINDOW).to(a).repeat(channels, 1, 1, 1)
+        along = functools.partial(nn.functional.conv2d, groups=channels)
+        return similarity(lambda x: along(along(x, taps.mT), taps), a, b).mean((1, 2, 3))
+
+    def by_chunks(self, decode: Callable[[Any], Any], clip: Any, frames: int) -> Any:
+        first, results = self.position, []
+        for chunk in clip.split(frames, 2):
+            self.position = first
+            results.append(decode(chunk))
+        return torch.cat(results, 2)
+
+    def by_frames(self, layer: Callable[[Any], Any], clip: Any) -> Any:
+        frames = layer(clip.transpose(1, 2).flatten(0, 1))
+        return frames.unflatten(0, (clip.shape[0], -1)).transpose(1, 2)
+
+    def causal_conv(self, clip: Any, width: int) -> Any:
+        cache = self.caches.get(self.position)
+        x = torch.cat([*([clip[:, :, :1]] * 2 if cache is None else [cache]), clip], 2)
+        self.caches[self.position] = x[:, :, -2:]
+        return self._next(nn.Conv3d, x.shape[1], width, 3, padding=(0, 1, 1))(x)
 
 
 def _along_channels(layer: Any, x: Any) -> Any:

@@ -1,41 +1,10 @@
-"""The networks. Each is written once, against the layers that Flax and PyTorch both provide."""
+"""The networks of the benchmark, with their sizes."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-
-class Layers(Protocol):
-    def channels(self, x: Any) -> int: ...
-    def conv(
-        self,
-        x: Any,
-        width: int,
-        size: int,
-        stride: int = 1,
-        groups: int = 1,
-        bias: bool = False,
-        dilation: int = 1,
-    ) -> Any:
-        """An odd size is padded by half of itself, and an even one not at all."""
-
-    def upsample(self, x: Any, width: int) -> Any: ...
-    def repeat(self, x: Any) -> Any:
-        """Doubles an image by its nearest neighbours."""
-
-    def dense(self, x: Any, width: int) -> Any: ...
-    def batch_norm(self, x: Any) -> Any: ...
-    def group_norm(self, x: Any, groups: int) -> Any: ...
-    def layer_norm(self, x: Any) -> Any: ...
-    def layer_scale(self, x: Any) -> Any: ...
-    def activate(self, name: str, x: Any) -> Any: ...
-    def max_pool(self, x: Any, size: int) -> Any:
-        """At stride 2, padded as `conv` is."""
-
-    def mean(self, x: Any) -> Any: ...
-    def gate(self, x: Any, factors: Any) -> Any:
-        """They are [batch, channels]."""
-
-    def concatenate(self, a: Any, b: Any) -> Any: ...
+from jaxconv._tools.bench.models import decoders
+from jaxconv._tools.bench.models.layers import Layers
 
 
 def _normed(nn: Layers, x: Any, *conv: int, then: str | None = None) -> Any:
@@ -180,9 +149,10 @@ class Network(NamedTuple):
     size: int
     gpu_batch: int  # which fills a card
     rank: int = 2
+    channels: int = 3
 
     def shape(self, batch: int, size: int | None = None) -> tuple[int, ...]:
-        return batch, *[size or self.size] * self.rank, 3
+        return batch, *[size or self.size] * self.rank, self.channels
 
 
 NETWORKS = {
@@ -196,8 +166,16 @@ NETWORKS = {
     "squeeze_excite": Network(squeeze_excite, 8, 128, 256),
     "wavenet": Network(wavenet, 4, 4096, 64, rank=1),
     "vnet": Network(vnet, 2, 32, 32, rank=3),
+    "image_vae": Network(decoders.image_vae, 2, 16, 64, channels=4),
+    "video_vae": Network(decoders.video_vae, 1, 12, 16, rank=3, channels=16),
+    "world_model": Network(decoders.world_model, 16, 4, 512, channels=256),
+    "ssim": Network(decoders.ssim, 4, 256, 64),
 }
-FAMILIES = {"classic": list(NETWORKS)[:6], "others": list(NETWORKS)[6:]}
+FAMILIES = {
+    "classic": list(NETWORKS)[:6],
+    "others": list(NETWORKS)[6:10],
+    "decoders": list(NETWORKS)[10:13],
+}
 MODES = ("training", "inference")
 CPU_MODES = (*MODES, "serving")  # which is inference with the weights as constants
 
