@@ -52,6 +52,10 @@ struct Program {
 
   int64_t size() const { return samples * pixels * channels; }
 
+  void for_each_address(const auto& visit) {
+    for (Array& array : arrays) visit(array.data);
+  }
+
   // Whether what an instruction holds is the same for all pixels of a sample.
   bool repeats(const Instruction& each) const {
     if (each.op == Op::kLoad) return arrays[each.immediate].pixel_pitch == 0;

@@ -37,6 +37,10 @@ struct Frame {
   ffi::RemainingRets results;
   ffi::Dictionary attributes;
 
+  static Frame of(const XLA_FFI_CallFrame& call) {
+    return {{&call.args, 0}, {&call.rets, 0}, ffi::Dictionary(&call.attrs)};
+  }
+
   ffi::AnyBuffer operand(size_t index) const {
     const auto buffer = operands.get<ffi::AnyBuffer>(index);
     require(buffer.has_value(), "an operand is missing");

@@ -7,14 +7,15 @@
 
 #include "cpu/algorithms/algorithms.h"
 #include "cpu/algorithms/operations.h"
+#include "cpu/runtime/pass_site.h"
 #include "cpu/runtime/preparation.h"
-#include "cpu/runtime/run.h"
 #include "ffi/decode.h"
 #include "ffi/decode_causal.h"
 #include "ffi/decode_logical.h"
 #include "ffi/decode_pooling.h"
 #include "ffi/decode_program.h"
 #include "ffi/legacy/normalization.h"
+#include "ffi/sites.h"
 
 namespace jaxconv::cpu {
 namespace {
@@ -24,14 +25,18 @@ std::atomic<int> most_threads = INT_MAX;
 // Each of these decodes one kind of call, and runs it.
 
 template <Pass kPass, auto kOptionsOf>
-void convolve(const Pool& pool, const Frame& frame) {
-  const bool has_moments = frame.results.size() == 2;
-  require(frame.results.size() == 1 || has_moments,
+PassSite decode_pass(const Frame& frame) {
+  require(frame.results.size() == 1 || frame.results.size() == 2,
           "there must be one result, and perhaps its moments");
-  const auto [call, algorithm, insists] = decode(kPass, frame, kOptionsOf(frame), kActivationNames);
-  const auto moments =
-      has_moments ? decode_result_moments(frame, call.problem) : std::vector<Program>{};
-  run(call, algorithm, insists, pool);
+  return PassSite(decode(kPass, frame, kOptionsOf(frame), kActivationNames));
+}
+
+template <Pass kPass, auto kOptionsOf>
+void convolve(const Pool& pool, const XLA_FFI_CallFrame& call) {
+  PassSite& site = decoded_once<decode_pass<kPass, kOptionsOf>>(call);
+  const auto moments = call.rets.size == 2 ? decode_result_moments(Frame::of(call), site.problem())
+                                           : std::vector<Program>{};
+  site.run(pool);
   for (const Program& program : moments) run_program(program, pool);
 }
 
@@ -40,55 +45,42 @@ std::span<std::byte> bytes_in(ffi::AnyBuffer buffer) {
 }
 
 template <Pass kPass>
-void convolve_with_tail(const Pool& pool, const Frame& frame) {
-  const auto others = static_cast<size_t>(frame.get<int64_t>("tail_operands"));
-  const bool is_prepared = frame.get<bool>("is_prepared");
-  const bool has_tail = frame.get<bool>("has_tail");
-  Options options = options_of(frame);
-  options.other_operands = others + is_prepared;
-  options.taps_last = frame.get<bool>("taps_last");
-  options.has_tail = has_tail;
-  auto [call, algorithm, insists] = decode(kPass, frame, options, kActivationNames);
-  const size_t first = frame.operands.size() - others;
-  const Program tail = has_tail ? decode_tail_program(frame, first, call.problem) : Program{};
-  if (has_tail) call.epilogue.tail = &tail;
-  std::shared_ptr<HeldForm> held;
-  if (is_prepared) {
-    const std::span<const std::byte> form = bytes_in(frame.operand(first - 1));
-    if (form.size() == kDigestBytes)
-      held = find_form({reinterpret_cast<const char*>(form.data()), form.size()});
-    adopt(call, held ? held->content() : form, algorithm, pool.threads);
-  }
-  run(call, algorithm, insists, pool);
+void convolve_with_tail(const Pool& pool, const XLA_FFI_CallFrame& call) {
+  decoded_once<[](const Frame& frame) { return PassSite::fused(kPass, frame); }>(call).run(pool);
 }
 
-void prepare_filter(const Pool& pool, const Frame& frame) {
+void prepare_filter(const Pool& pool, const XLA_FFI_CallFrame& call) {
+  const Frame frame = Frame::of(call);
   const auto algorithm = frame.get<std::string_view>("algorithm");
   prepare(decode_preparation(frame), algorithm, bytes_in(frame.result(0)), pool);
 }
 
-void interpret(const Pool& pool, const Frame& frame) { run_program(decode_program(frame), pool); }
+void interpret(const Pool& pool, const XLA_FFI_CallFrame& call) {
+  run_program(decoded_once<decode_program>(call), pool);
+}
 
 template <auto kDecode>
-void normalize(const Pool& pool, const Frame& frame) {
-  for (const Program& program : kDecode(frame)) run_program(program, pool);
+void normalize(const Pool& pool, const XLA_FFI_CallFrame& call) {
+  for (const Program& program : kDecode(Frame::of(call))) run_program(program, pool);
 }
 
-void combine(const Pool& pool, const Frame& frame) { logical(decode_logical(frame), pool); }
-
-template <bool kIsGradient>
-void pool_maxima(const Pool& pool, const Frame& frame) {
-  (kIsGradient ? max_pool_gradient : max_pool)(decode_max_pool(frame, kIsGradient), pool);
+void combine(const Pool& pool, const XLA_FFI_CallFrame& call) {
+  logical(decode_logical(Frame::of(call)), pool);
 }
 
 template <bool kIsGradient>
-void filter_stream(const Pool& pool, const Frame& frame) {
-  causal(decode_causal(frame, kIsGradient), pool);
+void pool_maxima(const Pool& pool, const XLA_FFI_CallFrame& call) {
+  (kIsGradient ? max_pool_gradient : max_pool)(decode_max_pool(Frame::of(call), kIsGradient), pool);
+}
+
+template <bool kIsGradient>
+void filter_stream(const Pool& pool, const XLA_FFI_CallFrame& call) {
+  causal(decode_causal(Frame::of(call), kIsGradient), pool);
 }
 
 // So that `explain` plans for the threads that a handler will have.
-void count_threads(const Pool& pool, const Frame& frame) {
-  const ffi::AnyBuffer count = frame.result(0);
+void count_threads(const Pool& pool, const XLA_FFI_CallFrame& call) {
+  const ffi::AnyBuffer count = Frame::of(call).result(0);
   require(count.element_type() == ffi::S32 && count.element_count() == 1,
           "the result must be one int32");
   *count.typed_data<int32_t>() = pool.threads;
@@ -96,11 +88,13 @@ void count_threads(const Pool& pool, const Frame& frame) {
 
 template <auto kRun>
 XLA_FFI_Error* handle(XLA_FFI_CallFrame* call_frame) {
-  const auto body = [](ffi::ThreadPool threads, ffi::RemainingArgs operands,
-                       ffi::RemainingRets results, ffi::Dictionary attributes) {
+  // The binding checks the call and finds the threads, but has no way to hand on the call itself.
+  static thread_local const XLA_FFI_CallFrame* current = nullptr;
+  const auto body = [](ffi::ThreadPool threads, ffi::RemainingArgs, ffi::RemainingRets,
+                       ffi::Dictionary) {
     const Pool pool{std::clamp(static_cast<int>(threads.num_threads()), 1, most_threads.load()),
                     [&](std::function<void()> task) { threads.Schedule(std::move(task)); }};
-    return guarded([&] { kRun(pool, {operands, results, attributes}); });
+    return guarded([&] { kRun(pool, *current); });
   };
   static auto* const handler = ffi::Ffi::Bind()
                                    .Ctx<ffi::ThreadPool>()
@@ -109,6 +103,7 @@ XLA_FFI_Error* handle(XLA_FFI_CallFrame* call_frame) {
                                    .Attrs()
                                    .To(body)
                                    .release();
+  current = call_frame;
   return handler->Call(call_frame);
 }
 

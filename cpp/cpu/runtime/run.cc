@@ -77,8 +77,6 @@ bool sums_over_channels(const Program& program) {
 }
 
 void run_replica(Call call, const Plan& plan, const Isa& isa, const Pool& all) {
-  Program rest;
-  if (call.epilogue.tail && plan.runs_a_tail()) absorb_tail(call, rest);
   const bool is_apart =
       call.epilogue.tail && (!plan.runs_a_tail() || sums_over_channels(*call.epilogue.tail));
   const Program* afterwards = is_apart ? std::exchange(call.epilogue.tail, nullptr) : nullptr;
@@ -110,8 +108,8 @@ bool should_give_way(const Call& call, const Winograd& plan, const KernelSet& ke
 Plan plan_for(const Problem& problem, const Isa& isa, int threads, std::string_view algorithm) {
   using Key = std::tuple<Problem, const Isa*, int, std::string>;
   static auto* const mutex = new std::mutex;  // XLA's threads outlive this library's destructors
-  static auto* const shared = new Recent<Key, Plan>;
-  thread_local Recent<Key, Plan> own;
+  static auto* const shared = new Recent<Key, Plan, BySizes>;
+  thread_local Recent<Key, Plan, BySizes> own;
   const auto plan = [&] {
     const auto listed = candidates(problem, this_hardware(isa, threads));
     if (const std::string_view refusal = listed.front().refusal;
@@ -158,7 +156,8 @@ void run(const Call& call, std::string_view algorithm, bool insists, const Pool&
       Program tail;
       if (call.epilogue.tail && replicas > 1) {
         tail = nth_share(*call.epilogue.tail, n, replicas);
-        replica.epilogue.tail = &tail;
+        absorb_tail(replica, tail);
+        replica.epilogue.tail = tail.code.empty() ? nullptr : &tail;
       }
       if (winograd && should_give_way(replica, *winograd, *isa.kernels)) {
         replica.prepared = nullptr;

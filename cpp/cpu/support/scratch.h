@@ -21,15 +21,24 @@ void when_memory_runs_out(void (*free_some)());
 // The most that all threads together have borrowed at one time, since the last call.
 int64_t take_peak_scratch_bytes();
 
-// For small arrays, which malloc reuses by itself.
+// Each thread keeps a few small blocks of each size, since `allocate` takes the allocator's lock.
+struct Recycle {
+  int size_class = 0;
+  void operator()(void* memory) const;
+};
+
+using SmallMemory = std::unique_ptr<void, Recycle>;
+SmallMemory allocate_small(int64_t bytes);
+
+// It is like Memory, and is meant for small arrays.
 template <class T>
 class AlignedArray {
  public:
-  explicit AlignedArray(int64_t count = 0) : memory_(allocate(count * int64_t{sizeof(T)})) {}
+  explicit AlignedArray(int64_t count = 0) : memory_(allocate_small(count * int64_t{sizeof(T)})) {}
   T* data() const { return static_cast<T*>(memory_.get()); }
 
  private:
-  Memory memory_;
+  SmallMemory memory_;
 };
 
 // A thread can hold one block of each use at a time.

@@ -43,7 +43,7 @@ void enqueue_rounds(const Job& job) {
 
 // Planning takes longer than a small kernel runs.
 Plan plan_for(const Problem& problem, std::string_view algorithm, int64_t workspace) {
-  thread_local Recent<std::tuple<Problem, Device, int64_t, std::string>, Plan> plans;
+  thread_local Recent<std::tuple<Problem, Device, int64_t, std::string>, Plan, BySizes> plans;
   const Device device = current_device();
   return plans.get({problem, device, workspace, std::string(algorithm)},
                    [&] { return choose(candidates(problem, device, workspace), algorithm).plan; });

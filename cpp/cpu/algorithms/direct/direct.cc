@@ -15,7 +15,9 @@ void sum_piece(const Call& call, const Kernels<Acc>& kernels, Range piece) {
   const Problem& problem = call.problem;
   const auto* scale = static_cast<const Acc*>(call.epilogue.scale);
   const auto* bias = static_cast<const Acc*>(call.epilogue.bias);
+  const auto* centre = static_cast<const Acc*>(call.epilogue.centre);
   Acc sums[kMaxPiece] = {};
+  Acc centres[kMaxPiece] = {};
   Acc scales[kMaxPiece] = {};
   Acc biases[kMaxPiece] = {};
   for (int64_t index = piece.begin; index < piece.end; ++index) {
@@ -24,11 +26,13 @@ void sum_piece(const Call& call, const Kernels<Acc>& kernels, Range piece) {
                                     : window_sum<T, kRank>(call, index);
     if (scale) scales[index - piece.begin] = scale[index % problem.result_channels()];
     if (bias) biases[index - piece.begin] = bias[index % problem.result_channels()];
+    if (centre) centres[index - piece.begin] = centre[index % problem.result_channels()];
   }
   kernels.apply_epilogue({.epilogue = &call.epilogue,
                           .sums = sums,
                           .sums_pitch = 0,
-                          .per_channel = {scale ? scales : nullptr, bias ? biases : nullptr},
+                          .per_channel = {scale ? scales : nullptr, bias ? biases : nullptr,
+                                          centre ? centres : nullptr},
                           .first = 0,
                           .result_rows = &piece.begin,
                           .rows = 1,

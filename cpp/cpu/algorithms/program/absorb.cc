@@ -6,8 +6,6 @@
 #include <utility>
 #include <vector>
 
-#include "cpu/support/counters.h"
-
 namespace jaxconv::cpu {
 namespace {
 
@@ -126,28 +124,26 @@ std::optional<Program> after_store(const Program& program, int64_t store) {
 
 }  // namespace
 
-void absorb_tail(Call& call, Program& rest) {
+bool absorb_tail(Call& call, Program& tail) {
   Epilogue epilogue = call.epilogue;
-  const Program& tail = *epilogue.tail;
   const bool is_plain = epilogue.type == DType::kFloat32 && call.problem.type != DType::kInt8 &&
                         epilogue.alpha == 1 && !epilogue.bias && !epilogue.scale && !epilogue.c &&
                         epilogue.activation == Activation::kNone;
   const auto store = std::ranges::find_if(tail.code, [&](const Instruction& each) {
     return each.op == Op::kStore && each.immediate == tail.operands;
   });
-  if (!is_plain || store == tail.code.end()) return;
+  if (!is_plain || store == tail.code.end()) return false;
 
   Peeler peeler(tail, store->operands[0]);
-  if (!peeler.activation(epilogue)) return;
+  if (!peeler.activation(epilogue)) return false;
   peeler.residual(epilogue);
   peeler.affine(epilogue);
-  if (!peeler.has_reached_the_sums()) return;
-  if (auto remains = after_store(tail, store - tail.code.begin())) {
-    rest = std::move(*remains);
-    epilogue.tail = rest.code.empty() ? nullptr : &rest;
-    call.epilogue = epilogue;
-    count_one(absorbed_tails);
-  }
+  if (!peeler.has_reached_the_sums()) return false;
+  auto rest = after_store(tail, store - tail.code.begin());
+  if (!rest) return false;
+  tail = std::move(*rest);
+  call.epilogue = epilogue;
+  return true;
 }
 
 }  // namespace jaxconv::cpu

@@ -6,8 +6,8 @@
 namespace jaxconv::cpu {
 
 // Moves the start of a tail into the epilogue, if that is all that the stored result needs: a
-// centre, a scale and a shift for each channel, a residual, and then ReLU, ReLU6 or SiLU. The tail
-// is then what remains, in `rest`, or none.
-void absorb_tail(Call& call, Program& rest);
+// centre, a scale and a shift for each channel, a residual, and then ReLU, ReLU6 or SiLU. It
+// returns whether it did. The tail is then what remains, and may have no code.
+bool absorb_tail(Call& call, Program& tail);
 
 }  // namespace jaxconv::cpu

@@ -11,6 +11,7 @@
 #include <mutex>
 #include <optional>
 
+#include "core/recent.h"
 #include "cpu/algorithms/program/assembler.h"
 #include "cpu/support/isa.h"
 
@@ -370,35 +371,37 @@ std::unique_ptr<CompiledLoops> compiled(const Program& program, bool has_avx512)
 }
 
 // All that the code depends on.
-std::vector<int64_t> key_of(const Program& program, bool has_avx512) {
-  std::vector<int64_t> key{has_avx512};
-  key.reserve(1 + program.code.size() * (3 + kMaxOperands));
+void write_key(const Program& program, bool has_avx512, std::u32string& key) {
+  const auto add = [&](auto number) { key.push_back(static_cast<char32_t>(number)); };
+  key.assign(1, has_avx512);
   for (const Instruction& each : program.code) {
-    key.push_back(static_cast<int64_t>(each.op));
-    key.push_back(each.immediate);
+    add(each.op);
+    add(each.immediate);
     if (each.op == Op::kLoad || each.op == Op::kStore) {
       const Array& array = program.arrays[each.immediate];
-      key.push_back(4 * static_cast<int>(array.type) + 2 * (array.pixel_pitch != 0) +
-                    array.channel_pitch);
+      add(4 * static_cast<int>(array.type) + 2 * (array.pixel_pitch != 0) + array.channel_pitch);
     }
-    key.insert(key.end(), each.used().begin(), each.used().end());
+    std::ranges::for_each(each.used(), add);
   }
-  return key;
 }
 
 }  // namespace
 
 const CompiledLoops* loops_of(const Program& program) {
   // They are never destroyed, since XLA's threads outlive this library's destructors.
-  static auto* const known = new std::map<std::vector<int64_t>, std::unique_ptr<CompiledLoops>>;
+  static auto* const known = new std::map<std::u32string, std::unique_ptr<CompiledLoops>>;
   static auto* const mutex = new std::mutex;
   if (!current_isa().runs_loops()) return nullptr;
   const bool has_avx512 = current_isa().kernels->vector_bytes == 64;
-  std::vector<int64_t> key = key_of(program, has_avx512);
-  const std::scoped_lock lock(*mutex);
-  if (const auto found = known->find(key); found != known->end()) return found->second.get();
-  if (known->size() >= kMaxPrograms) return nullptr;
-  return known->emplace(std::move(key), compiled(program, has_avx512)).first->second.get();
+  thread_local std::u32string key;
+  thread_local Recent<std::u32string, const CompiledLoops*> own;  // which needs no lock
+  write_key(program, has_avx512, key);
+  return own.get(key, [&]() -> const CompiledLoops* {
+    const std::scoped_lock lock(*mutex);
+    if (const auto found = known->find(key); found != known->end()) return found->second.get();
+    if (known->size() >= kMaxPrograms) return nullptr;
+    return known->emplace(key, compiled(program, has_avx512)).first->second.get();
+  });
 }
 
 }  // namespace jaxconv::cpu

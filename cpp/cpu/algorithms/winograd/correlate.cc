@@ -231,16 +231,18 @@ class BlockSums {
         const Ahead weights{reinterpret_cast<const char*>(b) + kAheadBytes,
                             depth * cut.width * gemm.lanes * int64_t{sizeof(Acc)}};
         const Ahead ahead = shared_.call.prepared && upcoming.is_done() ? weights : upcoming.take();
-        cut.multiply(shared_.kernels, {.a = sources + shared_.sources.offset(slice, point),
-                                       .a_pitch = shared_.sources.row_pitch,
-                                       .a_step = 1,
-                                       .b = b,
-                                       .b_pitch = cut.width * gemm.lanes,
-                                       .c = sums_.data() + shared_.sums.offset(0, point) + column,
-                                       .c_pitch = shared_.sums.row_pitch,
-                                       .depth = depth,
-                                       .tiles = 0,
-                                       .resume = slice > 0}, ahead);
+        cut.multiply(shared_.kernels,
+                     {.a = sources + shared_.sources.offset(slice, point),
+                      .a_pitch = shared_.sources.row_pitch,
+                      .a_step = 1,
+                      .b = b,
+                      .b_pitch = cut.width * gemm.lanes,
+                      .c = sums_.data() + shared_.sums.offset(0, point) + column,
+                      .c_pitch = shared_.sums.row_pitch,
+                      .depth = depth,
+                      .tiles = 0,
+                      .resume = slice > 0},
+                     ahead);
       }
     }
   }

@@ -147,7 +147,8 @@ class GradientAtPoints {
     }
   }
 
-  void multiply(const Acc* batch, int64_t tiles, int64_t piece, Acc* sums, bool resume, UpcomingPixels& upcoming) const {
+  void multiply(const Acc* batch, int64_t tiles, int64_t piece, Acc* sums, bool resume,
+                UpcomingPixels& upcoming) const {
     const GemmTile& gemm = plan_.gemm;
     const int64_t slice = piece / plan_.blocks();
     const int64_t block = piece % plan_.blocks();
@@ -161,17 +162,19 @@ class GradientAtPoints {
       for (int64_t tile = 0; tile < tiles; tile += depth) {
         for (int64_t column = 0; column < columns; column += gemm.panel()) {
           (column + gemm.panel() < columns ? whole : last)
-              .multiply(kernels_, {.a = batch + sources_.offset(slice, point, tile),
-                                   .a_pitch = 1,
-                                   .a_step = sources_.row_pitch,
-                                   .b = batch + targets_offset_ +
-                                        targets_.offset(block, point, tile) + column,
-                                   .b_pitch = targets_.row_pitch,
-                                   .c = sums + sums_.offset(0, point) + column,
-                                   .c_pitch = sums_.row_pitch,
-                                   .depth = std::min(depth, tiles - tile),
-                                   .tiles = 0,
-                                   .resume = resume || tile > 0}, upcoming.take());
+              .multiply(
+                  kernels_,
+                  {.a = batch + sources_.offset(slice, point, tile),
+                   .a_pitch = 1,
+                   .a_step = sources_.row_pitch,
+                   .b = batch + targets_offset_ + targets_.offset(block, point, tile) + column,
+                   .b_pitch = targets_.row_pitch,
+                   .c = sums + sums_.offset(0, point) + column,
+                   .c_pitch = sums_.row_pitch,
+                   .depth = std::min(depth, tiles - tile),
+                   .tiles = 0,
+                   .resume = resume || tile > 0},
+                  upcoming.take());
         }
       }
     }

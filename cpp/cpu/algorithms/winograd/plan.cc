@@ -142,6 +142,14 @@ void choose_blocking(const Problem& problem, const Hardware& hardware, Winograd&
   }
 }
 
+// The blocks of a shared batch are few and equal, so an odd one leaves the other threads idle.
+double stretch(const Problem& problem, const Hardware& hardware, const Winograd& plan) {
+  const int64_t items = plan.items(problem.pass);
+  if (hardware.has_many_threads()) return hardware.stretch(items);
+  if (!plan.shares_tiles || problem.pass == Pass::kWgrad) return hardware.stretch(2 * items);
+  return real(round_up(items, hardware.threads)) / real(items);
+}
+
 bool should_duplicate(const Problem& problem, int64_t threads, const Winograd& plan) {
   const Correlation& correlation = plan.correlation;
   if (problem.pass == Pass::kWgrad || threads == 1) return false;
@@ -189,8 +197,7 @@ Winograd Winograd::cheapest(const Problem& problem, const Hardware& hardware) {
   double least = std::numeric_limits<double>::infinity();
   const auto consider = [&](Winograd each) {
     choose_blocking(problem, hardware, each);
-    const int64_t items = each.items(problem.pass) * (hardware.has_many_threads() ? 1 : 2);
-    if (const double cycles = each.work(problem).cycles(rates) * hardware.stretch(items);
+    if (const double cycles = each.work(problem).cycles(rates) * stretch(problem, hardware, each);
         cycles < least) {
       least = cycles;
       best = each;
@@ -203,8 +210,10 @@ Winograd Winograd::cheapest(const Problem& problem, const Hardware& hardware) {
     plan.shares_tiles = should_share_tiles(problem, hardware.threads, plan);
     consider(plan);
     // A narrower register tile, or sharing the other operand, is slower but may feed more threads.
-    for (Winograd other = plan; hardware.has_many_threads() && other.gemm.vectors > 0;
-         --other.gemm.vectors) {
+    const bool has_few_tiles =
+        plan.tiles() < plan.correlation.targets && problem.pass != Pass::kWgrad;
+    const bool may_starve = hardware.has_many_threads() || (hardware.threads > 1 && has_few_tiles);
+    for (Winograd other = plan; may_starve && other.gemm.vectors > 0; --other.gemm.vectors) {
       other.shares_tiles = true;
       consider(other);
       other.shares_tiles = false;

@@ -73,7 +73,9 @@ struct Winograd {
   int64_t slices() const { return ceil_div(correlation.sources, slice); }
   int64_t blocks() const { return ceil_div(correlation.targets, block); }
   // Those of one batch, or a few fewer.
-  int64_t products() const { return points * slices() * ceil_div(correlation.targets, gemm.panel()); }
+  int64_t products() const {
+    return points * slices() * ceil_div(correlation.targets, gemm.panel());
+  }
   Range nth_slice(int64_t n) const { return nth_piece(n, slice, correlation.sources); }
   Range nth_block(int64_t n) const { return nth_piece(n, block, correlation.targets); }
 };

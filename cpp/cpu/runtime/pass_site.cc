@@ -1,0 +1,51 @@
+#include "cpu/runtime/pass_site.h"
+
+#include "cpu/algorithms/program/absorb.h"
+#include "cpu/runtime/run.h"
+#include "cpu/support/counters.h"
+#include "ffi/decode_program.h"
+
+namespace jaxconv::cpu {
+
+PassSite PassSite::fused(Pass pass, const Frame& frame) {
+  const auto others = static_cast<size_t>(frame.get<int64_t>("tail_operands"));
+  const bool is_prepared = frame.get<bool>("is_prepared");
+  Options options = options_of(frame);
+  options.other_operands = others + is_prepared;
+  options.taps_last = frame.get<bool>("taps_last");
+  options.has_tail = frame.get<bool>("has_tail");
+  PassSite site(decode(pass, frame, options, kActivationNames));
+  const size_t first = frame.operands.size() - others;
+  if (is_prepared) {
+    site.form_ = frame.operand(first - 1).untyped_data();
+    site.form_bytes_ = frame.operand(first - 1).size_bytes();
+  }
+  if (!options.has_tail) return site;
+  site.tail_ = decode_tail_program(frame, first, site.problem());
+  // Replicas absorb their own shares of it.
+  site.has_absorbed_ = site.problem().replicas == 1 && absorb_tail(site.call_, site.tail_);
+  return site;
+}
+
+void PassSite::run(const Pool& pool) {
+  Call call = call_;
+  if (!tail_.code.empty()) call.epilogue.tail = &tail_;
+  if (has_absorbed_) count_one(absorbed_tails);
+  const std::shared_ptr<HeldForm> held = held_form();
+  if (form_bytes_ > 0) {
+    const std::span given(static_cast<const std::byte*>(form_), form_bytes_);
+    adopt(call, held ? held->content() : given, algorithm_, pool.threads);
+  }
+  cpu::run(call, algorithm_, insists_, pool);
+}
+
+std::shared_ptr<HeldForm> PassSite::held_form() {
+  if (form_bytes_ != kDigestBytes) return nullptr;
+  const std::string_view digest(static_cast<const char*>(form_), form_bytes_);
+  if (auto held = held_.lock(); held && digest == digest_) return held;
+  auto held = find_form(digest_ = digest);
+  held_ = held;
+  return held;
+}
+
+}  // namespace jaxconv::cpu

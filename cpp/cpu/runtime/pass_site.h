@@ -1,0 +1,49 @@
+// What all calls of a pass from one place in a program have in common. See ffi/sites.h.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "core/program.h"
+#include "cpu/runtime/preparation.h"
+#include "ffi/decode.h"
+
+namespace jaxconv::cpu {
+
+class PassSite {
+ public:
+  explicit PassSite(const DecodedCall& decoded)
+      : call_(decoded.call), algorithm_(decoded.algorithm), insists_(decoded.insists) {}
+
+  // For `fused_fprop` and `fused_dgrad`.
+  static PassSite fused(Pass pass, const Frame& frame);
+
+  void for_each_address(const auto& visit) {
+    Epilogue& epilogue = call_.epilogue;
+    for (const void** each : {&call_.a, &call_.b, &epilogue.bias, &epilogue.scale, &epilogue.centre,
+                              &epilogue.c, &form_}) {
+      visit(*each);
+    }
+    visit(epilogue.result);
+    tail_.for_each_address(visit);
+  }
+
+  const Problem& problem() const { return call_.problem; }
+  void run(const Pool& pool);
+
+ private:
+  std::shared_ptr<HeldForm> held_form();
+
+  Call call_;
+  std::string algorithm_;
+  bool insists_;
+  Program tail_;  // without what the epilogue has absorbed, so its code may be empty
+  bool has_absorbed_ = false;
+
+  const void* form_ = nullptr;  // of a prepared filter, or its digest
+  size_t form_bytes_ = 0;
+  std::string digest_;  // of the latest form that was looked up
+  std::weak_ptr<HeldForm> held_;
+};
+
+}  // namespace jaxconv::cpu
