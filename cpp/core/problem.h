@@ -170,12 +170,20 @@ struct Epilogue {
   }
 };
 
+// The first frames of each sample of x, where they lie apart from the others. A frame is a place
+// along the first of three axes, and the problem counts them all.
+struct Front {
+  const void* data = nullptr;
+  int64_t frames = 0;
+};
+
 struct Call {
   Problem problem;
   const void* a = nullptr;
   const void* b = nullptr;
   Epilogue epilogue;
   const void* prepared = nullptr;
+  Front front = {};  // only on the CPU
 };
 
 }  // namespace jaxconv

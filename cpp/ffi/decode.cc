@@ -34,6 +34,17 @@ std::vector<int64_t> with_taps_first(Extents shape) {
   return moved;
 }
 
+// The shape of x, with the frames that lie apart.
+std::vector<int64_t> with_front(ffi::AnyBuffer x, ffi::AnyBuffer front) {
+  const Extents rest = shape_of(x);
+  std::vector<int64_t> shape(shape_of(front).begin(), shape_of(front).end());
+  require(rest.size() == 5 && shape.size() == 5 && type_of(front) == type_of(x) &&
+              shape[0] == rest[0] && std::ranges::equal(shape_of(front).last(3), rest.last(3)),
+          "the front must be frames of x, which must have a batch and three spatial axes");
+  shape[1] += rest[1];
+  return shape;
+}
+
 void add(const Addend& addend, ffi::AnyBuffer buffer, const Frame& frame, Call& call) {
   const Problem& problem = call.problem;
   Epilogue& epilogue = call.epilogue;
@@ -127,7 +138,14 @@ DecodedCall decode(Pass pass, const Frame& frame, const Options& options, Names 
   request.channels_first = options.channels_first;
   std::vector<int64_t> x;
   std::vector<int64_t> y;
-  if (request.channels_first) {
+  Front front;
+  if (options.has_front) {
+    const ffi::AnyBuffer frames = frame.operand(frame.operands.size() - options.other_operands);
+    require(request.stride.size() == 3 && request.w.size() == 5 && !request.channels_first,
+            "a front needs three spatial axes, one filter, and the channels last");
+    request.x = x = with_front(a, frames);
+    front = {frames.untyped_data(), shape_of(frames)[1]};
+  } else if (request.channels_first) {
     request.x = x = with_channels_last(request.x, request.stride.size());
     request.y = y = with_channels_last(request.y, request.stride.size());
   }
@@ -138,6 +156,8 @@ DecodedCall decode(Pass pass, const Frame& frame, const Options& options, Names 
   if (request.transposed_filter) request.w = w = with_channels_exchanged(request.w);
   const auto algorithm = frame.get<std::string_view>("algorithm");
   Call call{checked_problem(request), a.untyped_data(), b.untyped_data(), {}};
+  require(!options.has_front || !call.problem.empty(), "a pass with a front must not be empty");
+  call.front = front;
   decode_epilogue(call, frame, options, activations);
   return {call, algorithm, options.insists};
 }

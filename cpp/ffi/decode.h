@@ -25,6 +25,7 @@ struct Options {
 
   // Only the fused targets have these.
   size_t other_operands = 0;  // the last ones, which `decode` leaves alone
+  bool has_front = false;     // which is the first of those
   bool taps_last = false;
   bool has_tail = false;  // which may have the sums of int8 in float32, as it would read them
 };

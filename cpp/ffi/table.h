@@ -9,6 +9,8 @@
 // `fused_fprop` and `fused_dgrad` are passes with more. If `is_prepared`, the result of `prepare`,
 // or its digest, follows the addends. If `has_tail`, a program takes the last `tail_operands`
 // operands; see decode_program.h. `taps_last` is as in Problem.
+//
+// `cached_fprop` and `cached_wgrad` are like those, and take the Front of x after the addends.
 #pragma once
 
 #include <string_view>

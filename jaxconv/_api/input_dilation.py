@@ -33,7 +33,7 @@ def dilated_conv(
     `transposed_filter` says that w was made from an array with its outputs before its inputs.
     """
     options |= {"dilation": dilation, "groups": groups}
-    options |= {"padding_mode": "zeros", "layout": "channels_last"}
+    options = {"padding_mode": "zeros", "layout": "channels_last"} | options
     is_strided = any(step > 1 for step in stride)
     if is_gradient and is_strided:  # as the transpose of the slice below
         gaps = [(0, 0, step - 1) for step in (1, *input_dilation, 1)]

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxconv._core.problem import Pass
 from jaxconv._core.task import Task
-from jaxconv._lowering import padding_modes
+from jaxconv._lowering import padding_modes, rims
 from jaxconv._lowering.decision import Route
 from jaxconv._lowering.fft import plan as fft_plan
 from jaxconv._runtime import backends, devices
@@ -18,7 +18,7 @@ from jaxconv._runtime.backend import Backend, Candidate
 
 _TYPES = (*backends.CPU.module.types, "complex64", "complex128")
 _MAX_RANK = backends.CPU.module.max_rank
-_TRANSPOSE_CYCLES = 4  # of XLA's, per element
+_TRANSPOSE_CYCLES, _COPY_CYCLES = 4, 2  # of XLA's, per element
 
 
 class RefusedError(ValueError):
@@ -40,16 +40,21 @@ def _warn_once(reason: str) -> None:
 
 
 def candidates(task: Task, backend: Backend, device: Any = None) -> list[Candidate]:
-    """Those that cannot read a padding mode's borders are planned for an extended copy of x, and
+    """Those that cannot read a padding mode's borders pay for an extended copy of x, and
     those that cannot read the channels first pay for the transposes.
     """
-    hardware, request = backend.hardware(device), task.request
+    has_rims = not backend.is_cuda and rims.serve(task)
+    hardware, request = backend.hardware(device), (rims.inside(task) if has_rims else task).request
     listed = backend.candidates(request, hardware)
     if backend.is_cuda:
         return listed
     if padding_modes.is_gather(task):
         reading = backend.candidates(request := task.request_with_borders, hardware)
-        listed = [plain if own.refusal else own for own, plain in zip(reading, listed, strict=True)]
+        copy = _COPY_CYCLES * math.prod(request["x"])
+        listed = [
+            plain._replace(cycles=plain.cycles + copy) if own.refusal else own
+            for own, plain in zip(reading, listed, strict=True)
+        ]
     if not task.may_be_planar:
         return listed
     (planar,) = backend.candidates(request | {"channels_first": True}, hardware)

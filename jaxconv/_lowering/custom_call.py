@@ -30,6 +30,7 @@ def _call(
     operands: Sequence[Array],
     extra: Sequence[Spec],
     tail: dict[str, Any] | None = None,
+    front: Sequence[Array] = (),
 ) -> list[Array]:
     """The result, and then the `extra` ones."""
     assert route.backend is not None
@@ -46,9 +47,10 @@ def _call(
         transposed = True
     elif transposed:
         arrays[1] = arrays[1].swapaxes(-1, -2)
+    kind = "cached_" if front else "fused_" if tail else ""
     result, *rest = ffi.call(
-        route.backend.target("fused_" * bool(tail) + task.pass_.name),
-        arrays,
+        route.backend.target(kind + task.pass_.name),
+        [*arrays[: len(task.operands)], *front, *arrays[len(task.operands) :]],
         [(shape, task.result.dtype), *extra],
         attributes(task, route)
         | {"channels_first": planar, "transposed_filter": transposed}
@@ -69,15 +71,18 @@ def _fused_attributes(task: Task, program: Program | None, operands: int) -> dic
     } | (program.attributes() if program else {})
 
 
-def fused(route: Route, task: Task, program: Program | None, *operands: Array) -> list[Array]:
+def fused(
+    route: Route, task: Task, program: Program | None, *operands: Array, has_front: bool = False
+) -> list[Array]:
     """On one device."""
+    operands, front = (operands[:-1], operands[-1:]) if has_front else (operands, ())
     options = _fused_attributes(task, program, len(operands))
     if program is None:
-        return _call(route, 1, task, operands, (), options)
+        return _call(route, 1, task, operands, (), options, front)
     first = len(operands) - len(program.operands)
     arrays, results = _flat(program, operands[first:])
     return _unflat(
-        program, _call(route, 1, task, [*operands[:first], *arrays], results[1:], options)
+        program, _call(route, 1, task, [*operands[:first], *arrays], results[1:], options, front)
     )
 
 

@@ -28,12 +28,13 @@ class Kernel:
     head: Task | Operation | None
     program: Program | Tailed | None
     route: Route
+    has_front: bool = False  # x lacks its first frames, which come as the last operand
 
     @property
     def is_plain(self) -> bool:
         """Whether it is a pass as the public functions make them."""
         is_pass = isinstance(self.head, Task) and self.head.form is FilterForm.plain
-        return is_pass and self.program is None
+        return is_pass and self.program is None and not self.has_front
 
     def __call__(self, *operands: Array, results: Iterable[Spec]) -> list[Array]:
         avals = tuple(ShapedArray(*each) for each in results)

@@ -15,6 +15,8 @@ from jaxconv._core.program import Program
 from jaxconv._core.tail import Tail
 from jaxconv._core.task import FilterForm, Task
 
+RIM = "jaxconv_rim"  # the scope of the thin passes that add to a dgrad with borders
+
 _LIBRARIES = (*sysconfig.get_paths().values(), str(Path(__file__).parents[1]), "<frozen")
 
 
@@ -74,10 +76,6 @@ def describing(
         shape = work.domain.sizes if isinstance(work, Program) else largest.shape
         kind = str(work) if isinstance(work, Program) else operation(work, tail)
         label = Label(name, kind, f"{largest.dtype} {'x'.join(map(str, shape))}", None)
-    _lowered.pop(label.identifier, None)
-    _lowered[label.identifier] = label
-    if len(_lowered) > _MOST_LABELS:
-        _lowered.pop(next(iter(_lowered)), None)
     token = _current.set(label)
     try:
         yield
@@ -87,8 +85,15 @@ def describing(
 
 def location(ctx: Any, target: str) -> Any:
     """XLA names an instruction after the last part of this."""
-    label = _current.get()
-    return ir.Location.name(f"{ctx.name_stack}/{label.identifier if label else target}")
+    if not (label := _current.get()):
+        return ir.Location.name(f"{ctx.name_stack}/{target}")
+    if RIM in str(ctx.name_stack):
+        label = Label(label.layer, "dgrad of a rim", label.shapes, None)
+    _lowered.pop(label.identifier, None)
+    _lowered[label.identifier] = label
+    if len(_lowered) > _MOST_LABELS:
+        _lowered.pop(next(iter(_lowered)), None)
+    return ir.Location.name(f"{ctx.name_stack}/{label.identifier}")
 
 
 def lowered(identifier: str) -> Label | None:

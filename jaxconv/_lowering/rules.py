@@ -59,7 +59,9 @@ def _lower_kernel(ctx: Any, *operands: Any, kernel: Kernel, **_: Any) -> Any:
         with labels.describing(ctx, program):
             return _inline(functools.partial(custom_call.program, program), ctx, operands)
     if not kernel.is_plain:
-        function = functools.partial(custom_call.fused, decided, task, program)
+        function = functools.partial(
+            custom_call.fused, decided, task, program, has_front=kernel.has_front
+        )
         with labels.describing(ctx, task, program):
             return _inline(function, ctx, operands)
     run = execution.function(task, decided, _partitioned_devices(ctx))

@@ -42,6 +42,8 @@ _LITTLE_REUSE, _MUCH_REUSE = 1.7, 32
 _SHORT_WINDOW, _SHORT_ROW, _SHORT_SIGNAL, _LONG_STRIDE = 5, 4, 128, 6  # of a pooling
 _SHORT_SUM = 3
 
+_FASTER_WITH_AVX512 = ("logistic", "tanh", "expm1")  # XLA's loops use half of each vector
+
 _TOO_SMALL = "it takes less time than a call of a kernel"
 _FUSED_IN_A_LOOP = "in a loop, XLA fuses it with its neighbours, which is estimated to be faster"
 
@@ -140,7 +142,11 @@ def _for_pooling(eqn: Any, setting: Setting) -> str | None:
 
 
 def _loop(terms: float) -> float:
-    return terms * _LOOP_TERM / (2 if backends.CPU.module.current_isa() == "avx512" else 1)
+    return terms * _LOOP_TERM / (2 if _has_avx512() else 1)
+
+
+def _has_avx512() -> bool:
+    return bool(backends.CPU.module.current_isa() == "avx512")
 
 
 def _call(results: int, products: float) -> float:
@@ -178,6 +184,7 @@ def pays_alone(program: Program, is_contested: bool) -> bool:
         or (_has(program, "sum_channels") and has_long_rows)
         or any(dtype.itemsize == 2 for _, dtype in program.results)
         or len(program.results) > 1
+        or (_has_avx512() and any(_has(program, op) for op in _FASTER_WITH_AVX512))
     )
     is_large = math.prod(program.domain.shape) >= _LEAST_ALONE
     return gains and is_large and not _has_many_tiny_samples(program)

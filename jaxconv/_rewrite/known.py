@@ -37,6 +37,7 @@ _PARAMETERS = {
         "indices_are_sorted mode",
         "select_and_scatter_add": f"{_WINDOW} select_prim",
         "slice": "start_indices limit_indices strides",
+        "split": "axis sizes",
         "squeeze": "dimensions",
         "stack": "axis",
         "tile": "reps",

@@ -76,10 +76,9 @@ def test_modes_are_checked():
         jaxconv.conv(x, w, padding_mode=["reflect", "wrap"])
 
 
-def test_the_cpu_kernels_read_borders_with_no_copy():
-    for text, copies in (("k3 p1 circular", 0), ("k3 g32 p1 circular", 0), ("k3 p1 reflect", 1)):
-        case = Case.parse(f"4x32x32x32 {text}")
-        program = lowered(lambda *arrays, c=case: three_passes(c, *arrays), *case.floats())
-        extended = [line for line in program.splitlines() if "-> tensor<4x34x34x32xf32>" in line]
-        # The one copy is dx, whose ends are then folded in place.
-        assert sum("dynamic_update_slice" not in line for line in extended) == copies
+@pytest.mark.parametrize("text", ["k3 p1 circular", "k3 g32 p1 circular", "k3 p1 reflect"])
+def test_the_cpu_kernels_read_borders_with_no_copy(text):
+    case = Case.parse(f"4x32x32x32 {text}")
+    program = lowered(lambda *arrays: three_passes(case, *arrays), *case.floats())
+    assert "tensor<4x32x32x32xf32>" in program
+    assert "tensor<4x34x34x32xf32>" not in program

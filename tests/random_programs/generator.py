@@ -123,13 +123,15 @@ class Drawing:
             *[self.layer] * 3, *[self.activation] * 3, *[self.operand_join] * 2, self.residual,
             self.normalisation, self.mask, self.total, self.crop, self.pad, self.flip,
             self.concatenation, self.transpose, self.broadcast, self.upsampling, self.twice,
-            self.upsampling, self.line_filter,
+            self.upsampling, self.line_filter, self.bordered_layer, self.bordered_layer,
+            self.cached_layer,
             self.pooling, self.pooling, self.dense, self.loop, self.nested, self.difference,
         ]  # fmt: skip
         chosen = [self.pick(steps) for _ in range(self.rng.integers(1, 6))]
         chosen.insert(self.rng.integers(2), self.layer)
         chosen += [self.difference] * self.chance(0.15)
         chosen += [self.steady_layer] * self.chance(0.1) + [self.branches] * self.chance(0.06)
+        chosen += [self.cached_layer] * (self.program.rank == 3 and self.chance(0.15))
         chosen += [self.long_run] * (self.program.seed % 20 == 3)
         for step in chosen:
             self.earlier.append(x)
@@ -189,7 +191,31 @@ class Drawing:
         y = self.crop(y) if self.chance(0.1) else y
         return self.activation(y) if self.chance(0.4) else y
 
-    def convolution(self, x, keeps_shape=False):
+    def bordered_layer(self, x):
+        """Its padding repeats pixels, by `jnp.pad` or by hand, and some of that is a near miss."""
+        axes = [axis for axis in self.pixels if self.chance(0.75)]
+        mode, is_by_hand = self.pick(PADDING_MODES[-4:]), self.chance(0.4)
+        widths = {axis: tuple(self.rng.integers(4, size=2).tolist()) for axis in axes}
+        if not is_by_hand:
+            x = jnp.pad(x, [widths.get(axis, (0, 0)) for axis in range(x.ndim)], mode)
+        for axis in axes * is_by_hand:
+            (low, high), size = widths[axis], x.shape[axis]
+            places = np.pad(np.arange(size), (low, high), self.pick(PADDING_MODES[-4:]))
+            places = np.roll(places, self.chance(0.2)).tolist()
+            rim = [lax.index_in_dim(x, n, axis) for n in places[:low] + places[low + size :]]
+            x = jnp.concatenate([*rim[:low], x * 2 if self.chance(0.1) else x, *rim[low:]], axis)
+        return self.convolution(x, unpadded=axes if self.chance(0.85) else ())
+
+    def cached_layer(self, x):
+        """Other frames stand in front of the clip, and the last ones are kept for the next."""
+        time, frames = self.pixels[0], self.pick([1, 2, 2, 3])
+        front = self.array([frames if axis == time else n for axis, n in enumerate(x.shape)])
+        x = jnp.concatenate([front, x], time)
+        if self.chance(0.5):
+            self.extras.append(lax.slice_in_dim(x, -2, None, axis=time))
+        return self.convolution(x, unpadded=[time] * self.chance(0.8))
+
+    def convolution(self, x, keeps_shape=False, unpadded=()):
         program, width = self.program, x.shape[self.channel]
         features = width if keeps_shape else self.pick(program.widths)
         groups = self.pick([1, 1, 1, math.gcd(width, features)])
@@ -198,6 +224,9 @@ class Drawing:
         is_plain = keeps_shape or self.chance(0.4)
         taps = self.pick([1, 3, 3, 3, 2, 4, 5][: 5 if program.rank == 3 else None])
         axes = [self.geometry(x.shape[axis], taps, is_plain) for axis in self.pixels]
+        for i, axis in enumerate(self.pixels):
+            if axis in unpadded and x.shape[axis] > (taps - 1) * axes[i][4]:
+                axes[i] = (*axes[i][:2], (0, 0), 1, axes[i][4])
         taps, strides, padding, gaps, dilation = zip(*axes, strict=True)
 
         order = self.pick([(*range(2, x.ndim), 1, 0)] * 2 + [tuple(range(x.ndim))])
@@ -207,7 +236,7 @@ class Drawing:
         w = jnp.flip(w, kernel[2:]) if self.chance(0.15) else w
         image = (0, self.channel, *self.pixels)
         # TF32 would take too many values across a kink.
-        has_tf32 = program.for_cuda and groups < max(width, features) and self.kind is Kind.ordinary
+        has_tf32 = program.for_cuda and self.kind is Kind.ordinary
         return lax.conv_general_dilated(
             x, w, strides, padding, gaps, dilation, lax.ConvDimensionNumbers(image, kernel, image),
             groups, precision="highest" if has_tf32 or self.chance(0.05) else None,

@@ -13,7 +13,7 @@ from jaxconv._lowering.partitioning import grid
 from jaxconv._rewrite import choice, equations, log, opening
 from jaxconv._rewrite.emit import filters
 from jaxconv._rewrite.groups import arithmetic, copies, identities, readings
-from jaxconv._rewrite.heads import ensembles, folding, upsampling
+from jaxconv._rewrite.heads import borders, ensembles, folding, upsampling
 
 pytestmark = pytest.mark.uses_lax  # The limits in choice.py hold, as they do for a user.
 
@@ -162,6 +162,13 @@ FAULTS = {
     ),
     "an upsampled layer's weights are reversed": wrapping(
         upsampling, "_boxed", lambda real: lambda w, *rest: real(jax.numpy.flip(w), *rest)
+    ),
+    "a reflection repeats the edge": wrapping(
+        borders,
+        "_border",
+        lambda real: (
+            lambda *a: (b := real(*a)) and b._replace(mode=b.mode.replace("reflect", "symmetric"))
+        ),
     ),
     "a device's sums are not added": replacing(grid.Grid, "sum", lambda _, array, names: array),
     "a filter's new form is reversed": wrapping(filters, "_with_filter", with_the_other_flip),

@@ -23,6 +23,9 @@ FAULTS = {
     "the kernel is larger than the input": ["1x2x2x6 k3 o4 g2 pVALID", "1x34x1x1 k3 s2 pVALID"],
     "an empty batch": ["0x5x5x2 k3"],
     "circular padding on the wrong axis": ["1x20x10x6 k3 o1 p0,1 circular"],
+    "phases with no tap lie side by side, as panels do": [
+        f"27x2x3x{c} o9 s2 p0:5,0" for c in (16, 24, 32, 48, 64)
+    ],
     "one-sided circular padding": ["1x5x5x1 k3 p3:0,4:0 circular"],
     "padding wider than the input": [f"1x10x10x10 k3 d15 p15 {m}" for m in ("circular", "reflect")],
 }

@@ -13,12 +13,16 @@ from jaxconv._tools.bench.models import command, in_flax, profile
 from jaxconv._tools.bench.models.networks import NETWORKS
 
 PUBLISHED_PARAMETERS = {"resnet18": 11_689_512, "resnet50": 25_557_032, "mobilenet_v2": 3_504_872}
+DECODERS = ["image_vae", "world_model", "video_vae", "ssim"]
+SIZES = {"vnet": 16, "image_vae": 2, "video_vae": 6, "world_model": 2}
 
 
 def flax_parameters(name):
     model = in_flax.Model(NETWORKS[name], trains=False)
     variables = jax.eval_shape(
-        model.init, jax.random.key(0), np.ones(NETWORKS[name].shape(1, 32), np.float32)
+        model.init,
+        jax.random.key(0),
+        np.ones(NETWORKS[name].shape(1, SIZES.get(name, 32)), np.float32),
     )
     return sum(each.size for each in jax.tree.leaves(variables["params"]))
 
@@ -31,7 +35,8 @@ def test_the_known_networks_have_their_sizes(name):
 @pytest.mark.needs("torch")
 @pytest.mark.sampled(3)
 @pytest.mark.parametrize(
-    "name", ["mobilenet_v2", "convnext", "unet", "darknet", "squeeze_excite", "wavenet", "vnet"]
+    "name",
+    ["mobilenet_v2", "convnext", "unet", "darknet", "squeeze_excite", "wavenet", "vnet", *DECODERS],
 )
 def test_pytorch_trains_the_same_network(name):
     import torch
@@ -39,7 +44,7 @@ def test_pytorch_trains_the_same_network(name):
     from jaxconv._tools.bench.models import in_torch
 
     images = np.random.default_rng(0).standard_normal(
-        NETWORKS[name].shape(2, 16 if name == "vnet" else 64), np.float32
+        NETWORKS[name].shape(2, SIZES.get(name, 64)), np.float32
     )
     step = in_torch.step_in(NETWORKS[name], images, True, torch.channels_last)
     assert step.parameters == flax_parameters(name)

@@ -5,7 +5,7 @@ import json
 import pytest
 from checks import DESCRIBED_CARD, output_of, python
 
-from jaxconv._tools.count import traffic
+from jaxconv._tools.count import products, traffic
 from jaxconv._tools.count.traffic import Launch
 
 IMAGE, FILTER = 2 * 8 * 16 * 16 * 64, 2 * 3 * 3 * 64 * 64
@@ -29,6 +29,25 @@ ENTRY %main (x: bf16[2,8]) -> f32[] {
 def test_each_operand_and_result_counts_once_and_a_workspace_not_at_all():
     found = [(each.kind, each.bytes) for each in traffic.launches(PROGRAM)]
     assert found == [("__cudnn$convForward", 32 + 8), ("fusion", 8 + 32 + 4 + 3)]
+
+
+def test_products_are_counted_in_each_pass_and_inside_fusions():
+    program = """
+  %x = f32[2,8,8,4]{3,2,1,0} parameter(0)
+  %w = f32[6,3,3,4]{3,2,1,0} parameter(1)
+  %ours = f32[3,3,4,6]{3,2,1,0} parameter(2)
+  %y = f32[2,4,4,6]{3,2,1,0} parameter(3)
+"""
+    cudnn = 'dim_labels=b01f_o01i->b01f, custom_call_target="__cudnn$conv'
+    for line in (
+        f'(f32[2,4,4,6], u8[9]) custom-call(%x, %w), {cudnn}Forward"',
+        f'(f32[2,8,8,4], u8[9]) custom-call(%y, %w), {cudnn}BackwardInput"',
+        f'(f32[6,3,3,4], u8[9]) custom-call(%x, %y), {cudnn}BackwardFilter"',
+        'f32[2,8,8,4] custom-call(%y, %ours), custom_call_target="jaxconv_tailed_dgrad_v1"',
+        "f32[2,4,4,6] convolution(%x, %w), dim_labels=b01f_o01i->b01f",
+        "f32[2,4,4,3,3,4] dot(%y, %w), lhs_contracting_dims={3}, rhs_contracting_dims={0}",
+    ):
+        assert products.of(f"{program}  %result = {line}") == 2 * 4 * 4 * 6 * 3 * 3 * 4, line
 
 
 def test_a_loop_is_not_counted_as_one_kernel():
@@ -97,6 +116,8 @@ def test_the_command_prints_and_stores_both_sides(tmp_path):
     printed = output_of("-m", "jaxconv", "count", *arguments, **WITH_CARD)
     counts = json.loads((tmp_path / "counts.json").read_text())["inference"]["vgg"]
     assert [each["our_launches"] for each in counts.values()] == [0, 6]
+    layers = 32 * 32 * 32 * (3 + 32) + 16 * 16 * 64 * (32 + 64) + 8 * 8 * 128 * (64 + 128)
+    assert [each["products"] for each in counts.values()] == [4 * (9 * layers + 128 * 10)] * 2
     row = next(line for line in printed.splitlines() if line.startswith("vgg"))
     assert row.split()[1:3] == [str(each["launches"]) for each in counts.values()]
 

@@ -6,18 +6,11 @@
 #include <algorithm>
 #include <vector>
 
+#include "cpu/algorithms/operand.h"
 #include "cpu/kernels/kernels.h"
 #include "cpu/support/correlation.h"
 
 namespace jaxconv::cpu {
-
-// One replica of an operand.
-struct Operand {
-  const void* data;
-  DType type;
-  int64_t channels;
-  int64_t missing_bytes = 0;  // of a pixel's last channel, if each packs several terms
-};
 
 // The source channels that one pixel of a halo holds.
 struct Channels {
@@ -183,10 +176,11 @@ class Halo {
 
     void copy(int64_t offset, int64_t pitch, int64_t pixel, int64_t step, int64_t rows,
               int64_t columns, int64_t padded_columns) const {
-      if (source_.missing_bytes > 0) return copy_ragged(offset, pitch, pixel, step, rows);
-      kernels_.copy({.source = source_.data,
+      const Operand::Place place = source_.place_of(pixel);
+      if (source_.missing_bytes > 0) return copy_ragged(offset, pitch, place, step, rows);
+      kernels_.copy({.source = place.array,
                      .type = source_.type,
-                     .first = pixel * source_.channels + channels_.first,
+                     .first = place.pixel * source_.channels + channels_.first,
                      .row_pitch = step * source_.channels,
                      .column_pitch = 1,
                      .picks = channels_.picks.empty() ? nullptr : channels_.picks.data(),
@@ -197,14 +191,14 @@ class Halo {
                      .padded_columns = padded_columns});
     }
 
-    void copy_ragged(int64_t offset, int64_t pitch, int64_t pixel, int64_t step,
+    void copy_ragged(int64_t offset, int64_t pitch, Operand::Place place, int64_t step,
                      int64_t rows) const {
       constexpr int64_t kWord = sizeof(Acc);
       const int64_t pixel_bytes = source_.channels * kWord - source_.missing_bytes;
       const int64_t bytes =
           std::min(channels_.count * kWord, pixel_bytes - channels_.first * kWord);
-      const char* from =
-          static_cast<const char*>(source_.data) + pixel * pixel_bytes + channels_.first * kWord;
+      const char* from = static_cast<const char*>(place.array) + place.pixel * pixel_bytes +
+                         channels_.first * kWord;
       clear(offset, (rows - 1) * pitch + channels_.padded);
       // A call of memcpy for each pixel would cost more than its few bytes.
       for (int64_t byte = 0; byte < bytes; ++byte) {

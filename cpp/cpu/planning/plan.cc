@@ -260,6 +260,7 @@ Facts facts(const Plan& plan) {
             {"busy_cycles", static_cast<int64_t>(std::min(plan.busy_cycles, 0x1p62))},
             {"prepared_bytes", plan.prepared_bytes},
             {"runs_a_tail", plan.runs_a_tail()},
+            {"reads_a_front", plan.reads_a_front()},
             {"reads_borders", plan.reads_borders},
             {"reads_transposed_filter", plan.reads_transposed_filter()}};
   for (const auto& [name, term] : {std::pair{"products", &Work::products},

@@ -46,6 +46,12 @@ struct Plan {
   // These pack the filter, so they can read it in either order.
   bool reads_transposed_filter() const { return is_any_of<Tiling, Winograd>(); }
 
+  // These copy or transform x a frame at a time, so its first frames may lie apart.
+  bool reads_a_front() const {
+    const auto* tiling = std::get_if<Tiling>(&method);
+    return tiling ? !tiling->in_place : is_any_of<Winograd>();
+  }
+
   // These hand each pixel to a tail once, while it is still in cache. Others leave it for later.
   bool runs_a_tail() const {
     const auto* sliding = std::get_if<Sliding>(&method);

@@ -44,9 +44,10 @@ std::span<std::byte> bytes_in(ffi::AnyBuffer buffer) {
   return {static_cast<std::byte*>(buffer.untyped_data()), buffer.size_bytes()};
 }
 
-template <Pass kPass>
+template <Pass kPass, bool kHasFront = false>
 void convolve_with_tail(const Pool& pool, const XLA_FFI_CallFrame& call) {
-  decoded_once<[](const Frame& frame) { return PassSite::fused(kPass, frame); }>(call).run(pool);
+  decoded_once<[](const Frame& frame) { return PassSite::fused(kPass, kHasFront, frame); }>(call)
+      .run(pool);
 }
 
 void prepare_filter(const Pool& pool, const XLA_FFI_CallFrame& call) {
@@ -117,6 +118,8 @@ std::vector<Target> targets() {
                           {"program", 1, handle<interpret>},
                           {"fused_fprop", 1, handle<convolve_with_tail<Pass::kFprop>>},
                           {"fused_dgrad", 1, handle<convolve_with_tail<Pass::kDgrad>>},
+                          {"cached_fprop", 1, handle<convolve_with_tail<Pass::kFprop, true>>},
+                          {"cached_wgrad", 1, handle<convolve_with_tail<Pass::kWgrad, true>>},
                           {"moments", 1, handle<normalize<decode_moments>>},
                           {"affine", 1, handle<normalize<decode_affine>>},
                           {"affine_gradient", 1, handle<normalize<decode_affine_gradient>>},

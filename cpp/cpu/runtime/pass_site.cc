@@ -7,13 +7,16 @@
 
 namespace jaxconv::cpu {
 
-PassSite PassSite::fused(Pass pass, const Frame& frame) {
+PassSite PassSite::fused(Pass pass, bool has_front, const Frame& frame) {
   const auto others = static_cast<size_t>(frame.get<int64_t>("tail_operands"));
   const bool is_prepared = frame.get<bool>("is_prepared");
   Options options = options_of(frame);
-  options.other_operands = others + is_prepared;
+  options.other_operands = others + is_prepared + has_front;
+  options.has_front = has_front;
   options.taps_last = frame.get<bool>("taps_last");
   options.has_tail = frame.get<bool>("has_tail");
+  require(pass != Pass::kWgrad || !(is_prepared || options.has_tail || options.taps_last),
+          "wgrad takes no tail, and no form of a filter");
   PassSite site(decode(pass, frame, options, kActivationNames));
   const size_t first = frame.operands.size() - others;
   if (is_prepared) {

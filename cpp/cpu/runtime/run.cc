@@ -13,6 +13,7 @@
 #include "cpu/algorithms/operations.h"
 #include "cpu/algorithms/program/absorb.h"
 #include "cpu/algorithms/winograd/exactness.h"
+#include "cpu/support/scratch.h"
 
 namespace jaxconv::cpu {
 namespace {
@@ -76,7 +77,25 @@ bool sums_over_channels(const Program& program) {
   return std::ranges::count(program.code, Op::kSumChannels, &Instruction::op) > 0;
 }
 
+// Gives the call all of x in one array, which lives as long as the result does.
+Memory join_front(Call& call) {
+  const Problem& problem = call.problem;
+  const int64_t sample = problem.x_size() / problem.batch * bytes_of(problem.type);
+  const int64_t apart = sample / problem.axes[0].input * call.front.frames;
+  Memory joined = allocate(problem.batch * sample);
+  auto* next = static_cast<char*>(joined.get());
+  for (int64_t n = 0; n < problem.batch; ++n) {
+    next = std::copy_n(static_cast<const char*>(call.front.data) + n * apart, apart, next);
+    next =
+        std::copy_n(static_cast<const char*>(call.a) + n * (sample - apart), sample - apart, next);
+  }
+  call.a = joined.get();
+  call.front = {};
+  return joined;
+}
+
 void run_replica(Call call, const Plan& plan, const Isa& isa, const Pool& all) {
+  const Memory joined = call.front.frames > 0 && !plan.reads_a_front() ? join_front(call) : nullptr;
   const bool is_apart =
       call.epilogue.tail && (!plan.runs_a_tail() || sums_over_channels(*call.epilogue.tail));
   const Program* afterwards = is_apart ? std::exchange(call.epilogue.tail, nullptr) : nullptr;

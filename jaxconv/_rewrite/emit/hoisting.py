@@ -74,19 +74,18 @@ def _split(eqns: Sequence[Any], given: Iterable[Var]) -> tuple[list[Any], list[V
     sizes = _steady_sizes(eqns, given)
     eqns = filters.prepared(eqns, sizes)
     sizes, producers = _steady_sizes(eqns, given), equations.producers_in(eqns)
-    operands = (
-        v
-        for e in eqns
-        if (kernel := kernel_of(e)) and not kernel.is_plain
-        for v in equations.variables(e.invars)
-    )
+    kernels = [e for e in eqns if (kernel := kernel_of(e)) and not kernel.is_plain]
+    operands = (v for each in kernels for v in equations.variables(each.invars))
     forms = [
         each.outvars[0] for each in eqns if each.primitive is PREPARE and each.outvars[0] in sizes
     ]
     if not forms:
         return [], [], eqns
-    # A broadcast is cheaper to make than to read.
-    others = (v for v in operands if v in producers and v.aval.size <= sizes.get(v, 0))
+    # A broadcast is cheaper to make than to read, but a filter that has grown is not.
+    prepared = {producers[each].invars[0] for each in forms}
+    others = (
+        v for v in operands if v in producers and (v in prepared or v.aval.size <= sizes.get(v, 0))
+    )
     needed = list(dict.fromkeys([*forms, *others]))
     steady = [each for each in eqns if each.outvars and each.outvars[0] in sizes]
     return equations.live(steady, needed), needed, eqns

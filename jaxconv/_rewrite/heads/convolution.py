@@ -54,7 +54,10 @@ def can_flip(operands: Sequence[Any], result: Any, params: dict[str, Any]) -> bo
 
 
 def convolve(x: Array, w: Array, *, algorithm: str, flip: bool = False, **params: Any) -> Array:
-    """It takes the parameters of `lax.conv_general_dilated_p`. `flip` reverses the taps of w."""
+    """It takes the parameters of `lax.conv_general_dilated_p`. `flip` reverses the taps of w.
+
+    A `padding_mode` is that of x, or if it `is_gradient`, that of the layer whose gradient it is.
+    """
     result, _ = lax.conv_general_dilated_p.abstract_eval(jax.typeof(x), jax.typeof(w), **params)
     if any(0 in known(array.shape) for array in (x, w, result)):
         y = jnp.zeros(result.shape, result.dtype)
@@ -76,6 +79,7 @@ def _convolve(lhs: Array, rhs: Array, shape: Shape, dtype: Any, params: dict[str
         "out_dtype": dtype,
         "algorithm": params["algorithm"],
         "rerouted": True,
+        "padding_mode": params.get("padding_mode", "zeros"),
         "channels_first": lhs_spec[2:] == tuple(range(2, lhs.ndim)),
     }
     batch_groups = params["batch_group_count"]
@@ -102,7 +106,7 @@ def _convolve(lhs: Array, rhs: Array, shape: Shape, dtype: Any, params: dict[str
         dilation=params["rhs_dilation"],
         groups=params["feature_group_count"] * batch_groups,
         flip=params["flip"],
-        is_gradient=is_dgrad(params),
+        is_gradient=params.get("is_gradient", is_dgrad(params)),
         transposed_filter=rhs_spec[0] < rhs_spec[1],
         activation=None,
         forward_mode=True,
@@ -156,7 +160,7 @@ def _as_wgrad(
     pads = [(low, span + extent - 1 - size - low) for size, span, extent, low in axes]
     dw = passes.run(
         x, dy, None, pass_=Pass.wgrad, x_shape=x.shape, w_shape=w_shape, alpha=1.0, beta=0.0,
-        stride=stride, padding=pads, dilation=dilation, groups=groups, padding_mode="zeros",
+        stride=stride, padding=pads, dilation=dilation, groups=groups,
         flip=is_transposed, layout="channels_last", **options,
     )  # fmt: skip
     return adjoint_filter(dw, groups) if is_transposed else dw

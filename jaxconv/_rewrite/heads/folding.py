@@ -46,6 +46,9 @@ class Neighbours:
         users = self.users[value]
         return users[0] if len(users) == 1 and value not in self._outputs else None
 
+    def is_read(self, value: Var) -> bool:
+        return bool(self.users[value]) or value in self._outputs
+
     def changes(self, eqn: Any) -> np.ndarray | None:
         """The zeros that it puts before, after and between the elements of each axis.
 

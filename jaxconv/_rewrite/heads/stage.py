@@ -14,6 +14,7 @@ from jaxconv._rewrite import choice, constants, equations, fused, known, log, st
 from jaxconv._rewrite.equations import Body
 from jaxconv._rewrite.fused import Fused, Head, Original
 from jaxconv._rewrite.heads import (
+    borders,
     causality,
     convolution,
     dense,
@@ -89,6 +90,8 @@ class _Finder:
         if equations.has_known_shapes(eqn) and not self._setting.keeps_order:
             found = folding.folded(eqn, self._near, replacement.refusal)
             if eqn.primitive is lax.conv_general_dilated_p:
+                if self._setting.is_for_cpu and self._is_plain(eqn):
+                    found = borders.folded(found, self._near, self._moves) or found
                 extension = () if _is_wgrad(found) else causality.extension(found, self._near)
                 found = self._in_its_best_form(eqn, found)
         function = self._bound(found.function or replacement.function, eqn, found)
@@ -98,6 +101,8 @@ class _Finder:
         """Each of these takes the reshapes around it, which only plain types allow."""
         if not self._is_plain(eqn):
             return conv
+        if "padding_mode" in conv.params:
+            return separable.folded(conv, self._moves) or conv
         insists = self._setting.algorithm_of(eqn) == "native"
         return (
             self._ensembles.folded(eqn, conv)

@@ -13,9 +13,15 @@ import jax.numpy as jnp
 
 from jaxconv._rewrite import hook
 from jaxconv._tools.bench.models.networks import FAMILIES, MODES, NETWORKS, chosen
-from jaxconv._tools.count import card, traffic
+from jaxconv._tools.count import card, products, traffic
 
-_COLUMNS = {"launches": 1, "convolution_bytes": 1e9, "other_bytes": 1e9, "temporary_bytes": 1e9}
+_COLUMNS = {
+    "launches": ("launches", 1),
+    "products": ("billion products", 1e9),
+    "convolution_bytes": ("convolutions' GB", 1e9),
+    "other_bytes": ("other GB", 1e9),
+    "temporary_bytes": ("temporary GB", 1e9),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,11 +47,13 @@ def counts(name: str, mode: str, dtype: str, batch: int | None, cards: int) -> d
     shape = network.shape(cards * (batch or network.gpu_batch))
     images = jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
     function, state = in_flax.program(network, images, mode == "training")
-    found = traffic.of(card.compiled(function, state, images, cards=cards))
+    compiled = card.compiled(function, state, images, cards=cards)
+    found = traffic.of(compiled)
     convolving = sum(each.bytes for each in found.launches if each.is_convolution)
     return {
         "launches": len(found.launches),
         "our_launches": sum(each.is_ours for each in found.launches),
+        "products": products.of(compiled.as_text()),
         "convolution_bytes": convolving,
         "other_bytes": found.bytes - convolving,
         "temporary_bytes": found.temporary_bytes,
@@ -60,7 +68,7 @@ def _ratio(stock: dict[str, int], ours: dict[str, int]) -> float:
 def _row(name: str, stock: dict[str, int], ours: dict[str, int]) -> str:
     pairs = (
         "".join(f"{each[column] / unit:10.{0 if unit == 1 else 2}f}" for each in (stock, ours))
-        for column, unit in _COLUMNS.items()
+        for column, (_, unit) in _COLUMNS.items()
     )
     return f"{name:<14}{''.join(pairs)}{_ratio(stock, ours):14.2f}"
 
@@ -82,7 +90,7 @@ def run(arguments: argparse.Namespace) -> None:
     target = f"an {card.NAME}" if cards == 1 else f"one of {cards} cards of the type {card.NAME},"
     print(f"Compiled for {target} in {arguments.dtype}. These are counts, and not times.")
     for mode in modes:
-        titles = ("launches", "convolutions' GB", "other GB", "temporary GB")
+        titles = [title for title, _ in _COLUMNS.values()]
         print(f"\n{mode:<14}{''.join(f'{each:>20}' for each in titles)}    our bytes")
         print(f"{'':<14}{'     stock      ours' * len(titles)}  over stock's")
         results = document[mode] = {}

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 _FREE = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "after-all"}
 _CONTROL_FLOW = {"while", "conditional", "call"}
-_INSTRUCTION = re.compile(r"^ +(?:ROOT )?%(\S+) = (.+?) ([a-z][\w-]*)\((.*?)\)(.*)", re.MULTILINE)
+INSTRUCTION = re.compile(r"^ +(?:ROOT )?%(\S+) = (.+?) ([a-z][\w-]*)\((.*?)\)(.*)", re.MULTILINE)
 
 
 class Launch(NamedTuple):
@@ -53,7 +53,7 @@ def by_name(text: str) -> dict[str, Launch]:
     """Every instruction that does something, in any of the computations."""
     sizes: dict[str, int] = {}
     found = {}
-    for name, result, operation, operands, rest in _INSTRUCTION.findall(text):
+    for name, result, operation, operands, rest in INSTRUCTION.findall(text):
         target = re.search(r'custom_call_target="(.*?)"', rest)
         sizes[name] = _bytes(re.sub(r", [su]8\[[\d,]*\]\S*\)$", ")", result) if target else result)
         if operation not in _FREE:

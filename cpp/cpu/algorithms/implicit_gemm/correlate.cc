@@ -32,11 +32,12 @@ struct Shared {
         dims(tiling.correlation.dims),
         kernels(kernels),
         // Packed channels are copied as the bits of one element of the accumulator's type.
-        source{
+        source(Operand{
             call.a,
             tiling.lanes == Lanes::kPacked ? accumulator_of(call.problem.type) : call.problem.type,
             tiling.correlation.groups * tiling.correlation.sources,
-            tiling.missing_terms * bytes_of(call.problem.type)},
+            tiling.missing_terms * bytes_of(call.problem.type)}
+                   .with_front_of(call)),
         halo(dims, tiling.region, tiling.in_place ? source.channels : tiling.pixel_pitch,
              tiling.in_place),
         filter(call, tiling, kernels, pool),
@@ -255,8 +256,8 @@ class Worker {
       Band<Acc>& band = bands_[i];
       const Band<Acc>& next = bands_[i + 1];
       const bool joins = band.tile.depth <= kShortSum && next.tile.a == band.tile.a &&
-                         next.taps == band.taps && next.panel.columns == tiling_.panel_columns() &&
-                         next.target_offset == band.target_offset + tiling_.panel_columns();
+                         next.panel.columns == tiling_.panel_columns() &&
+                         next.panel.column == band.panel.column + tiling_.panel_columns();
       band.run = joins ? next.run + 1 : 1;
       band.tile.panel_pitch = next.tile.b - band.tile.b;
     }

@@ -54,6 +54,8 @@ class Gradient {
                correlation_.groups * correlation_.sources};
     target_ = {transposed ? call.a : call.b, call.problem.type,
                correlation_.groups * correlation_.targets};
+    Operand& x = transposed ? target_ : source_;
+    x = x.with_front_of(call);
     for_each_point(correlation_.dims.each(&Dim::taps),
                    [&](const Coordinates& tap) { tap_offsets_.push_back(halo_.tap_offset(tap)); });
   }

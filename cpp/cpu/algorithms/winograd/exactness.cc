@@ -72,10 +72,12 @@ bool needs_plain_sums(const Call& call) {
   const Problem& problem = call.problem;
   bool needs = false;
   with_operand_type(problem.type, [&]<class T>(T) {
-    const std::span a(static_cast<const T*>(call.a), problem.a_size());
+    const int64_t apart = problem.a_size() / problem.axes[0].input * call.front.frames;
+    const std::span front(static_cast<const T*>(call.front.data), apart);
+    const std::span a(static_cast<const T*>(call.a), problem.a_size() - apart);
     const std::span b(static_cast<const T*>(call.b), problem.b_size());
     needs = problem.pass == Pass::kWgrad
-                ? all_integers(a, b)
+                ? all_integers(a, b) && all_integers<T>(front, {})
                 : all_integers<T>(b, {}) || has_masked_tap(problem, b.data()) || is_sparse(b);
   });
   return needs;

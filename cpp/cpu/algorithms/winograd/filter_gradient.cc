@@ -80,8 +80,8 @@ class GradientAtPoints {
   struct Readers {
     explicit Readers(const GradientAtPoints& gradient)
         : of(gradient),
-          x(of.plan_, of.kernels_, Matrix::kSourceToPoints,
-            {of.call_.a, of.call_.problem.type, of.call_.problem.inputs()}, of.group_, of.sources_),
+          x(of.plan_, of.kernels_, Matrix::kSourceToPoints, source_of(of.call_, of.plan_),
+            of.group_, of.sources_),
           dy(of.plan_, of.kernels_, Matrix::kTargetToPoints,
              {of.call_.b, of.call_.problem.type, of.call_.problem.outputs()}, of.group_,
              of.targets_) {}

@@ -110,6 +110,7 @@ class PlainSums {
 
   void gather(Range rows, int64_t tap_pixel, Range sources) {
     const Correlation& correlation = plan_.correlation;
+    const Operand source = source_of(call_, plan_);
     Acc* target = gathered_.data();
     for (int64_t r = rows.begin; r < rows.end; ++r, target += depth_pitch_) {
       const int64_t pixel = pixels_[rows_[r].origin + tap_pixel];
@@ -117,18 +118,19 @@ class PlainSums {
         std::fill_n(target, sources.size(), Acc{0});
         continue;
       }
-      kernels_.copy(
-          {.source = call_.a,
-           .type = call_.problem.type,
-           .first = (pixel * correlation.groups + group_) * correlation.sources + sources.begin,
-           .row_pitch = 0,
-           .column_pitch = 1,
-           .picks = nullptr,
-           .target = target,
-           .target_pitch = depth_pitch_,
-           .rows = 1,
-           .columns = sources.size(),
-           .padded_columns = sources.size()});
+      const Operand::Place place = source.place_of(pixel);
+      kernels_.copy({.source = place.array,
+                     .type = call_.problem.type,
+                     .first = (place.pixel * correlation.groups + group_) * correlation.sources +
+                              sources.begin,
+                     .row_pitch = 0,
+                     .column_pitch = 1,
+                     .picks = nullptr,
+                     .target = target,
+                     .target_pitch = depth_pitch_,
+                     .rows = 1,
+                     .columns = sources.size(),
+                     .padded_columns = sources.size()});
     }
   }
 

@@ -24,6 +24,11 @@ class TileTransform {
       if (plan.correlation.dims[i].taps() == 1) continue;
       const std::vector<Strand> strands = plan.axis(i).strands();
       for (Stage& earlier : stages_) earlier.inner *= (strands.front().*from).extent;
+      // Along a causal axis, the points are the pixels themselves.
+      if (matrix == Matrix::kSourceToPoints && plan.tile[i] == 1 && strands.size() == 1) {
+        outer *= strands.front().points.extent;
+        continue;
+      }
       Stage& stage = stages_.emplace_back(Stage{outer, 1, {}});
       for (const Strand& strand : strands) {
         stage.steps.push_back(
@@ -214,9 +219,10 @@ class TileFinder {
   mutable unsigned cut_axes_ = 0;
 };
 
-// The source of fprop or dgrad.
+// x, or in dgrad dy.
 inline Operand source_of(const Call& call, const Winograd& plan) {
-  return {call.a, call.problem.type, plan.correlation.groups * plan.correlation.sources};
+  const int64_t channels = plan.correlation.groups * plan.correlation.sources;
+  return Operand{call.a, call.problem.type, channels}.with_front_of(call);
 }
 
 // Brings one tap's weights for fprop or dgrad into rows of whole vectors, one for each source.
@@ -267,15 +273,17 @@ class TileReader {
 
   // Points to the channels of each, in whole vectors.
   const Acc* const* pixels_of(int64_t tile) {
-    if (const int64_t pixel = in_place_ ? finder_.whole(tile) : -1; pixel >= 0) {
-      const Acc* first =
-          static_cast<const Acc*>(operand_.data) + pixel * operand_.channels + first_;
+    const int64_t whole = in_place_ ? finder_.whole(tile) : -1;
+    // A tile that starts in the front may end beyond it.
+    if (whole >= 0 && !operand_.is_in_front(whole)) {
+      const int64_t at = operand_.place_of(whole).pixel * operand_.channels + first_;
+      const Acc* first = static_cast<const Acc*>(operand_.data) + at;
       std::ranges::transform(offsets_, rows_.begin(), [&](int64_t each) { return first + each; });
       return rows_.data();
     }
     std::ranges::fill(rows_, staged_.data());
     finder_.for_each_line(tile, [&](int64_t point, int64_t pixel, int64_t count) {
-      find_line(point, pixel * operand_.channels + first_, count);
+      find_line(point, operand_.place_of(pixel), count);
     });
     return rows_.data();
   }
@@ -298,15 +306,16 @@ class TileReader {
   }
 
  private:
-  void find_line(int64_t point, int64_t first, int64_t count) {
+  void find_line(int64_t point, Operand::Place place, int64_t count) {
+    const int64_t first = place.pixel * operand_.channels + first_;
     const int64_t pitch = finder_.pixel_step() * operand_.channels;
     if (in_place_) {
-      const Acc* line = static_cast<const Acc*>(operand_.data) + first;
+      const Acc* line = static_cast<const Acc*>(place.array) + first;
       for (int64_t i = 0; i < count; ++i) rows_[point + i] = line + i * pitch;
       return;
     }
     Acc* line = staged_.data() + (point + 1) * padded_;
-    kernels_.copy({.source = operand_.data,
+    kernels_.copy({.source = place.array,
                    .type = operand_.type,
                    .first = first,
                    .row_pitch = pitch,

@@ -30,7 +30,8 @@ class UpcomingPixels {
       count = std::min(tiles.end - tile, row_ - tile % row_);
       const int64_t further = (count - 1) * finder.tile_step();
       finder.for_each_line(tile, [&](int64_t /*point*/, int64_t pixel, int64_t length) {
-        add(static_cast<const char*>(operand.data) + pixel * pixel_bytes,
+        const Operand::Place place = operand.place_of(pixel);
+        add(static_cast<const char*>(place.array) + place.pixel * pixel_bytes,
             (length * finder.pixel_step() + further) * pixel_bytes);
       });
     }

@@ -133,12 +133,17 @@ def _along_channels(layer: Any, x: Any) -> Any:
 
 def _model(network: Network, images: np.ndarray, memory_format: Any) -> tuple[Model, Any, int]:
     torch.manual_seed(0)
-    if memory_format is torch.channels_last and network.rank != 2:  # one axis has no such format
-        memory_format = torch.channels_last_3d if network.rank == 3 else torch.contiguous_format
+    last = {4: torch.channels_last, 5: torch.channels_last_3d}  # One axis has no such format.
+    formats = last if memory_format is torch.channels_last else {}
+
+    def laid_out(array: Any) -> Any:
+        return array.contiguous(memory_format=formats.get(array.dim(), torch.contiguous_format))
+
     x = torch.from_numpy(images.astype(np.float32)).movedim(-1, 1)
-    model = Model(network, torch.cat([x[:1], -x[:1]])).to(memory_format=memory_format)
-    parameters = sum(each.numel() for each in model.parameters())
-    return model, x.contiguous(memory_format=memory_format), parameters
+    model = Model(network, torch.cat([x[:1], -x[:1]]))
+    for each in model.parameters():
+        each.data = laid_out(each.data)
+    return model, laid_out(x), sum(each.numel() for each in model.parameters())
 
 
 def step_in(
