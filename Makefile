@@ -25,7 +25,7 @@ INSTALL := install --quiet --no-compile
 export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
 export CCACHE_BASEDIR ?= $(CURDIR)
 
-.PHONY: demo resnet bench count test test-long test-sanitized test-newest test-wheel test-packaging \
+.PHONY: demo resnet decode bench count test test-long test-sanitized test-newest test-wheel test-packaging \
         test-arm lint lint-workflows format docs wheel gpu-check clean
 
 demo: .venv-demo/installed
@@ -33,6 +33,9 @@ demo: .venv-demo/installed
 
 resnet: .venv/installed
 	.venv/bin/python examples/resnet.py $(PHOTO)
+
+decode: .venv/installed
+	.venv/bin/python examples/decode.py
 
 bench: .venv/installed
 	.venv/bin/python -m jaxconv bench --chart docs/speedups.svg

@@ -158,5 +158,5 @@ def in_place(eqns: Sequence[Any], calls: Sequence[Any], outputs: Sequence[Atom])
     Raises LookupError if the calls then depend on each other.
     """
     producers = equations.producers_in(calls)
-    chosen = (equations.producer(e.outvars[0], producers) or e if e.outvars else e for e in eqns)
+    chosen = (next((producers[v] for v in e.outvars if v in producers), e) for e in eqns)
     return equations.live(list({id(each): each for each in chosen}.values()), outputs)

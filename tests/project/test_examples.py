@@ -3,6 +3,7 @@
 import re
 import sys
 
+import decode
 import denoise
 import jax
 import numpy as np
@@ -62,6 +63,32 @@ def test_the_resnet_matches_stock_flax():
     ours, stock = (resnet.ResNet18(layers, nnx.Rngs(0)) for layers in (jaxconv.nnx, nnx))
     forward = nnx.jit(lambda model: model(image))
     assert relative_error(forward(ours), forward(stock)) < resnet.TOLERANCE
+
+
+def small_autoencoder():
+    """Random weights for a decoder of two levels, under the checkpoint's names."""
+    layers = {"post_quant_conv": (4, 4, 1, 1), "decoder.conv_in": (32, 4, 3, 3)}
+    layers |= {"decoder.conv_norm_out": (32,), "decoder.conv_out": (3, 32, 3, 3)}
+    layers["decoder.up_blocks.0.upsamplers.0.conv"] = (32, 32, 3, 3)
+    for part in ("mid_block.resnets.0", "mid_block.resnets.1", "up_blocks.0.resnets.0"):
+        for n in (1, 2):
+            layers |= {f"decoder.{part}.norm{n}": (32,), f"decoder.{part}.conv{n}": (32, 32, 3, 3)}
+    for part in ("group_norm", "query", "key", "value", "proj_attn"):
+        layers[f"decoder.mid_block.attentions.0.{part}"] = (32,) * (1 + (part != "group_norm"))
+    rng = np.random.default_rng(0)
+    return {
+        f"{name}.{kind}": rng.standard_normal(shape, np.float32) / np.prod(shape[1:]) ** 0.5
+        for name, whole in layers.items()
+        for kind, shape in (("weight", whole), ("bias", whole[:1]))
+    }
+
+
+def test_the_decoder_matches_stock_jax_with_its_upsampling_folded():
+    weights = jax.tree.map(np.float32, small_autoencoder())
+    latents = np.random.default_rng(1).standard_normal((1, 20, 20, 4), np.float32)
+    ours = jax.jit(jaxconv.accelerate(decode.decode))
+    assert "k4 s2" in str(jaxconv.report(ours, weights, latents))
+    assert relative_error(ours(weights, latents), jax.jit(decode.decode)(weights, latents)) < 1e-4
 
 
 def test_a_model_of_packed_sequences_learns_to_count(capsys):

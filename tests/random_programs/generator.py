@@ -455,14 +455,15 @@ class Drawing:
         return self.convolution(x, self.chance(0.4)) if self.chance(0.8) else x
 
     def line_filter(self, x):
-        """Along one axis, as image libraries write it."""
+        """Along one axis and then perhaps others, as image libraries write it."""
         axis, w = self.pick(self.pixels), self.array([self.pick([2, 3, 5])], 0.5)
         lines = jnp.moveaxis(x, axis, -1)
         mode = self.pick(["same", "valid", "full"]) if x.shape[axis] >= len(w) else "full"
         precision = "highest" if self.program.for_cuda else None
         filtered = jax.vmap(lambda line: jnp.convolve(line, w, mode, precision=precision))
         y = filtered(lines.reshape(-1, x.shape[axis]))
-        return jnp.moveaxis(y.reshape(*lines.shape[:-1], -1), -1, axis)
+        y = jnp.moveaxis(y.reshape(*lines.shape[:-1], -1), -1, axis)
+        return self.line_filter(self.bounded(y)) if self.chance(0.3) else y
 
     # Control flow
 

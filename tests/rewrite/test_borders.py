@@ -1,4 +1,4 @@
-"""A padding that wraps, reflects or repeats is the convolution's own border, in all three passes."""
+"""Paddings become the convolution's own border, and cached frames are read where they lie."""
 
 import functools
 
@@ -59,7 +59,10 @@ def test_any_geometry_with_the_channels_first(mode, stride, dilation, groups):
 @pytest.mark.parametrize("padding", ["CIRCULAR", "REFLECT"])
 def test_flaxs_paddings(padding):
     model = linen.Conv(5, (3, 5), padding=padding, use_bias=False)
-    layer = lambda x, w: model.apply({"params": {"kernel": w}}, x)
+
+    def layer(x, w):
+        return model.apply({"params": {"kernel": w}}, x)
+
     check(layer, (2, 8, 11, 4), (2, 6, 7, 4), (3, 5, 4, 5))
 
 
@@ -101,12 +104,28 @@ NEAR_MISSES = {
 
 @pytest.mark.parametrize("name", NEAR_MISSES)
 def test_any_other_padding_is_made(name):
-    layer = lambda x, w: conv(NEAR_MISSES[name](x), w, "VALID")
+    def layer(x, w):
+        return conv(NEAR_MISSES[name](x), w, "VALID")
+
     check(layer, (2, 8, 7, 4), (2, 6, 7, 4), (3, 3, 4, 5), is_folded=False)
 
 
+def test_dgrad_leaves_out_the_part_that_nothing_reads():
+    def layer(x, w):
+        return conv(jnp.concatenate([jnp.ones((2, 2, 4)), x], 1), w, "VALID")
+
+    gradient, arrays = (
+        jax.grad(lambda x, w: (layer(x, w) ** 2).sum()),
+        integers(0, (2, 9, 4), (3, 4, 5)),
+    )
+    assert_trees_exact(jax.jit(native(gradient))(*arrays), gradient(*arrays))
+    assert "2x9x4 k3 o5 p2:0" in jaxconv.report(native(gradient), *arrays).rows[-1].shapes
+
+
 def test_zeros_beyond_a_border_keep_it_apart():
-    layer = lambda x, w: conv(jnp.pad(x, ((0, 0), (1, 1), (0, 0), (0, 0)), "wrap"), w, "SAME")
+    def layer(x, w):
+        return conv(jnp.pad(x, ((0, 0), (1, 1), (0, 0), (0, 0)), "wrap"), w, "SAME")
+
     check(layer, (2, 8, 7, 4), (2, 6, 7, 4), (3, 3, 4, 5), is_folded=False)
 
 

@@ -107,7 +107,10 @@ def test_the_folded_layer_has_its_tails():
     def network(x, first, second, b):
         return jax.nn.silu(conv(resized(jax.nn.silu(conv(x, first)), 2), second) + b).sum()
 
-    gradient, arrays = jax.grad(network, 1), normal(0, (2, 6, 6, 4), (3, 3, 4, 8), (3, 3, 8, 8), 8)
+    gradient, arrays = (
+        jax.grad(network, 1),
+        normal(0, (2, 6, 6, 4), (3, 3, 4, 64), (3, 3, 64, 64), 64),
+    )
     assert_close(jax.jit(native(gradient))(*arrays), gradient(*arrays), 1e-4)
     rows = jaxconv.report(native(gradient), *arrays).rows
     assert [" + " in each.operation for each in rows] == [True, True, True, False]
@@ -166,18 +169,30 @@ def test_a_nan_reaches_only_the_windows_that_hold_it():
     assert (np.isnan(jax.jit(native(layer))(x, w)) == np.isnan(layer(x, w))).all()
 
 
+def filtered(x, w, axis, mode="valid"):
+    lines = jnp.moveaxis(x, axis, -1)
+    y = jax.vmap(lambda line: jnp.convolve(line, w, mode))(lines.reshape(-1, x.shape[axis]))
+    return jnp.moveaxis(y.reshape(*lines.shape[:-1], -1), -1, axis)
+
+
 @pytest.mark.parametrize("axis", [0, 1, 2])
 @pytest.mark.parametrize("mode", ["valid", "same"])
 def test_a_separable_filter_needs_no_transposes(axis, mode):
-    def filtered(x, w):
-        lines = jnp.moveaxis(x, axis, -1)
-        y = jax.vmap(lambda line: jnp.convolve(line, w, mode))(lines.reshape(-1, x.shape[axis]))
-        return jnp.moveaxis(y.reshape(*lines.shape[:-1], -1), -1, axis)
-
     def step(x, w):
-        y, pullback = jax.vjp(lambda x: filtered(filtered(x, w), w), x)
+        y, pullback = jax.vjp(lambda x: filtered(filtered(x, w, axis, mode), w, axis, mode), x)
         return y, *pullback(lax.rem(y, 3.0))
 
     arrays = integers(0, (12, 14, 16, 3), 5)
     assert_trees_exact(jax.jit(native(step))(*arrays), jax.jit(step)(*arrays))
     assert " transpose(" not in jax.jit(native(step)).lower(*arrays).compile().as_text()
+
+
+@pytest.mark.parametrize("channels", [1, 3, 15, 16])
+def test_a_blur_along_two_axes_leaves_nothing_in_lax(channels):
+    def step(x, w):
+        y, pullback = jax.vjp(lambda x: filtered(filtered(x, w, 2), w, 1), x)
+        return y, *pullback(lax.rem(y, 3.0))
+
+    arrays = integers(0, (3, 20, 24, channels), 5)
+    assert_trees_exact(jax.jit(native(step))(*arrays), jax.jit(step)(*arrays))
+    assert "stablehlo.convolution" not in lowered(native(step), *arrays)

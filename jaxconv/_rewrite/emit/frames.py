@@ -20,7 +20,7 @@ _TIME = 1  # in [batch, time, height, width, channels]
 def apart(body: Body) -> Body:
     """That pays only if nothing else needs the frames joined. XLA takes a slice from its part."""
     users, outputs = equations.users_in(body.eqns), set(equations.variables(body.outputs))
-    changed = {}
+    changed: dict[int, Any] = {}
     for join in filter(_joins_two_clips, body.eqns):
         (clip,) = join.outvars
         readers = [each for each in users[clip] if each.primitive is not lax.slice_p]

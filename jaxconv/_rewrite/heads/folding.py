@@ -42,6 +42,10 @@ class Neighbours:
     def producer(self, atom: Atom) -> Any:
         return equations.producer(atom, self.producers)
 
+    def seal(self, result: Var) -> None:
+        """A call gives that value, so no later one may read what it was made from."""
+        self.producers.pop(result)
+
     def sole_user(self, value: Var) -> Any:
         users = self.users[value]
         return users[0] if len(users) == 1 and value not in self._outputs else None

@@ -121,8 +121,8 @@ def _step(
         new = (own[each] for own, each in zip(_own(part.aval.shape), _slices(eqn), strict=True))
         return [part], {result: list(map(_moved, places, new))}
     for total, counts in _repeats(moves.totals(part)):
-        new = map(np.repeat, _own(total.aval.shape), counts)
-        return [part], {total: list(map(_moved, places, new))}
+        repeated = map(np.repeat, _own(total.aval.shape), counts)
+        return [part], {total: list(map(_moved, places, repeated))}
     return None
 
 

@@ -17,6 +17,9 @@ from jaxconv._rewrite.heads.folding import Folded
 from jaxconv._rewrite.heads.moves import Moves
 from jaxconv._rewrite.heads.strides import Digit, Strides
 
+# Fewer do not fill a vector, so they become pixels, and the filter is dilated by their number.
+_LEAST_CHANNELS = 16
+
 
 def folded(conv: Folded, moves: Moves) -> Folded | None:
     (x, w), params = conv.inputs, conv.params
@@ -52,6 +55,14 @@ def _destination(conv: Folded, lines: Strides, moves: Moves) -> tuple[Var, Strid
 
 def _along_an_axis(x: Array, w: Array, *, line: Digit, result: Strides, **params: Any) -> Array:
     steps, channels = line
+    spacings = *params["window_strides"], *params["lhs_dilation"]
+    if channels < _LEAST_CHANNELS and spacings == (1, 1) and "padding_mode" not in params:
+        ((low, high),), (dilation,) = params["padding"], params["rhs_dilation"]
+        params |= {
+            "padding": ((low * channels, high * channels),),
+            "rhs_dilation": (dilation * channels,),
+        }
+        steps, channels = steps * channels, 1
     taps = jnp.broadcast_to(w.reshape(-1, 1, 1), (w.size, 1, channels))
     numbers = lax.ConvDimensionNumbers((0, 2, 1), (2, 1, 0), (0, 2, 1))
     params |= {"dimension_numbers": numbers, "feature_group_count": channels}

@@ -56,7 +56,12 @@ def with_heads(
     if setting.keeps_order:
         taken = equations.producers_in(calls)
         return body.with_equations([taken.get(next(iter(e.outvars), None), e) for e in body.eqns])
-    return body.with_equations(fused.in_place(body.eqns, calls, body.outputs))
+    eqns = fused.in_place(body.eqns, calls, body.outputs)
+    inside = set(map(id, fused.as_written(calls)))
+    for eqn in (each for each in eqns if id(each) in inside and is_rerouted(each, setting)):
+        with log.attempt("take this operation", "it stays in lax", eqn):
+            raise LookupError("another call reads a value from inside its own")
+    return body.with_equations(eqns)
 
 
 def is_rerouted(eqn: Any, setting: Setting) -> bool:
@@ -149,6 +154,7 @@ class _Finder:
                 )
             body = self._bodies[key]
         original = Original.between(inputs, outputs, self._producers)
+        self._near.seal(found.result)
         head = Head(function, extension, body, found.saves_products)
         return Fused(head, None, None, original).equation(eqn)
 

@@ -106,8 +106,8 @@ class _Layers:
         return jnp.concatenate([a, b], -1)
 
     def attend(self, query: Array, key: Array, value: Array) -> Array:
-        rows = (each.reshape(len(each), -1, 1, each.shape[-1]) for each in (query, key, value))
-        return linen.dot_product_attention(*rows).reshape(value.shape)
+        q, k, v = (each.reshape(len(each), -1, 1, each.shape[-1]) for each in (query, key, value))
+        return linen.dot_product_attention(q, k, v).reshape(value.shape)
 
     def ssim(self, a: Array, b: Array) -> Array:
         def along(x: Array, axis: int) -> Array:
