@@ -38,6 +38,7 @@ _SMALL_MATRIX = 1 << 14
 _FEW_CHANNELS = 8
 _SMALL_MATRIX_SIDE = 16  # up to which XLA has a loop of its own
 _LONG_FILTER, _LONG_GROUPED_FILTER = 64, 2048  # taps
+_SPREAD_CHANNELS = 4
 _LITTLE_REUSE, _MUCH_REUSE = 1.7, 32
 _SHORT_WINDOW, _SHORT_ROW, _SHORT_SIGNAL, _LONG_STRIDE = 5, 4, 128, 6  # of a pooling
 _SHORT_SUM = 3
@@ -68,6 +69,7 @@ class _Layer(NamedTuple):
     windows: int
     products: int  # without those of a gradient's padding
     reuse: float  # products for each element of the three arrays
+    is_widening: bool  # whether it has more results than pixels, as a dgrad has
 
     @classmethod
     def of(cls, eqn: Any) -> "_Layer":
@@ -79,7 +81,8 @@ class _Layer(NamedTuple):
         is_wgrad = convolution.is_wgrad(w.shape, y.shape, eqn.params)
         taps, windows = (results, terms) if is_wgrad else (terms, min(pixels, results))
         products = y.size // results * w.shape[axes.rhs_spec[1]] * taps * windows
-        return cls(taps, windows, products, products / (x.size + w.size + y.size))
+        reuse = products / (x.size + w.size + y.size)
+        return cls(taps, windows, products, reuse, not is_wgrad and results > pixels)
 
 
 def _for_convolution(eqn: Any, setting: Setting) -> str | None:
@@ -106,7 +109,9 @@ def _for_convolution(eqn: Any, setting: Setting) -> str | None:
     if is_pointwise and is_narrow:
         return "XLA is faster at a matrix product with so few channels"
     least_taps = _LONG_GROUPED_FILTER if is_grouped else _LONG_FILTER
-    if layer.taps >= max(least_taps, 8 * layer.windows) and layer.reuse < _MUCH_REUSE:
+    # Such a dgrad is mostly padding, which our kernels multiply unless there are many channels.
+    spreads = outputs < _SPREAD_CHANNELS and layer.is_widening
+    if layer.taps >= max(least_taps, 8 * layer.windows) and (layer.reuse < _MUCH_REUSE or spreads):
         return "XLA is as fast at a few windows of a long filter"
     return "XLA has a fast loop for a filter of two weights" if w.size == layer.taps == 2 else None
 

@@ -75,9 +75,15 @@ JAXCONV_INLINE Floats exponential_minus_one(Floats z) {
   return magnitude(z) < 0x1p-100F ? z : 2.0F * (half_power * excess + (half_power - 0.5F));
 }
 
+// A rational fit of tanh(z) / z in z^2, which is good to 3e-8. It reaches 1 only where tanh does.
 JAXCONV_INLINE Floats hyperbolic_tangent(Floats z) {
-  const Floats growth = exponential_minus_one(2.0F * at_most(10, magnitude(z)));
-  return with_sign_of(z, growth / (growth + 2.0F));
+  const Floats size = magnitude(z);
+  const Floats t = z * z;
+  const Floats upper = 0.133826867F + t * (0.0034974576F + t * (2.063582e-5F + t * 1.33842875e-8F));
+  const Floats lower =
+      0.467160076F + t * (0.0258843601F + t * (0.000328851718F + t * 7.79024788e-7F));
+  const Floats fit = size * (1.0F + t * upper) / (1.0F + t * lower);
+  return with_sign_of(z, size >= 9.02F ? broadcast(1.0F) : at_most(0x1.fffffep-1F, fit));
 }
 
 // z = 2^n * m with m within a factor of sqrt(2) of 1, and ln(m) = 2 artanh((m - 1) / (m + 1)).

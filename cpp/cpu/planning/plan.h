@@ -49,7 +49,7 @@ struct Plan {
   // These copy or transform x a frame at a time, so its first frames may lie apart.
   bool reads_a_front() const {
     const auto* tiling = std::get_if<Tiling>(&method);
-    return tiling ? !tiling->in_place : is_any_of<Winograd>();
+    return tiling ? !tiling->in_place && tiling->correlation.taps > 1 : is_any_of<Winograd>();
   }
 
   // These hand each pixel to a tail once, while it is still in cache. Others leave it for later.

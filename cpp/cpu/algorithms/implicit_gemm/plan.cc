@@ -50,6 +50,22 @@ Work panel_work(const Tiling& tiling, Pass pass, int64_t columns) {
               real(correlation.phases) * (positions * store_cycles + tiles * kTileCallCycles)};
 }
 
+// A pointwise layer has no use for the shape of its image, and a short row costs more to start than
+// to copy. So its pixels then count as one row.
+void join_short_rows(const Problem& problem, Correlation& correlation) {
+  constexpr int64_t kShortRow = 256;  // elements
+  const auto is_pointwise = [](const Axis& axis) {
+    return axis.kernel == 1 && axis.stride == 1 && axis.pad == 0 && axis.input == axis.output;
+  };
+  const int64_t row = correlation.positions.back() * std::max(problem.inputs(), problem.outputs());
+  if (row >= kShortRow || !std::ranges::all_of(problem.axes, is_pointwise)) return;
+  correlation.positions = {1, 1, 1, volume(correlation.positions)};
+  for (int i = 0; i < kAxes; ++i) {
+    Axis& axis = correlation.dims[i].axis;
+    axis.input = axis.output = correlation.positions[i];
+  }
+}
+
 class Blocker {
  public:
   Blocker(const Problem& problem, const Hardware& hardware, Tiling& tiling)
@@ -260,6 +276,7 @@ Tiling Tiling::cheapest(const Problem& problem, const Hardware& hardware, const 
     tiling.missing_terms = tiling.correlation.sources * packed_terms(problem.type) - channels;
     tiling.correlation.source_pitch *= packed_terms(problem.type);
   }
+  join_short_rows(problem, tiling.correlation);
   tiling.region = tiling.correlation.positions;
   Tiling best = tiling;
   for (tiling.vectors = 1; tiling.vectors <= kMaxVectors; ++tiling.vectors) {
