@@ -44,10 +44,14 @@ std::span<std::byte> bytes_in(ffi::AnyBuffer buffer) {
   return {static_cast<std::byte*>(buffer.untyped_data()), buffer.size_bytes()};
 }
 
+template <Pass kPass, bool kHasFront>
+PassSite decode_fused(const Frame& frame) {
+  return PassSite::fused(kPass, kHasFront, frame);
+}
+
 template <Pass kPass, bool kHasFront = false>
 void convolve_with_tail(const Pool& pool, const XLA_FFI_CallFrame& call) {
-  decoded_once<[](const Frame& frame) { return PassSite::fused(kPass, kHasFront, frame); }>(call)
-      .run(pool);
+  decoded_once<decode_fused<kPass, kHasFront>>(call).run(pool);
 }
 
 void prepare_filter(const Pool& pool, const XLA_FFI_CallFrame& call) {

@@ -81,6 +81,10 @@ class SourceReader {
   // For the products of the batch before those tiles.
   void announce(Range tiles, UpcomingPixels& upcoming) const {
     const Winograd& plan = shared_.plan;
+    // The products of a large prepared filter have its weights to fetch.
+    constexpr int64_t kCachedFilterBytes = 512 << 10;
+    const int64_t filter_bytes = plan.filter_size(sizeof(Acc)) * int64_t{sizeof(Acc)};
+    if (shared_.call.prepared && filter_bytes > kCachedFilterBytes) return;
     upcoming.clear();
     upcoming.add(reader_, tiles);
     upcoming.spread_over(plan.products());

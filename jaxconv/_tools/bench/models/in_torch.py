@@ -100,14 +100,17 @@ class Model(nn.Module):
         return torch.cat([a, b], 1)
 
     def attend(self, query: Any, key: Any, value: Any) -> Any:
-        rows = (each.flatten(2).mT[:, None] for each in (query, key, value))
-        return nn.functional.scaled_dot_product_attention(*rows)[:, 0].mT.reshape(value.shape)
+        rows = (each.flatten(2).transpose(1, 2)[:, None] for each in (query, key, value))
+        mixed = nn.functional.scaled_dot_product_attention(*rows)[:, 0]
+        return mixed.transpose(1, 2).reshape(value.shape)
 
     def ssim(self, a: Any, b: Any) -> Any:
         channels = a.shape[1]
         taps = torch.from_numpy(SSIM_WINDOW).to(a).repeat(channels, 1, 1, 1)
         along = functools.partial(nn.functional.conv2d, groups=channels)
-        return similarity(lambda x: along(along(x, taps.mT), taps), a, b).mean((1, 2, 3))
+        return similarity(lambda x: along(along(x, taps.transpose(2, 3)), taps), a, b).mean(
+            (1, 2, 3)
+        )
 
     def by_chunks(self, decode: Callable[[Any], Any], clip: Any, frames: int) -> Any:
         first, results = self.position, []
