@@ -28,7 +28,8 @@ def enable(*, keep_memory: bool = True, algorithm: RerouteAlgorithm = "auto") ->
 
     Convolutions and pooling run on jaxconv's kernels where that is faster, and on the CPU the
     arithmetic around them is fused, wherever the gradient is taken. It may be called at any time.
-    It calls `keep_memory` unless told not to. `algorithm` is as in `accelerate`.
+    It calls `keep_memory` unless told not to, with no warning where that cannot work.
+    `algorithm` is as in `accelerate`.
 
     Examples:
         >>> enable()
@@ -38,7 +39,7 @@ def enable(*, keep_memory: bool = True, algorithm: RerouteAlgorithm = "auto") ->
     """
     checked = arguments.reroute_algorithm(algorithm)
     if arguments.flag("keep_memory", keep_memory):
-        memory.keep_memory()
+        memory.keep_if_possible()
     install()
     xla.rerouting.set_global(checked)
 

@@ -21,9 +21,27 @@ def gpus() -> list[Any]:
 
 
 @functools.cache
-def cpu_quota(limits: Path = Path("/sys/fs/cgroup")) -> int | None:
-    """The cores that a container may keep busy, in either version of cgroups."""
-    files = limits / "cpu.max", limits / "cpu/cpu.cfs_quota_us", limits / "cpu/cpu.cfs_period_us"
+def cpu_quota(root: Path = Path("/")) -> int | None:
+    """The cores that this process may keep busy, in either version of cgroups.
+
+    A limit may stand on the process's own group, as under systemd or Slurm, or on any above it.
+    """
+    memberships, limits = root / "proc/self/cgroup", root / "sys/fs/cgroup"
+    text = memberships.read_text() if os.access(memberships, os.R_OK) else ""
+    own = re.findall(r"^\d+:(?:|(?:.*,)?cpu(?:,.*)?):/(.*)$", text, re.MULTILINE)
+    groups = {Path(), *(each for path in map(Path, own) for each in (path, *path.parents))}
+    quotas = (
+        _quota(*files)
+        for group in groups
+        for files in (
+            [limits / group / "cpu.max"],
+            [limits / "cpu" / group / f"cpu.cfs_{name}_us" for name in ("quota", "period")],
+        )
+    )
+    return min(filter(None, quotas), default=None)
+
+
+def _quota(*files: Path) -> int | None:
     words = " ".join(each.read_text() for each in files if os.access(each, os.R_OK)).split()
     is_limited = len(words) == 2 and all(map(str.isdigit, words))
     return math.ceil(int(words[0]) / int(words[1])) if is_limited else None

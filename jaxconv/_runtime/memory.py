@@ -21,8 +21,12 @@ def keep_memory() -> bool:
     """
     if cause := _obstacle():
         warnings.warn(f"jaxconv.keep_memory() has no effect, because {cause}", stacklevel=2)
-    backends.CPU.module.set_keeping(True)
+    keep_if_possible()
     return not cause
+
+
+def keep_if_possible() -> None:
+    backends.CPU.module.set_keeping(not _obstacle())
 
 
 @contextlib.contextmanager

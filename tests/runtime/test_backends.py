@@ -64,10 +64,16 @@ def test_every_algorithm_has_a_folder():
         ({"cpu.max": "450000 100000\n"}, 5),
         ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, None),
         ({"cpu/cpu.cfs_quota_us": "100000\n", "cpu/cpu.cfs_period_us": "50000\n"}, 2),
+        ({"cpu.max": "max 100000\n", "jobs/7/cpu.max": "300000 100000\n"}, 3),
+        ({"jobs/cpu.max": "200000 100000\n", "jobs/7/cpu.max": "300000 100000\n"}, 2),
+        ({"jobs/8/cpu.max": "100000 100000\n"}, None),
+        ({"cpu/old/cpu.cfs_quota_us": "400\n", "cpu/old/cpu.cfs_period_us": "100\n"}, 4),
     ],
 )
 def test_a_containers_quota_is_read(tmp_path, files, cores):
-    (tmp_path / "cpu").mkdir()
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    files["proc/self/cgroup"] = "5:cpuset:/jobs/8\n4:cpu,cpuacct:/old\n0::/jobs/7\n"
     for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert devices.cpu_quota(tmp_path) == cores

@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import ROOT, eligible_by_pass, one_pass, output_of
+from checks import ROOT, assert_trees_exact, eligible_by_pass, integers, one_pass, output_of
+from programs import conv
 
+import jaxconv
 from jaxconv._tools.case import Case
 
 
@@ -23,6 +25,18 @@ def independent_calls(case):
     return jax.jit(
         lambda *arrays: [one_pass(name, case, *arrays, algorithm=each) for name, each in calls]
     )
+
+
+def test_a_place_in_a_program_keeps_nothing_of_an_earlier_calls_arrays():
+    def block(x, w, residual, bias):
+        return jax.nn.relu(conv(x, w) + bias + residual) * residual
+
+    ours = jax.jit(jaxconv.accelerate(block, algorithm="native"))
+    for seed in range(3):
+        x, w, other, bias = jax.device_put(integers(seed, (2, 9, 16), (3, 16, 16), (2, 9, 16), 16))
+        # At first one array is two operands, so its address does not tell which it is.
+        arrays = x, w, other if seed else x, bias
+        assert_trees_exact(ours(*arrays), block(*arrays))
 
 
 def digest(results):

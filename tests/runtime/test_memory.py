@@ -135,3 +135,7 @@ def test_it_says_when_it_does_not_work(monkeypatch):
     monkeypatch.setattr(memory, "_obstacle", memory._obstacle.__wrapped__)
     with pytest.warns(UserWarning, match="no effect.* cannot be redirected"):
         assert not jaxconv.keep_memory()
+    try:
+        jaxconv.enable()  # A warning would be an error.
+    finally:
+        jaxconv.disable()

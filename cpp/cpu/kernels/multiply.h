@@ -18,7 +18,8 @@ JAXCONV_INLINE Vector<Acc> operand(const Acc* at, int n) {
 
 // `Sum` is a vector or a scalar. The panel starts at that `column` of the tile's first.
 template <Lanes kKind, class Acc, class Sum, int kRows, int kVectors>
-JAXCONV_INLINE void store_tile(const Tile<Acc>& tile, Sum (&sums)[kRows][kVectors], int64_t column) {
+JAXCONV_INLINE void store_tile(const Tile<Acc>& tile, Sum (&sums)[kRows][kVectors],
+                               int64_t column) {
   constexpr int kWidth = std::is_same_v<Sum, Acc> ? 1 : kLanes<Acc>;
   const auto each = [&](const auto& visit) __attribute__((always_inline)) {
     JAXCONV_UNROLL
@@ -63,13 +64,15 @@ JAXCONV_INLINE void store_tile(const Tile<Acc>& tile, Sum (&sums)[kRows][kVector
   }
   Acc* rows[kRows];
   JAXCONV_UNROLL
-  for (int m = 0; m < kRows; ++m) rows[m] = static_cast<Acc*>(tile.result) + column + tile.result_rows[m];
+  for (int m = 0; m < kRows; ++m)
+    rows[m] = static_cast<Acc*>(tile.result) + column + tile.result_rows[m];
   const int64_t pitch = kKind == Lanes::kPositions ? tile.plane_pitch : kWidth;
   each([&](Sum& sum, int m, int at) { write(rows[m] + at / kWidth * pitch, sum); });
 }
 
 template <class Acc, Lanes kKind, int kRows, int kVectors>
-JAXCONV_INLINE void multiply_panel(const Tile<Acc>& tile, const Acc* (&rows)[kRows], int64_t panel) {
+JAXCONV_INLINE void multiply_panel(const Tile<Acc>& tile, const Acc* (&rows)[kRows],
+                                   int64_t panel) {
   Vector<Acc> sums[kRows][kVectors];
   JAXCONV_UNROLL
   for (int m = 0; m < kRows; ++m) {

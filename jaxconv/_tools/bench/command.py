@@ -77,8 +77,8 @@ def _torch_is_usable() -> bool:
 def _peers(wanted: list[str] | None) -> list[str]:
     if wanted is None:
         return ["jax", "torch"] if _torch_is_usable() else ["jax"]
-    if "onnxruntime" in wanted:
-        raise ValueError("--peers onnxruntime is only for `bench models`")
+    if engines := [each for each in wanted if each in models.ENGINES]:
+        raise ValueError(f"--peers {engines[0]} is only for `bench models`")
     if "torch" in wanted and not _torch_is_usable():
         raise ValueError("--peers torch needs a PyTorch that runs on the device that JAX uses")
     return list(dict.fromkeys(wanted))

@@ -19,9 +19,15 @@ from jaxconv._tools.bench import chart
 from jaxconv._tools.bench.models.networks import CPU_MODES, FAMILIES, chosen
 
 WORKER = [sys.executable, "-m", f"{__package__}.worker"]
-PEERS = {"jax": ["flax"], "torch": ["torch"], "onnxruntime": ["torch", "onnx", "onnxruntime"]}
+ENGINES = ("onnxruntime", "openvino")  # They only serve, and only float32 is compared.
+PEERS = {"jax": ["flax"], "torch": ["torch"], **{each: ["torch", "onnx", each] for each in ENGINES}}
 
-_TITLES = {"jax": "stock Flax", "torch": "PyTorch", "onnxruntime": "ONNX Runtime"}
+_TITLES = {
+    "jax": "stock Flax",
+    "torch": "PyTorch",
+    "onnxruntime": "ONNX Runtime",
+    "openvino": "OpenVINO",
+}
 # What keep_memory does for XLA, for the other frameworks: glibc gives nothing back.
 _KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 _PAUSE_SECONDS = 0.1  # lets the last contender's threads stop spinning
@@ -115,8 +121,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"bench models needs `pip install {' '.join(dict.fromkeys(missing))}`")
     if arguments.dtype not in ("float32", "bfloat16"):
         raise ValueError(f"models run in float32 or bfloat16, got --dtype {arguments.dtype}")
-    if arguments.dtype != "float32":  # which is all that ONNX Runtime convolves on the CPU
-        wanted = [each for each in wanted if each != "onnxruntime"]
+    if arguments.dtype != "float32":
+        wanted = [each for each in wanted if each not in ENGINES]
     if arguments.chart:
         chart.check(arguments.chart, wanted)
 
@@ -127,7 +133,7 @@ def run(arguments: argparse.Namespace) -> None:
     print("Milliseconds per step. Every contender keeps its memory.")
     for mode in modes:
         peers = [
-            each for each in PEERS if each in wanted and (each, mode) != ("onnxruntime", "training")
+            each for each in PEERS if each in wanted and (each not in ENGINES or mode != "training")
         ]
         columns = "".join(f"{each:>13}" for each in ("jaxconv", *peers))
         ratios = "".join(f"{'vs ' + each:>16}" for each in peers)
@@ -152,6 +158,14 @@ def run(arguments: argparse.Namespace) -> None:
                 )
                 title = f"geometric mean, {family}"
                 print(f"{title:<{16 + len(columns)}}" + "".join(f"{each:15.2f}x" for each in means))
+        if len(peers) > 1:
+            best = {
+                name: min(_speedup(own, each) for each in peers) for name, own in results.items()
+            }
+            worst, mean = min(best, key=best.__getitem__), statistics.geometric_mean(best.values())
+            print(
+                f"Over each model's best peer: {mean:.2f}x, and at worst {best[worst]:.2f}x ({worst})."
+            )
     if arguments.chart:
         setting = f"{arguments.dtype} on {document['device']}"
         chart.of_models(arguments.chart, setting, speedups)

@@ -1,7 +1,8 @@
-"""The networks in PyTorch, and exported from there to ONNX Runtime."""
+"""The networks in PyTorch, and exported from there to ONNX Runtime and OpenVINO."""
 
 import functools
 import io
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -193,14 +194,32 @@ def step(network: Network, images: np.ndarray, trains: bool) -> Step:
     return make(min((torch.channels_last, torch.contiguous_format), key=seconds))
 
 
-def onnx_step(network: Network, images: np.ndarray) -> Step:
-    import onnxruntime
-
+def _exported(network: Network, images: np.ndarray) -> tuple[bytes, np.ndarray, int]:
+    """The model in ONNX, its input, and the number of its parameters."""
     model, x, parameters = _model(network, images, torch.contiguous_format)
     with io.BytesIO() as file, warnings.catch_warnings(action="ignore"):
         torch.onnx.export(model.eval(), (x,), file, input_names=["x"], dynamo=False)
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = devices.cpu_cores()
-        session = onnxruntime.InferenceSession(file.getvalue(), options)
-    inputs = {"x": x.numpy()}
-    return Step(lambda: session.run(None, inputs)[0], parameters)
+        return file.getvalue(), x.numpy(), parameters
+
+
+def onnxruntime_step(network: Network, images: np.ndarray) -> Step:
+    import onnxruntime
+
+    model, x, parameters = _exported(network, images)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = devices.cpu_cores()
+    session = onnxruntime.InferenceSession(model, options)
+    return Step(lambda: session.run(None, {"x": x})[0], parameters)
+
+
+def openvino_step(network: Network, images: np.ndarray) -> Step:
+    # Without this module, importing OpenVINO reports nothing to its makers.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    import openvino
+
+    model, x, parameters = _exported(network, images)
+    # It would take bfloat16 wherever the CPU has that.
+    options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": devices.cpu_cores()}
+    core = openvino.Core()
+    request = core.compile_model(core.read_model(model), "CPU", options).create_infer_request()
+    return Step(lambda: request.infer([x], share_inputs=True, share_outputs=True)[0], parameters)

@@ -44,8 +44,8 @@ def main(name: str, contender: str, mode: str, dtype: str) -> None:
     if contender == "jaxconv":
         jaxconv.enable()
     start = time.perf_counter()
-    if contender == "onnxruntime":
-        step = framework.onnx_step(network, images)
+    if contender in ("onnxruntime", "openvino"):
+        step = getattr(framework, f"{contender}_step")(network, images)
     elif uses_flax:
         step = framework.step(network, images, trains, is_frozen=mode == "serving")
     else:
