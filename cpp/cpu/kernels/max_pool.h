@@ -82,8 +82,9 @@ template <class T>
     };
     // Several vectors share the walk through the window, which takes longer than their maxima.
     constexpr int kTogether = 4;
+    constexpr int64_t kStep = int64_t{kTogether} * kLanes<float>;
     int64_t done = 0;
-    for (; done + kTogether * kLanes<float> <= values; done += kTogether * kLanes<float>) {
+    for (; done + kStep <= values; done += kStep) {
       Maxima maxima[kTogether];
       for_each_tap(done, [&](const T* pixel) {
         JAXCONV_UNROLL

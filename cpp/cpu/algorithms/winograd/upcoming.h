@@ -4,7 +4,7 @@
 // other use for that time.
 #pragma once
 
-#include <span>
+#include <algorithm>
 #include <vector>
 
 #include "cpu/algorithms/winograd/tiles.h"

@@ -110,6 +110,12 @@ def _row(name: str, result: dict[str, Any], peers: Sequence[str]) -> str:
     return "\n".join([row, *(f"{1e3 * each:29.1f}  {kind}" for kind, each in shown)])
 
 
+def _over_the_best_peer(results: dict[str, Any], peers: Sequence[str]) -> str:
+    best = {name: min(_speedup(own, each) for each in peers) for name, own in results.items()}
+    worst, mean = min(best, key=best.__getitem__), statistics.geometric_mean(best.values())
+    return f"Over each model's best peer: {mean:.2f}x, and at worst {best[worst]:.2f}x ({worst})."
+
+
 def run(arguments: argparse.Namespace) -> None:
     names, modes = chosen("models", arguments.names[1:], known_modes=CPU_MODES)
     wanted = (
@@ -159,13 +165,7 @@ def run(arguments: argparse.Namespace) -> None:
                 title = f"geometric mean, {family}"
                 print(f"{title:<{16 + len(columns)}}" + "".join(f"{each:15.2f}x" for each in means))
         if len(peers) > 1:
-            best = {
-                name: min(_speedup(own, each) for each in peers) for name, own in results.items()
-            }
-            worst, mean = min(best, key=best.__getitem__), statistics.geometric_mean(best.values())
-            print(
-                f"Over each model's best peer: {mean:.2f}x, and at worst {best[worst]:.2f}x ({worst})."
-            )
+            print(_over_the_best_peer(results, peers))
     if arguments.chart:
         setting = f"{arguments.dtype} on {document['device']}"
         chart.of_models(arguments.chart, setting, speedups)
