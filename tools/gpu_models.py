@@ -5,13 +5,14 @@ import importlib.util
 import json
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from gpu_results import FLOOR, Result, model_speedups
 from gpu_setting import PYTHON, Setting, verdict
 
-# The most telling first: dense layers, the one that fusion in cuDNN favours, depthwise ones.
-MODELS = ["resnet18", "vgg", "mobilenet_v2", "resnet50", "unet", "convnext"]
+# The most telling first: pointwise layers with normalisation, depthwise ones, and then dense ones.
+MODELS = ["resnet50", "mobilenet_v2", "resnet18", "vgg", "unet", "convnext"]
 IN_JAX = ("jax", "jaxconv")  # stock first, since ours is compared with it
 
 # The model, the mode and the type; and the contenders that belong in one call.
@@ -44,7 +45,10 @@ def _measure(
     winners = setting.work / "winners.json"
     winners.unlink(missing_ok=True)  # so that the first step has all of its trials
     command = [PYTHON, "tools/gpu_step.py", contender, *case, str(setting.work / "stock.json")]
+    log = setting.record.file.with_suffix(".trials.jsonl")
+    earlier = len(_trials_in(log))
     environment = {
+        "JAXCONV_TRIAL_LOG": str(log),
         "JAXCONV_AUTOTUNE": "off" if setting.emulated else "on",
         "JAXCONV_AUTOTUNE_FILE": str(winners),
         "JAX_ENABLE_COMPILATION_CACHE": "false",
@@ -57,7 +61,26 @@ def _measure(
     answers = [line for line in output.splitlines() if line.startswith('{"')]
     if status or not answers:
         return {"failure": verdict(status, output)["detail"] or f"it ended with status {status}"}
-    return dict(json.loads(answers[-1]))
+    return dict(json.loads(answers[-1])) | verdict_on_trials(_trials_in(log)[earlier:])
+
+
+def _trials_in(log: Path) -> list[dict[str, Any]]:
+    return list(map(json.loads, log.read_text().splitlines())) if log.exists() else []
+
+
+def verdict_on_trials(trials: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """A program falls back to XLA where a trial fails, so its time alone would hide that."""
+    if not trials:
+        return {}
+    faults = [
+        f"{each['subject']}: {cause}"
+        for each in trials
+        for name, cause in {"trial": each.get("failure"), **each.get("dropped", {})}.items()
+        if cause and name != "xla"
+    ]
+    won = sum(each.get("winner", "xla") != "xla" for each in trials)
+    failure = {"failure": f"{len(faults)} faults in trials; {faults[0]}"} if faults else {}
+    return {"trials": len(trials), "trials_won": won} | failure
 
 
 def models(setting: Setting, deadline: float) -> Result:

@@ -12,6 +12,7 @@ from gpu_results import ROOT, Result
 from gpu_setting import PYTHON, Setting, verdict
 
 CHECKED = ["direct", "implicit_gemm", "depthwise", "mma", "causal", "pooling", "masks", "clock"]
+SANITIZED = ["wgmma", "mma", "depthwise", "pooling", "causal"]
 REFUSALS = ("Device not supported", "Failed to initialize", "Unable to initialize")
 
 
@@ -119,7 +120,7 @@ def sanitizer(setting: Setting, deadline: float) -> Result:
         )
         return result | {"detail": f"{tool} of {subject}: {result['detail']}"}
 
-    jobs = list(itertools.product(("memcheck", "racecheck"), ("wgmma", "mma", "depthwise")))
+    jobs = list(itertools.product(("memcheck", "racecheck"), SANITIZED))
     with concurrent.futures.ThreadPoolExecutor(len(jobs)) as pool:
         results = list(pool.map(lambda job: sanitize(*job), jobs))
     worst = min(

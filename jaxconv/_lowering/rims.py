@@ -21,9 +21,11 @@ Span = tuple[int, int]  # the start and the end, counted from the image's first 
 
 
 def serve(task: Task) -> bool:
-    """A rim that is as wide as the image repeats its pixels in no simple order."""
+    """A rim that is as wide as the image repeats its pixels in no simple order, and one across
+    planar rows would need dy transposed.
+    """
     problem = task.problem
-    if task.pass_ is not Pass.dgrad or problem.has_zeros or task.is_empty:
+    if task.pass_ is not Pass.dgrad or problem.has_zeros or task.is_empty or task.may_be_planar:
         return False
     return all(max(pair) < size for pair, size in zip(problem.widths, problem.input, strict=True))
 

@@ -287,6 +287,17 @@ def test_without_a_measurement_compilation_goes_on(monkeypatch, hinder, cause):
     assert not store.winners()
 
 
+def test_the_log_has_every_candidates_time_and_every_failure(clock, monkeypatch, tmp_path):
+    monkeypatch.setenv("JAXCONV_TRIAL_LOG", str(log := tmp_path / "trials.jsonl"))
+    trials = clock(xla=3.0)
+    winner = route_of(conv, X, W)
+    break_the_trial(monkeypatch)
+    route_of(conv, X[:1], W)
+    first, second = map(json.loads, log.read_text().splitlines())
+    assert (first["winner"], set(first["microseconds"])) == (winner, set(*trials))
+    assert (first["microseconds"]["xla"], second["failure"]) == (3e6, "'no luck'")
+
+
 def test_stored_winners_apply_with_the_switch_off(clock, monkeypatch):
     clock(xla=0.5)
     assert route_of(conv, X, W) == "xla"

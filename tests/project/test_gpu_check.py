@@ -94,6 +94,15 @@ def test_the_models_go_on_from_where_a_call_stopped_and_must_keep_up_with_stock(
     )
 
 
+def test_a_trial_that_throws_or_drops_one_of_our_kernels_fails_its_model():
+    won = {"subject": "a", "winner": "mma/64x64", "dropped": {"xla": "it failed"}}
+    lost = {"subject": "b", "winner": "xla", "dropped": {}}
+    assert gpu_models.verdict_on_trials([won, lost]) == {"trials": 2, "trials_won": 1}
+    for fault in ({"failure": "it threw"}, {"dropped": {"wgmma/64x64": "it threw"}}):
+        found = gpu_models.verdict_on_trials([won, lost | fault])
+        assert found["failure"] == "1 faults in trials; b: it threw"
+
+
 def test_subjects_whose_packages_are_missing_are_named(monkeypatch):
     assert gpu_stages.uncollectable() == []
     monkeypatch.setattr("importlib.util.find_spec", lambda name: name != "hypothesis")

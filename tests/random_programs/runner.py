@@ -261,9 +261,9 @@ def check_rounded(case, traced, ours, tally):
             # Where a sum cancels, its error goes by its terms, which only noise can show.
             noisy = Oracle(noise=max(2e-6, eps / 2))(traced.jaxpr, *leaves)
             drifts = (np.abs(a - b)[np.isfinite(a - b)] for a, b in zip(noisy, exact, strict=True))
-            bounds = [
-                a + 8 * np.quantile([0, *b], 0.9) for a, b in zip(bounds, drifts, strict=True)
-            ]
+            # The zeros that a crop leaves in a gradient say nothing of its other elements.
+            usual = (np.quantile([0, *each[each > 0]], 0.9) for each in drifts)
+            bounds = [a + 8 * b for a, b in zip(bounds, usual, strict=True)]
         wrong = [
             n for n, each in enumerate(zip(found, exact, bounds, strict=True)) if not is_near(*each)
         ]

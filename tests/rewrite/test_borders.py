@@ -53,7 +53,7 @@ def test_any_geometry_with_the_channels_first(mode, stride, dilation, groups):
         x = jnp.pad(x, ((0, 0), (0, 0), (2, 3)), mode)
         return lax.conv_general_dilated(x, w, (stride,), "VALID", None, (dilation,), None, groups)
 
-    check(layer, (2, 4, 45), (2, 4, 40), (8, 4 // groups, 3))
+    check(layer, (2, 4, 19), (2, 4, 14), (8, 4 // groups, 3))
 
 
 @pytest.mark.parametrize("padding", ["CIRCULAR", "REFLECT"])

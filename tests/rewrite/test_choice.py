@@ -116,3 +116,15 @@ def test_an_axis_too_long_for_our_kernels_stays():
     signal, taps = jax.ShapeDtypeStruct((1, 2**31, 1), np.float32), jnp.ones((3, 1, 1))
     (row,) = report(accelerate(conv, algorithm="native"), signal, taps).rows
     assert (row.runs, row.reason) == ("lax", "an extent is over 2147483647")
+
+
+@pytest.mark.uses_lax
+@pytest.mark.parametrize("devices", [1, 2])
+def test_no_grouped_layer_is_left_for_xla_to_partition(devices):
+    def layer(x):
+        return lax.conv_general_dilated(x, x[0, :, None, :3], (1,), "SAME", feature_group_count=4)
+
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:devices], "a")
+    x = jax.device_put(np.ones((2, 4, 4), np.float32), jax.NamedSharding(mesh, jax.P("a")))
+    text = jax.jit(jaxconv.accelerate(layer)).lower(x).as_text()
+    assert ("stablehlo.convolution" in text) == (devices == 1)

@@ -18,6 +18,7 @@ import jaxconv
 import jaxconv.linen
 from jaxconv import accelerate
 from jaxconv._rewrite import hook
+from jaxconv._runtime import backends
 
 
 @pytest.mark.parametrize(("norm", "activation"), list(zip(NORMS, [*ACTIVATIONS][1:], strict=False)))
@@ -44,7 +45,10 @@ def test_a_checkpoint_policy_sees_the_convolution(policy):
 
 @pytest.mark.parametrize("norm", ["batch", "group", "layer"])
 def test_normalisation_before_a_convolution(norm):
-    assert check(*block(norm, "silu", "biased", "residual")) == {"program": 1, "fused_fprop": 1}
+    # With AVX-512, the activation is a program too.
+    programs = 1 + (backends.CPU.module.current_isa() == "avx512")
+    kernels = check(*block(norm, "silu", "biased", "residual"))
+    assert kernels == {"program": programs, "fused_fprop": 1}
 
 
 @pytest.mark.sampled(2)

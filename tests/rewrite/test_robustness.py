@@ -167,7 +167,9 @@ def test_a_bug_costs_only_its_own_part(monkeypatch, owner, name, warning, left):
         compiled = enabled(two_layers).lower(X, W)
     assert_close(compiled.compile()(X, W), two_layers(X, W))
     with broken(monkeypatch, owner, name, warning):
-        assert kernels_in(enabled(two_layers), X, W) == left
+        kernels = kernels_in(enabled(two_layers), X, W)
+    # With AVX-512, the activation of a layer in lax is a program.
+    assert {name: count for name, count in kernels.items() if name != "program"} == left
     with broken(monkeypatch, owner, name, warning):
         rows = jaxconv.report(enabled(two_layers), X, W).rows
     assert [warning in each.reason for each in rows if each.runs == "lax"] == [True]

@@ -1,11 +1,13 @@
 """On a GPU, a kernel is checked against XLA and timed beside it when it is first compiled."""
 
 import concurrent.futures
+import json
 import math
 import os
 import sys
 import threading
 import time
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,6 +17,7 @@ from jaxconv._lowering.trials.subjects import Subject
 from jaxconv._runtime import store
 
 SWITCH = "JAXCONV_AUTOTUNE"
+LOG = "JAXCONV_TRIAL_LOG"
 _MAX_CANDIDATES = 5
 _MAX_ESTIMATE = 2.5  # times the best one's
 _QUIET_SECONDS = 5.0
@@ -74,17 +77,34 @@ def measure(subject: Subject, device: Any) -> store.Winner:
             _check_memory(subject, device)
             start = time.perf_counter()
             outcome = thread.submit(trial.run, subject, device, [*names, "xla"], "xla").result()
-            _progress.add(time.perf_counter() - start)
+            _progress.add(seconds := time.perf_counter() - start)
     except CannotMeasureError as error:
         _failures[str(subject)] = str(error)
+        _log(subject, skipped=str(error))
         raise
     except Exception as error:  # whatever went wrong, the user's program must still compile
         _failures[str(subject)] = f"its trial failed: {trial.first_line(error)}"
+        _log(subject, failure=trial.first_line(error))
         raise CannotMeasureError(_failures[str(subject)]) from error
     winner = outcome.winner(names[0])
     store.remember(winners.key(subject, device), winner)
+    times = {name: round(1e6 * each, 1) for name, each in outcome.seconds.items()}
+    _log(
+        subject,
+        winner=winner.algorithm,
+        microseconds=times,
+        dropped=outcome.dropped,
+        seconds=round(seconds, 2),
+    )
     outcome.warn_of_dropped(subject)
     return winner
+
+
+def _log(subject: Subject, **facts: Any) -> None:
+    """Each line is written at once, so that a process which is ended loses none."""
+    if path := os.environ.get(LOG):
+        with Path(path).open("a") as file:
+            print(json.dumps({"subject": str(subject), **facts}), file=file)
 
 
 def _check_memory(subject: Subject, device: jax.Device) -> None:

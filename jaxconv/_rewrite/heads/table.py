@@ -56,4 +56,7 @@ def reason_to_stay(eqn: Any, setting: Setting) -> str | None:
     if refusal := replacement.refusal(operands, result, eqn.params):
         return refusal
     may_stay = setting.is_for_cpu and algorithm != "native"  # a GPU measures instead
+    # XLA partitions some grouped convolutions wrongly, and our calls may change which it meets.
+    groups = eqn.params.get("feature_group_count", 1) * eqn.params.get("batch_group_count", 1)
+    may_stay &= setting.devices <= 1 or groups == 1
     return choice.why_xla_is_faster(eqn, setting) if may_stay else None
