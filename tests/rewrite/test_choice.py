@@ -9,6 +9,7 @@ from checks import lowered
 from jax import lax
 from programs import conv, kernels_in
 
+import jaxconv
 from jaxconv import accelerate, report
 
 pytestmark = pytest.mark.uses_lax
