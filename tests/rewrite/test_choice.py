@@ -9,7 +9,6 @@ from checks import lowered
 from jax import lax
 from programs import conv, kernels_in
 
-import jaxconv
 from jaxconv import accelerate, report
 
 pytestmark = pytest.mark.uses_lax
@@ -127,5 +126,5 @@ def test_no_grouped_layer_is_left_for_xla_to_partition(devices):
 
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:devices], "a")
     x = jax.device_put(np.ones((2, 4, 4), np.float32), jax.NamedSharding(mesh, jax.P("a")))
-    text = jax.jit(jaxconv.accelerate(layer)).lower(x).as_text()
+    text = jax.jit(accelerate(layer)).lower(x).as_text()
     assert ("stablehlo.convolution" in text) == (devices == 1)
