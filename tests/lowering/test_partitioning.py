@@ -10,6 +10,7 @@ from checks import assert_trees_close, assert_trees_exact, integers, output_of
 from flax import linen
 from jax import NamedSharding, P, lax
 from jax.sharding import AxisType
+from programs import step_of
 from test_sharding import mesh_of
 
 import jaxconv
@@ -21,14 +22,6 @@ MODES = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit],
 def collectives(compiled):
     kinds = "all-gather|all-reduce|all-to-all|collective-permute"
     return collections.Counter(re.findall(rf" ({kinds})(?:-start)?\(", compiled.as_text()))
-
-
-def step_of(layer):
-    def step(*arrays):
-        y, pullback = jax.vjp(layer, *arrays)
-        return y, *pullback(y % 3)
-
-    return step
 
 
 def run_sharded(function, arrays, specs, mesh):

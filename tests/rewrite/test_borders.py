@@ -9,20 +9,12 @@ import pytest
 from checks import assert_trees_exact, integers, lowered
 from flax import linen
 from jax import lax
-from programs import conv, kernels_in, normal
+from programs import conv, kernels_in, normal, step_of
 
 import jaxconv
 
 native = functools.partial(jaxconv.accelerate, algorithm="native")
 MODES = ["wrap", "reflect", "symmetric", "edge"]
-
-
-def step_of(layer):
-    def step(*arrays):
-        y, pullback = jax.vjp(layer, *arrays)
-        return y, *pullback(y % 3)
-
-    return step
 
 
 def is_made(shape, function, *arrays):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from checks import assert_trees_exact, integers, lowered
 from jax import lax
-from programs import assert_close, conv, normal
+from programs import assert_close, conv, normal, step_of
 
 import jaxconv
 
@@ -46,14 +46,6 @@ SPELLINGS = {
     ],
     "vmap": lambda x, f: jax.vmap(lambda image: resized(image[None], f)[0])(x),
 }
-
-
-def step_of(layer):
-    def step(*arrays):
-        y, pullback = jax.vjp(layer, *arrays)
-        return y, *pullback(y % 3)
-
-    return step
 
 
 def flops(function, *arrays):

@@ -18,6 +18,14 @@ def normal(seed, *shapes):
     return [jnp.asarray(rng.standard_normal(shape, np.float32)) for shape in shapes]
 
 
+def step_of(layer):
+    def step(*arrays):
+        y, pullback = jax.vjp(layer, *arrays)
+        return y, *pullback(y % 3)
+
+    return step
+
+
 def conv(x, w, padding="SAME"):
     axes = "DHW"[5 - x.ndim :]
     numbers = (f"N{axes}C", f"{axes}IO", f"N{axes}C")

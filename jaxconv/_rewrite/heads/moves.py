@@ -19,6 +19,13 @@ Step = Callable[[Strides], Strides | None]
 _MAX_STEPS = 16
 
 
+def can_follow(eqn: Any) -> bool:
+    """Whether there is an equation, and enough is known of it to follow elements through it."""
+    return (
+        eqn is not None and not known.doubt(eqn, "dimensions") and equations.has_known_shapes(eqn)
+    )
+
+
 class Moves:
     def __init__(self, body: Body, near: Neighbours, given: constants.Values) -> None:
         self._body, self._near = body, near
@@ -54,7 +61,7 @@ class Moves:
                 yield array, strides
 
     def _forward(self, eqn: Any) -> Step | None:
-        if eqn is None or known.doubt(eqn, "dimensions") or not equations.has_known_shapes(eqn):
+        if not can_follow(eqn):
             return None
         name, params = eqn.primitive.name, eqn.params
         if not eqn.invars or not equations.variables(eqn.invars[:1]):
@@ -78,7 +85,7 @@ class Moves:
     def _backward(self, array: Var) -> tuple[Step, Var] | None:
         """The step that leads from its user's result back to it, and that result."""
         eqn = self._near.sole_user(array)
-        if eqn is None or known.doubt(eqn, "dimensions") or not equations.has_known_shapes(eqn):
+        if not can_follow(eqn):
             return None
         if len(eqn.outvars) != 1:
             return None

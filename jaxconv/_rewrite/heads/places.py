@@ -15,7 +15,7 @@ from jaxconv._core.problem import Shape
 from jaxconv._rewrite import equations, known
 from jaxconv._rewrite.equations import Atom
 from jaxconv._rewrite.heads.folding import Neighbours
-from jaxconv._rewrite.heads.moves import Moves
+from jaxconv._rewrite.heads.moves import Moves, can_follow
 from jaxconv._rewrite.heads.strides import Strides
 
 Places = Sequence[np.ndarray]
@@ -34,7 +34,7 @@ def sources(array: Atom, near: Neighbours, moves: Moves) -> Iterator[tuple[Atom,
 
 def _parts(array: Atom, near: Neighbours) -> Iterator[Atom]:
     """Only the longest part is taken apart further, as a padding has its image there."""
-    while _is_plain(eqn := near.producer(array)) and eqn.primitive is lax.concatenate_p:
+    while can_follow(eqn := near.producer(array)) and eqn.primitive is lax.concatenate_p:
         yield from (each for each in eqn.invars if each.aval.size)
         array = max(eqn.invars, key=lambda each: each.aval.size)
 
@@ -51,7 +51,7 @@ class _Gather:
         return self._known.get(id(array))
 
     def _through(self, array: Atom, eqn: Any) -> Places | None:
-        if not _is_plain(eqn):
+        if not can_follow(eqn):
             return None
         if eqn.primitive is lax.concatenate_p and (joined := self._joined(eqn)):
             return joined
@@ -95,7 +95,7 @@ def _step(
 ) -> tuple[Sequence[Var], dict[Var, Places | None]] | None:
     """The parts that its user reads, and those that it makes of them."""
     eqn, places = near.sole_user(part), parts[part]
-    if not _is_plain(eqn) or not eqn.outvars:
+    if not can_follow(eqn) or not eqn.outvars:
         return None
     result = eqn.outvars[0]
     if eqn.primitive.name in ("add", "add_any"):
@@ -158,12 +158,6 @@ def _slices(eqn: Any) -> list[slice]:
         return [slice(None, None, -1 if i in params["dimensions"] else 1) for i in range(rank)]
     strides = params["strides"] or [1] * rank
     return list(map(slice, params["start_indices"], params["limit_indices"], strides))
-
-
-def _is_plain(eqn: Any) -> bool:
-    return (
-        eqn is not None and not known.doubt(eqn, "dimensions") and equations.has_known_shapes(eqn)
-    )
 
 
 def _own(shape: Shape) -> Places:

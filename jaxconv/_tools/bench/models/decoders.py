@@ -2,19 +2,12 @@
 
 from typing import Any
 
-from jaxconv._tools.bench.models.layers import Layers
+from jaxconv._tools.bench.models.layers import Layers, diffusion_blocks
 
 
 def image_vae(nn: Layers, x: Any) -> Any:
     """A latent diffusion model's decoder: GroupNorm, one attention, and three upsamplings."""
-
-    def layer(x: Any, width: int) -> Any:
-        return nn.conv(nn.activate("silu", nn.group_norm(x, 32)), width, 3, bias=True)
-
-    def block(x: Any, width: int) -> Any:
-        y = layer(layer(x, width), width)
-        return y + (x if nn.channels(x) == width else nn.conv(x, width, 1, bias=True))
-
+    layer, block = diffusion_blocks(nn, groups=32)
     x = block(nn.conv(x, 256, 3, bias=True), 256)
     normed = nn.group_norm(x, 32)
     x = x + nn.dense(nn.attend(*(nn.dense(normed, 256) for _ in range(3))), 256)

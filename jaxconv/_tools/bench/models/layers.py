@@ -5,6 +5,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+Block = Callable[[Any, int], Any]
+
 _BELL = np.exp(-0.5 * (np.arange(-5, 6) / 1.5) ** 2)
 SSIM_WINDOW = (_BELL / _BELL.sum()).astype(np.float32)
 
@@ -57,6 +59,19 @@ class Layers(Protocol):
     def by_frames(self, layer: Callable[[Any], Any], clip: Any) -> Any: ...
     def causal_conv(self, clip: Any, width: int) -> Any:
         """A 3x3x3 layer. Before a chunk stand the last one's final frames, or its own first."""
+
+
+def diffusion_blocks(nn: Layers, groups: int) -> tuple[Block, Block]:
+    """A convolution after GroupNorm and SiLU, and the residual block made of two of them."""
+
+    def layer(x: Any, width: int) -> Any:
+        return nn.conv(nn.activate("silu", nn.group_norm(x, groups)), width, 3, bias=True)
+
+    def block(x: Any, width: int) -> Any:
+        y = layer(layer(x, width), width)
+        return y + (x if nn.channels(x) == width else nn.conv(x, width, 1, bias=True))
+
+    return layer, block
 
 
 def similarity(blur: Callable[[Any], Any], a: Any, b: Any) -> Any:

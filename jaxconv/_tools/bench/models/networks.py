@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from jaxconv._tools.bench.models import decoders
-from jaxconv._tools.bench.models.layers import Layers
+from jaxconv._tools.bench.models.layers import Layers, diffusion_blocks
 
 
 def _normed(nn: Layers, x: Any, *conv: int, then: str | None = None) -> Any:
@@ -64,13 +64,7 @@ def convnext(nn: Layers, x: Any) -> Any:
 
 
 def unet(nn: Layers, x: Any) -> Any:
-    def layer(x: Any, width: int) -> Any:
-        return nn.conv(nn.activate("silu", nn.group_norm(x, 8)), width, 3, bias=True)
-
-    def block(x: Any, width: int) -> Any:
-        y = layer(layer(x, width), width)
-        return y + (x if nn.channels(x) == width else nn.conv(x, width, 1, bias=True))
-
+    layer, block = diffusion_blocks(nn, groups=8)
     x, skips = nn.conv(x, 32, 3, bias=True), []
     for width in (32, 64):
         skips.append(x := block(x, width))
