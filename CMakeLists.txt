@@ -17,7 +17,7 @@ target_include_directories(settings SYSTEM INTERFACE "${JAXLIB_INCLUDE_DIR}")
 target_compile_definitions(settings INTERFACE JAXCONV_JAXLIB_VERSION="${JAXLIB_VERSION}")
 
 add_library(common OBJECT cpp/core/request.cc cpp/ffi/decode.cc cpp/ffi/decode_causal.cc
-                          cpp/ffi/decode_logical.cc cpp/ffi/decode_pooling.cc cpp/ffi/decode_tail.cc)
+                          cpp/ffi/decode_logical.cc cpp/ffi/decode_pooling.cc cpp/ffi/sites.cc)
 target_link_libraries(common PUBLIC settings)
 
 # Extensions go in a package of their own, so the source folder jaxconv/ cannot shadow them.
@@ -32,10 +32,16 @@ add_subdirectory(cpp/cpu)
 add_extension(cpu cpp/cpu/runtime/handlers.cc cpp/cpu/runtime/large_blocks.cc
                   cpp/cpu/runtime/module.cc
                   cpp/ffi/legacy/normalization.cc cpp/ffi/decode_program.cc
-                  cpp/cpu/runtime/pass_site.cc cpp/ffi/sites.cc)
+                  cpp/cpu/runtime/pass_site.cc)
 target_link_libraries(cpu PRIVATE cpu_kernels ${CMAKE_DL_LIBS})
 
 include(cpp/cuda/sources.cmake)
+if(JAXCONV_CUDA OR JAXCONV_EMULATOR)
+  # Generated kernels are compiled against these on the user's machine.
+  install(DIRECTORY cpp/core cpp/cuda DESTINATION _jaxconv/include
+          PATTERN "*.cc" EXCLUDE PATTERN "*.cu" EXCLUDE PATTERN "*.cmake" EXCLUDE
+          PATTERN runtime EXCLUDE)
+endif()
 if(JAXCONV_CUDA)
   include(cmake/cuda.cmake)
   add_extension(cuda cpp/cuda/runtime/module.cc ${CUDA_HOST_SOURCES})

@@ -12,7 +12,8 @@ import numpy as np
 from jaxconv._tools.bench import race
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "random_programs"))
-from generator import EdgeProgram, Program
+from edges import EdgeProgram
+from generator import Program
 
 
 def drawn(seed: int) -> tuple[str, Any, Any]:

@@ -3,6 +3,7 @@
 import copy
 import importlib.util
 import json
+import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,55 +14,53 @@ from gpu_setting import PYTHON, Setting, verdict
 
 # The most telling first: pointwise layers with normalisation, depthwise ones, and then dense ones.
 MODELS = ["resnet50", "mobilenet_v2", "resnet18", "vgg", "unet", "convnext"]
-IN_JAX = ("jax", "jaxconv")  # stock first, since ours is compared with it
+_SHOWN_KERNELS = 15
 
-# The model, the mode and the type; and the contenders that belong in one call.
-Job = tuple[tuple[str, str, str], tuple[str, ...]]
+# The model, the mode and the type; and the peer.
+Job = tuple[tuple[str, str, str], str]
 
 
 def jobs(models: list[str], has_torch: bool) -> list[Job]:
     """Compiling takes most of the time, and PyTorch's compiler the longest."""
-    eager, compiled = [("torch",)] * has_torch, [("torch_compiled",)] * has_torch
-    sweeps: list[tuple[str, Sequence[tuple[str, ...]]]] = [
-        ("bfloat16", [IN_JAX]),
+    eager, compiled = ["torch"] * has_torch, ["torch_compiled"] * has_torch
+    sweeps = [
+        ("bfloat16", ["jax"]),
         ("bfloat16", eager),
-        ("float32", [IN_JAX, *eager]),
+        ("float32", ["jax", *eager]),
         ("bfloat16", compiled),
         ("float32", compiled),
     ]
     return [
-        ((name, mode, dtype), contenders)
-        for dtype, groups in sweeps
+        ((name, mode, dtype), peer)
+        for dtype, peers in sweeps
         for name in models
         for mode in ("training", "inference")
-        for contenders in groups
+        for peer in peers
     ]
 
 
-def _measure(
-    setting: Setting, deadline: float, case: tuple[str, str, str], contender: str
-) -> dict[str, Any] | None:
-    """None if the time ran out."""
-    winners = setting.work / "winners.json"
-    winners.unlink(missing_ok=True)  # so that the first step has all of its trials
-    command = [PYTHON, "tools/gpu_step.py", contender, *case, str(setting.work / "stock.json")]
-    log = setting.record.file.with_suffix(".trials.jsonl")
-    earlier = len(_trials_in(log))
+def _measure(setting: Setting, deadline: float, job: Job, earlier: Result) -> tuple[Result, bool]:
+    """What `bench models` adds to the earlier result, and whether it has ended in time."""
+    (name, mode, dtype), peer = job
+    file, log = setting.work / "model.json", setting.record.file.with_suffix(".trials.jsonl")
+    file.write_text(json.dumps({mode: {name: earlier}}))
+    command = [PYTHON, "-m", "jaxconv", "bench", "models", name, mode, f"--dtype={dtype}"]
+    command += ["--peers", peer, "--profile", "--resume", f"--json={file}"]
     environment = {
         "JAXCONV_TRIAL_LOG": str(log),
         "JAXCONV_AUTOTUNE": "off" if setting.emulated else "on",
-        "JAXCONV_AUTOTUNE_FILE": str(winners),
         "JAX_ENABLE_COMPILATION_CACHE": "false",
+        "XDG_CACHE_HOME": tempfile.mkdtemp(dir=setting.work),  # so the first step compiles it all
     }
-    if contender not in IN_JAX:
-        environment["JAX_PLATFORMS"] = "cpu"  # or JAX would take the card's memory
-    status, output = setting.run(command + ["--emulated"] * setting.emulated, deadline, environment)
-    if status is None:
-        return None
-    answers = [line for line in output.splitlines() if line.startswith('{"')]
-    if status or not answers:
-        return {"failure": verdict(status, output)["detail"] or f"it ended with status {status}"}
-    return dict(json.loads(answers[-1])) | verdict_on_trials(_trials_in(log)[earlier:])
+    known = len(_trials_in(log))
+    status, output = setting.run(command + ["--rounds=1"] * setting.emulated, deadline, environment)
+    found = json.loads(file.read_text())[mode][name] | verdict_on_trials(_trials_in(log)[known:])
+    for key in found.keys() & {"profile", "stocks_profile"}:
+        found[key] = dict(list(found[key].items())[:_SHOWN_KERNELS])
+    if status:
+        cause = verdict(status, output)["detail"] or f"it ended with status {status}"
+        found["failure" if peer == "jax" else f"failure of {peer}"] = cause
+    return found, status is not None
 
 
 def _trials_in(log: Path) -> list[dict[str, Any]]:
@@ -88,12 +87,16 @@ def models(setting: Setting, deadline: float) -> Result:
     wanted = jobs(setting.models, bool(importlib.util.find_spec("torch")))
     start = time.monotonic()
 
-    def entries(job: Job) -> list[dict[str, Any] | None]:
-        return [cases.get(" ".join(job[0]), {}).get(each) for each in job[1]]
+    def has_failed(job: Job) -> bool:
+        key = "failure" if job[1] == "jax" else f"failure of {job[1]}"
+        return key in cases.get(" ".join(job[0]), {})
+
+    def is_done(job: Job) -> bool:
+        seconds = cases.get(" ".join(job[0]), {}).get("seconds", {})
+        return has_failed(job) or {"jaxconv", job[1]} <= seconds.keys()
 
     def result() -> Result:
-        done = [job for job in wanted if any(entries(job))]
-        ours = (each.get(name, {}) for each in cases.values() for name in IN_JAX)
+        done, ours = list(filter(is_done, wanted)), cases.values()
         slowest = min(model_speedups(cases, "jax").values(), default=1)
         status = "passed" if done == wanted else "timed out"
         if any("failure" in each for each in ours) or (slowest < FLOOR and not setting.emulated):
@@ -108,15 +111,14 @@ def models(setting: Setting, deadline: float) -> Result:
     if not importlib.util.find_spec("flax"):
         return {"status": "unavailable", "detail": "it needs flax"}
     # What has failed is tried again, but after everything that has not been tried at all.
-    failed = [job for job in wanted if any(each and "failure" in each for each in entries(job))]
-    for case, contenders in [job for job in wanted if not any(entries(job))] + failed:
-        found: dict[str, Any] = {}
-        for contender in contenders:
-            if (answer := _measure(setting, deadline, case, contender)) is None:
-                return result()
-            found[contender] = answer
-            if "failure" in answer:
-                break
-        cases.setdefault(" ".join(case), {}).update(found)
+    for job in [job for job in wanted if not is_done(job)] + list(filter(has_failed, wanted)):
+        (case, peer), key = job, " ".join(job[0])
+        if peer != "jax" and has_failed((case, "jax")):
+            continue
+        earlier = {} if peer == "jax" and has_failed(job) else cases.get(key, {})
+        earlier.pop(f"failure of {peer}", None)
+        cases[key], has_ended = _measure(setting, deadline, job, earlier)
         setting.record.add("models", result())
+        if not has_ended:
+            break
     return result()

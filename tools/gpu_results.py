@@ -9,6 +9,7 @@ import hashlib
 import json
 import statistics
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -112,25 +113,24 @@ def speeds(run: dict[str, Any]) -> list[str]:
 
 def model_speedups(cases: dict[str, Any], peer: str) -> dict[str, float]:
     return {
-        case: found[peer]["ms"] / found["jaxconv"]["ms"]
+        case: found["seconds"][peer] / found["seconds"]["jaxconv"]
         for case, found in cases.items()
-        if all(each in found and "failure" not in found[each] for each in (peer, "jaxconv"))
+        if {peer, "jaxconv"} <= found.get("seconds", {}).keys()
     }
 
 
 def model_lines(cases: dict[str, Any]) -> list[str]:
-    def entry(case: str, name: str, found: dict[str, Any]) -> str:
-        if "failure" in found:
-            return f"{name} failed: {found['failure']}"
-        ratio = model_speedups(cases, name).get(case) if name != "jaxconv" else None
-        words = f"{name} {found['ms']:.2f} ms, first {found['first_step_seconds']:.0f} s"
-        words += f", ours {ratio:.2f}x" if ratio else ""
-        return words + ", held up by the host" * (found["host_ms"] > 0.9 * found["ms"])
+    def entries(case: str, found: dict[str, Any]) -> Iterator[str]:
+        for name, seconds in found.get("seconds", {}).items():
+            ratio = model_speedups(cases, name).get(case) if name != "jaxconv" else None
+            words = (
+                f"{name} {1e3 * seconds:.2f} ms, first {found['first_step_seconds'][name]:.0f} s"
+            )
+            words += f", ours {ratio:.2f}x" if ratio else ""
+            yield words + ", held up by the host" * (found["host_seconds"][name] > 0.9 * seconds)
+        yield from (f"{key}: {cause}" for key, cause in found.items() if key.startswith("failure"))
 
-    return [
-        f"{case}: {'; '.join(entry(case, *pair) for pair in found.items())}"
-        for case, found in cases.items()
-    ]
+    return [f"{case}: {'; '.join(entries(case, found))}" for case, found in cases.items()]
 
 
 def table(card: str, results: dict[str, Result]) -> str:

@@ -21,9 +21,7 @@ struct Float16 {
 template <class To, class From>
 static JAXCONV_SHARED To reinterpret(From from) {
   static_assert(sizeof(To) == sizeof(From));
-  To to;
-  __builtin_memcpy(&to, &from, sizeof to);
-  return to;
+  return __builtin_bit_cast(To, from);
 }
 
 template <class Float, class Bits>

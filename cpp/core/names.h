@@ -15,6 +15,7 @@ using Names = std::span<const std::string_view>;
 inline constexpr std::string_view kPassNames[] = {"fprop", "dgrad", "wgrad"};
 inline constexpr std::string_view kTypeNames[] = {"float32", "float64", "bfloat16", "float16",
                                                   "int8"};
+inline constexpr std::string_view kHeadNames[] = {"", "pass", "max_pool_gradient", "nothing"};
 inline constexpr std::string_view kBorderNames[] = {"zeros", "circular", "reflect", "replicate",
                                                     "symmetric"};
 inline constexpr std::string_view kActivationNames[] = {

@@ -39,6 +39,9 @@ enum class Activation : uint8_t {
   kGeluExact,
 };
 
+// What a generated CUDA kernel runs before its tail. The last two are planned as depthwise passes.
+enum class Head : uint8_t { kNoTail, kPass, kMaxPoolGradient, kNothing };
+
 // GELU's tanh form equals z * sigmoid(kGeluLinear * z + kGeluCubic * z^3).
 inline constexpr double kGeluLinear = 1.5957691216057308;  // sqrt(8 / pi)
 inline constexpr double kGeluCubic = kGeluLinear * 0.044715;
@@ -96,16 +99,19 @@ struct Problem {
   bool transposed_filter = false;  // w is [*kernel, outputs, inputs], likewise
   bool taps_last = false;          // w is [outputs, inputs, *kernel], likewise
   bool is_prepared = false;        // the call also has w in the form that the CPU's tiles read
-  bool has_tail = false;           // on CUDA; see tail.h
   bool shares_filter = false;      // the replicas are the samples that a tail tells apart
+  Head head = Head::kNoTail;
   int tail_sums = 0;
-  int rank = kTunedRank;  // kTunedRank or kMaxRank: lower ranks get leading axes of extent 1
+  int summed_row_bytes = 0;  // of a pixel of the head's result, if the tail sums over its channels
+  int rank = kTunedRank;     // kTunedRank or kMaxRank: lower ranks get leading axes of extent 1
   Axis axes[kMaxRank];
   int64_t replicas = 1;
   int64_t batch = 1;
   int64_t groups = 1;
   int64_t group_inputs = 1;
   int64_t group_outputs = 1;
+
+  bool has_tail() const { return head != Head::kNoTail; }
 
   JAXCONV_SHARED int64_t filters() const { return shares_filter ? 1 : replicas; }
   JAXCONV_SHARED int64_t inputs() const { return groups * group_inputs; }

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "core/tail.h"
-
 namespace jaxconv {
 namespace {
 
@@ -141,15 +139,23 @@ Problem checked_problem(const Request& request) {
   return problem;
 }
 
-Problem with_tail(Problem problem, int64_t sums, bool by_sample) {
-  require(problem.pass != Pass::kWgrad && problem.replicas == 1 && !problem.empty() &&
-              accumulator_of(problem.type) == DType::kFloat32,
-          "a tail needs one fprop or dgrad in float32, bfloat16 or float16, with no empty array");
-  require(sums >= 0 && sums <= kMaxTailSums, "a tail has at most 3 sums");
-  problem.has_tail = true;
+Problem with_tail(Problem problem, const TailRequest& tail) {
+  const auto [head, samples, sums, row_bytes] = tail;
+  require(head != Head::kNoTail, "a generated kernel needs the name of its head");
+  require(problem.pass != Pass::kWgrad && problem.type != DType::kFloat64 && !problem.empty(),
+          "a tail needs fprop or dgrad, in a type other than float64, with no empty array");
+  require(sums >= 0 && sums <= kMaxTailSums, "a tail has at most 8 sums");
+  const bool divides = problem.replicas == 1 && samples >= 1 && problem.batch % samples == 0;
+  require(samples == problem.replicas || divides,
+          "a tail's samples must be the replicas, or divide the batch");
+  problem.head = head;
   problem.tail_sums = static_cast<int>(sums);
-  problem.shares_filter = by_sample;
-  if (by_sample) std::swap(problem.replicas, problem.batch);
+  problem.summed_row_bytes = static_cast<int>(std::clamp<int64_t>(row_bytes, 0, kMaxExtent));
+  if (samples != problem.replicas) {
+    problem.shares_filter = true;
+    problem.replicas = samples;
+    problem.batch /= samples;
+  }
   return problem;
 }
 

@@ -34,6 +34,18 @@ struct Request {
 // Throws std::invalid_argument, naming the cause.
 Problem checked_problem(const Request& request);
 
+inline constexpr int kMaxTailSums = 8;
+
+struct TailRequest {
+  Head head;
+  int64_t samples;  // that it tells apart
+  int64_t sums;     // over pixels
+  int64_t summed_row_bytes;
+};
+
+// On CUDA. The tail's samples become replicas, so that no tile has two of them.
+Problem with_tail(Problem problem, const TailRequest& tail);
+
 inline void require(bool condition, const char* expectation) {
   if (!condition) throw std::invalid_argument(expectation);
 }

@@ -65,7 +65,7 @@ JAXCONV_SHARED T narrow(Accumulator<T> value) {
   } else if constexpr (std::is_same_v<T, Float16>) {
     return {static_cast<uint16_t>(encode_float16<uint32_t>(value))};
   } else {
-    return value;
+    return static_cast<T>(value);
   }
 }
 

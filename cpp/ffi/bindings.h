@@ -11,7 +11,6 @@
 #include <vector>
 
 #include "core/names.h"
-#include "core/tail.h"
 #include "ffi/table.h"
 #include "ffi/targets.h"
 
@@ -35,8 +34,8 @@ class PythonRequest {
                              .is_prepared = entries_.contains("is_prepared")},
                             *this);
     problem_ = checked_problem(request);
-    if (entries_.contains("sums"))
-      problem_ = with_tail(problem_, get<int64_t>("sums"), get<bool>("by_sample"));
+    if (entries_.contains("head"))
+      problem_ = with_tail(problem_, tail_request(*this, get<std::string>("head")));
   }
 
   const Problem& problem() const { return problem_; }

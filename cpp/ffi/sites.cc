@@ -43,7 +43,9 @@ void append_signature(const XLA_FFI_CallFrame& call, std::string& signature) {
     append(signature, buffer.dtype, buffer.dims, buffer.rank * sizeof(int64_t));
   }
   for (int64_t n = 0; n < call.attrs.size; ++n) {
-    append(signature, 0, call.attrs.names[n]->ptr, call.attrs.names[n]->len);
+    const std::string_view name(call.attrs.names[n]->ptr, call.attrs.names[n]->len);
+    if (name == "image") continue;  // A generated kernel's digest stands for its machine code.
+    append(signature, 0, name.data(), name.size());
     append_attribute(signature, call.attrs.types[n], call.attrs.attrs[n]);
   }
 }

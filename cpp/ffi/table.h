@@ -15,6 +15,7 @@
 
 #include <string_view>
 
+#include "core/names.h"
 #include "core/request.h"
 
 namespace jaxconv {
@@ -54,6 +55,14 @@ Request with_whole_geometry(Request request, Attributes& attributes) {
   request.extension = attributes.per_axis("extension");
   request.borders = attributes.per_axis("borders");
   return with_geometry(request, attributes);
+}
+
+// Those of the generated CUDA kernels.
+template <class Attributes>
+TailRequest tail_request(const Attributes& attributes, std::string_view head) {
+  return {named<Head>("head", head, kHeadNames), attributes.template get<int64_t>("samples"),
+          attributes.template get<int64_t>("sums"),
+          attributes.template get<int64_t>("summed_row_bytes")};
 }
 
 }  // namespace jaxconv

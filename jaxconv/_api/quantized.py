@@ -142,9 +142,8 @@ def _quantized_conv(
         bias = offset if bias is None else offset + bias.astype(np.int32)
 
     real = np.float64 if result == np.float64 else np.float32
-    y = conv(x, w, bias, **options)
-    with marks.marked():  # so that on the CPU it is the pass's tail
-        y = y.astype(real) * scale.astype(real).ravel()
+    with marks.marked():  # so that the arithmetic becomes the pass's tail
+        y = conv(x, w, bias, **options).astype(real) * scale.astype(real).ravel()
         y = ACTIVATIONS[activation](y) if activation else y
         if out_scale is not None:
             y = y / out_scale.astype(real).ravel()

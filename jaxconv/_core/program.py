@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,9 @@ _MAX_OPERANDS = 4
 
 # With the role that each sums over.
 REDUCTIONS = {"sum_pixels": Role.pixel, "max_pixels": Role.pixel, "sum_channels": Role.channel}
+# Only CUDA has these two.
+POOLED = "pooled"  # an end, whose operand is the image to whose maxima a pooling's gradient goes
+ROW_SUM = "row_sum"  # a value: the sum of its operand over the pixel's channels
 _WITH_AN_ARRAY = ("load", "store", *REDUCTIONS)
 
 
@@ -42,6 +46,23 @@ class Program:
         """The operation that writes each result. A pass's sums count as stored."""
         found = {each.immediate: each.op for each in self.code if each.op in REDUCTIONS}
         return [found.get(len(self.operands) + i, "store") for i in range(len(self.results))]
+
+    @property
+    def written(self) -> list[int]:
+        """The results that it stores. On CUDA, the sums of a pass need not be among them."""
+        stores = (each.immediate for each in self.code if each.op == "store")
+        return sorted(each - len(self.operands) for each in stores)
+
+    def places_of(self, *ops: str) -> list[int]:
+        return [place for place, each in enumerate(self.code) if each.op in ops]
+
+    def needed_for(self, places: Collection[int], given: str = "") -> list[int]:
+        """Those instructions and all that they depend on. One that is `given` needs nothing."""
+        needed = set(places)
+        for place, each in reversed(list(enumerate(self.code))):
+            if place in needed and each.op != given:
+                needed.update(each.operands)
+        return sorted(needed)
 
     def flat(self, shape: Shape) -> Shape:
         """That of one of its arrays, as the handler takes it."""
@@ -84,8 +105,8 @@ class Program:
         return dataclasses.replace(program, code=tuple(code))
 
     def __str__(self) -> str:
-        sums = sum(each.op.startswith("sum") for each in self.code)
+        sums = sum(each.op.startswith("sum") or each.op == ROW_SUM for each in self.code)
         peaks = sum(each.op == "max_pixels" for each in self.code)
-        steps = sum(each.op not in ("constant", "load", "store") for each in self.code)
+        steps = sum(each.op not in ("constant", "load", "store", POOLED) for each in self.code)
         counts = {"step": steps - sums - peaks, "sum": sums, "peak": peaks}
         return " + ".join(f"{n} {word}{'s' * (n > 1)}" for word, n in counts.items() if n) or "cast"

@@ -13,8 +13,11 @@ from jaxconv._core.task import Task
 from jaxconv._lowering import padding_modes, rims
 from jaxconv._lowering.decision import Route
 from jaxconv._lowering.fft import plan as fft_plan
+from jaxconv._lowering.generated import code, work
 from jaxconv._runtime import backends, devices
 from jaxconv._runtime.backend import Backend, Candidate
+
+PATCHES = "depthwise/patches"  # the one kernel of a plain pass that is generated
 
 _TYPES = (*backends.CPU.module.types, "complex64", "complex128")
 _MAX_RANK = backends.CPU.module.max_rank
@@ -47,7 +50,7 @@ def candidates(task: Task, backend: Backend, device: Any = None) -> list[Candida
     hardware, request = backend.hardware(device), (rims.inside(task) if has_rims else task).request
     listed = backend.candidates(request, hardware)
     if backend.is_cuda:
-        return listed
+        return [*listed, _patches(task, backend, device)]
     if padding_modes.is_gather(task):
         reading = backend.candidates(request := task.request_with_borders, hardware)
         copy = _COPY_CYCLES * math.prod(request["x"])
@@ -65,6 +68,16 @@ def candidates(task: Task, backend: Backend, device: Any = None) -> list[Candida
         else each._replace(cycles=each.cycles + _TRANSPOSE_CYCLES * moved)
         for each in listed
     ]
+
+
+def _patches(task: Task, backend: Backend, device: Any) -> Candidate:
+    algorithm, variant = PATCHES.split("/")
+    plain = task.with_zero_padding().plain(task.pass_)
+    if reason := work.head_refusal(plain) or code.refusal(backend):
+        return Candidate(algorithm, variant, reason, 0, 0, "", {}, False, False, True)
+    listed = work.Work.plain(plain).candidates(backend, device)
+    found = next(each for each in listed if each.full_name == PATCHES)
+    return found._replace(automatic=False, is_generated=True)
 
 
 def eligible(task: Task, backend: Backend, device: Any = None) -> list[Candidate]:

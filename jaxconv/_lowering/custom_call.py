@@ -5,6 +5,7 @@ every operand gets a leading axis of R: the batch is cut into R parts and w is r
 handlers loop over leading axes, so any part of that axis is a valid call.
 """
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -19,6 +20,8 @@ from jaxconv._core.program import Program
 from jaxconv._core.task import FilterForm, Operand, Task
 from jaxconv._lowering import coverage, ffi
 from jaxconv._lowering.decision import Basis, Route
+from jaxconv._lowering.generated import causal
+from jaxconv._lowering.generated.work import Work
 from jaxconv._runtime import backends
 from jaxconv._runtime.backend import Backend
 
@@ -120,6 +123,10 @@ def _unflat(program: Program, results: Sequence[Array]) -> list[Array]:
 def run(route: Route, devices: int, task: Task, *operands: Array) -> Array:
     backend, replicas = route.backend, task.replicas
     assert backend is not None
+    if route.algorithm == coverage.PATCHES:
+        if devices == 1:
+            return Work.plain(task).call(backend, route.algorithm, *operands)[-1]
+        route = dataclasses.replace(route, algorithm="depthwise")  # which XLA can split
     workspace = []
     if backend.is_cuda:  # the replicas share one budget, while each shard has a device to itself
         workspace = [backend.module.workspace_bytes(task.request, math.prod(known(replicas)))]
@@ -159,12 +166,14 @@ def attributes(task: Task, route: Route) -> dict[str, Any]:
 
 
 def operation(
-    backend: Backend, operation: Operation, devices: int, *operands: Array
+    backend: Backend, operation: Operation, name: str, devices: int, *operands: Array
 ) -> list[Array]:
+    """`name` is that of its prebuilt kernel or of its generated one."""
+    code = causal.code(backend, operation, operands) if name.startswith("generated") else None
     return ffi.call(
-        backend.target(operation.target),
+        backend.target(name if code else operation.target),
         operands,
         operation.results(*operands),
-        operation.attributes(),
+        operation.attributes() | (code.attributes() if code else {}),
         split_axes=operands[0].ndim - operation.rank - 1 if devices > 1 else 0,
     )

@@ -4,6 +4,7 @@ import dataclasses
 import enum
 
 from jaxconv._runtime.backend import Backend
+from jaxconv._runtime.store import Winner
 
 
 class Purpose(enum.Enum):
@@ -27,11 +28,12 @@ class Route:
     basis: Basis
     reason: str = ""  # for a planned route, why nothing was measured; empty on the CPU
     is_for_gpu: bool = False  # of an uncovered one
+    winner: Winner | None = None  # of a measured one
 
     def bare(self) -> "Route":
         """Only what shapes the program, on which the processes of a job agree."""
         basis = Basis.asked if self.basis is Basis.asked else Basis.planned
-        return dataclasses.replace(self, basis=basis, reason="")
+        return dataclasses.replace(self, basis=basis, reason="", winner=None)
 
     @property
     def is_cudnns(self) -> bool:

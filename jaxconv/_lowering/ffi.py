@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxconv._compat import Primitive, ShapedArray, mlir
+from jaxconv._compat import Primitive, ShapedArray, ir, mlir
 from jaxconv._core.operation import Spec
 from jaxconv._core.sharding import numbered
 from jaxconv._lowering import labels
@@ -16,6 +16,7 @@ from jaxconv._lowering.partitioning import shardy
 _ENCODINGS: dict[type, Any] = {
     bool: bool,
     str: str,
+    bytes: lambda content: ir.StringAttr.get(content),
     int: np.int64,
     float: np.float64,
     tuple: lambda values: np.array(values, np.int64),

@@ -13,7 +13,6 @@ from jax import Array
 from jaxconv._compat import Primitive, ShapedArray
 from jaxconv._core.operation import Operation, Spec
 from jaxconv._core.program import Program
-from jaxconv._core.tail import Tailed
 from jaxconv._core.task import FilterForm, Task
 from jaxconv._lowering.decision import Route
 
@@ -22,11 +21,11 @@ from jaxconv._lowering.decision import Route
 class Kernel:
     """It takes the head's operands, then any prepared filter, and then the program's operands.
 
-    On the CPU, its first result holds the sums of a pass until the program overwrites them.
+    A program loads the head's sums as its first result, which it may then overwrite.
     """
 
     head: Task | Operation | None
-    program: Program | Tailed | None
+    program: Program | None
     route: Route
     has_front: bool = False  # x lacks its first frames, which come as the last operand
 
@@ -35,6 +34,11 @@ class Kernel:
         """Whether it is a pass as the public functions make them."""
         is_pass = isinstance(self.head, Task) and self.head.form is FilterForm.plain
         return is_pass and self.program is None and not self.has_front
+
+    @property
+    def is_generated(self) -> bool:
+        backend = self.route.backend
+        return self.program is not None and backend is not None and backend.is_cuda
 
     def __call__(self, *operands: Array, results: Iterable[Spec]) -> list[Array]:
         avals = tuple(ShapedArray(*each) for each in results)

@@ -12,7 +12,6 @@ from jaxconv._compat import ir
 from jaxconv._core.notation import notation
 from jaxconv._core.operation import Operation
 from jaxconv._core.program import Program
-from jaxconv._core.tail import Tail
 from jaxconv._core.task import FilterForm, Task
 
 RIM = "jaxconv_rim"  # the scope of the thin passes that add to a dgrad with borders
@@ -50,7 +49,7 @@ def layer(scopes: str, traceback: Any) -> str:
     return next((f"{Path(each.file_name).name}:{each.line_num}" for each in frames), "")
 
 
-def operation(task: Task | Operation, tail: Program | Tail | None) -> str:
+def operation(task: Task | Operation, tail: Program | None) -> str:
     if isinstance(task, Operation):
         return " + ".join(filter(None, (task.target, str(tail or ""))))
     epilogue = task.epilogue
@@ -63,7 +62,7 @@ def operation(task: Task | Operation, tail: Program | Tail | None) -> str:
 def describing(
     ctx: Any,
     work: Task | Program | Operation,
-    tail: Program | Tail | None = None,
+    tail: Program | None = None,
     algorithm: str | None = None,
 ) -> Iterator[None]:
     """For the custom calls that are lowered meanwhile."""

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,14 +10,12 @@ import numpy as np
 
 from jaxconv._core.operation import Operation
 from jaxconv._core.problem import is_known
-from jaxconv._core.tail import Tailed
 from jaxconv._core.task import FilterForm, Task
-from jaxconv._lowering import coverage, tails
+from jaxconv._lowering import coverage
 from jaxconv._lowering.decision import Basis, Purpose, Route
 from jaxconv._lowering.fft import gain
 from jaxconv._lowering.trials import agreement, first_compile, winners
 from jaxconv._lowering.trials.subjects import OperationSubject, PassSubject, Subject
-from jaxconv._lowering.trials.tailed import APART, TailedSubject
 from jaxconv._runtime import backends
 from jaxconv._runtime.backend import Backend
 
@@ -51,6 +48,8 @@ def route(
         return _less_exact(task, backend, device) or route(
             plain, platform, purpose, devices, device
         )
+    if wanted == coverage.PATCHES and purpose is Purpose.export:
+        return Route(backend, "depthwise", Basis.asked, "an export holds no generated kernel")
     if wanted not in ("auto", "native"):
         remark = "" if wanted == task.algorithm else ", and this pass has no such variant"
         return Route(backend, wanted, Basis.asked, f"it was asked for{remark}")
@@ -66,7 +65,7 @@ def route(
     if winners.note(task := subject.task):  # for autotune, which does its own measuring
         purpose = Purpose.inspect
     unmeasured = functools.partial(_unmeasured, task, backend, device)
-    return _agreed(subject, device, purpose, unmeasured, wanted, task.problem.rerouted)
+    return agreed(subject, device, purpose, unmeasured, wanted, task.problem.rerouted)
 
 
 def route_operation(
@@ -89,30 +88,10 @@ def route_operation(
         return dataclasses.replace(planned, reason=f"{planned.reason}; {why}")
 
     subject = OperationSubject.of(operation, avals, backend, devices)
-    return _agreed(subject, device, purpose, unmeasured, "auto", False)
+    return agreed(subject, device, purpose, unmeasured, "auto", False)
 
 
-def route_tailed(
-    work: Tailed, platform: str, purpose: Purpose, algorithm: str, devices: int = 1
-) -> Route | None:
-    """None leaves the equations as they are. Only "native" takes a tail that no trial has seen."""
-    backend, samples = backends.for_platform(platform), work.image[0][0]
-    work = work.for_samples(samples // math.gcd(samples, devices))  # A trial takes one share.
-    wanted = work.head.algorithm if isinstance(work.head, Task) else algorithm
-    if backend is None or wanted not in ("auto", "native") or coverage.platform_refusal(platform):
-        return None
-    if not any(each.automatic for each in tails.eligible(work, backend)):
-        return None
-
-    def unmeasured(why: str) -> Route:
-        return Route(backend, "auto" if wanted == "native" else "xla", Basis.planned, why)
-
-    purpose = Purpose.inspect if winners.note() else purpose  # autotune does its own measuring
-    found = _agreed(TailedSubject(work, backend), None, purpose, unmeasured, wanted, True)
-    return None if found.algorithm in ("xla", APART) else found
-
-
-def _agreed(
+def agreed(
     subject: Subject,
     device: Any,
     purpose: Purpose,
@@ -169,7 +148,13 @@ def _own_route(
     fastest = "autotune measured it to be the fastest"
     if winner.algorithm != "xla" or wanted == "auto":
         reason = f"{fastest}, at {1e6 * winner.seconds:.0f} us"
-        return Route(backend, winner.algorithm, Basis.measured, reason)
+        return Route(
+            backend,
+            winner.algorithm,
+            Basis.measured,
+            reason,
+            winner=winner if wanted == "auto" else None,
+        )
     if winner.native is None:
         raise coverage.RefusedError(
             f"algorithm='native' cannot run {subject}: every kernel that was tried gave a wrong "

@@ -3,7 +3,7 @@
 import functools
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxconv import _compat
@@ -11,14 +11,14 @@ from jaxconv._compat import ShapedArray, mlir
 from jaxconv._core import sharding
 from jaxconv._core.operation import OPERATION, Operation
 from jaxconv._core.primitives import PRIMITIVES
-from jaxconv._core.tail import Tailed
 from jaxconv._core.task import Task
-from jaxconv._lowering import custom_call, execution, labels, tails, xla
+from jaxconv._lowering import custom_call, execution, labels, xla
 from jaxconv._lowering.decision import Purpose
+from jaxconv._lowering.generated.work import Work
 from jaxconv._lowering.kernel import KERNEL, PREPARE, Kernel
 from jaxconv._lowering.layout import ProgramLayout
 from jaxconv._lowering.partitioning import partitioner
-from jaxconv._lowering.partitioning.fused import SharedProgram, SharedTail
+from jaxconv._lowering.partitioning.fused import SharedProgram
 from jaxconv._lowering.partitioning.operations import SharedOperation
 from jaxconv._lowering.partitioning.passes import SharedPass
 from jaxconv._lowering.routing import route, route_operation
@@ -47,13 +47,14 @@ def _lower(platform: str | None, ctx: mlir.LoweringRuleContext, *operands: Any, 
 def _lower_kernel(ctx: Any, *operands: Any, kernel: Kernel, **_: Any) -> Any:
     task, program, decided = kernel.head, kernel.program, kernel.route
     _layout(ctx).note(kernel)
-    if partitioner.serves(ctx) and (shared := _shared(kernel)):
+    if partitioner.serves(ctx) and (shared := _shared(kernel, ctx.avals_in)):
         with _compat.keeping_types(ctx.avals_in):
             return partitioner.lower(ctx, operands, shared)
-    if isinstance(program, Tailed):
-        algorithm = tails.algorithm(decided, program)
-        with labels.describing(ctx, program.head, program.tail, algorithm):
-            return _inline(functools.partial(tails.call, decided, program), ctx, operands)
+    if program and decided.backend and kernel.is_generated:
+        work = Work.of(task, program, ctx.avals_in)
+        function = functools.partial(work.call, decided.backend, decided.algorithm)
+        with labels.describing(ctx, task or program, program if task else None, decided.algorithm):
+            return _inline(function, ctx, operands)
     if not isinstance(task, Task):
         assert program is not None
         with labels.describing(ctx, program):
@@ -69,14 +70,15 @@ def _lower_kernel(ctx: Any, *operands: Any, kernel: Kernel, **_: Any) -> Any:
         return _inline(lambda *arrays: [run(*arrays)], ctx, operands)
 
 
-def _shared(kernel: Kernel) -> partitioner.Work | None:
+def _shared(kernel: Kernel, avals: Sequence[Any]) -> partitioner.Work | None:
     """The kernel as work for several devices. XLA shares out its own convolutions."""
     task, program, decided = kernel.head, kernel.program, kernel.route.bare()
-    if isinstance(program, Tailed):
-        return SharedTail(program, decided)
+    if isinstance(task, Operation) and program:
+        specs = tuple(ShapedArray(each.shape, each.dtype) for each in avals[:2])
+        return SharedProgram(SharedOperation(None, task, "xla", specs), program, decided)
     head = SharedPass(task, decided) if isinstance(task, Task) else None
     if program:
-        return SharedProgram(head, program)
+        return SharedProgram(head, program, decided)
     return head if head and decided.algorithm != "xla" and not head.task.is_empty else None
 
 
@@ -94,8 +96,11 @@ def _lower_operation(platform: str | None, ctx: Any, *operands: Any, operation: 
     _layout(ctx).note_operation()
     if partitioner.serves(ctx):
         specs = tuple(ShapedArray(each.shape, each.dtype) for each in ctx.avals_in)
-        return partitioner.lower(ctx, operands, SharedOperation(backend, operation, specs))
-    function = functools.partial(custom_call.operation, backend, operation, devices)
+        shared = SharedOperation(backend, operation, decided.algorithm, specs)
+        return partitioner.lower(ctx, operands, shared)
+    function = functools.partial(
+        custom_call.operation, backend, operation, decided.algorithm, devices
+    )
     with labels.describing(ctx, operation):
         return _inline(function, ctx, operands)
 

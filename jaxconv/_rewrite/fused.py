@@ -52,6 +52,7 @@ class Head:
     # The traced function. Where types or sizes are not plain, only the lowering can trace it.
     body: Body | None = None
     saves_products: bool = False  # so that cuDNN should run it too, and not the user's equations
+    needs_a_program: bool = False  # without which the user's equation runs
 
     @functools.cached_property
     def kernel(self) -> Any:

@@ -37,12 +37,12 @@ class Setting:
 
     @property
     def fuses(self) -> bool:
-        """An export may run on another card, for which no trial has chosen its tails."""
-        has_tails = self.is_for_cuda and self.purpose is not Purpose.export
+        """An export may run on another card, for which no kernel has been generated."""
+        generates = self.is_for_cuda and self.purpose is not Purpose.export
         # Our partitioner serves neither an export nor the axes that a `shard_map` leaves to XLA.
         may_share = self.devices > 1 and self.purpose is not Purpose.export and not self.is_manual
         is_served = self.devices == 1 or may_share
-        return (self.is_for_cpu or has_tails) and is_served and not self.keeps_order
+        return (self.is_for_cpu or generates) and is_served and not self.keeps_order
 
     @property
     def is_alone_on_cpu(self) -> bool:

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxconv._runtime import devices
+from jaxconv._runtime.compiler import Compiler, Nvrtc
 
 Hardware = tuple[int | str, ...]
 
@@ -27,6 +28,7 @@ class Candidate(NamedTuple):
     facts: dict[str, int]  # the plan's figures
     automatic: bool  # whether "auto" may pick it
     is_substitute: bool  # whether another algorithm's kernel runs under this name
+    is_generated: bool = False  # whether a plain pass must compile it first
 
     @property
     def full_name(self) -> str:
@@ -35,14 +37,16 @@ class Candidate(NamedTuple):
     @property
     def awaits_trial(self) -> bool:
         """Whatever else "auto" leaves out is less exact than it promises."""
-        return not self.automatic and self.algorithm in ("wgmma", "amx")
+        return self.is_generated or (not self.automatic and self.algorithm in ("wgmma", "amx"))
 
     @property
     def may_win(self) -> bool:
         return self.automatic or self.awaits_trial
 
     def is_named(self, name: str) -> bool:
-        return self.automatic if name == "auto" else name in (self.algorithm, self.full_name)
+        if name == "auto":
+            return self.automatic
+        return name == self.full_name or (name == self.algorithm and not self.is_generated)
 
 
 class Backend(abc.ABC):
@@ -68,6 +72,10 @@ class Backend(abc.ABC):
     def refusal(self) -> str | None:
         """Why it cannot serve the devices at hand, with the remedy."""
         return None
+
+    def compiler(self) -> Compiler:
+        """For the generated kernels of a CUDA back end."""
+        raise NotImplementedError
 
     def first_device(self) -> Any:
         """A lowering does not know its device, so it goes by this one. None if there is none."""
@@ -122,6 +130,10 @@ class CudaBackend(Backend):
                 )
         return None
 
+    def compiler(self) -> Compiler:
+        device = self.first_device()
+        return _nvrtc(round(10 * float(device.compute_capability)) if device else int(_H100[0]))
+
     def first_device(self) -> Any:
         return next(iter(devices.gpus()), None)
 
@@ -133,6 +145,9 @@ class CudaBackend(Backend):
     def describe(self, device: Any = None) -> str:
         device = device or self.first_device()
         return str(device.device_kind) if device else "no GPU"
+
+
+_nvrtc = functools.cache(Nvrtc)
 
 
 @functools.cache

@@ -1,7 +1,9 @@
 """The file of winners: `{"version": 1, "winners": {device: {build: {problem: entry}}}}`.
 
 An entry is `{"algorithm": name, "seconds": time of one call}`. If XLA won, `"native"` names the
-fastest of our own kernels. Readers need no lock, because the file is only ever replaced whole.
+fastest of our own kernels. Where XLA prefers another layout than ours, `"lead"` has the seconds by
+which our kernel is ahead, and `"transposes"` those that XLA takes longer in our layout. Readers
+need no lock, because the file is only ever replaced whole.
 """
 
 import functools
@@ -29,6 +31,8 @@ class Winner(NamedTuple):
     algorithm: str
     seconds: float
     native: str | None = None
+    lead: float | None = None
+    transposes: float | None = None
 
 
 class UnusableFileError(Exception):
@@ -39,11 +43,15 @@ class UnusableFileError(Exception):
 _unsaved: dict[Path, dict[Key, Winner]] = {}
 
 
+def cache_folder() -> Path:
+    default = os.path.expanduser("~/Library/Caches" if sys.platform == "darwin" else "~/.cache")
+    return Path(os.environ.get("XDG_CACHE_HOME") or default, "jaxconv")
+
+
 def path() -> Path:
     if chosen := os.environ.get(PATH_VARIABLE):
         return Path(os.path.expanduser(chosen))
-    default = os.path.expanduser("~/Library/Caches" if sys.platform == "darwin" else "~/.cache")
-    return Path(os.environ.get("XDG_CACHE_HOME") or default, "jaxconv", "autotune.json")
+    return cache_folder() / "autotune.json"
 
 
 def read(file: Path) -> dict[str, Any]:
@@ -65,7 +73,10 @@ def winners_in(document: dict[str, Any]) -> dict[Key, Winner]:
     try:
         winners = {
             Key(device, build, problem): Winner(
-                entry["algorithm"], float(entry["seconds"]), entry.get("native")
+                entry["algorithm"],
+                float(entry["seconds"]),
+                entry.get("native"),
+                *(float(entry[name]) for name in ("lead", "transposes") if "lead" in entry),
             )
             for device, builds in document["winners"].items()
             for build, problems in builds.items()

@@ -14,9 +14,8 @@ from jaxconv._core.causal import Causal, CausalGradient
 from jaxconv._core.notation import notation
 from jaxconv._core.operation import OPERATION
 from jaxconv._core.primitives import PRIMITIVES
-from jaxconv._core.tail import Tailed
 from jaxconv._core.task import Task
-from jaxconv._lowering import labels, tails, xla
+from jaxconv._lowering import labels, xla
 from jaxconv._lowering.decision import Purpose
 from jaxconv._lowering.kernel import KERNEL, Kernel
 from jaxconv._lowering.layout import ProgramLayout
@@ -155,9 +154,8 @@ class _Describer:
 
     def _kernel(self, name: str, eqn: Any, kernel: Kernel) -> Row:
         head, program, reason = kernel.head, kernel.program, kernel.route.reason
-        if isinstance(program, Tailed):
-            kind = labels.operation(program.head, program.tail)
-            runs = tails.algorithm(kernel.route, program)
+        if head and kernel.is_generated:
+            kind, runs = labels.operation(head, program), kernel.route.algorithm.partition("/")[0]
         elif isinstance(head, Task):
             made = explain.described(head, kernel.route, self._device)
             kind, runs, reason = labels.operation(head, program), made.algorithm, made.reason

@@ -110,6 +110,12 @@ def test_an_activation_acts_on_the_real_value(activation):
             quantized_conv(x, w, 0.1, **options)
 
 
+def test_the_rescaling_is_part_of_the_pass_without_enable():
+    x, w = np.ones((2, 40, 16), np.int8), np.ones((3, 16, 16), np.int8)
+    text = lowered(lambda x, w: quantized_conv(x, w, 0.1, activation="relu"), x, w)
+    assert ("@jaxconv_fused_fprop" in text, "stablehlo.multiply" in text) == (True, False)
+
+
 def test_relu6_to_bytes():
     options = {"activation": "relu6", "out_scale": 6 / 255, "out_dtype": np.uint8}
     y = quantized_conv(np.uint8([[10], [30], [90]]), np.int8([[[1]]]), 0.1, **options)

@@ -75,9 +75,8 @@ def test_wgmma_blocks_take_several_tiles_and_many_steps(text, backwards):
     EMULATOR.emulate("sm_90")
     EMULATOR.module.use_architecture("sm_90", multiprocessors=1)
     EMULATOR.module.set_options(backwards=backwards)
-    tiles = [
-        each for each in own_algorithms(Case.parse(text), np.float16) if each.startswith("wgmma")
-    ]
+    names = own_algorithms(Case.parse(text), np.float16)
+    tiles = [each for each in names if each.startswith("wgmma/")]
     assert len(tiles) == 5
     check_exact(text, np.float16, tiles)
 
@@ -130,6 +129,8 @@ def test_the_initialize_stage_loads_what_will_be_launched(monkeypatch, algorithm
     jax.clear_caches()
     assert len(launched) == 2  # with the one that prepares w
     assert (initialized["launches"], launched - initialized["loaded"]) == (0, set())
+    assert not counts()["loaded"]  # A thread that has loaded a call's kernels returns at once.
+    jax.clear_caches()
     assert {tuple(stages) for stages in emulator.handlers.values()} == {("initialize", "execute")}
 
 
@@ -221,15 +222,19 @@ def test_the_kernels_are_clean_under_the_sanitizers(dtype, texts):
 
 
 @pytest.mark.needs("sanitized_emulator")
-def test_so_are_their_tails():
+def test_so_are_the_generated_ones():
     code = """
-import jax, test_tailed_kernels as tests
+import jax, test_generated_kernels as tests
 jax.config.update("jax_default_device", jax.devices()[0])
-cases = ("fprop", "bfloat16", "forwards"), ("dgrad", "float32", "backwards, by sample")
-for name, dtype, tail in cases:
-    for text in ("2x7x5x8 k3 o12 s2 p1", "2x5x9x24 k3 g24 p1"):
-        assert len(tests.check_pass(name, text, dtype, tests.TAILS[tail])) > 4
-    tests.check_pool("overlapping", dtype, tests.TAILS[tail])
+dense, depthwise = "wgmma/128x128|mma/(64x64|halo)", "depthwise"
+passes = ("fprop", "bfloat16", tests.forwards), ("dgrad", "float32", tests.by_sample)
+for name, dtype, tail in passes:
+    for text, kernels in ("2x7x5x8 k3 o24 s2 p1", dense), ("2x5x9x24 k3 g24 p1", depthwise):
+        assert len(tests.check_pass(name, text, dtype, tail, kernels)) > 3
+tests.check_pass("fprop", "2x9x8 o72", "bfloat16", tests.rows, "wgmma/128x128")
+tests.check_pool("overlapping", "bfloat16", tests.by_sample)
+for is_first in False, True:
+    tests.check_causal((2, 24, 6), 4, "bfloat16", is_first, True)
 """
     run = sanitized("-c", code)
     assert run.returncode == 0, run.stderr

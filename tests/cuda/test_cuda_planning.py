@@ -8,7 +8,7 @@ import pytest
 from cases import FILTERS
 from checks import CUDA, EMULATOR, PASSES, ROOT, best, candidates_for, task_of
 
-from jaxconv._lowering.trials import first_compile
+from jaxconv._lowering.trials import far_ahead, first_compile
 from jaxconv._tools.bench import layers
 from jaxconv._tools.check.problems import PROBLEMS
 
@@ -87,6 +87,22 @@ def test_a_trial_gets_the_kernels_that_were_fastest_on_a_card(dtype):
             regrets.append(min(tried) / min(times.values()))
     assert max(regrets) < 1.2
     assert statistics.geometric_mean(regrets) < 1.01
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_what_counts_as_far_ahead_was_three_times_as_fast_on_a_card(dtype):
+    record = json.loads((ROOT / "benchmarks/gpu-check.json").read_text())
+    timed = record["cards"]["NVIDIA H200, 580.178.04"]["bench"]["runs"][dtype]["layers"]
+    gains = []
+    for layer in layers.read(layers.DEFAULT_FILE, gpu=True):
+        times = {
+            name: timed[layer.name]["microseconds"][name].split() for name in ("jax", "native")
+        }
+        for index, name in enumerate(PASSES):
+            if far_ahead.holds(task_of(name, layer.case.text, dtype), 90):
+                gains.append(float(times["jax"][index]) / float(times["native"][index]))
+    assert len(gains) >= 18
+    assert min(gains) >= 3
 
 
 @needs_planner

@@ -14,9 +14,9 @@ pytestmark = [
 
 
 @functools.cache
-def kernels(architecture):
+def kernels(architecture, file=None):
     """Each kernel's instructions, by its mangled name. They are 16 bytes apart."""
-    listings = cuobjdump("--dump-sass", "-arch", architecture).split("Function : ")[1:]
+    listings = cuobjdump("--dump-sass", "-arch", architecture, file=file).split("Function : ")[1:]
     return {
         each[: each.index("\n")]: re.findall(r"^\s+/\*\w+\*/ +(.*?) ?;", each, re.M)
         for each in listings
@@ -109,7 +109,7 @@ def test_instructions(architecture):
             assert len(step) <= STEP_BUDGETS[architecture][element][int(pass_)], name
             assert sum("MOV" in each for each in step) <= 32, name
             seen["counted"] += 1
-    assert seen == {"16-bit": 24, "float32": 12, "float64": 3, "halo": 24, "counted": 6}
+    assert seen == {"16-bit": 24, "float32": 12, "float64": 3, "halo": 18, "counted": 6}
 
 
 def test_wgmma_is_asynchronous():
@@ -123,4 +123,32 @@ def test_wgmma_is_asynchronous():
         assert re.fullmatch(expected, " ".join(steps)), name
         assert text.count("USETMAXREG") == 2, name
         assert "UTMALDG.4D.IM2COL" in text, name
-        assert "MEMBAR" not in text[text.index("USETMAXREG") :], name
+        # The only fence is the one that shows a slab to the copy engine, within the block.
+        fences = re.findall(r"MEMBAR\S*", text[text.index("USETMAXREG") :])
+        assert fences == ["MEMBAR.ALL.CTA"] * text.count("UTMASTG"), name
+
+
+def test_a_slab_that_the_copy_engine_stores_takes_at_most_120_instructions():
+    """The count runs from the last product's wait, through the branch to it, to the last store."""
+    boxed = [each for each in kernels("sm_90a").values() if "UTMASTG.3D" in opcodes_of(each)]
+    assert len(boxed) == 20
+    for instructions in boxed:
+        opcodes = opcodes_of(instructions)
+        slabs = opcodes.count("UTMASTG.3D")
+        assert sum(each.startswith("STSM") for each in opcodes) == 4 * slabs
+        wait = max(i for i, each in enumerate(instructions) if "gsb0, 0x0" in each)
+        last = max(i for i, each in enumerate(opcodes) if each == "UTMASTG.3D")
+        assert len(longest_way(instructions, wait, last)) <= 120 * slabs
+
+
+def longest_way(instructions, first, last):
+    """The instructions between those two, on the longest way that only branches forwards."""
+    ways = {first: []}
+    for i in range(first, last):
+        if i in ways:
+            is_branch = opcodes_of([instructions[i]])[0].startswith("BRA")
+            following = [i + 1] * (not instructions[i].startswith("BRA 0x"))
+            following += [int(instructions[i].split()[-1], 16) // 16] if is_branch else []
+            for each in (each for each in following if each > i):
+                ways[each] = max(ways.get(each, []), [*ways[i], instructions[i]], key=len)
+    return ways[last]

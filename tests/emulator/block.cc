@@ -16,6 +16,8 @@ Fiber& nth_fiber(size_t n) {
 
 }  // namespace
 
+Block* Block::running_ = nullptr;
+
 Block::Block(int index, int count, int threads, size_t shared_bytes, const Options& options)
     : index_(index),
       count_(count),
@@ -23,6 +25,7 @@ Block::Block(int index, int count, int threads, size_t shared_bytes, const Optio
       shared_(shared_bytes, threads, options.counts_banks),
       warpgroups_(shared_, threads),
       barriers_(shared_),
+      stores_(shared_, threads),
       threads_(threads),
       operands_(threads) {}
 
@@ -41,8 +44,8 @@ const char* Block::run(const std::function<void()>& kernel) {
   running_ = nullptr;
   if (fault_) return fault_;
   if (std::ranges::count(threads_, State::kDone, &Thread::state) == threads)
-    return barriers_.has_copies() ? "a block ended with a copy in flight"
-                                  : warpgroups_.fault_at_exit();
+    return barriers_.has_copies() || stores_.has_pending() ? "a block ended with a copy in flight"
+                                                           : warpgroups_.fault_at_exit();
   return "deadlock: some threads never reached a barrier, or their warp's instruction";
 }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "barriers.h"
+#include "box_stores.h"
 #include "fiber.h"
 #include "shared_memory.h"
 #include "warpgroups.h"
@@ -22,7 +23,7 @@ struct Options {
 // An instruction of a whole warp. It gets what each lane brought.
 using Collective = void (*)(void* const* lanes);
 
-class Block {
+class [[gnu::visibility("default")]] Block {
  public:
   Block(int index, int count, int threads, size_t shared_bytes, const Options& options);
 
@@ -37,6 +38,7 @@ class Block {
   SharedMemory& shared() { return shared_; }
   Warpgroups& warpgroups() { return warpgroups_; }
   Barriers& barriers() { return barriers_; }
+  BoxStores& stores() { return stores_; }
   void wait_for_phase(const uint64_t* barrier, unsigned parity);
   void meet_block() { wait(State::kAtBlockBarrier); }
   void meet_warpgroup() { wait(State::kAtWarpgroupBarrier); }
@@ -72,7 +74,7 @@ class Block {
   bool release_ended_phases();
   bool release(int first, int count, State state);
 
-  static inline Block* running_ = nullptr;
+  static Block* running_;  // Generated kernels are libraries of their own, and share this one.
 
   int index_;
   int count_;
@@ -80,6 +82,7 @@ class Block {
   SharedMemory shared_;
   Warpgroups warpgroups_;
   Barriers barriers_;
+  BoxStores stores_;
   std::vector<Thread> threads_;
   std::vector<void*> operands_;
   const std::function<void()>* kernel_ = nullptr;

@@ -68,6 +68,18 @@ void load_matrices(void* const* lanes) {
   }
 }
 
+void store_matrices(void* const* lanes) {
+  for (int lane = 0; lane < kWarpSize; ++lane) {
+    uint16_t values[8];
+    std::memcpy(values, of<MatrixStore>(lanes, lane).registers, sizeof values);
+    for (int value = 0; value < 8; ++value) {
+      const Cell cell = loaded_fragment(lane, value, false);
+      auto* row = static_cast<char*>(of<MatrixStore>(lanes, cell.row).row);
+      std::memcpy(row + cell.column * sizeof(uint16_t), &values[value], sizeof(uint16_t));
+    }
+  }
+}
+
 void multiply_16x8x16(void* const* lanes) { multiply<float, 16, 16>(lanes); }
 void multiply_16x8x8(void* const* lanes) { multiply<float, 16, 8>(lanes); }
 void multiply_8x8x4(void* const* lanes) { multiply<double, 8, 4>(lanes); }

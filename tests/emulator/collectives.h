@@ -19,6 +19,12 @@ struct MatrixLoad {
 };
 void load_matrices(void* const* lanes);
 
+struct MatrixStore {
+  void* row;
+  const uint32_t* registers;
+};
+void store_matrices(void* const* lanes);
+
 // The fragments come as values of the accumulator's type.
 template <class Acc>
 struct Multiplication {

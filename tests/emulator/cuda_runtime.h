@@ -11,6 +11,8 @@
 
 struct EmulatedStream;
 using cudaStream_t = EmulatedStream*;
+using cudaLibrary_t = void*;  // a shared library of the host
+using cudaKernel_t = void*;
 
 enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration, cudaErrorLaunchFailure };
 enum cudaDeviceAttr {
@@ -47,19 +49,26 @@ cudaError_t cudaGetLastError();
 const char* cudaGetErrorString(cudaError_t error);
 cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned version,
                                              cudaGetDriverEntryPointFlags flags, void* status);
+cudaError_t fail_with(const char* cause);
 cudaFuncAttributes load_kernel(const void* kernel);
 cudaError_t raise_shared_limit(const void* kernel, int bytes);
 cudaError_t launch_emulated(const cudaLaunchConfig_t& config, const void* kernel,
                             const std::function<void()>& thread);
 
-template <class Params>
-cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, void (*kernel)(Params)) {
+cudaError_t cudaLibraryLoadData(cudaLibrary_t* library, const void* image, void*, void*, unsigned,
+                                void*, void*, unsigned);
+cudaError_t cudaLibraryGetKernel(cudaKernel_t* kernel, cudaLibrary_t library, const char* name);
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* kernel,
+                                void** parameters);
+
+template <class Kernel>
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, Kernel* kernel) {
   *attributes = load_kernel(reinterpret_cast<const void*>(kernel));
   return cudaSuccess;
 }
 
-template <class Params>
-cudaError_t cudaFuncSetAttribute(void (*kernel)(Params), cudaFuncAttribute, int bytes) {
+template <class Kernel>
+cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute, int bytes) {
   return raise_shared_limit(reinterpret_cast<const void*>(kernel), bytes);
 }
 

@@ -52,6 +52,24 @@ inline void copy_windows(void* to, const CUtensorMap& map, uint64_t* barrier, in
       barrier, to, emulator::read_windows(map, rank + 2, start, offsets)));
 }
 
+inline void publish_writes() { Block::current().stores().publish(thread_index()); }
+
+inline void store_box(const CUtensorMap& map, const void* from, int column, int row, int matrix) {
+  fail_on(Block::current().stores().start(thread_index(), map, from, {column, row, matrix}));
+}
+
+template <int kPending>
+void wait_for_stores() {
+  Block::current().stores().wait(thread_index(), kPending);
+}
+
+inline void store_matrices(void* row, const uint32_t (&from)[4]) {
+  access_shared(row, 16);
+  Block::current().stores().note_write(thread_index());
+  emulator::MatrixStore operands{row, from};
+  Block::current().meet_warp(emulator::store_matrices, &operands);
+}
+
 // Warpgroups
 
 template <auto kInstruction>

@@ -113,6 +113,8 @@ cudaError_t cudaGetLastError() { return cudaSuccess; }
 
 const char* cudaGetErrorString(cudaError_t /*error*/) { return last_cause; }
 
+cudaError_t fail_with(const char* cause) { return fail(cudaErrorLaunchFailure, cause); }
+
 cudaFuncAttributes load_kernel(const void* kernel) {
   const Locked machine;
   machine->counts.loaded.insert(kernel);

@@ -46,5 +46,7 @@ NB_MODULE(emulator, module) {
   });
   // XLA's CPU back end has no initialize stage, so a test calls that handler as any other.
   module.attr("load_fprop") = jaxconv::capsule_of(jaxconv::cuda::emulated_load_fprop);
+  module.attr("compiler") = JAXCONV_COMPILER;
+  module.attr("is_sanitized") = JAXCONV_IS_SANITIZED != 0;
   module.def("run_probe", run_probe);
 }

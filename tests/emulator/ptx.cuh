@@ -13,6 +13,7 @@
 #include "tensor_core.h"
 
 #define JAXCONV_DEVICE inline
+#define JAXCONV_PARAMETER &
 #define JAXCONV_UNROLL
 #define JAXCONV_UNROLL_TWICE
 #define JAXCONV_NO_UNROLL
@@ -51,12 +52,18 @@ T gated(T value, T gate) {
   return value / (1 + std::exp(-gate));
 }
 
-inline float exponential(float value) { return std::exp(value); }
-inline float reciprocal(float value) { return 1 / value; }
+inline float add(float a, float b) { return a + b; }
+inline float subtract(float a, float b) { return a - b; }
+inline float multiply(float a, float b) { return a * b; }
+inline float multiply_add(float a, float b, float c) { return std::fma(a, b, c); }
+inline float divide(float a, float b) { return a / b; }
 inline float either(bool condition, float yes, float no) { return condition ? yes : no; }
-inline float clamped(float value, float least, float most) {
-  return value <= least ? least : std::min(value, most);
+
+inline float maximum(float a, float b) {
+  if (std::isunordered(a, b)) return NAN;
+  return a > b || (a == b && std::signbit(b)) ? a : b;
 }
+inline float minimum(float a, float b) { return -maximum(-a, -b); }
 
 // Conversions
 
@@ -72,12 +79,12 @@ float widen_half(uint32_t pair, bool high) {
 
 template <class T, class Acc>
 T from_accumulator(Acc value) {
-  return narrow<T>(value);
+  return jaxconv::narrow<T>(value);
 }
 
 template <class T>
 uint32_t narrow_pair(float low, float high) {
-  return narrow<T>(low).bits | uint32_t{narrow<T>(high).bits} << 16U;
+  return jaxconv::narrow<T>(low).bits | uint32_t{jaxconv::narrow<T>(high).bits} << 16U;
 }
 
 using emulator::kTf32Bits;
@@ -120,6 +127,11 @@ void store(void* to, V value) {
 }
 
 template <class V>
+void load_if(bool wanted, V& to, const void* from) {
+  if (wanted) to = load<V>(from);
+}
+
+template <class V>
 void store_if(bool wanted, void* to, V value) {
   if (wanted) store(to, value);
 }
@@ -137,7 +149,7 @@ V kept(V value) {
 }
 
 template <class T>
-const T* nth_line(const T* first, int line, int pitch) {
+T* nth_line(T* first, int line, int pitch) {
   return first + int64_t{line} * pitch;
 }
 

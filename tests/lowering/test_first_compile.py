@@ -129,7 +129,7 @@ def stream_and_gradients(x, w, ids):
 def test_the_causal_kernels_are_timed_too(clock, xla, calls):
     trials = clock(xla)
     assert lowered(stream_and_gradients, *STREAM).count("@jaxconv_causal") == calls
-    assert trials == [["causal", "xla"], ["causal_gradient", "xla"]]
+    assert trials == [[f"generated_{each}", each, "xla"] for each in ("causal", "causal_gradient")]
     assert all(
         "measured" in row.reason for row in jaxconv.report(stream_and_gradients, *STREAM).rows
     )
@@ -147,7 +147,9 @@ def test_a_wrong_causal_kernel_is_dropped(clock, monkeypatch, index):
         return results
 
     monkeypatch.setattr(custom_call, "operation", spoiled)
-    with pytest.warns(UserWarning, match="dropped causal_gradient .* from XLA's result"):
+    with pytest.warns(
+        UserWarning, match="dropped (generated_)?causal_gradient .* from XLA's result"
+    ):
         assert lowered(stream_and_gradients, *STREAM).count("@jaxconv_causal") == 1
 
 
@@ -170,11 +172,11 @@ def test_an_unchanged_flax_resnet_trains_on_the_cuda_kernels_as_in_stock_jax():
         program, ours = losses()
     calls = re.findall(r'custom_call_target="jaxconv_(\w+)_v\d_emulated', program)
     assert collections.Counter(calls) == {
-        "tailed_fprop": 6,
-        "tailed_dgrad": 4,
+        "generated_fprop": 6,
+        "generated_dgrad": 4,
         "dgrad": 1,
         "wgrad": 6,
-        "tailed_max_pool_gradient": 1,
+        "generated_max_pool_gradient": 1,
     }
     np.testing.assert_allclose(ours, stock, rtol=0, atol=(stock[0] - stock[-1]) / 20)  # in TF32
 

@@ -62,18 +62,23 @@ def test_every_model_meets_stock_jax_before_any_meets_pytorch():
     jobs = gpu_models.jobs(gpu_models.MODELS, has_torch=True)
     assert sorted(gpu_models.MODELS) == sorted(FAMILIES["classic"])
     assert len(set(jobs)) == 6 * 2 * 2 * 3
-    assert {(case[2], contenders) for case, contenders in jobs[:12]} == {
-        ("bfloat16", ("jax", "jaxconv"))
-    }
+    assert {(case[2], peer) for case, peer in jobs[:12]} == {("bfloat16", "jax")}
 
 
 def test_the_models_go_on_from_where_a_call_stopped_and_must_keep_up_with_stock(
     tmp_path, monkeypatch
 ):
     def call(answers):
-        def measure(_setting, _deadline, case, contender):
-            asked.append((*case[1:], contender))
-            return answers.pop(0) if answers else None
+        def measure(_setting, _deadline, job, earlier):
+            for name in ("jax", "jaxconv"):
+                if name not in earlier.setdefault("seconds", {}):
+                    asked.append((*job[0][1:], name))
+                    if not answers:
+                        return earlier, False
+                    facts = {"seconds": answers.pop(0) / 1e3, "host_seconds": 0.00195}
+                    for key, value in (facts | {"first_step_seconds": 9}).items():
+                        earlier.setdefault(key, {})[name] = value
+            return earlier, True
 
         asked = []
         monkeypatch.setattr(gpu_models, "_measure", measure)
@@ -81,12 +86,9 @@ def test_the_models_go_on_from_where_a_call_stopped_and_must_keep_up_with_stock(
         result = gpu_models.models(Setting(record, tmp_path, tmp_path, ["vgg"], "90", False), 0)
         return asked, result
 
-    def took(ms):
-        return {"ms": ms, "host_ms": 1.95, "first_step_seconds": 9}
-
-    assert call([took(3), took(2), took(1)])[1]["status"] == "timed out"
-    asked, result = call([took(1), took(1.03)])
-    assert asked[:2] == [("inference", "bfloat16", each) for each in ("jax", "jaxconv")]
+    assert call([3, 2, 1])[1]["status"] == "timed out"
+    asked, result = call([1.03])
+    assert asked[0] == ("inference", "bfloat16", "jaxconv")  # Stock's half of the pair was kept.
     assert result["status"] == "failed"
     assert gpu_results.model_lines(result["cases"])[0] == (
         "vgg training bfloat16: jax 3.00 ms, first 9 s, ours 1.50x; "
@@ -130,24 +132,24 @@ if "-m pip install" in words:
 if "gpu_check.py" in words:
     import gpu_models
     gpu_models.jobs = lambda *_: [
-        (("vgg", "training", "bfloat16"), gpu_models.IN_JAX),
-        (("vgg", "inference", "float32"), gpu_models.IN_JAX),
+        (("vgg", "training", "bfloat16"), "jax"),
+        (("vgg", "inference", "float32"), "jax"),
     ]
-if "gpu_step.py" in words:
+if "models.worker" in words:
     from jaxconv._tools.bench.models import networks
     layer = lambda nn, x, width: nn.conv(x, width, 3, 2, bias=True)
     tiny = lambda nn, x: layer(nn, nn.activate("relu", layer(nn, x, 8)), 4)
-    networks.NETWORKS["vgg"] = networks.NETWORKS["vgg"]._replace(apply=tiny)
+    networks.NETWORKS["vgg"] = networks.NETWORKS["vgg"]._replace(apply=tiny, gpu_batch=4)
     if "float32" in words and "MENDED" not in os.environ:
-        from jaxconv._lowering import tails
-        run = tails.call
-        tails.call = lambda *arguments: [1.02 * each for each in run(*arguments)]
+        from jaxconv._lowering.generated.work import Work
+        run = Work.call
+        Work.call = lambda *arguments: [1.02 * each for each in run(*arguments)]
 if "denoise.py" in words:
     print("20.0 dB noisy, 21.0 dB denoised", flush=True)
     os._exit(0)
 if "check.worker" in words:
-    from jaxconv._tools.check import calls, tailed
-    calls.PROBLEMS = tailed.PROBLEMS = dict.fromkeys(["1x9x8 k2 p1 g8", "1x9x8 k2 p1"], "relu")
+    from jaxconv._tools.check import calls, generated
+    calls.PROBLEMS = generated.PROBLEMS = dict.fromkeys(["1x9x8 k2 p1 g8", "1x9x8 k2 p1"], "relu")
     calls.TYPES = ("bfloat16",)
     if words.endswith("wgmma") and "BROKEN_WGMMA" in os.environ:
         os.abort()
@@ -196,14 +198,9 @@ def test_a_rehearsal_keeps_what_it_learns_whatever_fails(tmp_path):
     assert run.returncode == 1
     assert "timed as queued calls" in run.stdout
     trained, served = stages["models"]["cases"].values()
-    assert trained["jaxconv"]["calls"] == {
-        "jaxconv_tailed_fprop": 1,
-        "jaxconv_fprop": 1,
-        "jaxconv_tailed_dgrad": 1,
-        "jaxconv_wgrad": 2,
-    }
-    assert "wgrad" in trained["jaxconv"]["kernel_ms"]
-    assert served["jaxconv"]["failure"] == "its results are 4.0e-02 from stock JAX's"
+    assert {"generated_fprop", "generated_dgrad", "wgrad"} <= trained["profile"].keys()
+    assert "its results are 4.0e-02 off" in served["failure"]
+    assert list(served["seconds"]) == ["jax"]
     whole, broken = stages["bench"]["runs"].values()
     assert (list(whole["layers"]), list(broken["layers"]), list(broken["failures"])) == (
         ["dense", "crashes"],

@@ -20,7 +20,8 @@ if __name__ in ("__main__", "__mp_main__"):
 import jax
 import jax.numpy as jnp
 import numpy as np
-from generator import EdgeProgram, Kind, Program
+from edges import EdgeProgram
+from generator import Kind, Program
 from jax.sharding import AxisType
 from oracle import Oracle
 

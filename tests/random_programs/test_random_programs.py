@@ -18,7 +18,8 @@ from jaxconv._rewrite.heads import borders, ensembles, folding, upsampling
 pytestmark = pytest.mark.uses_lax  # The limits in choice.py hold, as they do for a user.
 
 QUICK = range(240)
-QUICK_ON_CUDA = range(40)
+QUICK_ON_CUDA = range(48)
+ONLY_ON_CUDA = {log.Rule.generated, log.Rule.row, log.Rule.split, log.Rule.pooled}
 
 
 def test_the_quick_run_makes_every_rule_fire():
@@ -26,7 +27,7 @@ def test_the_quick_run_makes_every_rule_fire():
     for seed in QUICK:
         runner.check(seed, tally=tally)
     print(tally)
-    assert set(log.Rule) - set(tally.rules) == {log.Rule.cuda_tail}
+    assert set(log.Rule) - set(tally.rules) == ONLY_ON_CUDA
     assert set(tally.programs) == set(runner.WAYS)
     assert tally.excused.total() <= len(QUICK) / 50
 
@@ -35,7 +36,9 @@ def test_the_quick_run_on_cuda(cuda):
     tally = runner.Tally()
     for seed in QUICK_ON_CUDA:
         runner.check(seed, for_cuda=True, tally=tally)
-    assert tally.rules[log.Rule.cuda_tail] >= 5
+    print(tally)
+    assert tally.rules[log.Rule.generated] >= 5
+    assert set(tally.rules) >= ONLY_ON_CUDA
 
 
 @pytest.mark.long

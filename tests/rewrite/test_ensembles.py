@@ -63,7 +63,7 @@ def test_on_cuda_they_stay_groups_and_have_tails(cuda):
     step, variables, x = ensemble("conv", "batch", "relu", "conv", shape=(2, 6, 6, 8), groups=8)
     ours = native(jax.vmap(step))
     assert_close(jax.jit(ours)(variables, x), jax.jit(jax.vmap(step))(variables, x), 1e-4)
-    assert {"fprop + 2 sums", "dgrad + ramp' + 3 sums"} <= set(operations(ours, variables, x))
+    assert {"fprop + 2 sums", "dgrad + 4 steps + 3 sums"} <= set(operations(ours, variables, x))
 
 
 @pytest.mark.parametrize("axes", [(0, 0, 0), (None, 0, 0), (2, 4, 1), (0, 0, None)], ids=str)

@@ -214,13 +214,14 @@ def test_the_last_octave_of_exp():
     np.testing.assert_allclose(program(0 * X, W, np.float32(-87.1)), -87.1 + np.log(2), 1e-6)
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("slope", [5e-4, 1e-7])
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32])
 @pytest.mark.parametrize("gate", [jax.nn.silu, jax.nn.gelu, jax.nn.hard_swish, jax.nn.elu])
-def test_a_curve_with_a_slope_is_not_that_curve(cuda, gate, dtype, slope):
+def test_a_small_slope_beside_an_activation_is_kept(cuda, gate, dtype, slope):
     def program(x, w):
         return gate(y := conv(x, w)) + slope * y
 
     arrays = [each.astype(dtype) for each in (*filled(-256), IDENTITY)]
     assert_close(enabled(program, "native")(*arrays), jax.jit(program)(*arrays), 1e-6)
-    assert "jaxconv_fprop" in lowered(enabled(program, "native"), *arrays)
+    assert "jaxconv_generated_fprop" in lowered(enabled(program, "native"), *arrays)

@@ -228,10 +228,10 @@ def installed(package, path):
     return Path(importlib.metadata.distribution(package).locate_file(path))
 
 
-def cuobjdump(*options):
+def cuobjdump(*options, file=None):
     tools = installed("nvidia-cuda-cuobjdump", "nvidia/cu13/bin")
     environment = os.environ | {"PATH": f"{tools}{os.pathsep}{os.environ['PATH']}"}
-    command = ["cuobjdump", *options, CUDA.module.__file__]
+    command = ["cuobjdump", *options, file or CUDA.module.__file__]
     return subprocess.check_output(command, text=True, env=environment)
 
 

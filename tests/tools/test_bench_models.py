@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from checks import output_of, python
 
-from jaxconv._tools.bench.models import command, in_flax, profile
+from jaxconv._tools.bench.models import contest, in_flax, profile
 from jaxconv._tools.bench.models.networks import NETWORKS
 
 PUBLISHED_PARAMETERS = {"resnet18": 11_689_512, "resnet50": 25_557_032, "mobilenet_v2": 3_504_872}
@@ -62,20 +62,25 @@ def test_the_command_reports_times_memory_and_a_profile(tmp_path):
     speedup = result["seconds"]["jax"] / result["seconds"]["jaxconv"]
     assert f">{speedup:.2f}<" in (tmp_path / "chart.svg").read_text()
 
+    command = "-m", "jaxconv", "bench", "models", "vgg", "inference", *options[:-2], "--resume"
+    assert output_of(*command) == printed
+    assert "needs results in bfloat16" in python(*command, "--dtype=bfloat16").stderr
+
 
 @pytest.mark.parametrize(
     ("code", "error", "message"),
     [
         ("exit(3)", ChildProcessError, "vgg jaxconv training failed"),
-        ("print(dumps({'parameters': 1, 'norm': len(argv[2])}))", ValueError, "another result"),
-        ("print(dumps({'parameters': len(argv[2]), 'norm': 1}))", ValueError, "number of param"),
+        ("say(1, len(argv[2]))", ValueError, "another result"),
+        ("say(len(argv[2]), 1)", ValueError, "number of param"),
     ],
 )
 def test_a_contender_that_fails_or_differs_is_not_timed(monkeypatch, code, error, message):
     prelude = "from json import dumps; from sys import argv"
-    monkeypatch.setattr(command, "WORKER", [sys.executable, "-c", f"{prelude}; {code}"])
+    prelude += "; say = lambda n, y: print(dumps({'parameters': n, 'observed': {'results': [y]}}))"
+    monkeypatch.setattr(contest, "WORKER", [sys.executable, "-c", f"{prelude}; {code}"])
     with pytest.raises(error, match=message):
-        command.measure("vgg", "training", ["jax"], rounds=1, profiles=False)
+        contest.on_the_cpu("vgg", "training", "float32", ["jax"], rounds=1, profiles=False)
 
 
 def test_an_unknown_model_lists_the_known_ones():

@@ -43,7 +43,7 @@ def test_products_are_counted_in_each_pass_and_inside_fusions():
         f'(f32[2,4,4,6], u8[9]) custom-call(%x, %w), {cudnn}Forward"',
         f'(f32[2,8,8,4], u8[9]) custom-call(%y, %w), {cudnn}BackwardInput"',
         f'(f32[6,3,3,4], u8[9]) custom-call(%x, %y), {cudnn}BackwardFilter"',
-        'f32[2,8,8,4] custom-call(%y, %ours), custom_call_target="jaxconv_tailed_dgrad_v1"',
+        'f32[2,8,8,4] custom-call(%y, %ours), custom_call_target="jaxconv_generated_dgrad_v1"',
         "f32[2,4,4,6] convolution(%x, %w), dim_labels=b01f_o01i->b01f",
         "f32[2,4,4,3,3,4] dot(%y, %w), lhs_contracting_dims={3}, rhs_contracting_dims={0}",
     ):
@@ -81,7 +81,7 @@ class TestBlocks:
     def test_a_layer_that_cudnn_fuses_is_one_kernel_of_ours_too(self, blocks):
         (theirs,), (ours,) = convolutions(blocks["stock layer"]), blocks["native layer"]
         assert theirs.kind == "__cudnn$convBiasActivationForward"
-        assert (ours.kind, ours.bytes) == ("jaxconv_tailed_fprop_v1", theirs.bytes)
+        assert (ours.kind, ours.bytes) == ("jaxconv_generated_fprop_v1", theirs.bytes)
 
     def test_a_normalised_block_moves_far_less_and_untried_no_more(self, blocks):
         stock, ours, untried = (

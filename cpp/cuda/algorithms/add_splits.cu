@@ -61,7 +61,7 @@ void add_splits(const Job& job) {
 
 void add_slots(const Job& job, const Device& device) {
   const int64_t elements = slot_bytes(job.call.problem) / 4;
-  add({{job.call.problem, nullptr, nullptr, {.result = job.tail.sums}},
+  add({{job.call.problem, nullptr, nullptr, {.result = job.tail->sums}},
        job.tail_partials(),
        elements,
        static_cast<int>(job.plan.slots),

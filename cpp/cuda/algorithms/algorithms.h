@@ -6,19 +6,26 @@
 
 #include "core/logical.h"
 #include "core/problem.h"
-#include "core/tail.h"
 #include "cuda/planning/plan.h"
 #include "cuda/planning/tail_plan.h"
+#include "cuda/runtime/generated.h"
 #include "cuda/runtime/launch.h"
 
 namespace jaxconv::cuda {
+
+// A kernel that was compiled with its tail, and the tail's arrays.
+struct Tail {
+  const Generated& code;
+  TailParams params;
+  float* sums;  // [sample][sum][channel]
+};
 
 struct Job {
   Call call;
   Plan plan;
   void* workspace;
   Stream stream;
-  Tail tail = {};
+  const Tail* tail = nullptr;
   int round = 0;
 
   float* tail_partials() const {
@@ -30,6 +37,17 @@ struct Job {
   int all_splits() const { return static_cast<int>(plan.splits.rounds * plan.splits.count); }
 };
 
+inline Launch halo_launch(const Job& job) {
+  return {job.plan.blocks, job.plan.halo.threads, job.plan.shared_bytes, job.stream};
+}
+
+template <class Params>
+void launch_generated(const Job& job, const Launch& shape, const Params& params, int entry = 0) {
+  TailParams arrays = job.tail->params;
+  arrays.partials = job.tail_partials();
+  launch(job.tail->code, entry, shape, &params, &arrays);
+}
+
 void direct(const Job& job);
 void implicit_gemm(const Job& job);
 void mma(const Job& job);
@@ -39,6 +57,9 @@ void mma_halo_wgrad(const Job& job);
 void depthwise(const Job& job);
 void depthwise_wgrad(const Job& job);
 void depthwise_halo(const Job& job);
+void depthwise_patches(const Job& job);
+void max_pool_gradient(const Job& job);  // whose operands are dy and x
+void program(const Job& job);            // which has only a tail
 
 // Adds the workspace's partial sums in a fixed order, and applies the call's epilogue.
 void add_splits(const Job& job);

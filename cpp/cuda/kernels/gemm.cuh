@@ -22,7 +22,9 @@ struct Gemm {
   static constexpr int kWarpRows = kRows / kGemmTiles[kTile].warp_rows;
   static constexpr int kWarpColumns = kColumns / kGemmTiles[kTile].warp_columns;
   // Sets the register budget. Without one, ptxas spills to reach an occupancy of its own choice.
-  static constexpr bool kFitsFour = kRunsTails<T, kTile, kPass> && kRows + kColumns <= 128;
+  static constexpr bool kFitsFour = kPass != Pass::kWgrad && sizeof(Acc) == 4 &&
+                                    kGemmTiles[kTile].engine == Engine::kMma &&
+                                    kRows + kColumns <= 128;
   static constexpr int kResidentBlocks =
       kRows * kColumns * sizeof(Acc) > (16 << 10) ? 1 : 3 + kFitsFour;
   using A = SharedTile<T, kRows, kPass != Pass::kWgrad>;
@@ -101,46 +103,62 @@ JAXCONV_DEVICE void finish_tile(const Work& work) {
   }
 }
 
-// A warp takes a band of rows.
-template <class G, class Work>
-JAXCONV_DEVICE void finish_with_tail(const Work& work) {
-  constexpr int kBandRows = G::kRows * kWarpSize / G::kBlockThreads;
-  const int row = thread_index() / kWarpSize * kBandRows;
-  BandTail<typename G::T, G::kColumns, Work> tail(work, 0);
-  tail.template run<kBandRows>(row, [&](int m, int n) {
-    return narrowed<typename G::T>(
-        load<Quad>(shared_memory<float>() + sum_index<G::kColumns>(row + m, n)));
-  });
-  tail.template fill_slot<G::kBlockThreads>(work.slot(), shared_memory<Quad>(),
-                                            [] { block_barrier(); });
+template <class G, class Arithmetic, class Work>
+JAXCONV_DEVICE void multiply_tile(const Work& work) {
+  multiply_tile<G, Arithmetic>(work.a(), work.b(), work.row(), work.column(), work.first_depth(),
+                               work.depth());
 }
 
-template <template <class> class Arithmetic, class T, int kTile, Pass kPass>
-__global__ void __launch_bounds__(Gemm<T, kTile, kPass>::kBlockThreads,
-                                  Gemm<T, kTile, kPass>::kResidentBlocks)
-    gemm(const __grid_constant__ GemmParams params) {
+// Each group's channels are a multiple of kAligned.
+template <template <class> class Arithmetic, class T, int kTile, Pass kPass, int kAligned>
+struct TailedGemm {
   using G = Gemm<T, kTile, kPass>;
-  if constexpr (Arithmetic<G>::kSupported) {
-    const GemmWork<T, kTile, kPass> work(params, block_index());
-    if constexpr (kRunsTails<T, kTile, kPass>)
-      prefetch_tail<T, G::kColumns>(work, 0, G::kRows, G::kBlockThreads);
-    multiply_tile<G, Arithmetic<G>>(work.a(), work.b(), work.row(), work.column(),
-                                    work.first_depth(), work.depth());
-    if constexpr (kRunsTails<T, kTile, kPass>) {
-      if (params.tail.exists) return finish_with_tail<G>(work);
-    }
-    constexpr int kPack = kResultPack<T, kPass>;
-    if (params.geometry.targets.value % kPack == 0) return finish_tile<G, kPack>(work);
-    finish_tile<G, 1>(work);
-  }
-}
+  using Params = GemmParams;
+  static constexpr int kBlockThreads = G::kBlockThreads;
+  static constexpr int kResidentBlocks = G::kResidentBlocks;
 
-template <template <class> class Arithmetic, Engine kEngine>
-void launch_gemm(const Job& job) {
-  with_gemm_kernel<kEngine>(job, [&]<class T, int kTile, Pass kPass>() {
-    launch(kGemmTiles[kTile].algorithm(), gemm<Arithmetic, T, kTile, kPass>, gemm_launch(job),
-           gemm_params(job));
-  });
-}
+  // A warp takes a band of rows.
+  template <class Tail>
+  JAXCONV_DEVICE static void run(const Params& params, const TailParams& arrays) {
+    constexpr int kChannels = lesser<int>(kAligned, kAccessBytes / sizeof(typename Tail::Head));
+    constexpr int kBandRows = G::kRows * kWarpSize / kBlockThreads;
+    using Work = GemmWork<T, kTile, kPass>;
+    using Band = BandTail<Tail, kChannels, G::kColumns, Work>;
+    static_assert(kBandRows <= kWarpSize && kBandRows % Band::kRowsAtOnce == 0);
+    const Work work(params, block_index());
+    prefetch_tail<Tail, G::kColumns>(arrays, work, 0, G::kRows, kBlockThreads);
+    multiply_tile<G, Arithmetic<G>>(work);
+
+    const int row = thread_index() / kWarpSize * kBandRows;
+    Band tail(arrays, work, 0);
+    tail.start_band(row, kBandRows);
+    JAXCONV_NO_UNROLL
+    for (int first = 0; first < kBandRows; first += Band::kRowsAtOnce) {
+      tail.fetch(first);
+      tail.finish(first, [&](int m, int n) { return sums_at<kChannels>(work, row + m, n); });
+    }
+    tail.template fill_slot<kBlockThreads>(work.slot(), shared_memory<float>(),
+                                           [] { block_barrier(); });
+  }
+
+ private:
+  // The sums of int8 take their bias while they are still exact.
+  template <int kChannels, class Work>
+  JAXCONV_DEVICE static Pack<float, kChannels> sums_at(const Work& work, int m, int n) {
+    using Sums = Pack<typename G::Acc, kChannels>;
+    const auto sums = load<Sums>(shared_memory<typename G::Acc>() + sum_index<G::kColumns>(m, n));
+    if constexpr (std::is_same_v<T, int8_t>) {
+      const Results& results = work.results();
+      const auto* const first = static_cast<const int32_t*>(results.epilogue.bias);
+      const auto bias = first && work.has_column(n) ? load<Sums>(first + work.channel(n)) : Sums{};
+      Pack<float, kChannels> reals;
+      JAXCONV_UNROLL
+      for (int i = 0; i < kChannels; ++i) reals.at[i] = static_cast<float>(sums.at[i] + bias.at[i]);
+      return reals;
+    } else {
+      return sums;
+    }
+  }
+};
 
 }  // namespace jaxconv::cuda

@@ -8,12 +8,8 @@
 
 #include <ptx.cuh>
 
-#include "cuda/algorithms/algorithms.h"
 #include "cuda/kernels/epilogue.cuh"
 #include "cuda/kernels/operands.cuh"
-#include "cuda/kernels/tables.h"
-#include "cuda/kernels/tail.cuh"
-#include "cuda/planning/gemm_shape.h"
 
 namespace jaxconv::cuda {
 
@@ -34,40 +30,12 @@ struct GemmParams {
   Divisor phases;
   Divisor row_tiles;
   Divisor replicas;
-  TailParams tail;
 };
-
-inline GemmParams gemm_params(const Job& job) {
-  const GemmShape shape(job.call.problem, kGemmTiles[job.plan.shape]);
-  const Problem& problem = shape.problem;
-  const int64_t element_bytes = bytes_of(problem.type);
-  return {.a = job.call.a,
-          .b = job.call.b,
-          .results = Results(job.call),
-          .geometry = shape.geometry,
-          .tap_rows = Divisor(shape.tap_rows),
-          .a_access = access_elements(shape.geometry.sources.value, element_bytes),
-          .b_access = access_elements(problem.group_outputs, element_bytes),
-          .split_depth =
-              static_cast<int>(round_up(ceil_div(shape.depth, job.all_splits()), shape.step_depth)),
-          .first_split = job.first_split(),
-          .tiles = static_cast<int>(job.plan.tiles),
-          .column_tiles = Divisor(shape.column_tiles),
-          .groups = Divisor(problem.groups),
-          .phases = Divisor(shape.geometry.phases),
-          .row_tiles = Divisor(shape.row_tiles),
-          .replicas = Divisor(problem.replicas),
-          .tail = TailParams(job)};
-}
 
 // The sums that a thread stores at once. wgrad's are mostly partial, and so as wide as they come.
 template <class T, Pass kPass>
 inline constexpr int kResultPack =
     kAccessBytes / (sizeof(T) == 1 || kPass == Pass::kWgrad ? sizeof(Accumulator<T>) : sizeof(T));
-
-template <class T, int kTile, Pass kPass>
-inline constexpr bool kRunsTails = kPass != Pass::kWgrad && std::is_same_v<Accumulator<T>, float> &&
-                                   kGemmTiles[kTile].engine != Engine::kFma;
 
 template <class T, int kTile, Pass kPass>
 class GemmWork {
@@ -88,8 +56,6 @@ class GemmWork {
   JAXCONV_DEVICE int replica() const { return static_cast<int>(replica_); }
   JAXCONV_DEVICE int row() const { return row_; }
   JAXCONV_DEVICE int column() const { return column_; }
-
-  JAXCONV_DEVICE const TailParams& tail() const { return params_.tail; }
 
   // Of a tail's sums.
   JAXCONV_DEVICE int slot() const { return row_ / kRows * geometry_.phases + phase_.index(); }
@@ -151,6 +117,8 @@ class GemmWork {
     return line < 0 ? -1 : first + channel(n) + int64_t{line} * geometry_.target_channels;
   }
 
+  JAXCONV_DEVICE const Results& results() const { return params_.results; }
+
   template <int kPack>
   JAXCONV_DEVICE auto finisher(int n) const {
     return Finisher<T, kPack, kPass != Pass::kWgrad>(params_.results, replica_, channel(n));
@@ -186,25 +154,5 @@ class GemmWork {
   int64_t replica_;
   int split_;
 };
-
-inline Launch gemm_launch(const Job& job) {
-  const GemmTile& tile = kGemmTiles[job.plan.shape];
-  return {job.plan.blocks, tile.threads(), tile.shared_bytes(), job.stream};
-}
-
-// Calls body.operator()<T, kTile, kPass>() for a job whose tile is one of kEngine's.
-template <Engine kEngine, class Body>
-void with_gemm_kernel(const Job& job, const Body& body) {
-  const Problem& problem = job.call.problem;
-  with_type_and_row<std::size(kGemmTiles)>(problem.type, job.plan.shape, [&]<class T, int kTile>() {
-    if constexpr (kGemmTiles[kTile].engine == kEngine && kGemmTiles[kTile].takes(sizeof(T))) {
-      switch (problem.pass) {
-        case Pass::kFprop: return body.template operator()<T, kTile, Pass::kFprop>();
-        case Pass::kDgrad: return body.template operator()<T, kTile, Pass::kDgrad>();
-        case Pass::kWgrad: return body.template operator()<T, kTile, Pass::kWgrad>();
-      }
-    }
-  });
-}
 
 }  // namespace jaxconv::cuda

@@ -3,7 +3,6 @@
 
 #include <ptx.cuh>
 
-#include "cuda/algorithms/algorithms.h"
 #include "cuda/kernels/pack.cuh"
 #include "cuda/kernels/phase.cuh"
 #include "cuda/planning/halo.h"
@@ -191,10 +190,6 @@ JAXCONV_DEVICE void wait_until_staged() {
   commit_copies();
   wait_for_copies<0>();
   block_barrier();
-}
-
-inline Launch halo_launch(const Job& job) {
-  return {job.plan.blocks, job.plan.halo.threads, job.plan.shared_bytes, job.stream};
 }
 
 }  // namespace jaxconv::cuda

@@ -82,6 +82,35 @@ JAXCONV_DEVICE void copy_windows(void* to, const CUtensorMap& map, uint64_t* bar
 
 #undef JAXCONV_BULK_COPY
 
+// Shows this thread's writes to shared memory to the copy engine. A barrier must follow it.
+JAXCONV_DEVICE void publish_writes() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// Starts a copy to the array, as a group of its own. What is outside the array is dropped.
+JAXCONV_DEVICE void store_box(const CUtensorMap& map, const void* from, int column, int row,
+                              int matrix) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];\n"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(shared_address(from)), "r"(column), "r"(row), "r"(matrix)
+      : "memory");
+}
+
+// Waits until all of this thread's copies but the newest kPending have read their shared memory.
+template <int kPending>
+JAXCONV_DEVICE void wait_for_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+// The reverse of load_matrices. The whole warp must call it.
+JAXCONV_DEVICE void store_matrices(void* row, const uint32_t (&from)[4]) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+      "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
+      : "memory");
+}
+
 // Warpgroups. All four warps must call these.
 
 // The shuffle shows the compiler that a warp agrees on it, so descriptors stay in uniform

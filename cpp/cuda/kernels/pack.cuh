@@ -62,4 +62,14 @@ JAXCONV_DEVICE void store_pack(T* to, const Pack<Acc, kCount>& wide) {
   store(to, narrowed<T>(wide));
 }
 
+// To the nearest value of that type.
+template <class T>
+JAXCONV_DEVICE float rounded(float value) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    return reinterpret<float>(narrow_pair<T>(0, value));  // A zero beside it needs no widening.
+  } else {
+    return to_accumulator(from_accumulator<T>(value));
+  }
+}
+
 }  // namespace jaxconv::cuda

@@ -2,8 +2,6 @@
 // names, in plain C++, so nothing else may use CUDA's built-ins or inline assembly.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
 #include <cstdint>
@@ -12,6 +10,7 @@
 #include "core/float16.h"
 
 #define JAXCONV_DEVICE __device__ __forceinline__
+#define JAXCONV_PARAMETER __grid_constant__  // follows the type of a generated kernel's parameter
 #define JAXCONV_UNROLL _Pragma("unroll")
 #define JAXCONV_UNROLL_TWICE _Pragma("unroll 2")
 #define JAXCONV_NO_UNROLL _Pragma("unroll 1")
@@ -51,9 +50,17 @@ JAXCONV_DEVICE uint64_t clock_nanoseconds() {
 JAXCONV_DEVICE float gated(float value, float gate) { return __fdividef(value, 1 + __expf(-gate)); }
 JAXCONV_DEVICE double gated(double value, double gate) { return value / (1 + exp(-gate)); }
 
-// Likewise.
-JAXCONV_DEVICE float exponential(float value) { return __expf(value); }
-JAXCONV_DEVICE float reciprocal(float value) { return __fdividef(1, value); }
+// The compiler joins none of these to another, so a value has the same bits in every kernel.
+JAXCONV_DEVICE float add(float a, float b) { return __fadd_rn(a, b); }
+JAXCONV_DEVICE float subtract(float a, float b) { return __fsub_rn(a, b); }
+JAXCONV_DEVICE float multiply(float a, float b) { return __fmul_rn(a, b); }
+JAXCONV_DEVICE float multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+
+// Within two units in the last place, as XLA's is.
+JAXCONV_DEVICE float divide(float a, float b) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
 
 // One instruction. Left to itself, the compiler makes branches of nested choices.
 JAXCONV_DEVICE float either(bool condition, float yes, float no) {
@@ -64,14 +71,16 @@ JAXCONV_DEVICE float either(bool condition, float yes, float no) {
   return chosen;
 }
 
-// NaN stays.
-JAXCONV_DEVICE float clamped(float value, float least, float most) {
-  if constexpr (!kHasAmpereInstructions) {
-    return either(value <= least, least, either(value > most, most, value));
-  } else {
-    asm("max.NaN.f32 %0, %0, %1; min.NaN.f32 %0, %0, %2;" : "+f"(value) : "f"(least), "f"(most));
-    return value;
-  }
+// These two keep NaN, and take -0 to be less than 0.
+JAXCONV_DEVICE float maximum(float a, float b) {
+  if constexpr (!kHasAmpereInstructions) return either(a == a && b == b, fmaxf(a, b), a + b);
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+JAXCONV_DEVICE float minimum(float a, float b) {
+  if constexpr (!kHasAmpereInstructions) return either(a == a && b == b, fminf(a, b), a + b);
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
 }
 
 // Conversions
@@ -79,7 +88,9 @@ JAXCONV_DEVICE float clamped(float value, float least, float most) {
 template <class T>
 JAXCONV_DEVICE auto to_accumulator(T value) {
   if constexpr (std::is_same_v<T, Float16>) {
-    return __half2float(__ushort_as_half(value.bits));
+    float wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+    return wide;
   } else {
     return widen(value);
   }
@@ -89,8 +100,9 @@ JAXCONV_DEVICE auto to_accumulator(T value) {
 template <class T>
 JAXCONV_DEVICE float widen_half(uint32_t pair, bool high) {
   if constexpr (std::is_same_v<T, Float16>) {
-    const auto halves = reinterpret<__half2_raw>(pair);
-    return high ? __high2float(halves) : __low2float(halves);
+    Float16 halves[2];
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0].bits), "=h"(halves[1].bits) : "r"(pair));
+    return to_accumulator(halves[high]);
   } else {
     return __uint_as_float(high ? pair & 0xffff0000U : pair << 16U);
   }
@@ -98,23 +110,31 @@ JAXCONV_DEVICE float widen_half(uint32_t pair, bool high) {
 
 template <class T, class Acc>
 JAXCONV_DEVICE T from_accumulator(Acc value) {
+  T narrow;
   if constexpr (std::is_same_v<T, Float16>) {
-    return {__half_as_ushort(__float2half_rn(value))};
-  } else if constexpr (std::is_same_v<T, BFloat16>) {
-    return {__bfloat16_as_ushort(__float2bfloat16_rn(value))};
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(value));
+  } else if constexpr (!std::is_same_v<T, BFloat16>) {
+    narrow = static_cast<T>(value);
+  } else if constexpr (kHasAmpereInstructions) {
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(value));
   } else {
-    return value;
+    narrow.bits = static_cast<uint16_t>(encode_bfloat16<uint32_t>(value));
   }
+  return narrow;
 }
 
 // Two results in one register, the first in its low half.
 template <class T>
 JAXCONV_DEVICE uint32_t narrow_pair(float low, float high) {
-  if constexpr (std::is_same_v<T, Float16>) {
-    return reinterpret<uint32_t>(__half2_raw(__floats2half2_rn(low, high)));
+  uint32_t pair;
+  if constexpr (!kHasAmpereInstructions) {
+    pair = from_accumulator<T>(low).bits | uint32_t{from_accumulator<T>(high).bits} << 16U;
+  } else if constexpr (std::is_same_v<T, Float16>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   } else {
-    return reinterpret<uint32_t>(__nv_bfloat162_raw(__floats2bfloat162_rn(low, high)));
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   }
+  return pair;
 }
 
 // Rounds the bits of a float32 to nearest. The tensor cores would truncate them.
@@ -167,20 +187,44 @@ JAXCONV_DEVICE void store(void* to, V value) {
   for (int i = 0; i < bits.kCount; ++i) static_cast<Word<sizeof(V)>*>(to)[i] = bits.words[i];
 }
 
-// 8 or 16 bytes to global memory. The compiler's own would be a branch around the address.
+// 4, 8 or 16 bytes from global memory. The compiler's own would be a branch around the address.
+template <class V>
+JAXCONV_DEVICE void load_if(bool wanted, V& to, const void* from) {
+  auto word = reinterpret<Word<sizeof(V)>>(to);
+  if constexpr (sizeof(V) == 4) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.nc.b32 %0, [%2]; }"
+                 : "+r"(word)
+                 : "r"(static_cast<int>(wanted)), "l"(from));
+  } else if constexpr (sizeof(V) == 16) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%5]; }"
+        : "+r"(word.x), "+r"(word.y), "+r"(word.z), "+r"(word.w)
+        : "r"(static_cast<int>(wanted)), "l"(from));
+  } else {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.v2.b32 {%0, %1}, [%3]; }"
+                 : "+r"(word.x), "+r"(word.y)
+                 : "r"(static_cast<int>(wanted)), "l"(from));
+  }
+  to = reinterpret<V>(word);
+}
+
+// Likewise to global memory, of any size.
 template <class V>
 JAXCONV_DEVICE void store_if(bool wanted, void* to, V value) {
-  const auto word = reinterpret<Word<sizeof(V)>>(value);
   if constexpr (sizeof(V) == 8) {
+    const auto word = reinterpret<uint2>(value);
     asm volatile(
         "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }" ::"r"(
             static_cast<int>(wanted)),
         "l"(to), "r"(word.x), "r"(word.y));
-  } else {
+  } else if constexpr (sizeof(V) == 16) {
+    const auto word = reinterpret<uint4>(value);
     asm volatile(
         "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
             static_cast<int>(wanted)),
         "l"(to), "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w));
+  } else if (wanted) {
+    store(to, value);
   }
 }
 
@@ -205,8 +249,8 @@ JAXCONV_DEVICE V kept(V value) {
 // Line `line` of a global array whose lines are `pitch` elements apart. Left to itself, the
 // compiler spreads this one multiply-add over six instructions.
 template <class T>
-JAXCONV_DEVICE const T* nth_line(const T* first, int line, int pitch) {
-  const T* address;
+JAXCONV_DEVICE T* nth_line(T* first, int line, int pitch) {
+  T* address;
   asm("mad.wide.s32 %0, %1, %2, %3;"
       : "=l"(address)
       : "r"(line), "r"(pitch * static_cast<int>(sizeof(T))), "l"(first));

@@ -29,6 +29,7 @@ std::string describe(const Plan& plan) {
             to_string(tile.stages) + " stages";
     if (plan.tiles > plan.blocks) text += ", " + to_string(plan.tiles) + " tiles";
   }
+  if (plan.stores_boxes) text += ", stored by the copy engine";
   if (plan.shared_bytes > 0) text += ", " + to_string(plan.shared_bytes) + " shared bytes";
   if (plan.splits.partials() > 1) text += ", " + to_string(plan.splits.partials()) + " splits";
   if (plan.splits.rounds > 1) text += ", " + to_string(plan.splits.rounds) + " rounds";

@@ -14,9 +14,12 @@ std::string_view refusal_of(const Planner& planner, const GemmTile& tile) {
   const std::string_view refusal =
       tile.engine == Engine::kFma ? planner.tuned_refusal() : planner.tensor_core_refusal();
   if (!refusal.empty()) return refusal;
-  if (const Problem& problem = planner.problem; problem.has_tail) {
-    if (tile.engine == Engine::kFma) return "it runs no tail";
-    if (problem.result_channels() / problem.groups % kQuad != 0) return kNeedsQuads;
+  const Problem& problem = planner.problem;
+  if (problem.has_tail() && problem.result_channels() / problem.groups % kQuad != 0)
+    return kNeedsQuads;
+  if (problem.summed_row_bytes > 0) {
+    const bool fits = tile.engine != Engine::kWgmma || problem.summed_row_bytes <= 4 * kSlabColumns;
+    if (!fits || problem.groups > 1 || problem.result_channels() > tile.columns) return kNeedsRows;
   }
   return tile.shared_bytes() > planner.device.shared_bytes ? "it needs more shared memory" : "";
 }
@@ -135,6 +138,26 @@ Candidate<Plan> plan_gemm(const Planner& planner, int tile_index) {
   }
   candidate.automatic &= !is_wgmma;  // it runs by name, once a trial on the card has checked it
   candidate.variant = std::to_string(tile.rows) + "x" + std::to_string(tile.columns);
+  return candidate;
+}
+
+std::optional<Candidate<Plan>> with_boxed_stores(const Planner& planner,
+                                                 Candidate<Plan> candidate) {
+  const Problem& problem = planner.problem;
+  if (candidate.plan.kernel != Kernel::kWgmma || !candidate.refusal.empty() || planner.is_wgrad() ||
+      planner.element_bytes() != 2 || problem.has_tail()) {
+    return std::nullopt;
+  }
+  // A box is whole rows of one matrix, and must not reach into another group's channels.
+  const Geometry geometry = GemmShape(problem, kGemmTiles[candidate.plan.shape]).geometry;
+  const bool has_gaps =
+      geometry.target_size != int64_t{geometry.positions} * geometry.target_channels;
+  if (geometry.phases > 1 || has_gaps || geometry.target_size * 2 >= int64_t{1} << 40 ||
+      (problem.groups > 1 && geometry.targets.value % kSlabColumns != 0)) {
+    return std::nullopt;
+  }
+  candidate.plan.stores_boxes = true;
+  candidate.variant += "+tma";
   return candidate;
 }
 

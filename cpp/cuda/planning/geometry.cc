@@ -109,7 +109,7 @@ void Geometry::fold_row(int factor) {
 Problem with_merged_pixels(Problem problem) {
   Axis& row = problem.axes[kRowAxis];
   const int64_t merged = std::gcd(std::gcd(row.stride, row.kernel), std::gcd(row.pad, row.input));
-  const bool needs_its_channels = problem.has_tail && problem.pass == Pass::kDgrad;
+  const bool needs_its_channels = problem.has_tail() && problem.pass == Pass::kDgrad;
   if (problem.groups > 1 || problem.flip || row.dilation > 1 || needs_its_channels ||
       problem.group_inputs * merged > kMaxChannels) {
     return problem;

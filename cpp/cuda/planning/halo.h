@@ -6,9 +6,18 @@
 #pragma once
 
 #include "cuda/planning/geometry.h"
-#include "cuda/planning/plan.h"
 
 namespace jaxconv::cuda {
+
+// What one block of a halo kernel takes.
+struct HaloTile {
+  int samples = 1;
+  int positions[kTunedRank] = {1, 1, 1};
+  int units = 1;  // of channels: quads for depthwise, and bundles for mma
+  int threads = 0;
+
+  int size() const { return samples * positions[0] * positions[1] * positions[2]; }
+};
 
 // What a window reads along one axis: every pitch-th pixel, up to `span` beyond its first.
 struct Window {

@@ -31,15 +31,18 @@ int64_t workspace_bytes(const Problem& problem, int64_t replicas) {
   const int64_t copies =
       std::clamp<int64_t>(kMaxWorkspace / replicas / filter, replicas == 1, kMaxPartials);
   int64_t bytes = 1;
-  if (problem.pass == Pass::kWgrad) {
+  if (problem.head == Head::kMaxPoolGradient) {
+    bytes = problem.replicas * problem.y_size();
+  } else if (problem.pass == Pass::kWgrad) {
     bytes = std::max(bytes, copies * filter);
-  } else {
+  } else if (problem.head != Head::kNothing) {
     Problem sample = problem;
     sample.batch = sample.replicas = 1;
     if (problem.pass == Pass::kFprop && problem.type == DType::kFloat32 && copies > 0)
       bytes = filter;
     if (!sample.empty() && geometry_refusal(sample).empty() && Bundles::refusal(sample).empty())
       bytes = std::max(bytes, Bundles(sample).packed_bytes());
+    if (problem.has_tail()) bytes *= problem.filters();
   }
   return round_up(bytes, kWorkspaceAlignment) + room_for_slots(problem);
 }
@@ -47,12 +50,15 @@ int64_t workspace_bytes(const Problem& problem, int64_t replicas) {
 std::vector<Candidate<Plan>> candidates(const Problem& problem, const Device& device,
                                         int64_t workspace) {
   const Planner planner{problem, device, workspace};
+  if (problem.head == Head::kMaxPoolGradient) return {plan_max_pool_gradient(planner)};
+  if (problem.head == Head::kNothing) return {plan_program(planner)};
   std::vector<Candidate<Plan>> all{plan_direct(planner)};
   // Filters of one channel often take small differences, which TF32 would swamp.
   const bool is_stencil =
       problem.type == DType::kFloat32 && problem.group_inputs == 1 && problem.group_outputs == 1;
   const auto offer = [&](Candidate<Plan> candidate, const char* variant) {
     if (variant) candidate.variant = variant;
+    if (variant && problem.summed_row_bytes > 0) candidate.refusal = kNeedsRows;
     if (is_stencil && candidate.algorithm == "mma") candidate.automatic = false;
     // An empty problem has only an epilogue, which any algorithm leaves to the direct kernel.
     if (problem.empty()) {
@@ -62,13 +68,16 @@ std::vector<Candidate<Plan>> candidates(const Problem& problem, const Device& de
     all.push_back(std::move(candidate));
   };
   for (int index = 0; index < std::ssize(kGemmTiles); ++index) {
-    if (kGemmTiles[index].takes(planner.element_bytes())) offer(plan_gemm(planner, index), nullptr);
+    if (!kGemmTiles[index].takes(planner.element_bytes())) continue;
+    offer(plan_gemm(planner, index), nullptr);
+    if (auto boxed = with_boxed_stores(planner, all.back())) all.push_back(*std::move(boxed));
   }
   if (accumulator_of(problem.type) != DType::kFloat32)
     all.push_back({"wgmma", "it needs float32, bfloat16 or float16"});
   offer(plan_mma_halo(planner), "halo");
   offer(plan_strips(planner), "strips");
   offer(plan_depthwise_halo(planner), "halo");
+  if (problem.has_tail()) offer(plan_patches(planner), "patches");
   return all;
 }
 

@@ -7,6 +7,7 @@
 
 #include "core/candidate.h"
 #include "core/problem.h"
+#include "cuda/planning/halo.h"
 
 namespace jaxconv::cuda {
 
@@ -30,17 +31,9 @@ enum class Kernel : uint8_t {
   kMmaHalo,
   kDepthwiseStrips,
   kDepthwiseHalo,
+  kDepthwisePatches,
   kMaxPoolGradient,
-};
-
-// What one block of a halo kernel takes. See halo.h.
-struct HaloTile {
-  int samples = 1;
-  int positions[kTunedRank] = {1, 1, 1};
-  int units = 1;  // of channels: quads for depthwise, and bundles for mma
-  int threads = 0;
-
-  int size() const { return samples * positions[0] * positions[1] * positions[2]; }
+  kProgram,
 };
 
 // wgrad sums ranges of its pixels apart, into the workspace. A second kernel adds them in order.
@@ -56,14 +49,15 @@ struct Splits {
 
 struct Plan {
   Kernel kernel = Kernel::kNone;
-  int shape = 0;  // an index into kGemmTiles or kUnits; in direct wgrad, the elements per block
+  int shape = 0;  // an index into kGemmTiles or kUnits, or else a width in elements
   HaloTile halo = {};
   Splits splits = {};
   int64_t blocks = 0;
   int64_t tiles = 0;  // of a GEMM: one per block, unless its blocks are persistent
   int64_t shared_bytes = 0;
   int64_t scratch_bytes = 0;
-  int64_t slots = 0;  // a tail's partial sums, which follow the scratch in the workspace
+  bool stores_boxes = false;  // whether wgmma leaves a plain result to the copy engine
+  int64_t slots = 0;          // a tail's partial sums, which follow the scratch in the workspace
   std::string_view substitution = {};  // why this kernel stands in for the one that was named
 };
 

@@ -60,8 +60,6 @@ double Planner::memory_cycles() const {
 std::string_view Planner::tuned_refusal() const {
   const std::string_view refusal = geometry_refusal(problem);
   if (!refusal.empty() || is_wgrad()) return refusal;
-  if (problem.has_tail && device.compute_capability < kAmpere)
-    return "its tail needs a card and a build of compute capability 8.0";
   const bool transposed = problem.pass == Pass::kDgrad;
   int64_t depth = transposed ? problem.group_outputs : problem.group_inputs;
   for (const Axis& axis : problem.axes)
@@ -106,7 +104,7 @@ double Planner::over_threads(const Plan& plan, double instructions, double loads
 Candidate<Plan> Planner::finished(std::string_view algorithm, const Plan& plan,
                                   double cycles) const {
   if (plan.blocks > kMaxExtent) return {algorithm, "it needs fewer than 2^31 blocks"};
-  if (problem.has_tail && workspace_used(problem, plan) > workspace)
+  if (problem.has_tail() && workspace_used(problem, plan) > workspace)
     return {algorithm, "it needs a larger workspace"};
   // Memory and arithmetic overlap, but not entirely.
   const double overlapped = std::cbrt(std::pow(cycles, 3) + std::pow(memory_cycles(), 3));

@@ -1,6 +1,7 @@
 // What the plans of all kernels share. Costs are in cycles of one multiprocessor.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -60,5 +61,11 @@ Candidate<Plan> plan_strips(const Planner& planner);
 Candidate<Plan> plan_gemm(const Planner& planner, int tile);
 Candidate<Plan> plan_mma_halo(const Planner& planner);
 Candidate<Plan> plan_depthwise_halo(const Planner& planner);
+Candidate<Plan> plan_patches(const Planner& planner);
+Candidate<Plan> plan_max_pool_gradient(const Planner& planner);
+Candidate<Plan> plan_program(const Planner& planner);
+
+// The same wgmma tile, whose results the copy engine stores; nothing if it cannot.
+std::optional<Candidate<Plan>> with_boxed_stores(const Planner& planner, Candidate<Plan> candidate);
 
 }  // namespace jaxconv::cuda

@@ -1,7 +1,6 @@
 // The shapes that kernels are compiled for. The planner and the launchers read the same tables.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 
 #include "core/problem.h"
@@ -13,7 +12,7 @@ inline constexpr int kDepthBytes = 128;  // of one row of a GEMM stage: all 32 b
 
 // The most elements, up to kAccessBytes, that stay aligned in rows of `channels`.
 constexpr int access_elements(int64_t channels, int64_t element_bytes) {
-  return static_cast<int>(std::min(channels & -channels, kAccessBytes / element_bytes));
+  return static_cast<int>(lesser(channels & -channels, kAccessBytes / element_bytes));
 }
 
 // wgmma's block: a warpgroup that starts the copies, and two that multiply. Its shared memory has
@@ -83,7 +82,7 @@ struct Unit {
   int targets;
 
   constexpr bool takes(int64_t element_bytes) const {
-    return element_bytes > 1 && std::max(sources, targets) * element_bytes <= kAccessBytes;
+    return element_bytes > 1 && greater(sources, targets) * element_bytes <= kAccessBytes;
   }
 };
 
@@ -94,6 +93,9 @@ inline constexpr Unit kUnits[] = {{true, 8, 8},  {true, 4, 4},  {true, 2, 2},  {
 inline constexpr int kThreads = 256;    // per block, unless a kernel says otherwise
 inline constexpr int kStrip = 4;        // depthwise: positions along a row per thread
 inline constexpr int kSlidingTaps = 3;  // depthwise: taps that share the loads of a strip
+
+inline constexpr int kPoolRows = 8;     // max pooling's gradient: positions per thread
+inline constexpr int kProgramRows = 4;  // a tail by itself: pixels that a thread has in flight
 
 // depthwise: a pixel of less than a sector, whose row must supply a warp's neighbouring loads.
 constexpr bool is_narrow_pixel(int64_t channels, int64_t element_bytes) {

@@ -2,12 +2,13 @@
 
 #include "cuda/algorithms/algorithms.h"
 #include "cuda/algorithms/causal/causal.h"
+#include "cuda/runtime/decode_tail.h"
 #include "cuda/runtime/run.h"
 #include "ffi/decode.h"
 #include "ffi/decode_causal.h"
 #include "ffi/decode_logical.h"
-#include "ffi/decode_pooling.h"
-#include "ffi/decode_tail.h"
+#include "ffi/sites.h"
+#include "ffi/table.h"
 
 #ifdef JAXCONV_EMULATED
 #include "stream_binding.h"
@@ -39,28 +40,51 @@ void convolve(Stream stream, const Frame& frame) {
   require(frame.results.size() == 2, "the results must be an array and the workspace");
   const std::span<uint8_t> workspace = workspace_of(frame);
   const auto [call, algorithm, insists] = decode_pass(kPass, frame, kOptionsOf(frame));
-  run(call, {}, algorithm, workspace, stream);
+  run(call, nullptr, algorithm, workspace, stream);
 }
 
-template <Pass kPass>
-void convolve_with_tail(Stream stream, const Frame& frame) {
-  Options options = options_of(frame);
-  options.other_operands = count_tail_operands(frame);
-  auto [call, algorithm, insists] = decode_pass(kPass, frame, options);
-  const Epilogue& epilogue = call.epilogue;
-  require(epilogue.is_simple() && !epilogue.bias && epilogue.activation == Activation::kNone,
-          "a pass with a tail has no other epilogue");
-  const Tail tail = decode_tail(frame, call.problem);
-  run(call, tail, algorithm, workspace_of(frame), stream);
+// No array need have the shape of the head's result, so the attributes give all three shapes.
+Call decode_head(const Frame& frame) {
+  const auto text = [&](std::string_view name) { return frame.get<std::string_view>(name); };
+  const Problem plain =
+      checked_problem(with_whole_geometry({.pass = named<Pass>("pass", text("pass"), kPassNames),
+                                           .type = named<DType>("type", text("dtype"), kTypeNames),
+                                           .x = frame.per_axis("x"),
+                                           .w = frame.per_axis("w"),
+                                           .y = frame.per_axis("y")},
+                                          frame));
+  require(plain.pads_with_zeros(), "the CUDA kernels pad only with zeros");
+  Call call{with_tail(plain, tail_request(frame, text("head"))), nullptr, nullptr, {}};
+  const Head head = call.problem.head;
+
+  size_t count = 0;
+  const auto next = [&](DType type, int64_t size) {
+    const ffi::AnyBuffer buffer = frame.operand(count++);
+    require(type_of(buffer) == type && static_cast<int64_t>(buffer.element_count()) == size,
+            "the head's operands must have the types and sizes that the attributes give");
+    return buffer.untyped_data();
+  };
+  const size_t operands = frame.operands.size() - frame.get<int64_t>("tail_operands");
+  if (head == Head::kPass) {
+    call.a = next(plain.type, plain.replicas * plain.a_size());
+    call.b = next(plain.type, plain.replicas * plain.b_size());
+    if (count < operands && plain.type == DType::kInt8 && plain.replicas == 1)
+      call.epilogue.bias = next(DType::kInt32, plain.result_channels());
+  } else if (head == Head::kMaxPoolGradient) {
+    call.b = next(plain.type, plain.replicas * plain.x_size());
+    call.a = next(plain.type, plain.replicas * plain.y_size());
+  }
+  require(count == operands, "there are more operands than the attributes call for");
+  return call;
 }
 
-void unpool_with_tail(Stream stream, const Frame& frame) {
-  Call call{decode_windows(frame, true),
-            frame.operand(1).untyped_data(),
-            frame.operand(0).untyped_data(),
-            {.result = frame.result(0).untyped_data()}};
-  const Tail tail = decode_tail(frame, call.problem);
-  run_max_pool_gradient(call, tail, workspace_of(frame), stream);
+void run_generated(Stream stream, const Frame& frame) {
+  const Call call = decode_head(frame);
+  const Problem& problem = call.problem;
+  Tail tail = decode_tail(frame, problem, problem.head == Head::kNothing ? 0 : 1);
+  if (problem.head == Head::kMaxPoolGradient)
+    tail.params.arrays[0] = {const_cast<void*>(call.b), problem.x_size()};
+  run(call, &tail, frame.get<std::string_view>("algorithm"), workspace_of(frame), stream);
 }
 
 void combine(Stream stream, const Frame& frame) { logical(decode_logical(frame), stream); }
@@ -68,6 +92,11 @@ void combine(Stream stream, const Frame& frame) { logical(decode_logical(frame),
 template <bool kIsGradient>
 void filter_stream(Stream stream, const Frame& frame) {
   causal(decode_causal(frame, kIsGradient), stream);
+}
+
+template <bool kIsGradient>
+void filter_generated(Stream stream, const Frame& frame) {
+  causal(decode_causal(frame, kIsGradient), generated_code(frame), stream);
 }
 
 // The operands only place it in the program.
@@ -94,7 +123,22 @@ XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) {
                                    .Attrs()
                                    .To(body, {ffi::Traits::kCmdBufferCompatible})
                                    .release();
-  return handler->Call(frame);
+  const XLA_FFI_Extension_Base* const extension = frame->extension_start;
+  const bool asks_for_metadata = extension && extension->type == XLA_FFI_Extension_Metadata;
+  if (!kOnlyLoads || asks_for_metadata) return handler->Call(frame);
+
+  // XLA initializes every call before every execution, even where it then replays a graph.
+  thread_local Recent<std::string, bool> calls;
+  thread_local std::string signature;
+  int ordinal = 0;
+  if (cudaGetDevice(&ordinal) != cudaSuccess) return handler->Call(frame);
+  signature.assign(1, static_cast<char>(ordinal));
+  append_signature(*frame, signature);
+  bool& is_loaded = calls.get(signature, [] { return false; });
+  if (is_loaded) return nullptr;
+  XLA_FFI_Error* const error = handler->Call(frame);
+  is_loaded = !error;
+  return error;
 }
 
 template <auto kEnqueue>
@@ -110,9 +154,12 @@ std::vector<Target> targets() {
                           target<stamp>("clock", 1),
                           target<filter_stream<false>>("causal", 1),
                           target<filter_stream<true>>("causal_gradient", 1),
-                          target<convolve_with_tail<Pass::kFprop>>("tailed_fprop", 1),
-                          target<convolve_with_tail<Pass::kDgrad>>("tailed_dgrad", 1),
-                          target<unpool_with_tail>("tailed_max_pool_gradient", 1)};
+                          target<filter_generated<false>>("generated_causal", 1),
+                          target<filter_generated<true>>("generated_causal_gradient", 1)};
+  // One handler has a name for each head, so that a profile or a count can tell them apart.
+  for (const char* name :
+       {"generated_fprop", "generated_dgrad", "generated_max_pool_gradient", "generated_program"})
+    all.push_back(target<run_generated>(name, 1));
   add_passes(all, []<Pass kPass, auto kOptionsOf>(std::string_view name, int version) {
     return target<convolve<kPass, kOptionsOf>>(name, version);
   });

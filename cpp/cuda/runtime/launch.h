@@ -30,8 +30,9 @@ struct Launch {
   Stream stream;
 };
 
-template <class Params>
-void launch(const char* name, void (*kernel)(Params), const Launch& shape, const Params& params) {
+// Loads a kernel, and gives it the shared memory that it needs.
+template <class Kernel>
+cudaLaunchConfig_t prepared(const char* name, Kernel* kernel, const Launch& shape) {
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel), name);
   if (shape.shared_bytes > attributes.maxDynamicSharedSizeBytes) {
@@ -42,14 +43,18 @@ void launch(const char* name, void (*kernel)(Params), const Launch& shape, const
     check(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, ordinal), name);
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most), name);
   }
-  if (shape.stream.only_loads) return;
-
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(static_cast<unsigned>(shape.blocks));
   config.blockDim = dim3(shape.threads);
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = shape.stream.handle;
-  check(cudaLaunchKernelEx(&config, kernel, params), name);
+  return config;
+}
+
+template <class Params>
+void launch(const char* name, void (*kernel)(Params), const Launch& shape, const Params& params) {
+  const cudaLaunchConfig_t config = prepared(name, kernel, shape);
+  if (!shape.stream.only_loads) check(cudaLaunchKernelEx(&config, kernel, params), name);
 }
 
 }  // namespace jaxconv::cuda

@@ -6,7 +6,7 @@
 #include "core/recent.h"
 #include "core/request.h"
 #include "cuda/algorithms/algorithms.h"
-#include "cuda/algorithms/pooling/max_pool.h"
+#include "cuda/planning/instance.h"
 #include "cuda/planning/tiles.h"
 #include "cuda/runtime/device.h"
 
@@ -24,7 +24,9 @@ void enqueue(const Job& job) {
     case Kernel::kMmaHalo: return is_wgrad ? mma_halo_wgrad(job) : mma_halo(job);
     case Kernel::kDepthwiseStrips: return is_wgrad ? depthwise_wgrad(job) : depthwise(job);
     case Kernel::kDepthwiseHalo: return depthwise_halo(job);
+    case Kernel::kDepthwisePatches: return depthwise_patches(job);
     case Kernel::kMaxPoolGradient: return max_pool_gradient(job);
+    case Kernel::kProgram: return program(job);
   }
 }
 
@@ -41,42 +43,37 @@ void enqueue_rounds(const Job& job) {
   add_splits(job);
 }
 
-// Planning takes longer than a small kernel runs.
-Plan plan_for(const Problem& problem, std::string_view algorithm, int64_t workspace) {
-  thread_local Recent<std::tuple<Problem, Device, int64_t, std::string>, Plan, BySizes> plans;
-  const Device device = current_device();
-  return plans.get({problem, device, workspace, std::string(algorithm)},
-                   [&] { return choose(candidates(problem, device, workspace), algorithm).plan; });
-}
+struct Planned {
+  Plan plan;
+  std::string kernel;  // that must have been generated for it
+};
 
-void run_job(const Job& job) {
-  const Call& call = job.call;
-  if (!call.problem.empty()) {
-    for (const void* array : std::initializer_list<const void*>{
-             call.a, call.b, call.epilogue.c, call.epilogue.result, job.workspace}) {
-      require(reinterpret_cast<uintptr_t>(array) % kAccessBytes == 0,
-              "arrays must be aligned to 16 bytes, as XLA's are");
-    }
-  }
-  enqueue_rounds(job);
-  if (call.problem.tail_sums > 0) add_slots(job, current_device());
+// Planning takes longer than a small kernel runs.
+const Planned& plan_for(const Problem& problem, std::string_view algorithm, int64_t workspace) {
+  thread_local Recent<std::tuple<Problem, Device, int64_t, std::string>, Planned, BySizes> plans;
+  const Device device = current_device();
+  return plans.get({problem, device, workspace, std::string(algorithm)}, [&] {
+    const Plan plan = choose(candidates(problem, device, workspace), algorithm).plan;
+    return Planned{plan, problem.has_tail() ? instance_of(problem, plan).kernel : ""};
+  });
 }
 
 }  // namespace
 
-void run(const Call& call, const Tail& tail, std::string_view algorithm,
+void run(const Call& call, const Tail* tail, std::string_view algorithm,
          std::span<uint8_t> workspace, Stream stream) {
-  const Plan plan = plan_for(call.problem, algorithm, std::ssize(workspace));
-  run_job({call, plan, workspace.data(), stream, tail});
-}
-
-void run_max_pool_gradient(const Call& call, const Tail& tail, std::span<uint8_t> workspace,
-                           Stream stream) {
-  const Candidate<Plan> only = plan_max_pool_gradient(call.problem);
-  if (!only.refusal.empty()) throw std::invalid_argument(std::string(only.refusal));
-  require(workspace_used(call.problem, only.plan) <= std::ssize(workspace),
-          "the workspace is too small");
-  run_job({call, only.plan, workspace.data(), stream, tail});
+  const auto& [plan, kernel] = plan_for(call.problem, algorithm, std::ssize(workspace));
+  require(!tail || tail->code.kernel == kernel, "its code was generated for another kernel");
+  if (!call.problem.empty()) {
+    for (const void* array : std::initializer_list<const void*>{
+             call.a, call.b, call.epilogue.c, call.epilogue.result, workspace.data()}) {
+      require(reinterpret_cast<uintptr_t>(array) % kAccessBytes == 0,
+              "arrays must be aligned to 16 bytes, as XLA's are");
+    }
+  }
+  const Job job{call, plan, workspace.data(), stream, tail};
+  enqueue_rounds(job);
+  if (call.problem.tail_sums > 0) add_slots(job, current_device());
 }
 
 }  // namespace jaxconv::cuda

@@ -4,15 +4,12 @@
 #include <span>
 #include <string_view>
 
-#include "core/tail.h"
-#include "cuda/runtime/launch.h"
+#include "cuda/algorithms/algorithms.h"
 
 namespace jaxconv::cuda {
 
-// The tail counts only if the problem has one.
-void run(const Call& call, const Tail& tail, std::string_view algorithm,
+// The tail is null unless the problem has one.
+void run(const Call& call, const Tail* tail, std::string_view algorithm,
          std::span<uint8_t> workspace, Stream stream);
-void run_max_pool_gradient(const Call& call, const Tail& tail, std::span<uint8_t> workspace,
-                           Stream stream);
 
 }  // namespace jaxconv::cuda

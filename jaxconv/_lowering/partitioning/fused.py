@@ -13,17 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxconv._compat import ShapedArray
+from jaxconv._core import evaluation
 from jaxconv._core.problem import Shape
-from jaxconv._core.program import REDUCTIONS, Program
+from jaxconv._core.program import REDUCTIONS, ROW_SUM, Program
 from jaxconv._core.sharding import Axes, numbered
-from jaxconv._core.tail import VECTORS, Tailed
-from jaxconv._core.task import Task
-from jaxconv._lowering import coverage, custom_call, tails
+from jaxconv._core.view import Role
+from jaxconv._lowering import coverage, custom_call
 from jaxconv._lowering.decision import Route
+from jaxconv._lowering.generated.work import Work
 from jaxconv._lowering.partitioning.grid import Grid
 from jaxconv._lowering.partitioning.operations import SharedOperation
 from jaxconv._lowering.partitioning.passes import SharedPass
+from jaxconv._runtime.compiler import CompileError
 
 
 def _summed(grid: Grid, image: Axes, total: Axes) -> set[str]:
@@ -33,10 +34,9 @@ def _summed(grid: Grid, image: Axes, total: Axes) -> set[str]:
 
 @dataclasses.dataclass(frozen=True)
 class SharedProgram:
-    """On the CPU."""
-
-    head: SharedPass | None
+    head: SharedPass | SharedOperation | None
     program: Program
+    route: Route
 
     @property
     def name(self) -> str:
@@ -53,17 +53,22 @@ class SharedProgram:
     def run(self, grid: Grid, *operands: Array) -> list[Array]:
         first = len(operands) - len(self.program.operands)
         program, masks = self._share(grid)
-        results = self._results(grid, program, operands[:first], [*operands[first:], *masks])
+        run = self._on_cpu if self.route.is_ours_on_cpu else self._on_cuda
+        results = run(grid, program, operands[:first], [*operands[first:], *masks])
         layouts = self.layouts[len(operands) :]
         return [
-            (grid.max if end == "max_pixels" else grid.sum)(each, _summed(grid, self._image, axes))
+            each
+            if end == "store"
+            else (grid.max if end == "max_pixels" else grid.sum)(
+                each, _summed(grid, self._image, axes)
+            )
             for each, end, axes in zip(results, program.ends, layouts, strict=True)
         ]
 
-    def _results(
+    def _on_cpu(
         self, grid: Grid, program: Program, own: Sequence[Array], others: Sequence[Array]
     ) -> list[Array]:
-        if not self.head:
+        if not isinstance(self.head, SharedPass):
             return custom_call.program(program, *others)
         task, route = self.head.share(grid)
         if self.head.is_complete(grid) and coverage.takes_a_tail(task, route):
@@ -71,6 +76,42 @@ class SharedProgram:
                 route, task, program, *self.head.with_halos(grid, *own), *others
             )
         return custom_call.program(program, *others, sums=self.head.run(grid, *own)[0])
+
+    def _on_cuda(
+        self, grid: Grid, program: Program, own: Sequence[Array], others: Sequence[Array]
+    ) -> list[Array]:
+        head, channels = self.head, self._factors(Role.channel) & set(grid.cuts)
+        lacks_channels = bool(channels and program.places_of(ROW_SUM))
+        if head and head.is_complete(grid) and not lacks_channels:
+            if isinstance(head, SharedPass):
+                arrays = [*head.with_halos(grid, *own), *others]
+                work = Work.of(head.share(grid)[0], program, arrays)
+            else:
+                work = Work.of(head.operation, program, arrays := [*own, *others])
+            if results := self._generated(work, arrays):
+                return results
+        if isinstance(head, SharedOperation):
+            own = [evaluation.pooled(program, others, own[0]), own[1]]
+        sums = head.run(grid, *own) if head else []
+        alone = self._generated(Work.of(None, program, [*sums, *others]), [*sums, *others])
+
+        def sum_rows(terms: Array, axes: Sequence[int]) -> Array:
+            real = grid.without_rubbish(terms, self._image, self.program.domain.shape, channels)
+            return grid.sum(real.sum(axes, keepdims=True), channels)
+
+        return alone or evaluation.results(program, others, next(iter(sums), None), sum_rows)
+
+    def _generated(self, work: Work, arrays: Sequence[Array]) -> list[Array] | None:
+        """What won for a share of the batch may be unable to run another kind of share."""
+        backend = self.route.backend
+        assert backend is not None
+        if work.excess(backend):
+            return None
+        kernel = work.planned(backend, self.route.algorithm) or work.planned(backend, "auto")
+        try:
+            return work.call(backend, kernel.full_name, *arrays) if kernel else None
+        except CompileError:
+            return None
 
     def _share(self, grid: Grid) -> tuple[Program, list[Array]]:
         """A device's program, and the masks that keep rubbish out of its sums."""
@@ -87,12 +128,16 @@ class SharedProgram:
         )
         masks = []
         for role in sorted({REDUCTIONS[end] for end in whole.ends if end != "store"}):
-            axes = (self._image[i] for i, each in enumerate(whole.domain.roles) if each is role)
-            names = {each.name for factors in axes for each in factors}
-            if (is_real := grid.real(self._image, whole.domain.shape, names)) is not None:
+            if (
+                is_real := grid.real(self._image, whole.domain.shape, self._factors(role))
+            ) is not None:
                 program = program.masked(role)
                 masks.append(jnp.broadcast_to(is_real, program.operands[-1]).astype(np.float32))
         return program, masks
+
+    def _factors(self, role: Role) -> set[str]:
+        axes = zip(self._image, self.program.domain.roles, strict=True)
+        return {each.name for factors, own in axes if own is role for each in factors}
 
     @property
     def _image(self) -> Axes:
@@ -101,69 +146,3 @@ class SharedProgram:
     def _layout(self, shape: Shape) -> Axes:
         axes = zip(self._image, shape, self.program.domain.shape, strict=True)
         return tuple(factors if size == whole else () for factors, size, whole in axes)
-
-
-@dataclasses.dataclass(frozen=True)
-class SharedTail:
-    """On CUDA. Apart from its head, a tail is left to XLA's loops."""
-
-    work: Tailed
-    route: Route
-
-    @property
-    def name(self) -> str:
-        return f"tailed_{self.work.name}"
-
-    @functools.cached_property
-    def layouts(self) -> Sequence[Axes]:
-        (*own, image), work = self._head.layouts, self.work
-
-        def by_channel(shape: Shape) -> Axes:
-            samples = image[0] if shape[0] == work.image[0][0] else ()
-            return samples, *[()] * (len(shape) - 2), image[-1]
-
-        others = zip(work.tail.names, work.operands[2:], strict=True)
-        results = [image] * len(work.results)
-        if work.tail.sums:
-            results[-1] = by_channel(work.results[-1][0])
-        return [*own, *(by_channel(s) if n in VECTORS else image for n, (s, _) in others), *results]
-
-    def accepts(self, grid: Grid) -> bool:
-        return self._head.accepts(grid)
-
-    def run(self, grid: Grid, *operands: Array) -> list[Array]:
-        work, image = self.work, self._head.layouts[-1]
-        summed = _summed(grid, image, self.layouts[-1])
-        is_real = grid.real(image, work.image[0], summed)
-        results = self._fused(grid, *operands) if is_real is None else None
-        if results is None:
-            a, b, *others = operands
-            (result,) = self._head.run(grid, work.tail.pooled(a, *others), b)
-            results = work.tail.reference(result, *others, where=is_real)
-        if summed:
-            results[-1] = grid.sum(results[-1].astype(work.partial_type), summed).astype(np.float32)
-        return results
-
-    def _fused(self, grid: Grid, *operands: Array) -> list[Array] | None:
-        """None if no kernel can run the device's share as one."""
-        head, local = self._head, self.work.head
-        if not head.is_complete(grid):
-            return None
-        if isinstance(head, SharedPass):
-            local, _ = head.share(grid)
-            operands = (*head.with_halos(grid, *operands[:2]), *operands[2:])
-        specs = tuple((each.shape, each.dtype) for each in operands)
-        work = dataclasses.replace(self.work, head=local, operands=specs)
-        assert self.route.backend is not None
-        able = tails.eligible(work, self.route.backend)
-        for name in (self.route.algorithm, "auto"):
-            if any(each.is_named(name) for each in able):
-                return tails.call(dataclasses.replace(self.route, algorithm=name), work, *operands)
-        return None
-
-    @functools.cached_property
-    def _head(self) -> SharedPass | SharedOperation:
-        if isinstance(self.work.head, Task):
-            return SharedPass(self.work.head, self.route)
-        avals = tuple(ShapedArray(*each) for each in self.work.operands[:2])
-        return SharedOperation(None, self.work.head, avals)

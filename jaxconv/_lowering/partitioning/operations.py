@@ -21,6 +21,7 @@ from jaxconv._runtime.backend import Backend
 class SharedOperation:
     backend: Backend | None  # None stands for `jax.numpy`
     operation: Operation
+    algorithm: str
     operands: tuple[Any, ...]  # abstract, and whole
 
     @property
@@ -47,7 +48,7 @@ class SharedOperation:
     def _call(self, operation: Operation, *operands: Array) -> list[Array]:
         if self.backend is None:
             return operation.reference(*operands)
-        return custom_call.operation(self.backend, operation, 1, *operands)
+        return custom_call.operation(self.backend, operation, self.algorithm, 1, *operands)
 
     def _real(self, grid: Grid, index: int, array: Array, names: set[str]) -> Array:
         return grid.without_rubbish(array, self.layouts[index], self.operands[index].shape, names)

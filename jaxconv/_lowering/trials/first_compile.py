@@ -17,6 +17,7 @@ from jaxconv._lowering.trials.subjects import Subject
 from jaxconv._runtime import store
 
 SWITCH = "JAXCONV_AUTOTUNE"
+BOXED = "+tma"  # ends the name of a wgmma tile whose results the copy engine stores
 LOG = "JAXCONV_TRIAL_LOG"
 _MAX_CANDIDATES = 5
 _MAX_ESTIMATE = 2.5  # times the best one's
@@ -64,8 +65,11 @@ def check_possible(subject: Subject) -> None:
 
 
 def shortlist(costs: dict[str, float]) -> list[str]:
-    names = sorted(costs, key=costs.__getitem__)[:_MAX_CANDIDATES]
-    return [name for name in names if costs[name] <= _MAX_ESTIMATE * costs[names[0]]]
+    """A tile's two ways to store its result count as one candidate."""
+    ranked = sorted(costs, key=costs.__getitem__)
+    tiles = list(dict.fromkeys(name.removesuffix(BOXED) for name in ranked))[:_MAX_CANDIDATES]
+    cheap = (name for name in ranked if costs[name] <= _MAX_ESTIMATE * costs[ranked[0]])
+    return [name for name in cheap if name.removesuffix(BOXED) in tiles]
 
 
 def measure(subject: Subject, device: Any) -> store.Winner:
@@ -76,7 +80,7 @@ def measure(subject: Subject, device: Any) -> store.Winner:
         with _alone_on_the_card, concurrent.futures.ThreadPoolExecutor(1) as thread:
             _check_memory(subject, device)
             start = time.perf_counter()
-            outcome = thread.submit(trial.run, subject, device, [*names, "xla"], "xla").result()
+            outcome = thread.submit(_run, subject, device, names).result()
             _progress.add(seconds := time.perf_counter() - start)
     except CannotMeasureError as error:
         _failures[str(subject)] = str(error)
@@ -98,6 +102,14 @@ def measure(subject: Subject, device: Any) -> store.Winner:
     )
     outcome.warn_of_dropped(subject)
     return winner
+
+
+def _run(subject: Subject, device: Any, names: list[str]) -> trial.Outcome:
+    if subject.is_far_ahead(device):
+        outcome = trial.run(subject, device, names, "direct")
+        if outcome.turns:
+            return outcome
+    return trial.run(subject, device, [*names, "xla"], "xla")
 
 
 def _log(subject: Subject, **facts: Any) -> None:

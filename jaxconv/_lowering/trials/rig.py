@@ -3,6 +3,7 @@
 import concurrent.futures
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,11 +20,18 @@ from jaxconv._lowering.trials.subjects import Function, Subject
 
 Call = Callable[[], Sequence[Array]]
 
+_BEYOND_L2 = 128 << 20  # bytes, which no card's cache keeps from one call to the next
+_LEAST_COLD, _MOST_COPIES = 1 << 20, 16
+
 
 def bytes_needed(subject: Subject) -> int:
-    """For the operands and three results, XLA's copies of them, and our workspace."""
+    """For the operands and three results, XLA's copies of them, cold ones and our workspace."""
     arrays = 3 * subject.operands + 4 * subject.results
-    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in arrays) + (64 << 20)
+    return _bytes(arrays) + 2 * _BEYOND_L2 + (64 << 20)
+
+
+def _bytes(arrays: Sequence[Spec]) -> int:
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in arrays)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,11 +58,44 @@ class Rig:
         is_free = algorithm == "xla" and self.subject.backend.is_cuda
         return self._lowered(self.subject.function(algorithm), is_free)
 
+    def changes_the_layout(self, program: Any) -> bool:
+        """Whether XLA has chosen to hold its first operand otherwise than our kernels do."""
+        (image, *_), _ = program.input_formats
+        shape, _ = self.subject.operands[0]
+        order = [axis for axis in image.layout.major_to_minor if shape[axis] > 1]
+        return order != sorted(order)
+
+    def in_our_layout(self) -> Any:
+        """XLA's program between two kernels of ours."""
+        return self._lowered(self.subject.function("xla"), False).compile()
+
+    def cold_copies(self, operands: Sequence[Array]) -> list[Sequence[Array]]:
+        """Sets of operands that take turns, so that L2 keeps only the one that a model has warm."""
+        warm = self.subject.warm_operand
+        cold = _bytes([each for i, each in enumerate(self.subject.operands) if i != warm])
+        if cold < _LEAST_COLD or not self.subject.backend.is_cuda:
+            return [operands]
+        count = min(math.ceil(_BEYOND_L2 / cold), _MOST_COPIES)
+        copies = (
+            [a if i == warm else a.copy() for i, a in enumerate(operands)] for _ in range(count - 1)
+        )
+        return [operands, *copies]
+
+    def in_turns(self, program: Any, copies: Sequence[Sequence[Array]]) -> Call:
+        """The warm operand is laid out once, for all the copies."""
+        warm, first = self.subject.warm_operand, self.call(program, copies[0])
+        shared = first.args[warm]
+        others = (
+            self.call(program, [*each[:warm], shared, *each[warm + 1 :]]) for each in copies[1:]
+        )
+        calls = itertools.cycle([first, *others])
+        return (lambda: next(calls)()) if len(copies) > 1 else first
+
     def precise_results(self, algorithm: str, operands: Sequence[Array]) -> Sequence[Array]:
         program = self._lowered(self.subject.precise(algorithm), False).compile()
         return self.call(program, operands)()
 
-    def call(self, program: Any, operands: Sequence[Array]) -> Call:
+    def call(self, program: Any, operands: Sequence[Array]) -> functools.partial[Any]:
         """Any change of layout happens now, and is not timed."""
         wanted, _ = program.input_formats
         return functools.partial(program, *map(_laid_out, operands, wanted))

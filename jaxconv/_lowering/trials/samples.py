@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxconv._core.problem import Shape, accumulator
+from jaxconv._core.problem import Shape
 
 
 def random(seed: int, shape: Shape, dtype: np.dtype, device: Any) -> Array:
@@ -32,7 +32,8 @@ def _hashed(seed: Array, shape: Shape, dtype: np.dtype) -> Array:
 
 @jax.jit
 def coarse(values: Array) -> Array:
-    return jnp.round(32 * values) / 32
+    """Odd multiples of 1/32. None is zero, since a program may divide by them."""
+    return (jnp.floor(16 * values) + 0.5) / 16
 
 
 @jax.jit
@@ -54,17 +55,21 @@ def compare(result: Array, again: Array, reference: Array) -> tuple[Array, Array
     relative L2 error and the worst element's: the first alone would miss a wrong border.
     """
     wide = np.float64 if reference.dtype == np.float64 else np.float32
+    repeats = ((result == again) | ((result != result) & (again != again))).all()
+    # A program may take the logarithm of a random number, so it is no fault to be as infinite.
+    is_moot = ~jnp.isfinite(result) & ~jnp.isfinite(reference)
+    result, reference = (jnp.where(is_moot, jnp.zeros_like(a), a) for a in (result, reference))
     exact = reference.astype(wide)
-    if jnp.issubdtype(result.dtype, jnp.integer):
+    if not jnp.issubdtype(result.dtype, jnp.inexact):
         excess = (result != reference).astype(wide)
     else:
         excess = jnp.abs(result.astype(wide) - exact)
     for rounded in (result, reference):
-        if rounded.dtype != accumulator(rounded.dtype):
+        if jnp.issubdtype(rounded.dtype, jnp.floating) and rounded.dtype.itemsize == 2:
             limits = jnp.finfo(rounded.dtype)
             spacing = float(limits.eps) * jnp.maximum(jnp.abs(exact), float(limits.tiny))
             excess = jnp.maximum(excess - spacing / 2, 0)
     overall = jnp.sqrt(jnp.square(excess).sum() / jnp.square(exact).sum())
     # A sum keeps a NaN on every back end, and a maximum may not.
     distance = jnp.maximum(overall, excess.max() / jnp.abs(exact).max())
-    return jnp.where(excess.sum() == 0, 0, distance), (result == again).all()
+    return jnp.where(excess.sum() == 0, 0, distance), repeats

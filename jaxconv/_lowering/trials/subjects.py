@@ -16,7 +16,8 @@ from jaxconv._core.problem import Pass, accumulator
 from jaxconv._core.task import Operand, Task
 from jaxconv._lowering import coverage, custom_call, execution
 from jaxconv._lowering.decision import Basis, Route
-from jaxconv._lowering.trials import samples
+from jaxconv._lowering.generated import causal
+from jaxconv._lowering.trials import far_ahead, samples
 from jaxconv._runtime.backend import Backend
 
 LOOSEST = 1e-3  # of the promised errors
@@ -43,9 +44,18 @@ class Subject(abc.ABC):
     def promised_error(self) -> float: ...
 
     @property
-    def costs_a_pass(self) -> bool:
-        """Whether our kernel leaves a pass over its result to do, which XLA's could take along."""
+    def extra_pass(self) -> tuple[int, Spec]:
+        """How many more passes a program makes over such an array, if one of our kernels wins."""
+        return 0, self.results[0]
+
+    def is_far_ahead(self, device: Any) -> bool:
+        """Whether our kernels are known to win, so that XLA need not be timed."""
         return False
+
+    @property
+    def warm_operand(self) -> int:
+        """The one that a model has just computed. It reads the others from main memory."""
+        return 0
 
     @abc.abstractmethod
     def candidates(self, device: Any) -> dict[str, float]:
@@ -122,6 +132,18 @@ class PassSubject(Subject):
         """XLA can give cuDNN the bias and the ReLU that follow a layer, and cannot give them us."""
         task = self.task
         return self.backend.is_cuda and task.problem.rerouted and task.pass_ is Pass.fprop
+
+    @property
+    def extra_pass(self) -> tuple[int, Spec]:
+        return self.costs_a_pass, self.results[0]
+
+    def is_far_ahead(self, device: Any) -> bool:
+        has_tuned_kernel = any(name != "direct" for name in self.candidates(device))
+        return has_tuned_kernel and far_ahead.holds(self.task, self.backend.hardware(device)[0])
+
+    @property
+    def warm_operand(self) -> int:
+        return int(self.task.pass_ is Pass.wgrad)
 
     def able(self, device: Any) -> list[str]:
         return [each.full_name for each in coverage.eligible(self.task, self.backend, device)]
@@ -208,14 +230,16 @@ class OperationSubject(Subject):
         return 1e-5
 
     def candidates(self, device: Any) -> dict[str, float]:
-        return {self.operation.target: 1}
+        target, operands = self.operation.target, [jax.ShapeDtypeStruct(*s) for s in self.specs]
+        is_generated = causal.code(self.backend, self.operation, operands) is not None
+        return dict.fromkeys([*[f"generated_{target}"] * is_generated, target], 1)
 
     def function(self, algorithm: str) -> Function:
         operation = self.operation
         if algorithm == "xla":
             return lambda *arrays: operation.totals(operation.reference(*arrays))
         return lambda *arrays: operation.totals(
-            custom_call.operation(self.backend, operation, 1, *arrays)
+            custom_call.operation(self.backend, operation, algorithm, 1, *arrays)
         )
 
     def sample(self, index: int, device: Any) -> Array:

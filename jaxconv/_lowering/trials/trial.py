@@ -16,8 +16,10 @@ from jaxconv._lowering.trials.rig import Call, Rig
 from jaxconv._lowering.trials.subjects import LOOSEST, Subject
 from jaxconv._runtime import clock, store
 from jaxconv._runtime.backend import Backend
+from jaxconv._runtime.compiler import CompileError
 
 ONE_MORE_PASS = "one more pass"  # over the result, which is timed like a candidate
+XLA_IN_OUR_LAYOUT = "xla in our layout"  # likewise, where XLA prefers another
 
 _MAX_CALLS_PER_TURN = 50
 _HOPELESS = 3  # a candidate this many times slower than the best gets no more turns
@@ -29,6 +31,7 @@ class Outcome:
     turns: dict[str, list[float]]  # the seconds of one call, in each
     dropped: dict[str, str]  # and why
     surcharge: float = 0  # the seconds that a program spends more if one of our kernels wins
+    transposes: float | None = None  # what XLA takes longer in our layout, if it prefers another
 
     @property
     def seconds(self) -> dict[str, float]:
@@ -43,8 +46,13 @@ class Outcome:
             default=None,
         )
         if own and ("xla" not in seconds or self._beats_xla(own)):
-            return store.Winner(own, float(f"{seconds[own]:.3g}"))
-        return store.Winner("xla", float(f"{seconds['xla']:.3g}"), own)
+            winner = store.Winner(own, _rounded(seconds[own]))
+        else:
+            winner = store.Winner("xla", _rounded(seconds["xla"]), own)
+        if not own or self.transposes is None:
+            return winner
+        lead = seconds["xla"] - seconds[own] - self.surcharge
+        return winner._replace(lead=_rounded(lead), transposes=_rounded(self.transposes))
 
     def warn_of_dropped(self, subject: Subject) -> None:
         for name, reason in self.dropped.items():
@@ -62,6 +70,10 @@ class Outcome:
         return seconds[own] + self.surcharge + noise < seconds["xla"]
 
 
+def _rounded(seconds: float) -> float:
+    return float(f"{seconds:.3g}")
+
+
 def run(
     subject: Subject, device: Any, algorithms: Sequence[str], judge: Literal["direct", "xla"]
 ) -> Outcome:
@@ -73,29 +85,34 @@ def run(
     if judge == "xla":  # which makes no such promise itself
         bound = max(bound, min(10 * bound, LOOSEST))
 
-    calls: dict[str, Call] = {}
+    sound: dict[str, Any] = {}
     dropped: dict[str, str] = {}
     with rig.context():
         stock = rig.call(programs["xla"].result(), operands) if judge == "xla" else None
         quick = stock() if stock else precise()
         for name, program in programs.items():
             if stock and name == "xla":
-                calls[name] = stock
+                sound[name] = program.result()
                 continue
             try:
-                call = rig.call(program.result(), operands)
-                fault = _fault(call, quick, precise, bound, judge)
-            except jax.errors.JaxRuntimeError as error:
+                fault = _fault(rig.call(program.result(), operands), quick, precise, bound, judge)
+            except (jax.errors.JaxRuntimeError, CompileError) as error:
                 if "RESOURCE_EXHAUSTED" in str(error) and judge == "xla":
                     raise  # which says nothing about the kernel
                 fault = f"it failed: {first_line(error)}"
             if fault:
                 dropped[name] = fault
             else:
-                calls[name] = call
-        del quick, precise
-        turns = _take_turns(calls, subject.backend, device)
-        return Outcome(turns, dropped, _surcharge(subject, device))
+                sound[name] = program.result()
+        del quick, precise, stock
+        if "xla" in sound and subject.backend.is_cuda and rig.changes_the_layout(sound["xla"]):
+            sound[XLA_IN_OUR_LAYOUT] = rig.in_our_layout()
+        copies = rig.cold_copies(operands)
+        calls = {name: rig.in_turns(program, copies) for name, program in sound.items()}
+        turns, transposes = _take_turns(calls, subject.backend, device), None
+        if pinned := turns.pop(XLA_IN_OUR_LAYOUT, None):
+            transposes = max(statistics.median_low(pinned) - statistics.median_low(turns["xla"]), 0)
+        return Outcome(turns, dropped, _surcharge(subject, device), transposes)
 
 
 def first_line(error: Exception) -> str:
@@ -121,13 +138,14 @@ def _fault(
 
 
 def _surcharge(subject: Subject, device: Any) -> float:
-    if not subject.costs_a_pass:
+    count, spec = subject.extra_pass
+    if not count:
         return 0
-    result = samples.random(0, *subject.results[0], device)
+    result = samples.random(0, *spec, device)
     call = functools.partial(samples.rectified.lower(result).compile(), result)
     jax.block_until_ready(call())
     (times,) = _take_turns({ONE_MORE_PASS: call}, subject.backend, device).values()
-    return statistics.median_low(times)
+    return count * statistics.median_low(times)
 
 
 def _take_turns(

@@ -12,6 +12,7 @@ from typing import Any
 import jaxlib
 
 from jaxconv._core.task import Task
+from jaxconv._lowering.generated import code
 from jaxconv._lowering.trials.subjects import Subject
 from jaxconv._runtime import store
 from jaxconv._runtime.backend import Backend
@@ -40,8 +41,10 @@ def stored(subject: Subject, device: Any) -> store.Winner | None:
 def _build(backend: Backend) -> str:
     """Names the very kernels that were timed: ours, and XLA's."""
     with Path(str(backend.module.__file__)).open("rb") as library:
-        digest = hashlib.file_digest(library, "sha256").hexdigest()
-    return f"kernels {digest[:16]}, jaxlib {jaxlib.__version__}"
+        digest = hashlib.file_digest(library, "sha256")
+    if backend.is_cuda and not code.refusal(backend):
+        digest.update(backend.compiler().identity.encode())
+    return f"kernels {digest.hexdigest()[:16]}, jaxlib {jaxlib.__version__}"
 
 
 _noted: contextvars.ContextVar[list[Task] | None] = contextvars.ContextVar("noted", default=None)

@@ -39,10 +39,15 @@ def emitted(eqn: Any, setting: Setting, layout: ProgramLayout) -> tuple[list[Any
             run = functools.partial(call.program.run, call.route)
             return _in_place_of(eqn, equations.traced(run, eqn.invars, eqn.outvars, eqn), layout)
         assert call.head
+        if call.head.needs_a_program:
+            decided = Route(
+                None, "xla", Basis.planned, "on a GPU, it is ours only in a fused kernel"
+            )
+            return [eqn.replace(params={"call": dataclasses.replace(call, route=decided)})], {}
         if not isinstance(task := call.head.work, Task):
             return _in_place_of(eqn, _with_kernel(call.head, None), layout)
         task = layout.settle(task, setting.platforms[0])
-        decided = route(task, setting.platforms[0], setting.purpose, setting.devices)
+        decided = call.route or route(task, setting.platforms[0], setting.purpose, setting.devices)
         is_measured_gain = call.head.saves_products and decided.basis is Basis.measured
         if decided.algorithm != "xla" or is_measured_gain:
             return _in_place_of(eqn, _with_kernel(call.head, Kernel(task, None, decided)), layout)

@@ -3,6 +3,7 @@
 import itertools
 import math
 import operator
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,8 +12,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxconv._compat import Var
+from jaxconv._core.operation import Operation, Spec
 from jaxconv._core.problem import Shape, permuted
-from jaxconv._core.program import REDUCTIONS, Instruction, Program
+from jaxconv._core.program import POOLED, REDUCTIONS, Instruction, Program
 from jaxconv._core.task import Task
 from jaxconv._core.view import Role, View
 from jaxconv._lowering.decision import Route
@@ -30,7 +32,8 @@ def _in_floats(task: Task) -> Task:
 
 
 def _kept_roles(end: End | None) -> set[Role]:
-    return {role for role in Role if not end or role is not REDUCTIONS.get(end.op)}
+    summed = end and (Role.channel if end.is_row else REDUCTIONS.get(end.op))
+    return {role for role in Role if role is not summed}
 
 
 def _size(source: Source) -> int:
@@ -42,27 +45,36 @@ class Assembly:
     """Alone, or as the tail of the pass `after`. It overwrites sums that nothing else needs."""
 
     def __init__(self, region: Region, after: Any = None) -> None:
-        self._region = region
+        self._region, self._is_for_cpu = region, region.flow.setting.is_for_cpu
         self._head: Head | None = after and after.params["call"].head
         self._sums = sums = after and after.outvars[0]
-        self._sources = [each for each in region.sources if each.array is not sums]
         self._ends: list[End | None] = list(dict.fromkeys(region.ends.values()))
         self._keeps_sums = after is not None and self._is_needed(sums)
-        self._task: Task | None = None
-        if self._head and isinstance(self._head.work, Task):
-            task = self._head.work.not_planar()
-            self._task = task = task if self._keeps_sums else _in_floats(task)
+        self.work: Task | Operation | None = self._head and self._head.work
+        if isinstance(self.work, Task):
+            task = self.work.not_planar()
+            self.work = _in_floats(task) if self._is_for_cpu and not self._keeps_sums else task
+        if self._head:
+            self._image: Shape = self._head.kernel.outvars[0].aval.shape
+            work = self.work
+            self._sums_type = work.result.dtype if isinstance(work, Task) else sums.aval.dtype
             fitting = (
-                e for e in self._ends if e and (e.op, e.dtype) == ("store", task.result.dtype)
+                e
+                for e in self._ends
+                if e and (e.op, e.dtype, e.is_row) == ("store", self._sums_type, False)
             )
-            self._sums_type = task.result.dtype
             first = None if self._keeps_sums else next(fitting, None)
             self._ends = [first, *(each for each in self._ends if each != first)]
+            if self._keeps_sums and not self._is_for_cpu:  # There only a store writes anything.
+                self._ends[0] = End("store", region.value_of(sums), self._sums_type)
+        self._sources = [each for each in region.sources if each.array is not sums]
         self._samples = self._fewest_samples(whole := self._whole_view())
         self._domain = self._joined(whole)
         self._sources = [each._replace(view=self._joined(each.view)) for each in self._sources]
         self.program = self._program()
         self.inputs = [*(after.invars if after else ()), *(each.array for each in self._sources)]
+        if region.pooled:  # The kernel computes x, so any image of its type can take its place.
+            self.inputs[1] = region.pooled.stand_in
         self.outputs = [*region.ends, *([sums] if self._keeps_sums else [])]
 
     @property
@@ -72,12 +84,26 @@ class Assembly:
         writes_one = any(shape == self._domain.shape for shape, _ in self.program.results)
         return writes_one or any(each.own_view.sizes == whole for each in self._sources)
 
+    @property
+    def operand_specs(self) -> tuple[Spec, ...]:
+        """Those of the kernel on CUDA, where each array keeps its type."""
+        own = (each.aval for each in self._head.kernel.invars) if self._head else ()
+        types = (each.array.aval.dtype for each in self._sources)
+        return *((a.shape, a.dtype) for a in own), *zip(self.program.operands, types, strict=True)
+
     def run(self, route: Route, *arrays: Array) -> list[Array]:
+        kernel = Kernel(self.work, self.program, route)
+        return self.around(lambda *each: kernel(*each, results=self.program.results), *arrays)
+
+    def operands(self, *arrays: Array) -> list[Array]:
+        """Those of the kernel, from the user's."""
         first = len(arrays) - len(self._sources)
-        operands = list(map(self._canonical, self._sources, arrays[first:]))
-        if self._head:
-            operands = [*self._head.operands(*arrays[:first]), *operands]
-        results = Kernel(self._task, self.program, route)(*operands, results=self.program.results)
+        own = self._head.operands(*arrays[:first]) if self._head else []
+        return [*own, *map(self._canonical, self._sources, arrays[first:])]
+
+    def around(self, kernel: Callable[..., Sequence[Array]], *arrays: Array) -> list[Array]:
+        """The user's results, by a function that gives the program's."""
+        results = kernel(*self.operands(*arrays))
         ends = self._region.ends.items()
         restored = [self._restored(v, end, results[self._ends.index(end)]) for v, end in ends]
         if self._keeps_sums:
@@ -101,8 +127,10 @@ class Assembly:
 
     def _whole_view(self) -> View:
         """It keeps the user's axes, since any of them may be sharded."""
-        if self._task:
-            return View.of_image(self._task.result.shape, self._task.problem.rank)
+        if work := self.work:
+            return View.of_image(
+                self._image, work.problem.rank if isinstance(work, Task) else work.rank
+            )
         whole = self._region.group.sizes
         views = [each.view for each in self._sources if each.own_view.sizes == whole]
         return [*views, *map(self._view_of, self._region.ends)][0].in_order()
@@ -118,7 +146,7 @@ class Assembly:
 
         That leaves less to set up, and fewer partial sums. A replica is always told apart.
         """
-        replicas = math.prod(self._task.replicas) if self._task else 1
+        replicas = math.prod(self.work.replicas) if isinstance(self.work, Task) else 1
         sizes = permuted(view.shape, view.axes(Role.sample))
         counts = itertools.accumulate(sizes, operator.mul, initial=1)
         return next(n for n in counts if n >= replicas and self._suffice(n))
@@ -147,6 +175,8 @@ class Assembly:
         places = itertools.count()
         numbers = [count if e.array is self._sums else next(places) for e in self._region.sources]
         ends = [Instruction(e.op, count + i, (e.value,)) for i, e in enumerate(self._ends) if e]
+        if pooled := self._region.pooled:
+            ends.append(Instruction(POOLED, 0, (pooled.value,)))
         code = tuple(
             each._replace(immediate=numbers[each.immediate]) if each.op == "load" else each
             for each in self._region.build.finished(ends[::-1])
@@ -169,7 +199,7 @@ class Assembly:
         view, shape = source.own_view, self._operand_shape(source)
         if array.size == math.prod(self._domain.shape) and not view.is_transposed:
             return array.reshape(shape)
-        if view.sizes[1:] != self._domain.sizes[1:]:
+        if self._is_for_cpu and view.sizes[1:] != self._domain.sizes[1:]:
             array = array.astype(np.float32)
         array = jnp.broadcast_to(array.reshape(source.aligned), view.shape)
         return view.canonical(array, shape)

@@ -4,9 +4,13 @@ A value's *level* is the last of our passes that it depends on, and the number o
 that a whole image had to be ready, as for a sum. The element-wise operations and the sums of one
 level and one domain are a *fusion group*. A group reads only from lower levels, so no two groups
 can need each other.
+
+A CUDA kernel whose tile has all the channels can also sum over those, and go on. Such a sum and
+what follows from it are *row values*. They stay in the group of that kernel's pass.
 """
 
 import collections
+import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -15,9 +19,11 @@ import numpy as np
 from jaxconv._compat import Literal, Var
 from jaxconv._core import sharding
 from jaxconv._core.operation import OPERATION, TYPES, Operation
+from jaxconv._core.pooling import MaxPoolGradient
 from jaxconv._core.problem import Pass, is_known
 from jaxconv._core.task import Task
 from jaxconv._core.view import Role, View
+from jaxconv._lowering.generated.work import has_whole_rows
 from jaxconv._lowering.layout import ProgramLayout
 from jaxconv._rewrite import equations, known, log
 from jaxconv._rewrite.equations import Atom, Body, only_moves
@@ -52,14 +58,8 @@ def summed_role(view: View, axes: Sequence[int]) -> Role | None:
 
 
 class Flow:
-    def __init__(
-        self,
-        body: Body,
-        setting: Setting,
-        left_to_xla: Collection[int],
-        others: Collection[int] = (),
-    ) -> None:
-        """The last two have the ids of equations. `others` count as passes on one batch axis."""
+    def __init__(self, body: Body, setting: Setting, left_to_xla: Collection[int]) -> None:
+        """`left_to_xla` has the ids of equations."""
         self.eqns, self.setting = body.eqns, setting
         self.outputs = set(equations.variables(body.outputs))
         self.producers = equations.producers_in(self.eqns)
@@ -67,7 +67,9 @@ class Flow:
         self.views: dict[Var, View] = {}
         self.groups: dict[Var, Group] = {}  # of what is computed element by element, or summed
         self.passes: dict[Group, Any] = {}  # that groups follow at once
-        self._left_to_xla, self._others = left_to_xla, others
+        self.rows: set[Var] = set()  # Their views have one channel.
+        self._left_to_xla = left_to_xla
+        self._with_rows: dict[Level, Group] = {}
         self._computable = {id(each) for each in self.eqns if self._is_computable(each)}
         self._levels: dict[Var, Level] = collections.defaultdict(lambda: (0, 0))
         self._depths: dict[Var, int] = collections.defaultdict(int)
@@ -96,7 +98,15 @@ class Flow:
     def is_sum(self, eqn: Any) -> bool:
         """A maximum over the pixels counts as one."""
         is_grouped = eqn.primitive.name in _REDUCTIONS and eqn.outvars[0] in self.groups
-        return is_grouped and not only_moves(eqn)
+        return is_grouped and not only_moves(eqn) and eqn.outvars[0] not in self.rows
+
+    def is_row_sum(self, eqn: Any) -> bool:
+        is_sum = eqn.primitive.name == "reduce_sum" and not only_moves(eqn)
+        return is_sum and eqn.outvars[0] in self.rows
+
+    def spreads_a_row(self, eqn: Any) -> bool:
+        """Whether it repeats a row value for every channel."""
+        return equations.spreads(eqn) and eqn.outvars[0] in self.groups
 
     def partial_type(self, reduction: Any) -> np.dtype:
         """The type of a kernel's share of it. Devices exchange no wider a type than stock's."""
@@ -122,9 +132,8 @@ class Flow:
         found: dict[int, View | None] = {}
         for eqn in self.eqns:
             head = head_in(eqn)
-            if id(eqn) in self._others:
-                result = eqn.outvars[0].aval
-                found[id(eqn)] = View.of_image(result.shape, result.ndim - 2)
+            if head and isinstance(head.work, MaxPoolGradient) and not is_for_cpu:
+                found[id(eqn)] = head.view
             elif eqn.primitive is OPERATION or (head and isinstance(head.work, Operation)):
                 layout.note_operation()
             elif head and isinstance(task := head.work, Task):
@@ -147,15 +156,66 @@ class Flow:
                 self.views[eqn.outvars[0]] = view
                 self.groups[eqn.outvars[0]] = group = Group((number, 0), view.sizes)
                 self.passes[group] = eqn
+                work = eqn.params["call"].head.work
+                if self.setting.is_for_cuda and isinstance(work, Task) and has_whole_rows(work):
+                    self._with_rows[group.level] = group
             return number, 0
         level = max((self._levels[each] for each in inputs), default=(0, 0))
-        if not (images := [each for each in inputs if each in self.views]):
+        images = [each for each in inputs if each in self.views and each not in self.rows]
+        if level in self._with_rows and self._joins_as_a_row(eqn, self._with_rows[level], images):
             return level
+        rows = [each for each in inputs if each in self.rows and self._levels[each] == level]
+        if not images:
+            return (level[0], level[1] + 1) if rows else level
         if self._is_our_sum(eqn, images[0]):
             self.groups[eqn.outvars[0]] = Group(level, self.views[images[0]].sizes)
         elif self.computes(eqn) and (view := self._view_after(eqn, images)):
             return self._join(eqn, view, level)
         return level[0], level[1] + 1
+
+    def _joins_as_a_row(self, eqn: Any, group: Group, images: Sequence[Var]) -> bool:
+        """It does if it makes a row value, or makes an image from row values and no other image."""
+        own = [v for v in equations.variables(eqn.invars) if self.groups.get(v) == group]
+        if (
+            len(eqn.outvars) != 1
+            or not own
+            or not self._may_take(eqn)
+            or not is_array(eqn.outvars[0])
+        ):
+            return False
+        (result,), depth = eqn.outvars, 1 + max(self._depths[each] for each in own)
+        if not all(each in self.views and not self.views[each].is_transposed for each in own):
+            return False
+        view = self._row_view(eqn, self.views[own[0]], bool(images))
+        if view is None or view.is_transposed or depth > _MAX_DEPTH:
+            return False
+        if view.sizes not in (group.sizes, (*group.sizes[:2], 1)):
+            return False
+        self.views[result], self.groups[result], self._depths[result] = view, group, depth
+        if view.sizes != group.sizes:
+            log.note(log.Rule.row)
+            self.rows.add(result)
+        return True
+
+    def _row_view(self, eqn: Any, view: View, reads_an_image: bool) -> View | None:
+        """That of its result, if `view` is that of its first operand in the group."""
+        shape = eqn.outvars[0].aval.shape
+        if reads_an_image:
+            is_sum = eqn.primitive.name == "reduce_sum" and eqn.outvars[0].aval.dtype.name in TYPES
+            is_whole = is_sum and summed_role(view, eqn.params["axes"]) is Role.channel
+            if is_whole and eqn.outvars[0].aval.size == math.prod(view.sizes[:2]):
+                return view.only({Role.sample, Role.pixel}).reshaped(shape)
+            return None
+        if only_moves(eqn):
+            return equations.view_after(eqn, view)
+        if equations.spreads(eqn):
+            aligned = view.reshaped(equations.aligned_operand(eqn))
+        else:
+            aligned = view if self.computes(eqn) and len(view.shape) == len(shape) else None
+        if aligned is None:
+            return None
+        axes = zip(aligned.roles, aligned.shape, shape, strict=True)
+        return View.of(shape, (role if old == new else Role.channel for role, old, new in axes))
 
     def _join(self, eqn: Any, view: View, level: Level) -> Level:
         """It goes to the next level if an operand of this one is not in its group and its view."""
@@ -163,7 +223,8 @@ class Flow:
         inputs = equations.variables(eqn.invars)
         peers = [v for v in inputs if v in self.groups and self.groups[v].level == level]
         depth = 1 + max((self._depths[each] for each in peers), default=0)
-        is_apart = not only_moves(eqn) and any(self.views[v].plain() != view.plain() for v in peers)
+        fitting = {view.plain(), view.only({Role.sample, Role.pixel}).plain()}
+        is_apart = not only_moves(eqn) and any(self.views[v].plain() not in fitting for v in peers)
         if depth > _MAX_DEPTH:
             log.note(log.Rule.long_group)
         if is_apart or depth > _MAX_DEPTH:
@@ -190,9 +251,10 @@ class Flow:
         if eqn.primitive.name not in _REDUCTIONS or not self._may_take(eqn):
             return False
         role = summed_role(self.views[image], eqn.params["axes"])
-        if eqn.primitive.name == "reduce_max" and not (
-            role is Role.pixel and self.setting.is_for_cpu
-        ):
+        is_peak = eqn.primitive.name == "reduce_max"
+        if (is_peak or not self.setting.is_for_cpu) and role is not Role.pixel:
+            return False
+        if is_peak and not self.setting.is_for_cpu:
             return False
         return role is not None and eqn.outvars[0].aval.dtype.name in TYPES
 

@@ -1,6 +1,5 @@
 """Turns the groups that the CPU's kernels run faster than XLA into programs."""
 
-import collections
 import dataclasses
 import functools
 from collections.abc import Collection, Mapping
@@ -16,8 +15,8 @@ from jaxconv._rewrite.equations import Body
 from jaxconv._rewrite.fused import Fused, Original, head_in
 from jaxconv._rewrite.groups import storage
 from jaxconv._rewrite.groups.assembly import Assembly
-from jaxconv._rewrite.groups.flow import Flow, Group
-from jaxconv._rewrite.groups.region import Region
+from jaxconv._rewrite.groups.flow import Flow
+from jaxconv._rewrite.groups.region import Region, regions
 from jaxconv._rewrite.setting import Setting
 from jaxconv._runtime import backends
 
@@ -32,6 +31,7 @@ class Programs:
         """`written` has the user's own equation for each value."""
         self._flow, self._written = Flow(body, setting, left_to_xla), written
         self._candidates = functools.cache(self._build)
+        self.declined: list[tuple[Any, str]] = []  # None is, since XLA's loops need no reason.
 
     def calls(self, contested: Collection[Var], pinned: Collection[Var]) -> list[Any]:
         """XLA should compute no `contested` value, and no call computes a `pinned` one unstored."""
@@ -53,17 +53,11 @@ class Programs:
 
     def _build(self, pinned: frozenset[Var]) -> list[tuple[Any, Fused]]:
         """A call for each group that can have one, with the equation that gives it its name."""
-        flow, stored = self._flow, storage.stored_values(self._flow, pinned)
-        groups: dict[Group, list[Any]] = collections.defaultdict(list)
-        for eqn in flow.eqns:
-            if (group := flow.group_of(eqn)) and (flow.is_sum(eqn) or eqn.outvars[0] in stored):
-                groups[group].append(eqn)
-        found = []
-        for group, members in groups.items():
-            with log.attempt("build a fusion group", "XLA runs it", members[0]):
-                region = Region(flow, stored, group, members)
+        flow, found = self._flow, []
+        for region, first in regions(flow, storage.stored_values(flow, pinned)):
+            with log.attempt("build a fusion group", "XLA runs it", first):
                 if region.ends and (call := self._call(region)):
-                    found.append((flow.passes[group] if call.head else members[0], call))
+                    found.append((flow.passes[region.group] if call.head else first, call))
         return found
 
     def _call(self, region: Region) -> Fused | None:

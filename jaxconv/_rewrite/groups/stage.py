@@ -1,4 +1,4 @@
-"""Gives the heads their fusion groups, on the CPU as programs and on CUDA as tails."""
+"""Gives the heads their fusion groups, as programs for the CPU or as generated CUDA kernels."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 from jaxconv._compat import Var
 from jaxconv._rewrite import equations, fused, log, steady
 from jaxconv._rewrite.equations import Body
-from jaxconv._rewrite.groups import copies, demand, programs, readings
+from jaxconv._rewrite.groups import copies, demand, generated, programs, readings
 from jaxconv._rewrite.groups.identities import Identities
-from jaxconv._rewrite.groups.tails import attachment
+from jaxconv._rewrite.groups.layouts import Layouts
 from jaxconv._rewrite.setting import Setting
 
 
@@ -19,9 +19,25 @@ def with_groups(
     from the `unchanging` ones.
     """
     body = readings.with_stored_maxima(body, setting)
+    grouped, declined = _grouped(body, setting, variable, unchanging)
+    if setting.is_for_cuda:
+        layouts = Layouts(grouped, setting)
+        if layouts.is_ours_faster:
+            grouped = layouts.in_ours(grouped)
+        else:
+            grouped, declined = _grouped(layouts.in_xlas(body), setting, variable, unchanging)
+    for call, reason in declined:
+        log.set_aside(call, "lax", reason)
+    return grouped
+
+
+def _grouped(
+    body: Body, setting: Setting, variable: Collection[Var], unchanging: Collection[Var]
+) -> tuple[Body, list[tuple[Any, str]]]:
+    """With the calls that stay apart, and why."""
     identities = Identities(body.eqns, set(variable))
     written = equations.producers_in(fused.as_written(body.eqns))
-    finder = attachment.Tails if setting.is_for_cuda else programs.Programs
+    finder = generated.GeneratedKernels if setting.is_for_cuda else programs.Programs
     read = readings.read(body, identities.masks)
     same = steady.values(read.eqns, unchanging)
     once = (e for e in read.eqns if not same.isdisjoint(e.outvars) and not equations.only_moves(e))
@@ -39,7 +55,7 @@ def with_groups(
             log.note(log.Rule.pinned)
             pinned |= more
         else:
-            return grouped
+            return grouped, find.declined
 
 
 def _with_calls(body: Body, calls: Sequence[Any]) -> Body:

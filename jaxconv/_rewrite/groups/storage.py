@@ -28,6 +28,9 @@ def stored_values(flow: Flow, pinned: Collection[Var]) -> set[Var]:
     """The `pinned` values are among them."""
     stored = _needed_whole(flow, {*flow.outputs, *pinned})
     stored -= _cheaper_to_compute(flow, stored - {*flow.outputs, *pinned})
+    # XLA's loop over the pixels computes any other row value from these, for next to nothing.
+    row_sums = {each for each in flow.rows if flow.is_row_sum(flow.producers[each])}
+    stored = (stored - flow.rows) | row_sums | flow.rows.intersection(pinned)
     members: dict[Group, list[Any]] = {group: [] for group in flow.passes}
     for eqn in flow.eqns:
         if (group := flow.group_of(eqn)) in members and not flow.is_sum(eqn):
@@ -35,7 +38,24 @@ def stored_values(flow: Flow, pinned: Collection[Var]) -> set[Var]:
     for group, eqns in members.items():
         stored |= _in_place_of_the_sums(flow, flow.passes[group].outvars[0], eqns, stored)
     _add_costly(flow, stored)
-    return stored
+    return (
+        stored - (row_sums - _read_later(flow, stored - row_sums) - set(pinned))
+        if row_sums
+        else stored
+    )
+
+
+def _read_later(flow: Flow, stored: set[Var]) -> set[Var]:
+    """The values that work outside their own group needs, to compute those that are not stored."""
+    needed: set[Var] = set()
+    for eqn in reversed(flow.eqns):
+        if not flow.group_of(eqn) or flow.is_sum(eqn):
+            continue
+        if (result := eqn.outvars[0]) in needed or is_used_later(flow, result):
+            needed.add(result)
+            if (result not in stored or flow.spreads_a_row(eqn)) and not flow.is_row_sum(eqn):
+                needed.update(equations.variables(eqn.invars))
+    return needed
 
 
 def is_used_later(flow: Flow, value: Var) -> bool:
@@ -61,7 +81,9 @@ def _cheaper_to_compute(flow: Flow, stored: set[Var]) -> set[Var]:
         eqn = flow.producers[value]
         if flow.computes(eqn) and not only_moves(eqn) and _goes_only_to_loops(flow, value):
             by_group[flow.groups[value]].append(value)
-    found = {v for values in by_group.values() if len(values) > _MAX_FOR_LOOPS for v in values}
+    # On a GPU, XLA's loops are bound by memory whatever they compute.
+    most = _MAX_FOR_LOOPS if flow.setting.is_for_cpu else 0
+    found = {v for values in by_group.values() if len(values) > most for v in values}
     if found:
         log.note(log.Rule.unstored)
     return found
@@ -108,7 +130,7 @@ def _add_costly(flow: Flow, stored: set[Var]) -> None:
     for eqn in flow.eqns:
         if eqn.primitive.name == "broadcast_in_dim" and not only_moves(eqn):
             sources[eqn.outvars[0]], steps[eqn.outvars[0]] = set(), set()
-        if not flow.computes(eqn):
+        if not flow.computes(eqn) or eqn.outvars[0] in flow.rows:
             continue
         (result,) = eqn.outvars
         whole = [v for v in equations.variables(eqn.invars) if v.aval.size == result.aval.size]

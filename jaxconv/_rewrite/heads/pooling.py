@@ -11,7 +11,6 @@ from jaxconv._api.input_dilation import dilated_conv
 from jaxconv._core import operation
 from jaxconv._core.pooling import MaxPool, MaxPoolGradient
 from jaxconv._core.problem import inverse, permuted
-from jaxconv._rewrite import equations, known
 
 _MAX_RANK = 3
 _MIN_CHANNELS = 3  # with fewer, most of a vector would idle
@@ -89,17 +88,6 @@ def max_pool_gradient(dy: Array, x: Array, **params: Any) -> Array:
     windows = _Windows.of(params)
     run = _runner(windows, params) if dy.shape[-1] >= _MIN_ROW_OUTPUTS else windows.run
     return run(lambda *arrays: MaxPoolGradient(windows.pool)(*arrays)[0], x, dy)
-
-
-def plain_gradient(eqn: Any) -> MaxPoolGradient | None:
-    """If the equation is one, on [samples, *pixels, channels]."""
-    if not known.is_a(eqn, lax.select_and_scatter_add_p):
-        return None
-    *operands, result = equations.plain_types([*eqn.invars, *eqn.outvars])
-    windows = _Windows.of(eqn.params)
-    is_plain = windows.pooled == tuple(range(1, result.ndim - 1))
-    is_refused = refusal(operands, result, eqn.params)
-    return MaxPoolGradient(windows.pool) if is_plain and not is_refused else None
 
 
 def _is_planar(windows: _Windows, params: dict[str, Any]) -> bool:

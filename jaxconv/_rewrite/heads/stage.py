@@ -48,7 +48,7 @@ def with_heads(
     for eqn in ours:
         with log.attempt("take this operation", "it stays in lax", eqn):
             calls.append(finder.rerouted(eqn))
-    ranks = dense.image_ranks(ours) if setting.is_for_cpu else set()
+    ranks = dense.image_ranks(ours) if setting.is_for_cpu or setting.is_for_cuda else set()
     same = steady.values(body.eqns, unchanging)
     for eqn in (each for each in body.eqns if same.isdisjoint(each.outvars)):
         with log.attempt("take this operation", "it runs as it was written", eqn):
@@ -126,6 +126,8 @@ class _Finder:
         algorithm = self._setting.algorithm_of(eqn)
         if not algorithm or not (pointwise := dense.replacement(eqn, ranks)):
             return None
+        if not self._setting.is_for_cpu and not dense.is_layer(eqn, ranks):
+            return None
         if algorithm != "native" and not choice.takes_dense(eqn):
             return None
         found = folding.folded(eqn, self._near, lambda *_: None)
@@ -155,7 +157,9 @@ class _Finder:
             body = self._bodies[key]
         original = Original.between(inputs, outputs, self._producers)
         self._near.seal(found.result)
-        head = Head(function, extension, body, found.saves_products)
+        is_convolution = eqn.primitive is lax.conv_general_dilated_p or fused.is_kernel(eqn)
+        needs_a_program = self._setting.is_for_cuda and not is_convolution
+        head = Head(function, extension, body, found.saves_products, needs_a_program)
         return Fused(head, None, None, original).equation(eqn)
 
 

@@ -29,14 +29,9 @@ REPLACEMENTS: dict[Primitive, Replacement] = {
         "sum_pool", pooling.sum_pool, functools.partial(pooling.refusal, is_sum=True)
     ),
     lax.select_and_scatter_add_p: Replacement(
-        "max_pool_gradient", pooling.max_pool_gradient, pooling.refusal
+        "max_pool_gradient", pooling.max_pool_gradient, pooling.refusal, ("cpu", "cuda")
     ),
 }
-
-_GRADIENT_ON_CUDA = (
-    "on a GPU, jaxconv takes it beside convolutions, with a multiple of 4 channels "
-    "that come last, once a trial has shown a gain"
-)
 
 
 def reason_to_stay(eqn: Any, setting: Setting) -> str | None:
@@ -44,8 +39,9 @@ def reason_to_stay(eqn: Any, setting: Setting) -> str | None:
     replacement, algorithm = REPLACEMENTS[eqn.primitive], setting.algorithm_of(eqn)
     if algorithm is None:
         return "nothing reroutes it; use jaxconv.enable or jaxconv.accelerate"
-    if setting.is_for_cuda and eqn.primitive is lax.select_and_scatter_add_p:
-        return _GRADIENT_ON_CUDA
+    is_generated = eqn.primitive is lax.select_and_scatter_add_p and not setting.is_for_cpu
+    if is_generated and not (setting.fuses and equations.has_known_shapes(eqn)):
+        return "off the CPU it needs a generated kernel, which this program cannot hold"
     platforms = {"cuda"} if setting.is_for_cuda else set(setting.platforms)
     if others := platforms - set(replacement.platforms):
         return f"jaxconv has no kernel for it on {', '.join(sorted(others))}"
@@ -56,7 +52,4 @@ def reason_to_stay(eqn: Any, setting: Setting) -> str | None:
     if refusal := replacement.refusal(operands, result, eqn.params):
         return refusal
     may_stay = setting.is_for_cpu and algorithm != "native"  # a GPU measures instead
-    # XLA partitions some grouped convolutions wrongly, and our calls may change which it meets.
-    groups = eqn.params.get("feature_group_count", 1) * eqn.params.get("batch_group_count", 1)
-    may_stay &= setting.devices <= 1 or groups == 1
     return choice.why_xla_is_faster(eqn, setting) if may_stay else None

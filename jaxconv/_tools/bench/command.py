@@ -56,6 +56,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--rounds", type=int, default=5, help="turns per contender (default: 5)")
     parser.add_argument("--profile", action="store_true", help="for models: where the time goes")
+    parser.add_argument(
+        "--resume", action="store_true", help="for models: keep the results that --json has already"
+    )
     parser.add_argument("--csv", type=Path, default=layers.DEFAULT_FILE, help="your own layers")
     parser.add_argument(
         "--random", type=int, metavar="N", help="list the worst of N random layers against lax"
@@ -77,7 +80,7 @@ def _torch_is_usable() -> bool:
 def _peers(wanted: list[str] | None) -> list[str]:
     if wanted is None:
         return ["jax", "torch"] if _torch_is_usable() else ["jax"]
-    if engines := [each for each in wanted if each in models.ENGINES]:
+    if engines := [each for each in wanted if each not in ("jax", "torch")]:
         raise ValueError(f"--peers {engines[0]} is only for `bench models`")
     if "torch" in wanted and not _torch_is_usable():
         raise ValueError("--peers torch needs a PyTorch that runs on the device that JAX uses")
@@ -120,6 +123,7 @@ def _run_random(arguments: argparse.Namespace) -> None:
     if arguments.random < 1:
         raise ValueError(f"--random must be at least 1, got {arguments.random}")
     unused = _ONLY_FOR_LAYERS | {"names": [], "csv": layers.DEFAULT_FILE, "profile": False}
+    unused["resume"] = False
     unused["chart"] = None
     for option, default in unused.items():
         if option != "algorithm" and getattr(arguments, option) != default:
@@ -139,8 +143,10 @@ def _run_models(arguments: argparse.Namespace) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    if arguments.profile:
-        raise ValueError("--profile is only for `bench models`")
+    if arguments.profile or arguments.resume:
+        raise ValueError(
+            f"--{'profile' if arguments.profile else 'resume'} is only for `bench models`"
+        )
     if arguments.autotune and arguments.algorithm != "auto":
         raise ValueError("--autotune chooses the algorithm, so it cannot go with --algorithm")
     if arguments.dtype == "float64":

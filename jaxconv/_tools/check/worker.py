@@ -4,6 +4,7 @@ It has a process of its own, so a kernel that crashes or hangs still leaves its 
 """
 
 import argparse
+import itertools
 import json
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ import numpy as np
 from jaxconv._api.arguments import KERNELS
 from jaxconv._lowering import coverage
 from jaxconv._runtime import backends, devices
-from jaxconv._tools.check import calls, tailed
+from jaxconv._tools.check import calls, generated
 
 SUBJECTS = (*KERNELS, "causal", "pooling", "masks", "clock")
 
@@ -24,10 +25,10 @@ def batches(
 ) -> Iterator[calls.Batch]:
     others = {
         "masks": calls.masks(device),
-        "causal": calls.streams(device, types),
-        "pooling": tailed.pooling(device, types),
+        "causal": itertools.chain(calls.streams(device, types), generated.streams(device, types)),
+        "pooling": generated.pooling(device, types),
     }
-    kinds = calls.convolutions, tailed.passes
+    kinds = calls.convolutions, generated.passes
     kernels = (batch for kind in kinds for batch in kind(subject, device, types, problems))
     return others.get(subject, kernels)
 

@@ -25,7 +25,7 @@ class Launch(NamedTuple):
 
     @property
     def is_convolution(self) -> bool:
-        return bool(re.match(r"__cudnn\$conv|jaxconv_(tailed_)?(fprop|dgrad|wgrad)", self.kind))
+        return bool(re.match(r"__cudnn\$conv|jaxconv_(generated_)?(fprop|dgrad|wgrad)", self.kind))
 
 
 class Traffic(NamedTuple):

@@ -50,7 +50,7 @@ DepthwiseLayout::DepthwiseLayout(const Problem& problem, const Geometry& geometr
       teams(geometry.taps / geometry.axes[kRowAxis].kernel * tap_planes.value * tap_runs.value,
             tile.threads / tile.units),
       totals_start(round_up((source.size() + other.size()) * bytes_of(problem.type),
-                            problem.has_tail ? kAccessBytes : 1)),
+                            problem.has_tail() ? kAccessBytes : 1)),
       shared_bytes(totals_start + totals_bytes(problem, tile.threads)) {}
 
 std::string_view DepthwiseLayout::refusal(const Problem& problem) {

@@ -36,7 +36,7 @@ Candidate<Plan> plan_strips(const Planner& planner) {
   const Geometry geometry(problem, TapOrder::kAsStored);
   const Unit* unit = std::ranges::find_if(kUnits, [&](const Unit& each) {
     return fits(each, geometry, planner.element_bytes()) &&
-           (!problem.has_tail || each.targets == kQuad);
+           (!problem.has_tail() || each.targets == kQuad);
   });
   if (unit == std::end(kUnits)) return {kName, kNeedsQuads};
   const Slide& row = geometry.axes[kRowAxis];
@@ -53,8 +53,8 @@ Candidate<Plan> plan_strips(const Planner& planner) {
   threads *= planner.is_wgrad() ? plan.splits.count : strips;
   if (threads > kMaxExtent - kThreads) return {kName, "it needs fewer than 2^31 threads"};
   plan.blocks = ceil_div(threads, kThreads) * geometry.phases * problem.replicas;
-  if (problem.has_tail) {
-    const Slabs slabs(geometry.target_channels);
+  if (problem.has_tail()) {
+    const Slabs slabs(geometry.target_channels, kQuad);
     plan.slots = ceil_div(strips, slabs.sharers) * geometry.phases;
     plan.blocks = plan.slots * slabs.count.value * problem.replicas;
     plan.shared_bytes = totals_bytes(problem, kThreads);

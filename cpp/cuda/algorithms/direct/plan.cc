@@ -10,7 +10,7 @@ Candidate<Plan> plan_direct(const Planner& planner) {
   const Problem& problem = planner.problem;
   const int64_t elements = problem.replicas * problem.result_size();
   if (elements == 0) return {"direct"};
-  if (problem.has_tail) return {"direct", "it runs no tail"};
+  if (problem.has_tail()) return {"direct", "it runs no tail"};
   Plan plan{.kernel = Kernel::kDirect, .shape = kThreads};
   if (planner.is_wgrad()) {
     plan.shape = static_cast<int>(std::bit_ceil<uint64_t>(std::min<int64_t>(elements, 32)));

@@ -103,8 +103,8 @@ Bundles::Bundles(const Problem& problem)
   const bool is_wide = problem.pass == Pass::kWgrad || adjacent % chunk_of(problem) == 0;
   has_packs = adjacent % 4 == 0;
   fragments = !is_wide || columns <= 16 ? 2 : round_up(columns, 32) < round_up(columns, 64) ? 4 : 8;
-  if (problem.has_tail) fragments = std::min(fragments, 4);  // it has no registers beside more
-  pack = problem.has_tail ? kQuad : std::min(2 * fragments, chunk_of(problem));
+  if (problem.has_tail()) fragments = std::min(fragments, 4);  // it has no registers beside more
+  pack = problem.has_tail() ? kQuad : std::min(2 * fragments, chunk_of(problem));
   column_tiles = Divisor(ceil_div(columns, int64_t{8} * fragments));
 }
 
@@ -148,7 +148,7 @@ BundleLayout::BundleLayout(const Problem& problem, const Bundles& bundles, const
                                         : int64_t{4} * tile.units * bundles.tile_words());
   totals_start =
       round_up(table_start + int64_t{4} * (is_wgrad ? halo.size : 2 * bundles.steps.value),
-               problem.has_tail ? kAccessBytes : 1);
+               problem.has_tail() ? kAccessBytes : 1);
   shared_bytes =
       totals_start + totals_bytes(problem, int64_t{tile.threads / 32} * 2 * bundles.fragments);
 }

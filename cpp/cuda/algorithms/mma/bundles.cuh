@@ -3,33 +3,13 @@
 
 #include <ptx.cuh>
 
-#include "cuda/algorithms/algorithms.h"
 #include "cuda/algorithms/mma/bundles.h"
 #include "cuda/kernels/epilogue.cuh"
 #include "cuda/kernels/halo.cuh"
-#include "cuda/kernels/tables.h"
-#include "cuda/kernels/tail.cuh"
 
 namespace jaxconv::cuda {
 
 struct BundleParams {
-  explicit BundleParams(const Job& job)
-      : source(job.call.a),
-        other(job.call.b),
-        packed(static_cast<uint32_t*>(job.workspace)),
-        results(job.call),
-        bundles(job.call.problem),
-        layout(job.call.problem, bundles, job.plan.halo),
-        replicas(job.call.problem.replicas),
-        sharers(static_cast<int>(job.plan.splits.sharers / bundles.geometry.phases)),
-        first_split(job.first_split()),
-        all_splits(job.call.problem.pass == Pass::kWgrad
-                       ? job.all_splits()
-                       : static_cast<int>(job.plan.blocks / replicas.value / layout.slabs.value /
-                                          bundles.column_tiles.value)),
-        filters(static_cast<int>(job.call.problem.filters())),
-        tail(job) {}
-
   const void* source;
   const void* other;  // w, or wgrad's dy
   uint32_t* packed;
@@ -41,7 +21,6 @@ struct BundleParams {
   int first_split;
   int all_splits;  // a block takes every all_splits-th tile
   int filters;
-  TailParams tail;
 };
 
 template <class T>
@@ -131,16 +110,6 @@ JAXCONV_DEVICE void round_if_tf32(uint32_t (&registers)[kCount]) {
     JAXCONV_UNROLL
     for (uint32_t& each : registers) each = round_to_tf32(each);
   }
-}
-
-// Calls body.operator()<T, kFragments>().
-template <class Body>
-void with_bundle_kernel(const Problem& problem, const Bundles& bundles, const Body& body) {
-  with_short_float(problem.type, [&]<class T>() {
-    if (bundles.fragments == 2) return body.template operator()<T, 2>();
-    if (bundles.fragments == 4) return body.template operator()<T, 4>();
-    body.template operator()<T, 8>();
-  });
 }
 
 }  // namespace jaxconv::cuda

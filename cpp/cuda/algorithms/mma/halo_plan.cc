@@ -92,7 +92,7 @@ Candidate<Plan> plan_mma_halo(const Planner& planner) {
   if (!refusal.empty()) return {"mma", refusal};
 
   const Bundles bundles(problem);
-  if (problem.has_tail && bundles.targets.value % kQuad != 0) return {"mma", kNeedsQuads};
+  if (problem.has_tail() && bundles.targets.value % kQuad != 0) return {"mma", kNeedsQuads};
   const int64_t phases = bundles.geometry.phases;
   if (planner.is_wgrad() ? phases > 1 && phases > planner.partials_that_fit()
                          : problem.filters() * bundles.packed_bytes() > planner.workspace) {

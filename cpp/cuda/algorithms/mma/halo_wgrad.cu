@@ -2,7 +2,7 @@
 // over all the tiles of a split. The sums where the filter has its zeros are dropped.
 #include <ptx.cuh>
 
-#include "cuda/algorithms/mma/bundles.cuh"
+#include "cuda/algorithms/mma/launch_bundles.cuh"
 
 namespace jaxconv::cuda {
 namespace {
@@ -163,7 +163,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 }  // namespace
 
 void mma_halo_wgrad(const Job& job) {
-  const BundleParams params(job);
+  const BundleParams params = bundle_params(job);
   with_bundle_kernel(job.call.problem, params.bundles, [&]<class T, int kFragments>() {
     launch("mma wgrad", multiply_halos_by_dy<T, kFragments>, halo_launch(job), params);
   });

@@ -4,7 +4,7 @@
 #include <hopper.cuh>
 
 #include "cuda/algorithms/wgmma/ring.cuh"
-#include "cuda/algorithms/wgmma/tensor_map.h"
+#include "cuda/algorithms/wgmma/window_bounds.h"
 #include "cuda/kernels/gemm_work.cuh"
 
 namespace jaxconv::cuda {
@@ -12,13 +12,16 @@ namespace jaxconv::cuda {
 struct WgmmaParams {
   CUtensorMap a;
   CUtensorMap b;
+  CUtensorMap result;  // only if it `stores_boxes`
+  bool stores_boxes;
   WindowBounds bounds;
   GemmParams gemm;
 };
 
 // TF32 cannot be transposed on its way to the tensor cores, so its fprop gets a transposed w.
-template <class T, Pass kPass>
-inline constexpr bool kRowsOfBAlongDepth = kPass == Pass::kDgrad || sizeof(T) == 4;
+JAXCONV_SHARED constexpr bool rows_of_b_along_depth(Pass pass, int64_t element_bytes) {
+  return pass == Pass::kDgrad || element_bytes == 4;
+}
 
 template <class T, int kTile, Pass kPass>
 class Producer {
@@ -67,7 +70,7 @@ class Producer {
         copy_a(ring_.stage(step_), barrier, corner, tap);
         if constexpr (kPass == Pass::kDgrad) {
           copy_box(stage_of_b(), params_.b, barrier, tap.channel, work.column(), matrix);
-        } else if constexpr (kRowsOfBAlongDepth<T, kPass>) {
+        } else if constexpr (rows_of_b_along_depth(kPass, sizeof(T))) {
           copy_box(stage_of_b(), params_.b, barrier, source, first_target, matrix);
         } else {
           copy_panels_of_b(barrier, first_target, source, matrix);

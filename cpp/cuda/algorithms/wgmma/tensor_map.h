@@ -6,17 +6,9 @@
 
 #include <string_view>
 
-#include "cuda/planning/geometry.h"
+#include "cuda/algorithms/wgmma/window_bounds.h"
 
 namespace jaxconv::cuda {
-
-// The source, as windows whose first pixels are at position * source_step + corner.
-struct WindowBounds {
-  explicit WindowBounds(const Geometry& geometry);
-
-  int rank = kTunedRank;  // without the leading axes that have nothing to do
-  int corner[kTunedRank];
-};
 
 // Why the copy engine cannot gather these windows; empty if it can.
 std::string_view windows_refusal(const Geometry& geometry);
@@ -32,7 +24,7 @@ struct Matrices {
   int64_t columns;
 };
 
-// For copy_box, `rows` rows at a time.
+// For copy_box and store_box, `rows` rows at a time.
 CUtensorMap matrices_map(const Matrices& matrices, DType type, int rows);
 
 }  // namespace jaxconv::cuda

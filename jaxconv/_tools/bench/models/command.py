@@ -1,100 +1,66 @@
 """Has the contenders take turns at each network, and prints the tables."""
 
 import argparse
-import contextlib
 import importlib.util
 import json
-import math
-import os
 import statistics
 import subprocess
 import sys
-import time
 from collections.abc import Sequence
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
-from jaxconv._runtime import backends
 from jaxconv._tools.bench import chart
-from jaxconv._tools.bench.models.networks import CPU_MODES, FAMILIES, chosen
+from jaxconv._tools.bench.models import contest
+from jaxconv._tools.bench.models.networks import CPU_MODES, FAMILIES, MODES, chosen
 
-WORKER = [sys.executable, "-m", f"{__package__}.worker"]
-ENGINES = ("onnxruntime", "openvino")  # They only serve, and only float32 is compared.
-PEERS = {"jax": ["flax"], "torch": ["torch"], **{each: ["torch", "onnx", each] for each in ENGINES}}
+ENGINES = ("onnxruntime", "openvino")  # They only serve, and only float32 on the CPU is compared.
+PEERS = {"jax": ["flax"], "torch": ["torch"], "torch_compiled": ["torch"]}
+PEERS |= {each: ["torch", "onnx", each] for each in ENGINES}
 
+_DESCRIBE = """
+import jax, json
+from jaxconv._runtime import backends
+device = jax.devices()[0]
+backend = backends.for_device(device)
+name = backend.describe(device) if backend else device.device_kind
+print(json.dumps([name, backends.runs_cuda(device)]))
+"""
 _TITLES = {
     "jax": "stock Flax",
     "torch": "PyTorch",
+    "torch_compiled": "torch.compile",
     "onnxruntime": "ONNX Runtime",
     "openvino": "OpenVINO",
 }
-# What keep_memory does for XLA, for the other frameworks: glibc gives nothing back.
-_KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
-_PAUSE_SECONDS = 0.1  # lets the last contender's threads stop spinning
-_ENOUGH_SECONDS = 5.0  # a slow contender stops taking turns once it has had this long
 
 
 def _missing(peer: str) -> list[str]:
     return [package for package in PEERS[peer] if not importlib.util.find_spec(package)]
 
 
-def _ask(worker: Any, request: str | None = None) -> dict[str, Any]:
-    if request:
-        print(request, file=worker.stdin, flush=True)
-    if not (answer := worker.stdout.readline()):
-        raise ChildProcessError(f"the run of {' '.join(worker.args[-4:-1])} failed; see above")
-    return dict(json.loads(answer))
+def _device() -> tuple[str, bool]:
+    """JAX's default, and whether it is a GPU. Asking in this process would hold the card."""
+    name, is_a_card = json.loads(subprocess.check_output([sys.executable, "-c", _DESCRIBE]))
+    return name, is_a_card
 
 
-def _check_alike(name: str, dtype: str, facts: dict[str, dict[str, Any]]) -> None:
-    """PyTorch has weights of its own, so only its size is compared."""
-    ours = facts["jaxconv"]
-    if len({each["parameters"] for each in facts.values()}) > 1:
-        raise ValueError(f"{name} has another number of parameters in each framework: {facts}")
-    tolerance = 1e-3 if dtype == "float32" else 3e-2
-    if not math.isclose(ours["norm"], facts.get("jax", ours)["norm"], rel_tol=tolerance):
-        raise ValueError(f"{name} gives another result under enable: {facts}")
-
-
-def measure(
-    name: str,
-    mode: str,
-    peers: Sequence[str],
-    rounds: int,
-    profiles: bool,
-    dtype: str = "float32",
-) -> dict[str, Any]:
-    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    pipes["env"] = os.environ | {"JAX_PLATFORMS": "cpu"}
-    with contextlib.ExitStack() as stack:
-        workers: dict[str, Any] = {
-            each: stack.enter_context(subprocess.Popen([*WORKER, name, each, mode, dtype], **pipes))
-            for each in ("jaxconv", "jax")
-            if each in ("jaxconv", *peers)
-        }
-        facts = {each: _ask(worker) for each, worker in workers.items()}
-        for peer in (each for each in peers if each not in workers):  # alone: it times its formats
-            pipes["env"] |= _KEEP_MEMORY
-            workers[peer] = stack.enter_context(
-                subprocess.Popen([*WORKER, name, peer, mode, dtype], **pipes)
-            )
-            facts[peer] = _ask(workers[peer])
-        _check_alike(name, dtype, facts)
-
-        turns: dict[str, list[dict[str, Any]]] = {each: [] for each in workers}
-        for _ in range(rounds):
-            for each, own in turns.items():
-                if len(own) < 2 or sum(turn["seconds"] for turn in own) < _ENOUGH_SECONDS:
-                    time.sleep(_PAUSE_SECONDS)
-                    own.append(_ask(workers[each], "turn"))
-        return {
-            "seconds": {
-                each: statistics.median(t["seconds"] for t in own) for each, own in turns.items()
-            },
-            "first_step_seconds": {each: own["first_step_seconds"] for each, own in facts.items()},
-            "peak_bytes": {each: own[-1]["bytes"] for each, own in turns.items()},
-            "profile": _ask(workers["jaxconv"], "profile")["kinds"] if profiles else {},
-        }
+def _earlier(file: Path | None, document: dict[str, Any]) -> dict[str, Any]:
+    """The results that `--resume` goes on from."""
+    if not file:
+        raise ValueError("--resume goes on with the results in the file that --json names")
+    if not file.exists():
+        return document
+    try:
+        found = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"--resume cannot read {file}: {error}") from None
+    if not isinstance(found, dict) or any(
+        found.get(n, document[n]) != document[n] for n in ("device", "dtype")
+    ):
+        raise ValueError(f"--resume needs results in {document['dtype']} from {document['device']}")
+    return found | document
 
 
 def _speedup(result: dict[str, Any], peer: str) -> float:
@@ -102,11 +68,15 @@ def _speedup(result: dict[str, Any], peer: str) -> float:
 
 
 def _row(name: str, result: dict[str, Any], peers: Sequence[str]) -> str:
-    row = f"{name:<16}" + "".join(f"{1e3 * each:13.1f}" for each in result["seconds"].values())
+    row = f"{name:<16}" + "".join(
+        f"{1e3 * result['seconds'][each]:15.2f}" for each in ("jaxconv", *peers)
+    )
     row += "".join(f"{_speedup(result, peer):15.2f}x" for peer in peers)
-    row += "   " + ", ".join(f"{each / 2**20:.0f}" for each in result["peak_bytes"].values())
-    total = sum(result["profile"].values())
-    shown = ((kind, each) for kind, each in result["profile"].items() if each > total / 200)
+    row += "   " + ", ".join(
+        f"{each / 2**20:.0f}" for each in map(result["peak_bytes"].get, ("jaxconv", *peers))
+    )
+    total = sum((kinds := result.get("profile", {})).values())
+    shown = ((kind, each) for kind, each in kinds.items() if each > total / 200)
     return "\n".join([row, *(f"{1e3 * each:29.1f}  {kind}" for kind, each in shown)])
 
 
@@ -117,41 +87,51 @@ def _over_the_best_peer(results: dict[str, Any], peers: Sequence[str]) -> str:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    names, modes = chosen("models", arguments.names[1:], known_modes=CPU_MODES)
-    wanted = (
-        [each for each in PEERS if not _missing(each)]
-        if arguments.peers is None
-        else arguments.peers
+    device, on_a_card = _device()
+    names, modes = chosen(
+        "models", arguments.names[1:], known_modes=MODES if on_a_card else CPU_MODES
     )
+    usual = [each for each in PEERS if not _missing(each) and each != "torch_compiled"]
+    wanted = usual if arguments.peers is None else arguments.peers
     if missing := [package for peer in ("jax", *wanted) for package in _missing(peer)]:
         raise ValueError(f"bench models needs `pip install {' '.join(dict.fromkeys(missing))}`")
     if arguments.dtype not in ("float32", "bfloat16"):
         raise ValueError(f"models run in float32 or bfloat16, got --dtype {arguments.dtype}")
-    if arguments.dtype != "float32":
+    if arguments.dtype != "float32" or on_a_card:
         wanted = [each for each in wanted if each not in ENGINES]
     if arguments.chart:
         chart.check(arguments.chart, wanted)
 
     speedups = {}
-    versions = {each: version(each) for each in ("jaxconv", "jax", "flax", *wanted)}
-    document: dict[str, Any] = {"device": backends.CPU.describe(), "versions": versions}
-    print(f"{document['device']}; {arguments.dtype}; {', '.join(map(' '.join, versions.items()))}")
-    print("Milliseconds per step. Every contender keeps its memory.")
+    packages = ("jaxconv", "jax", "flax", *(each.partition("_")[0] for each in wanted))
+    versions = {each: version(each) for each in packages}
+    document: dict[str, Any] = {"device": device, "dtype": arguments.dtype, "versions": versions}
+    document = _earlier(arguments.json, document) if arguments.resume else document
+
+    def save() -> None:
+        if arguments.json:
+            arguments.json.write_text(json.dumps(document, indent=1) + "\n")
+
+    print(f"{device}; {arguments.dtype}; {', '.join(map(' '.join, versions.items()))}")
+    print("Milliseconds per step. Every contender keeps its memory, of which the host's is shown.")
     for mode in modes:
         peers = [
             each for each in PEERS if each in wanted and (each not in ENGINES or mode != "training")
         ]
-        columns = "".join(f"{each:>13}" for each in ("jaxconv", *peers))
+        columns = "".join(f"{each:>15}" for each in ("jaxconv", *peers))
         ratios = "".join(f"{'vs ' + each:>16}" for each in peers)
         print(f"\n{mode:<16}{columns}{ratios}   peak MiB")
-        results = document[mode] = {}
+        results = {}
         for name in names:
-            results[name] = measure(
-                name, mode, peers, arguments.rounds, arguments.profile, arguments.dtype
-            )
-            print(_row(name, results[name], peers), flush=True)
-            if arguments.json:
-                arguments.json.write_text(json.dumps(document, indent=1) + "\n")
+            result = results[name] = document.setdefault(mode, {}).setdefault(name, {})
+            job = name, mode, arguments.dtype, peers, arguments.rounds, arguments.profile
+            if on_a_card:
+                for _ in contest.on_a_card(*job, result):
+                    save()
+            elif not {"jaxconv", *peers} <= result.get("seconds", {}).keys():
+                result.update(contest.on_the_cpu(*job))
+                save()
+            print(_row(name, result, peers), flush=True)
         speedups[mode] = {
             _TITLES[peer]: {name: _speedup(each, peer) for name, each in results.items()}
             for peer in peers

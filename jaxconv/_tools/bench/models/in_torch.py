@@ -183,10 +183,16 @@ def step_in(
     return Step(enqueue, parameters, wait)
 
 
-def step(network: Network, images: np.ndarray, trains: bool) -> Step:
+def step_on_a_card(network: Network, images: np.ndarray, trains: bool, compiles: bool) -> Step:
+    torch.backends.cudnn.benchmark = True
+    torch.set_float32_matmul_precision("high")  # TF32, which JAX has by default
+    return step_in(network, images, trains, torch.channels_last, "cuda", compiles)
+
+
+def step(network: Network, images: np.ndarray, trains: bool, compiles: bool = False) -> Step:
     """On the CPU, in the faster of the two memory formats."""
     torch.set_flush_denormal(True)  # as XLA does
-    make = functools.partial(step_in, network, images, trains)
+    make = functools.partial(step_in, network, images, trains, compiles=compiles)
 
     def seconds(memory_format: Any) -> float:
         return clock.median_seconds(make(memory_format).run, rounds=2 if trains else 5)[0]

@@ -1,0 +1,2 @@
+// NVRTC declares the built-in variables and functions by itself.
+#pragma once

@@ -1,0 +1,1 @@
+"""CUDA kernels that are compiled for the work at hand."""
