@@ -56,10 +56,28 @@ def why_xla_is_faster(eqn: Any, setting: Setting) -> str | None:
         return None
     if any(each.size == 0 for each in avals):
         return _TOO_SMALL
+    is_convolution = eqn.primitive is lax.conv_general_dilated_p
+    if is_convolution and setting.devices > 1 and _may_be_partitioned_wrongly(eqn):
+        return None
     if setting.is_in_loop and sum(a.size * a.dtype.itemsize for a in avals) <= _SMALL_LOOP_BYTES:
         return "XLA compiles so small a loop into one kernel"
-    is_convolution = eqn.primitive is lax.conv_general_dilated_p
     return (_for_convolution if is_convolution else _for_pooling)(eqn, setting)
+
+
+def _may_be_partitioned_wrongly(eqn: Any) -> bool:
+    """XLA gives wrong results for some shardings of groups, and of a filter larger than its image.
+
+    Our calls may hand it such a sharding where stock JAX's own would not.
+    """
+    pixels, taps = (
+        math.prod(permuted(each.aval.shape, axes[2:]))
+        for each, axes in zip(eqn.invars, eqn.params["dimension_numbers"], strict=False)
+    )
+    return taps > pixels or _is_grouped(eqn)
+
+
+def _is_grouped(eqn: Any) -> bool:
+    return bool(eqn.params["feature_group_count"] * eqn.params["batch_group_count"] > 1)
 
 
 class _Layer(NamedTuple):
@@ -103,7 +121,7 @@ def _for_convolution(eqn: Any, setting: Setting) -> str | None:
         if is_matrix_product and (layer.reuse < _LITTLE_REUSE or _loop(products) < _CALL):
             return _FUSED_IN_A_LOOP
 
-    is_grouped = eqn.params["feature_group_count"] * eqn.params["batch_group_count"] > 1
+    is_grouped = _is_grouped(eqn)
     is_narrow = max(inputs, outputs) <= _FEW_CHANNELS or (inputs <= 2 and image[1] == last)
     is_narrow |= max(inputs, outputs + 1) <= _SMALL_MATRIX_SIDE and not is_grouped
     if is_pointwise and is_narrow:

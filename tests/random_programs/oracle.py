@@ -107,13 +107,22 @@ def scatter_add(x, indices, updates, *, dimension_numbers, **_):
     return x
 
 
+def minimum(a, b):
+    return -maximum(-a, -b) if np.result_type(a, b).kind == "f" else np.minimum(a, b)
+
+
+def maximum(a, b):
+    """Of two zeros, NumPy's takes the second, and lax's the positive one."""
+    return np.where((a == 0) & (b == 0), a + b, np.maximum(a, b))
+
+
 ELEMENTWISE = {
     **{name: getattr(np, name) for name in ["abs", "add", "ceil", "cos", "exp"]},
     **{name: getattr(np, name) for name in ["expm1", "floor", "log", "log1p"]},
     **{name: getattr(np, name) for name in ["sign", "sin", "sqrt", "square", "tanh"]},
     **dict.fromkeys(["copy", "stop_gradient"], np.asarray),
     "add_any": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "pow": np.power,
-    "neg": np.negative, "max": np.maximum, "min": np.minimum, "round": np.rint,
+    "neg": np.negative, "max": maximum, "min": minimum, "round": np.rint,
     "eq": np.equal, "ne": np.not_equal, "gt": np.greater, "ge": np.greater_equal,
     "lt": np.less, "le": np.less_equal, "is_finite": np.isfinite,
     "and": np.bitwise_and, "or": np.bitwise_or, "not": np.invert,

@@ -49,7 +49,7 @@ def test_a_sharded_batch_runs_the_kernels_of_one_device(backend, mode):
     program, results = compiled(native(step), arguments, (P(), P(("a", "b"))), mode)
     assert_close(results, jax.jit(step)(*arguments))
     assert kernels(program) == kernels_in(native(step), *arguments)
-    assert sum(n for name, n in kernels(program).items() if re.match("fused|tailed", name)) >= 3
+    assert sum(n for name, n in kernels(program).items() if re.match("fused|generated", name)) >= 3
     assert not gathered(program)
 
 
@@ -63,7 +63,7 @@ def test_any_axis_may_be_sharded(backend, norm, spec):
     step = with_gradients(function)
     program, results = compiled(native(step), arguments, (P(), spec))
     assert_close(results, jax.jit(step)(*arguments))
-    assert {"fused_fprop", "tailed_fprop"} & set(kernels(program))
+    assert {"fused_fprop", "generated_fprop"} & set(kernels(program))
     assert gathered(program) <= gathered(compiled(step, arguments, (P(), spec))[0])
 
 
@@ -139,3 +139,14 @@ def test_gradients_may_be_left_unreduced():
 
     arguments = normal(0, (4, 6, 6, 8), (3, 3, 8, 8), (8, 8)), (BATCH, P(), P()), AxisType.Explicit
     assert_close(*(compiled(each, *arguments)[1] for each in (native(totals), totals)))
+
+
+def test_a_filter_larger_than_its_image_is_not_left_to_xlas_partitioner():
+    def function(x, w):
+        return lax.with_sharding_constraint(conv(x, w), P(None, None, "b", "a"))
+
+    arrays = normal(0, (2, 1, 4, 2, 1), (3, 3, 3, 1, 1))
+    specs = P(None, None, "b", "a"), P()
+    program, result = compiled(jaxconv.accelerate(function), arrays, specs)
+    assert_close(result, conv(*arrays))
+    assert " convolution(" not in program.as_text()
