@@ -63,9 +63,12 @@ test-sanitized: .venv/installed build/sanitized/built
 
 # The kernels are the same under every JAX, so their own tests are not run again. Nor are the planted
 # faults, which test the tester and take minutes without QUICK_XLA.
+NEWEST_PYTEST := $(PYTEST) $(addprefix --ignore=tests/,cpu cuda kernels runtime/test_concurrency.py) \
+  --deselect=tests/random_programs/test_random_programs.py::test_the_quick_run_finds_a_planted_fault
+NNX_TESTS = $(filter-out tests/kernels/%,$(shell grep -rlw nnx tests --include='test_*.py'))
 test-newest: .venv-newest/installed
-	.venv-newest/bin/python $(PYTEST) $(addprefix --ignore=tests/,cpu cuda kernels runtime/test_concurrency.py) \
-	  --deselect=tests/random_programs/test_random_programs.py::test_the_quick_run_finds_a_planted_fault
+	.venv-newest/bin/python $(NEWEST_PYTEST) $(addprefix --ignore=,$(NNX_TESTS))
+	PYTHONPATH=$(CURDIR)/.venv-newest/for-nnx .venv-newest/bin/python $(NEWEST_PYTEST) $(NNX_TESTS)
 
 test-wheel: build/dist/built
 	$(call audit_abi,build/dist)
@@ -188,4 +191,5 @@ build/dist/built: build/packaging/requirements $(SOURCES)
 	$(call new_environment,$(NEWER_PYTHON))
 	$(@D)/bin/pip $(INSTALL) --group newest build/dist/*.whl
 	$(@D)/bin/pip $(INSTALL) --force-reinstall --no-deps build/dist/*.whl
+	$(@D)/bin/pip $(INSTALL) --upgrade --no-deps --target $(@D)/for-nnx --group newest-for-nnx
 	touch $@

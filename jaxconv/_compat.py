@@ -20,6 +20,7 @@ from jax._src import distributed as _distributed
 from jax._src import sharding_impls as _shardings
 from jax._src import xla_bridge as _bridge
 from jax._src.interpreters import mlir as _mlir
+from jax._src.lax import special as _special
 from jax._src.lib import xla_client as _client
 
 # A primitive and its rules have no stable interface.
@@ -51,6 +52,9 @@ if TYPE_CHECKING:
     Var = Any  # JAX's annotations deny that an abstract value has a shape
 else:
     Var = _extended.Var
+
+# Before that, XLA gave cuDNN only the bias and the ReLU of a forward pass.
+XLA_FUSES_DGRAD = jax.__version_info__ >= (0, 12, 2)
 
 
 def evaluate_eagerly(primitive: Primitive, *operands: Any, **params: Any) -> Any:
@@ -120,6 +124,19 @@ def plain_body(eqn: Any) -> Any:
     )
     body = params["jaxpr" if name == "jit" else "call_jaxpr"]
     return None if is_constrained or is_placed(eqn) or body.consts else body
+
+
+# From JAX 0.12, this is the derivative of erf. In float32 it works on the bits of its operand.
+gaussian = getattr(_special, "exp_neg_sq", None)
+
+
+def is_gaussian(eqn: Any) -> bool:
+    """Whether it is a call of that in float32, and of no other function of its name."""
+    if gaussian is None or eqn.primitive.name != "custom_jvp_call":
+        return False
+    origin, own = eqn.params["call_jaxpr"].debug_info, gaussian.fun.__code__
+    is_own = (origin.func_filename, origin.func_lineno) == (own.co_filename, own.co_firstlineno)
+    return bool(is_own and eqn.outvars[0].aval.dtype == np.float32)
 
 
 def is_placed(eqn: Any) -> bool:

@@ -26,11 +26,16 @@ RETYPE = Primitive("jaxconv_retype")
 RETYPE.def_abstract_eval(lambda _, *, aval: aval)
 mlir.register_lowering(RETYPE, lambda ctx, operand, *, aval: _compat.constrained(ctx, [operand]))
 
+# Stands for JAX's own exp(-x^2), whose steps no program has. XLA gets those steps as they were.
+GAUSSIAN = Primitive("jaxconv_gaussian")
+GAUSSIAN.def_abstract_eval(lambda aval: aval)
+mlir.register_lowering(GAUSSIAN, mlir.lower_fun(_compat.gaussian, multiple_results=False))
+
 IDENTITIES = frozenset({"copy", "name", "pvary", "reshard", "stop_gradient", RETYPE.name})
 _MOVES = IDENTITIES | {"transpose", "reshape", "squeeze", "broadcast_in_dim"}
 _IMPURE = {"rng_uniform", "optimization_barrier", "axis_index", "after_all", "create_token"}
 _PURE = {each.name for each in vars(lax).values() if isinstance(each, Primitive)} - _IMPURE
-_PURE |= {"add_any", "jaxconv_constant", *IDENTITIES}
+_PURE |= {"add_any", "jaxconv_constant", GAUSSIAN.name, *IDENTITIES}
 
 
 class Body(NamedTuple):

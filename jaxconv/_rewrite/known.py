@@ -15,7 +15,8 @@ _PARAMETERS = {
         "preferred_element_type out_sharding",
         "convert_element_type": "new_dtype weak_type sharding",
         "dot_general": "dimension_numbers precision preferred_element_type out_sharding",
-        "gather": "dimension_numbers slice_sizes unique_indices indices_are_sorted mode fill_value",
+        "gather": "dimension_numbers slice_sizes unique_indices indices_are_sorted mode "
+        "fill_value out_sharding",
         "integer_pow": "y",
         "iota": "dtype shape dimension sharding",
         "jaxconv_constant": "held",
@@ -34,7 +35,7 @@ _PARAMETERS = {
         "rev": "dimensions",
         "round": "rounding_method",
         "scatter-add": "dimension_numbers update_jaxpr update_consts unique_indices "
-        "indices_are_sorted mode",
+        "indices_are_sorted mode out_sharding",
         "select_and_scatter_add": f"{_WINDOW} select_prim",
         "slice": "start_indices limit_indices strides",
         "split": "axis sizes",

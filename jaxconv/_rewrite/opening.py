@@ -25,9 +25,12 @@ def _open(eqns: Sequence[Any], flat: list[Any]) -> Names:
     for eqn in (equations.with_inputs(each, names) for each in eqns):
         if (jaxpr := _compat.plain_body(eqn)) is None:
             flat.append(eqn)
-            continue
-        inner, results = equations.inlined(Body.of(jaxpr), eqn.invars, eqn)
-        names.update(zip(eqn.outvars, equations.renamed(results, _open(inner, flat)), strict=True))
+        elif _compat.is_gaussian(eqn):
+            flat.append(eqn.replace(primitive=equations.GAUSSIAN, params={}))
+        else:
+            inner, results = equations.inlined(Body.of(jaxpr), eqn.invars, eqn)
+            results = equations.renamed(results, _open(inner, flat))
+            names.update(zip(eqn.outvars, results, strict=True))
     return names
 
 

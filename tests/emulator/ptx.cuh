@@ -13,7 +13,7 @@
 #include "tensor_core.h"
 
 #define JAXCONV_DEVICE inline
-#define JAXCONV_PARAMETER &
+#define JAXCONV_PARAMETER &  // NOLINT(bugprone-macro-parentheses)
 #define JAXCONV_UNROLL
 #define JAXCONV_UNROLL_TWICE
 #define JAXCONV_NO_UNROLL

@@ -84,11 +84,15 @@ def test_ours_runs_if_it_wins_by_more_than_the_noise(clock, capfd, xla, ours_win
 
 
 @pytest.mark.parametrize(("xla", "fprop_wins"), [(1.2, False), (1.3, True)])
-def test_a_rerouted_fprop_must_also_win_one_more_pass(clock, xla, fprop_wins):
+@pytest.mark.parametrize("fuses_dgrad", [False, True])
+def test_a_pass_that_xla_fuses_must_also_win_one_more(
+    clock, monkeypatch, xla, fprop_wins, fuses_dgrad
+):
+    monkeypatch.setattr("jaxconv._compat.XLA_FUSES_DGRAD", fuses_dgrad)
     clock(xla, one_more_pass=0.25)
     lowered(lambda x, w: (*jax.vjp(rerouted(CASE), x, w)[1](DY), rerouted(CASE)(x, w)), X, W)
     won = {key.problem.split()[0]: each.algorithm != "xla" for key, each in store.winners().items()}
-    assert won == {"fprop": fprop_wins, "dgrad": True, "wgrad": True}
+    assert won == {"fprop": fprop_wins, "dgrad": fprop_wins or not fuses_dgrad, "wgrad": True}
     assert route_of(conv, X, W) != "xla"
 
 

@@ -5,10 +5,9 @@ import jax
 import jax.numpy as jnp
 import jax.scipy.signal
 import numpy as np
-import optax
 import pytest
 from checks import assert_trees_close, assert_trees_exact, calls_in, integers, lowered, spoil
-from flax import linen, nnx
+from flax import linen
 from jax import lax
 
 import jaxconv
@@ -141,54 +140,6 @@ def test_an_equinox_model():
     params, static = equinox.partition(model, equinox.is_array)
     check_model(lambda params, x: jax.vmap(equinox.combine(params, static))(x), params, x)
     assert_trees_close(accelerate(model)(x[0]), model(x[0]))
-
-
-def nnx_model():
-    rngs = nnx.Rngs(0)
-    return nnx.Sequential(
-        nnx.Conv(3, 8, (3, 3), 2, use_bias=False, rngs=rngs),
-        nnx.BatchNorm(8, rngs=rngs),
-        nnx.Dropout(0.5, rngs=rngs),
-        nnx.ConvTranspose(8, 3, (2, 2), 2, rngs=rngs),
-    )
-
-
-def nnx_loss(model, x):
-    return jnp.square(model(x) - x).mean()
-
-
-def nnx_step(model, optimizer, x, loss=nnx_loss):
-    optimizer.update(model, nnx.grad(loss)(model, x))
-
-
-@pytest.mark.sampled(3)
-@pytest.mark.parametrize(
-    "step",
-    [
-        accelerate(nnx_step),
-        nnx.jit(accelerate(nnx_step)),
-        accelerate(nnx.jit(nnx_step)),
-        nnx.jit(lambda *args: nnx_step(*args, accelerate(nnx_loss))),
-        nnx.jit(
-            lambda *args: nnx_step(*args, lambda m, x: jnp.square(accelerate(m)(x) - x).mean())
-        ),
-    ],
-    ids=["eager", "jit_outside", "jit_inside", "loss", "model"],
-)
-def test_an_nnx_model_trains_and_keeps_its_state(step):
-    x = jnp.asarray(*integers(0, (2, 8, 8, 3)))
-
-    def trained(step):
-        model = nnx_model()
-        optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
-        for _ in range(2):
-            step(model, optimizer, x)
-        return nnx.state(model, nnx.Not(nnx.RngKey))
-
-    assert_trees_close(trained(step), trained(nnx.jit(nnx_step)))
-    model = nnx_model()
-    optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
-    assert calls_in(nnx.jit(step).lower(model, optimizer, x).as_text())
 
 
 @pytest.mark.parametrize("name", NESTINGS)

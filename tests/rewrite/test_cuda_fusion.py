@@ -217,6 +217,17 @@ def test_a_value_that_is_needed_twice_is_not_convolved_twice(cuda):
     assert_trees_exact(jax.jit(native(function))(*arrays), function(*arrays))
 
 
+def test_a_vector_of_parameters_is_read_in_its_own_type(cuda):
+    def function(x, w, mean):
+        return depthwise(x, w).astype(np.float32) - mean
+
+    arrays = [each.astype(jnp.bfloat16) for each in integers(0, (2, 9, 8), (3, 1, 8), (8,))]
+    program = jax.jit(native(function)).lower(*arrays)
+    assert_trees_exact(program.compile()(*arrays), function(*arrays))
+    (call,) = (line for line in program.as_text().splitlines() if "@jaxconv_generated" in line)
+    assert "f32" not in call.rpartition(" : (")[2].partition("->")[0]
+
+
 def test_an_image_of_one_pixel(cuda):
     def function(x, w):
         y = depthwise(x, w)

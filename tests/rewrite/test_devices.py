@@ -150,3 +150,15 @@ def test_a_filter_larger_than_its_image_is_not_left_to_xlas_partitioner():
     program, result = compiled(jaxconv.accelerate(function), arrays, specs)
     assert_close(result, conv(*arrays))
     assert " convolution(" not in program.as_text()
+
+
+def test_the_gradient_of_an_upsampling_is_folded():
+    def loss(x, w):
+        return jnp.square(conv(jax.image.resize(x, (4, 16, 16, 8), "nearest"), w)).sum()
+
+    x, w = normal(0, (4, 8, 8, 8), (3, 3, 8, 8))
+    mesh = jax.make_mesh((2,), ("a",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
+    placed = jax.device_put(x, jax.NamedSharding(mesh, BATCH))
+    program = jax.jit(native(jax.grad(loss))).lower(placed, w).compile()
+    assert_close(program(placed, w), jax.grad(loss)(x, w))
+    assert "scatter" not in program.as_text()

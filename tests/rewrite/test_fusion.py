@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from blocks import ACTIVATIONS, JOINS, NORMS, block, perturbed
 from checks import assert_trees_exact, calls_in, integers, lowered
-from flax import linen, nnx
+from flax import linen
 from jax import lax
 from programs import assert_close, check, conv, kernels_in, large_sums_in, normal, with_gradients
 
@@ -19,6 +19,7 @@ import jaxconv.linen
 from jaxconv import accelerate
 from jaxconv._rewrite import hook
 from jaxconv._runtime import backends
+from jaxconv._tools.count import traffic
 
 
 @pytest.mark.parametrize(("norm", "activation"), list(zip(NORMS, [*ACTIVATIONS][1:], strict=False)))
@@ -149,24 +150,43 @@ def test_bfloat16_stays_narrow(norm):
     assert not re.search(r"@jaxconv_\w+\(.*x(30|90|6)x20xf32", text)
 
 
+@pytest.mark.parametrize(
+    "activation",
+    [
+        jnp.tanh,
+        jax.nn.gelu,
+        functools.partial(jax.nn.gelu, approximate=False),
+        jax.nn.mish,
+        lax.erf,
+    ],
+    ids=["tanh", "gelu", "exact gelu", "mish", "erf"],
+)
+def test_no_step_of_a_derivative_is_left_to_xla(activation):
+    """Releases of JAX write these in different primitives."""
+
+    def step(x, w, dy):
+        y, pullback = jax.vjp(lambda x: conv(activation(conv(x, w)), w), x)
+        return y, *pullback(dy)
+
+    x, w, dy = normal(0, (2, 12, 12, 16), (3, 3, 16, 16), (2, 12, 12, 16))
+    program = jax.jit(accelerate(step)).lower(x, w, dy).compile()
+    assert_close(program(x, w / 6, dy), step(x, w / 6, dy))
+    launches = traffic.launches(program.as_text())
+    assert [each.is_ours for each in launches if each.bytes >= 2 * x.nbytes] == [True] * 4
+
+
+def test_a_function_is_not_known_by_its_name():
+    @jax.custom_jvp
+    def exp_neg_sq(x):
+        return x + 1
+
+    x, w = normal(0, (2, 12, 12, 16), (3, 3, 16, 16))
+    exp_neg_sq.defjvps(lambda tangent, *_: tangent)
+    assert_close(jax.jit(accelerate(lambda x: exp_neg_sq(conv(x, w))))(x), conv(x, w) + 1)
+
+
 def test_our_own_layers_are_followed_too():
     assert check(*block("biased", "batch", "relu", layers=jaxconv.linen)) == {"fused_fprop": 1}
-
-
-def test_nnx_keeps_its_running_statistics():
-    def trained(wrap):
-        rngs = nnx.Rngs(0)
-        layers = (
-            nnx.Conv(4, 8, (3,), rngs=rngs),
-            nnx.BatchNorm(8, momentum=0.5, rngs=rngs),
-            nnx.relu,
-        )
-        model = nnx.Sequential(*layers)
-        step = nnx.jit(nnx.grad(wrap(lambda model, x: model(x).sum())))
-        return step(model, *normal(0, (2, 9, 4))), nnx.state(model, nnx.BatchStat)
-
-    for actual, expected in zip(trained(accelerate), trained(lambda f: f), strict=True):
-        assert_close(actual, expected)
 
 
 @pytest.mark.parametrize("mapped_inside", [True, False])

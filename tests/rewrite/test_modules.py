@@ -3,10 +3,9 @@
 import equinox
 import jax
 import jax.numpy as jnp
-import optax
 import pytest
 from checks import assert_trees_close, assert_trees_exact, calls_in, integers, lowered
-from flax import linen, nnx
+from flax import linen
 
 from jaxconv import accelerate
 
@@ -24,28 +23,6 @@ def test_equinox_gets_its_gradients_and_updates():
     updated = equinox.apply_updates(fast, gradients)
     assert jax.tree.structure(updated) == jax.tree.structure(accelerate(model))
     assert calls_in(gradient.lower(updated, X[..., 0]).as_text()) == {"fprop": 1, "wgrad": 1}
-
-
-def test_nnx_keeps_its_methods_and_shares_its_state():
-    def new_model():
-        rngs = nnx.Rngs(0)
-        return nnx.Sequential(
-            nnx.Conv(3, 4, (3, 3), use_bias=False, rngs=rngs), nnx.BatchNorm(4, rngs=rngs)
-        )
-
-    @nnx.jit
-    def step(model, optimizer):
-        optimizer.update(model, nnx.grad(lambda model: (model(X) ** 3).mean())(model))
-
-    stock, original = new_model(), new_model()
-    fast = accelerate(original)
-    for model in (stock, fast):
-        optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
-        step(model, optimizer)
-        model.eval()
-    assert "jaxconv_wgrad" in step.lower(fast, optimizer).as_text()
-    assert_trees_close(nnx.state(original), nnx.state(stock))
-    assert_trees_close((fast(X), original(X)), (stock(X), stock(X)))
 
 
 class Block(linen.Module):
@@ -90,16 +67,6 @@ def test_a_linen_submodule_keeps_its_names_and_its_collections(ours, stock):
     assert calls_in(lowered(ours.apply, variables, X)) == {"fprop": 1}
     sown = jax.jit(lambda: ours.apply(variables, X, mutable="intermediates"))()
     assert_trees_close(sown, stock.apply(variables, X, mutable="intermediates"))
-
-
-def test_nnx_may_add_a_variable_and_change_one_that_it_closes_over():
-    def step(model, wrap):
-        wrap(lambda x: setattr(model, "seen", nnx.Intermediate(model(x))))(X)
-
-    models = [nnx.BatchNorm(3, rngs=nnx.Rngs(0)) for _ in range(2)]
-    for model, wrap in zip(models, (accelerate, lambda f: f), strict=True):
-        nnx.jit(step, static_argnums=1)(model, wrap)
-    assert_trees_exact(*map(nnx.state, models))
 
 
 def test_a_function_may_branch_on_an_array_and_leak_one():

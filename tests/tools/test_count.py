@@ -31,6 +31,15 @@ def test_each_operand_and_result_counts_once_and_a_workspace_not_at_all():
     assert found == [("__cudnn$convForward", 32 + 8), ("fusion", 8 + 32 + 4 + 3)]
 
 
+def test_a_fusion_that_holds_a_convolution_is_one():
+    line = "convolution(%p, %p), dim_labels=b0f_o0i->b0f, convolution_kind=fprop"
+    program = PROGRAM.replace(
+        "  ROOT %p = f32[9]{0} parameter(0)", f"  ROOT %c = f32[9]{{0}} {line}"
+    )
+    found = [[each.is_convolution for each in traffic.launches(t)] for t in (PROGRAM, program)]
+    assert found == [[True, False], [True, True]]
+
+
 def test_products_are_counted_in_each_pass_and_inside_fusions():
     program = """
   %x = f32[2,8,8,4]{3,2,1,0} parameter(0)
@@ -45,6 +54,8 @@ def test_products_are_counted_in_each_pass_and_inside_fusions():
         f'(f32[6,3,3,4], u8[9]) custom-call(%x, %y), {cudnn}BackwardFilter"',
         'f32[2,8,8,4] custom-call(%y, %ours), custom_call_target="jaxconv_generated_dgrad_v1"',
         "f32[2,4,4,6] convolution(%x, %w), dim_labels=b01f_o01i->b01f",
+        "f32[2,8,8,4] convolution(%y, %w), dim_labels=b01f_i01o->b01f, convolution_kind=dgrad",
+        "f32[6,3,3,4] convolution(%x, %y), dim_labels=f01b_i01o->f01b, convolution_kind=wgrad",
         "f32[2,4,4,3,3,4] dot(%y, %w), lhs_contracting_dims={3}, rhs_contracting_dims={0}",
     ):
         assert products.of(f"{program}  %result = {line}") == 2 * 4 * 4 * 6 * 3 * 3 * 4, line
@@ -74,7 +85,7 @@ def moved(launches):
 class TestBlocks:
     def test_all_three_passes_are_ours_and_need_no_transposes(self, blocks):
         kinds = sorted(each.kind for each in convolutions(blocks["native step"]))
-        assert kinds == [f"jaxconv_{name}_v2" for name in ("dgrad", "fprop", "wgrad")]
+        assert kinds == ["jaxconv_dgrad_v2", "jaxconv_generated_fprop_v1", "jaxconv_wgrad_v2"]
         assert {each.bytes for each in convolutions(blocks["native step"])} == {2 * IMAGE + FILTER}
         assert len(blocks["native step"]) <= len(blocks["stock step"])
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxconv import _compat
 from jaxconv._core.operation import Operation, Spec
 from jaxconv._core.problem import Pass, accumulator
 from jaxconv._core.task import Operand, Task
@@ -129,9 +130,10 @@ class PassSubject(Subject):
 
     @property
     def costs_a_pass(self) -> bool:
-        """XLA can give cuDNN the bias and the ReLU that follow a layer, and cannot give them us."""
+        """XLA can fuse what follows a pass into its own convolution, and not into ours."""
         task = self.task
-        return self.backend.is_cuda and task.problem.rerouted and task.pass_ is Pass.fprop
+        fuses = task.pass_ is Pass.fprop or (task.pass_ is Pass.dgrad and _compat.XLA_FUSES_DGRAD)
+        return self.backend.is_cuda and task.problem.rerouted and fuses
 
     @property
     def extra_pass(self) -> tuple[int, Spec]:

@@ -170,6 +170,10 @@ _INEXACT: dict[str, Callable[..., Value]] = {
     "add_any": _add,
     "sub": functools.partial(_add, op="sub"),
     "square": lambda build, a: build("mul", a, a),
+    "one_minus_square": lambda build, a: build(
+        "mul", build("add", build.one, a), build("sub", build.one, a)
+    ),
+    "jaxconv_gaussian": lambda build, a: build("exp", build("mul", _negated(build, a), a)),
     "rsqrt": lambda build, a: build("div", build.one, build("sqrt", a)),
 }
 _EXACT: dict[str, Callable[..., Value]] = {

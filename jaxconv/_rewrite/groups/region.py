@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax import lax
 
 from jaxconv._compat import Var
 from jaxconv._core.problem import Shape
 from jaxconv._core.program import ROW_SUM
 from jaxconv._core.view import Role, View
-from jaxconv._rewrite import equations, log
+from jaxconv._rewrite import equations, known, log
 from jaxconv._rewrite.equations import Atom, only_moves
 from jaxconv._rewrite.groups import arithmetic, copies
 from jaxconv._rewrite.groups.arithmetic import Builder, Value
@@ -144,7 +145,25 @@ class Region:
         if (number := equations.constant(atom, self.flow.producers)) is not None:
             return self.build.constant(number)
         aligned = atom.aval.shape or (1,) * len(view.shape)
-        return self._load(*equations.unspread(atom, aligned, self.flow.producers), view)
+        atom, aligned = equations.unspread(atom, aligned, self.flow.producers)
+        return self._load(self._unwidened(atom) or atom, aligned, view)
+
+    def _unwidened(self, atom: Atom) -> Atom | None:
+        """On CUDA, widening a vector of 16-bit parameters would take a launch of its own."""
+        flow, shape = self.flow, atom.aval.shape
+        if (
+            flow.setting.is_for_cpu
+            or atom.aval.dtype != _FLOAT32
+            or max(shape, default=1) < atom.aval.size
+        ):
+            return None
+        while eqn := equations.producer(atom, flow.producers):
+            if not only_moves(eqn) and not known.is_a(eqn, lax.convert_element_type_p):
+                return None
+            if eqn.outvars[0].aval.dtype not in (_FLOAT32, eqn.invars[0].aval.dtype):
+                return None
+            (atom,) = eqn.invars
+        return atom if arithmetic.type_name(atom.aval.dtype) in ("bfloat16", "float16") else None
 
     def _computed(self, eqn: Any, operands: Sequence[Value]) -> Value:
         if eqn.primitive.name in ("add", "add_any") and eqn.outvars[0].aval.dtype == _FLOAT32:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import os
 from typing import Any
 
 import jax
@@ -45,6 +46,7 @@ def devices(count: int) -> list[Any]:
     ]
     if missing:
         raise ValueError(f"compiling for a GPU needs `pip install --no-deps {' '.join(missing)}`")
+    os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")  # Compiling needs no cuDNN.
     jax.devices()  # which loads the plugin
     return described_devices("h100", _DESCRIPTION, count)
 

@@ -84,6 +84,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError("count needs `pip install flax`")
     jax.config.update("jax_platforms", "cpu")  # a real card would run trials
     logging.getLogger("jax").setLevel(logging.CRITICAL)  # the plugin complains that it has none
+    card.devices(arguments.cards)
 
     document: dict[str, Any] = {"card": card.NAME, "dtype": arguments.dtype, "jax": jax.__version__}
     document["cards"] = cards = arguments.cards

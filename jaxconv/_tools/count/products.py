@@ -32,6 +32,9 @@ def _of_one(operation: str, arrays: Sequence[Shape], attributes: str) -> int:
     if summed := re.search(r'lhs_contracting_dim\w*"?[=:][{\[]([^}\]]*)', attributes):
         terms = (arrays[0][int(axis)] for axis in re.findall(r"\d+", summed[1]))
         return math.prod(arrays[-1]) * math.prod(terms)
+    if "convolution_kind=dgrad" in attributes:  # It is written with zeros between dy's pixels.
+        dy, w, _ = arrays
+        return math.prod(dy) * math.prod(w) // dy[attributes.split("dim_labels=")[1].index("f")]
     target = re.search(r'custom_call_target="(.*?)"', attributes)
     kind = "convForward" if operation == "convolution" else target[1] if target else ""
     for pattern, (y, w) in _PLACES.items():

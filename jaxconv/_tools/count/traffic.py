@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 _FREE = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "after-all"}
 _CONTROL_FLOW = {"while", "conditional", "call"}
 INSTRUCTION = re.compile(r"^ +(?:ROOT )?%(\S+) = (.+?) ([a-z][\w-]*)\((.*?)\)(.*)", re.MULTILINE)
+_COMPUTATION = re.compile(r"^%(\S+) .*\{\n((?: .*\n)*)", re.MULTILINE)
+_FUSED_CONVOLUTION = "__cudnn$conv_fusion"  # From JAX 0.12.2, XLA makes these in place of calls.
 
 
 class Launch(NamedTuple):
@@ -43,7 +45,15 @@ def of(compiled: Any) -> Traffic:
 
 def launches(text: str) -> list[Launch]:
     """In order. A library's call counts as one, and its workspace as nothing."""
-    found = list(by_name(text.split("\nENTRY")[1]).values())
+    computations, entry = text.split("\nENTRY")
+    convolving = {
+        name for name, body in _COMPUTATION.findall(computations) if "convolution_kind=" in body
+    }
+    called = dict(re.findall(r"%(\S+) = .* fusion\(.*calls=%([\w.-]+)", entry))
+    found = [
+        each._replace(kind=_FUSED_CONVOLUTION) if called.get(name) in convolving else each
+        for name, each in by_name(entry).items()
+    ]
     if nested := [each.kind for each in found if each.is_control_flow]:
         raise ValueError(f"the kernels inside a {nested[0]} cannot be counted")
     return found
