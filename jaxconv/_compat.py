@@ -127,7 +127,7 @@ def plain_body(eqn: Any) -> Any:
 
 
 # From JAX 0.12, this is the derivative of erf. In float32 it works on the bits of its operand.
-gaussian = getattr(_special, "exp_neg_sq", None)
+gaussian: Any = getattr(_special, "exp_neg_sq", None)
 
 
 def is_gaussian(eqn: Any) -> bool:

@@ -129,7 +129,8 @@ def test_the_initialize_stage_loads_what_will_be_launched(monkeypatch, algorithm
     jax.clear_caches()
     assert len(launched) == 2  # with the one that prepares w
     assert (initialized["launches"], launched - initialized["loaded"]) == (0, set())
-    assert not counts()["loaded"]  # A thread that has loaded a call's kernels returns at once.
+    # A thread that has loaded a call's kernels returns at once, and XLA soon takes one again.
+    assert any(not launched & counts()["loaded"] for _ in range(300))
     jax.clear_caches()
     assert {tuple(stages) for stages in emulator.handlers.values()} == {("initialize", "execute")}
 

@@ -13,7 +13,7 @@ from programs import assert_close, assert_like_stock, conv, enabled, kernels_in,
 import jaxconv
 from jaxconv._lowering.decision import Purpose
 from jaxconv._rewrite import equations, fused, opening, walk
-from jaxconv._rewrite.groups import assembly, flow, programs
+from jaxconv._rewrite.groups import assembly, flow, programs, region
 from jaxconv._rewrite.heads import folding
 from jaxconv._rewrite.invariants import BrokenInvariantError
 from jaxconv._rewrite.setting import Setting
@@ -157,7 +157,7 @@ def broken(monkeypatch, owner, name, warning):
     ("owner", "name", "warning", "left"),
     [
         (folding, "folded", "take this operation", {"fused_fprop": 1}),
-        (programs, "Region", "build a fusion group", {"fprop": 1, "fused_fprop": 1}),
+        (region, "Region", "build a fusion group", {"fprop": 1, "fused_fprop": 1}),
         (assembly.Assembly, "run", "write out a kernel", {"fused_fprop": 1}),
         (flow.Flow, "_channels_last_passes", "run the stage 'groups'", {"fprop": 2}),
     ],
@@ -190,7 +190,7 @@ def test_groups_that_need_each_other_cost_only_one_of_them(monkeypatch):
 
 
 def test_in_the_tests_a_fall_back_is_an_error(monkeypatch):
-    monkeypatch.setattr(programs, "Region", lambda *_: 1 / 0)
+    monkeypatch.setattr(region, "Region", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         enabled(two_layers).lower(X, W)
 

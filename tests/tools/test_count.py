@@ -86,7 +86,8 @@ class TestBlocks:
     def test_all_three_passes_are_ours_and_need_no_transposes(self, blocks):
         kinds = sorted(each.kind for each in convolutions(blocks["native step"]))
         assert kinds == ["jaxconv_dgrad_v2", "jaxconv_generated_fprop_v1", "jaxconv_wgrad_v2"]
-        assert {each.bytes for each in convolutions(blocks["native step"])} == {2 * IMAGE + FILTER}
+        extra = {each.bytes - 2 * IMAGE - FILTER for each in convolutions(blocks["native step"])}
+        assert extra == {0, (2 + 4) * 64}  # The forward pass also has the bias and its gradient.
         assert len(blocks["native step"]) <= len(blocks["stock step"])
 
     def test_a_layer_that_cudnn_fuses_is_one_kernel_of_ours_too(self, blocks):

@@ -33,8 +33,8 @@ def _of_one(operation: str, arrays: Sequence[Shape], attributes: str) -> int:
         terms = (arrays[0][int(axis)] for axis in re.findall(r"\d+", summed[1]))
         return math.prod(arrays[-1]) * math.prod(terms)
     if "convolution_kind=dgrad" in attributes:  # It is written with zeros between dy's pixels.
-        dy, w, _ = arrays
-        return math.prod(dy) * math.prod(w) // dy[attributes.split("dim_labels=")[1].index("f")]
+        channels = arrays[0][attributes.split("dim_labels=")[1].index("f")]
+        return math.prod(arrays[0]) * math.prod(arrays[1]) // channels
     target = re.search(r'custom_call_target="(.*?)"', attributes)
     kind = "convForward" if operation == "convolution" else target[1] if target else ""
     for pattern, (y, w) in _PLACES.items():
