@@ -77,7 +77,7 @@ def test_time_goes_to_what_is_being_called_and_else_to_what_has_not_ended():
 def test_a_block(capsys, is_compiled):
     step = jax.jit(jaxconv.accelerate(Model().apply))
     if is_compiled:
-        step(VARIABLES, X)
+        step(VARIABLES, X).block_until_ready()
     with jaxconv.profile() as table:
         total = sum(float(step(VARIABLES, X).sum()) for _ in range(3))
     assert total == 3 * float(step(VARIABLES, X).sum())

@@ -29,9 +29,8 @@ class Written(NamedTuple):
     operands: Sequence[Spec]
     results: Sequence[Spec]
     original: Function
-    around: Callable[
-        ..., Sequence[Array]
-    ]  # takes a function of the kernel's arrays, and the user's
+    # It takes a function of the kernel's arrays, and then the user's arrays.
+    around: Callable[..., Sequence[Array]]
     description: str
 
     @classmethod
