@@ -26,7 +26,7 @@ export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
 export CCACHE_BASEDIR ?= $(CURDIR)
 
 .PHONY: demo resnet decode bench count test test-long test-sanitized test-newest test-wheel test-packaging \
-        test-arm lint lint-workflows format docs wheel gpu-check clean
+        lint lint-workflows format docs wheel gpu-check clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/denoise.py
@@ -88,14 +88,6 @@ test-packaging: wheel build/dist/built
 	$(NEWER_PYTHON) tools/check_install.py dist/*.whl
 	$(PYTHON) tools/check_install.py build/dist/*.tar.gz "git+file://$(CURDIR)"
 
-# Needs Debian's g++-aarch64-linux-gnu and qemu-user, and CMake.
-test-arm:
-	cmake -S tests/native -B build/arm -DCMAKE_BUILD_TYPE=Release -DJAXCONV_WERROR=ON \
-	  -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
-	  -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
-	cmake --build build/arm --parallel $$(nproc)
-	qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/exact_cases
-
 lint: .venv/installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
@@ -119,6 +111,8 @@ format: .venv/requirements
 # For example: make gpu-check STAGES="tests bench" RESULTS=h100.json
 gpu-check:
 	$(PYTHON) tools/gpu_check.py $(STAGES) $(if $(RESULTS),--results $(RESULTS))
+
+include tools/arm.mk
 
 clean:
 	rm -rf build dist .venv .venv-demo .venv-newest

@@ -16,7 +16,7 @@ os.environ["JAXCONV_STRICT"] = "1"  # The rewrite checks each of its stages, and
 
 import jax
 import pytest
-from checks import CUDA, DESCRIBED_CARD, EMULATOR, SANITIZED
+from checks import ARM_BUILD, CUDA, DESCRIBED_CARD, EMULATOR, SANITIZED
 
 from jaxconv._lowering import routing, xla
 from jaxconv._rewrite import choice
@@ -38,6 +38,7 @@ class Target:
 @functools.cache
 def equipment():
     present = {
+        "arm_build": ARM_BUILD.exists() and platform.machine() == "x86_64",
         "cuda_build": CUDA,
         "emulator": EMULATOR,
         "cuda_tools": importlib.util.find_spec("cutlass_library"),
@@ -71,6 +72,7 @@ def pytest_addoption(parser):
         action="append",
         default=[],
         choices=[
+            "arm_build",
             "cuda_build",
             "cuda_tools",
             "described_card",

@@ -39,7 +39,14 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_isa(avx512 64 32 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16 -mavx512vnni
           -mfma -mf16c)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  add_isa(neon 16 32)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+    # Its first scheduler would load all of a step's operands at once, and spill the sums.
+    set(NEON_FLAGS -march=armv8-a -fno-schedule-insns)
+  else()
+    set(NEON_FLAGS "SHELL:-Xclang -target-feature -Xclang +dotprod"
+                   "SHELL:-Xclang -target-feature -Xclang +bf16")
+  endif()
+  add_isa(neon 16 32 -DJAXCONV_NEON ${NEON_FLAGS})
 endif()
 
 if(JAXCONV_EMULATOR)

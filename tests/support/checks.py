@@ -21,6 +21,7 @@ ROOT = Path(__file__).parents[2]
 CUDA, EMULATOR = map(backends.BUILT.get, ("cuda", "emulator"))  # None where they are not built
 SANITIZED = ROOT / "build" / "sanitized" / "site"  # where `make test` puts that emulator
 DESCRIBED_CARD = ROOT / "build" / "described-card"  # and XLA's compiler for GPUs
+ARM_BUILD = ROOT / "build" / "arm" / "native" / "exact_cases"  # where `make test-arm` puts it
 PASSES = ("fprop", "dgrad", "wgrad")
 FLOAT_TYPES = [np.float32, np.float64, jnp.bfloat16, np.float16]
 EVERY_TILE = False  # conftest.py sets it for the tests that are marked long

@@ -3,8 +3,8 @@
 // `wide` has a twin in plain code, which follows Intel's description of each instruction.
 #pragma once
 
+#include "cpu/kernels/dot_products.h"
 #include "cpu/kernels/kernels.h"
-#include "cpu/kernels/vector.h"
 
 namespace jaxconv::cpu::JAXCONV_ISA::amx {
 

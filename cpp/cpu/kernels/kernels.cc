@@ -19,8 +19,12 @@ namespace jaxconv::cpu::JAXCONV_ISA {
 namespace {
 
 template <class Acc>
+#ifdef JAXCONV_NEON
+constexpr bool kPacksTerms = sizeof(Acc) == 4;
+#else
 constexpr bool kPacksTerms =
     std::is_integral_v<Acc> ? kVectorBytes >= 32 : std::is_same_v<Acc, float> && kVectorBytes == 64;
+#endif
 
 // Enters every tile that fits the registers, so that a ragged edge wastes no work.
 template <class Acc, int kRows = 1, int kVectors = 1>
@@ -100,6 +104,7 @@ consteval Kernels<Acc> kernels_for() noexcept {
     enter_combinations<Float16, 2>(kernels);
   }
   if constexpr (kPacksTerms<Acc>) kernels.push_terms = push_terms<Acc>;
+  kernels.offsets_bytes = kOffsetsBytes;
 #if JAXCONV_VECTOR_BYTES == 64
   if constexpr (kPacksTerms<Acc>) kernels.amx = amx::kernels_for<Acc>();
 #endif

@@ -58,8 +58,7 @@ struct Prefetches {
 //
 // b[s][n] is vector n at b + s * b_pitch, or for kPositions element n there, broadcast. A(p, n) is
 // *p broadcast for kOutputs and kPacked, vector n at p for kGroups, and else the vector at p.
-// sums[m][n] is a vector too, or for kReduction the sum of its lanes. Packed int8 terms of a
-// count 128 more than they are, since the dot product takes one operand unsigned.
+// sums[m][n] is a vector too, or for kReduction the sum of its lanes.
 template <class Acc>
 struct Tile {
   const Acc* a;
@@ -354,6 +353,7 @@ struct Kernels {
   // Makes elements for Lanes::kPacked, in whole vectors: moves the terms of `packed` down by one,
   // and puts the widened `terms` on top. A bfloat16 that was widened is on top already.
   void (*push_terms)(const Acc* terms, Acc* packed, int64_t count);
+  bool offsets_bytes;  // whether a tile counts the packed int8 terms of a as 128 more than they are
 
   AmxKernels<Acc> amx;
 };

@@ -1,6 +1,7 @@
 // The register tile of the implicit algorithms, which finds its operands through tables. See Tile.
 #pragma once
 
+#include "cpu/kernels/dot_products.h"
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/vector.h"
 
@@ -9,10 +10,6 @@ namespace jaxconv::cpu::JAXCONV_ISA {
 template <Lanes kKind, class Acc>
 JAXCONV_INLINE Vector<Acc> operand(const Acc* at, int n) {
   if constexpr (kKind == Lanes::kOutputs) return broadcast(*at);
-  if constexpr (kKind == Lanes::kPacked) {
-    constexpr uint32_t kSigns = std::is_integral_v<Acc> ? 0x80808080 : 0;
-    return reinterpret<Vector<Acc>>(broadcast(read<uint32_t>(at)) ^ kSigns);
-  }
   return load(kKind == Lanes::kGroups ? at + n * kLanes<Acc> : at);
 }
 
@@ -99,11 +96,10 @@ JAXCONV_INLINE void multiply_panel(const Tile<Acc>& tile, const Acc* (&rows)[kRo
       for (int m = 0; m < kRows; ++m) {
         JAXCONV_UNROLL
         for (int n = 0; n < kVectors; ++n) {
-          const Vector<Acc> value = operand<kKind>(rows[m] + *step, n);
           if constexpr (kKind == Lanes::kPacked) {
-            sums[m][n] = add_dot_products(sums[m][n], value, weights[n]);
+            sums[m][n] = add_dot_products(sums[m][n], packed_word(rows[m] + *step), weights[n]);
           } else {
-            sums[m][n] += value * weights[n];
+            sums[m][n] += operand<kKind>(rows[m] + *step, n) * weights[n];
           }
         }
       }

@@ -7,6 +7,13 @@
 
 #ifdef __F16C__
 #include <immintrin.h>
+#elif defined(JAXCONV_NEON)
+#include <arm_neon.h>
+// GCC has the dot products only from Armv8.2, and the other kernels must run on Armv8.0. So those
+// are written in assembly, and only the assembler is told.
+#ifndef __clang__
+asm(".arch armv8.2-a+dotprod+bf16");
+#endif
 #endif
 
 #include "core/float16.h"
@@ -89,6 +96,8 @@ JAXCONV_INLINE Vector<int32_t> load(const int8_t* from) {
   return reinterpret<Vector<int32_t>>(_mm512_maskz_cvtepi8_epi32(0xffff, read<__m128i>(from)));
 #elif defined(__AVX2__) && JAXCONV_VECTOR_BYTES == 32
   return reinterpret<Vector<int32_t>>(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
+#elif defined(JAXCONV_NEON)
+  return vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u32(vdup_n_u32(read<uint32_t>(from))))));
 #else
   return __builtin_convertvector(read<Vector<int8_t, kLanes<int32_t>>>(from), Vector<int32_t>);
 #endif
@@ -107,6 +116,11 @@ JAXCONV_INLINE void store_low_parts(T* to, Vector<int32_t> values) {
         _mm_packus_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1));
     return _mm_storeu_si64(to, _mm_packus_epi16(words, words));
   }
+#elif defined(JAXCONV_NEON)
+  if constexpr (sizeof(T) == 1) {
+    const int16x4_t halves = vmovn_s32(values);
+    return write(to, vreinterpret_u32_s8(vmovn_s16(vcombine_s16(halves, halves)))[0]);
+  }
 #endif
   write(to, __builtin_convertvector(values, Vector<T, kLanes<int32_t>>));
 }
@@ -116,6 +130,8 @@ JAXCONV_INLINE Words load_words(const void* from) {
   return reinterpret<Words>(_mm512_maskz_cvtepu16_epi32(0xffff, read<__m256i>(from)));
 #elif defined(__AVX2__) && JAXCONV_VECTOR_BYTES == 32
   return reinterpret<Words>(_mm256_cvtepu16_epi32(read<__m128i>(from)));
+#elif defined(JAXCONV_NEON)
+  return vmovl_u16(read<HalfWords>(from));
 #else
   return __builtin_convertvector(read<HalfWords>(from), Words);
 #endif
@@ -128,13 +144,19 @@ JAXCONV_INLINE void store_half_words(void* to, Words words) {
 #elif defined(__AVX2__) && JAXCONV_VECTOR_BYTES == 32
   const auto both = reinterpret<__m256i>(words);
   write(to, _mm_packus_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1)));
+#elif defined(JAXCONV_NEON)
+  write(to, vmovn_u32(words));
 #else
   write(to, __builtin_convertvector(words, HalfWords));
 #endif
 }
 
 JAXCONV_INLINE Floats load(const BFloat16* from) {
+#ifdef JAXCONV_NEON
+  return reinterpret<Floats>(vshll_n_u16(read<HalfWords>(from), 16));
+#else
   return decode_bfloat16<Floats>(load_words(from));
+#endif
 }
 
 JAXCONV_INLINE void store(BFloat16* to, Floats value) {
@@ -146,6 +168,8 @@ JAXCONV_INLINE Floats load(const Float16* from) {
   return _mm512_maskz_cvtph_ps(0xffff, read<__m256i>(from));
 #elif defined(__F16C__) && JAXCONV_VECTOR_BYTES == 32
   return _mm256_cvtph_ps(read<__m128i>(from));
+#elif defined(JAXCONV_NEON)
+  return vcvt_f32_f16(read<float16x4_t>(from));
 #else
   return decode_float16<Floats>(load_words(from));
 #endif
@@ -156,6 +180,8 @@ JAXCONV_INLINE void store(Float16* to, Floats value) {
   write(to, _mm512_maskz_cvtps_ph(0xffff, value, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(__F16C__) && JAXCONV_VECTOR_BYTES == 32
   write(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(JAXCONV_NEON)
+  write(to, vcvt_f16_f32(value));
 #else
   store_half_words(to, encode_float16<Words>(value));
 #endif
@@ -172,38 +198,13 @@ JAXCONV_INLINE void store_as_with_pairs(auto* to, auto value) { store(to, value)
 JAXCONV_INLINE void store_as_with_pairs(BFloat16* to, Floats value) {
   write(to, _mm512_maskz_cvtneps_pbh(0xffff, value));
 }
-#endif
-
-// Each lane of a and b holds two bfloat16 values. Without the instruction, only tests come here.
-JAXCONV_INLINE Floats add_dot_products(Floats sums, Floats a, Floats b) {
-#if defined(__AVX512BF16__) && JAXCONV_VECTOR_BYTES == 64
-  return _mm512_dpbf16_ps(sums, reinterpret<__m512bh>(a), reinterpret<__m512bh>(b));
-#else
-  const auto high = [](Floats v) { return reinterpret<Floats>(reinterpret<Words>(v) & ~0xffffU); };
-  const auto low = [](Floats v) { return decode_bfloat16<Floats>(reinterpret<Words>(v)); };
-  return sums + high(a) * high(b) + low(a) * low(b);
-#endif
+#elif defined(JAXCONV_NEON)
+JAXCONV_INLINE void store_as_with_pairs(BFloat16* to, Floats value) {
+  HalfWords rounded;
+  asm volatile("bfcvtn %0.4h, %1.4s" : "=w"(rounded) : "w"(value));
+  write(to, rounded);
 }
-
-// Each lane holds four bytes: unsigned ones in a, and signed ones in b. Nothing saturates.
-JAXCONV_INLINE Vector<int32_t> add_dot_products(Vector<int32_t> sums, Vector<int32_t> a,
-                                                Vector<int32_t> b) {
-#if defined(__AVX512VNNI__) && JAXCONV_VECTOR_BYTES == 64
-  const auto raw = [](Vector<int32_t> v) { return reinterpret<__m512i>(v); };
-  return reinterpret<Vector<int32_t>>(_mm512_dpbusd_epi32(raw(sums), raw(a), raw(b)));
-#elif defined(__AVX2__) && JAXCONV_VECTOR_BYTES == 32
-  const auto dot = [](auto u, auto v) {
-    return reinterpret<Vector<int32_t>>(
-        _mm256_madd_epi16(reinterpret<__m256i>(u), reinterpret<__m256i>(v)));
-  };
-  const auto u = reinterpret<Vector<uint16_t>>(a);
-  const auto v = reinterpret<Vector<int16_t>>(b);
-  return sums + dot(u & 0xff, v << 8 >> 8) + dot(u >> 8, v >> 8);
-#else
-  for (int bit = 0; bit < 32; bit += 8) sums += (a >> bit & 0xff) * (b << (24 - bit) >> 24);
-  return sums;
 #endif
-}
 
 // As many integers as Vector<Acc> has lanes.
 template <class Acc>

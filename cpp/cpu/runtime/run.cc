@@ -21,8 +21,8 @@ namespace {
 // Bounded, since a virtual machine may report nothing, or a cache that many cores share.
 int64_t l2_bytes() {
   constexpr int64_t kLeast = 512 << 10;
-  constexpr int64_t kMost = 1 << 20;
 #ifdef _SC_LEVEL2_CACHE_SIZE
+  constexpr int64_t kMost = 1 << 20;
   return std::clamp<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE), kLeast, kMost);
 #else
   return kLeast;

@@ -10,6 +10,10 @@
 #include <cpuid.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace jaxconv::cpu {
@@ -35,6 +39,29 @@ bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_support
 bool has_avx512() {
   return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+}
+#endif
+
+#ifdef __aarch64__
+Isa this_neon() {
+  Isa isa{"neon", &neon::kKernels, &neon::kStreaming, &neon::kProgram, true};
+#ifdef __APPLE__
+  const auto has = [](const char* feature) {
+    int found = 0;
+    size_t size = sizeof found;
+    return sysctlbyname(feature, &found, &size, nullptr, 0) == 0 && found != 0;
+  };
+  isa.has_pairs = has("hw.optional.arm.FEAT_BF16");
+  isa.has_quads = has("hw.optional.arm.FEAT_DotProd");
+  isa.pair_cost = 4;  // Their rate has not been measured there, so only autotune picks them.
+#elif defined(__linux__)
+  // Older C libraries lack the names of these two bits.
+  constexpr uint64_t kBFloat16 = 1U << 14U;
+  constexpr uint64_t kDotProducts = 1U << 20U;
+  isa.has_pairs = (getauxval(AT_HWCAP2) & kBFloat16) != 0;
+  isa.has_quads = (getauxval(AT_HWCAP) & kDotProducts) != 0;
+#endif
+  return isa;
 }
 #endif
 
@@ -75,7 +102,7 @@ std::span<const Isa> built_isas() {
        __builtin_cpu_is("intel") ? 3 : 1, __builtin_cpu_is("amdfam19h") ? 2 : 1, has_amx()},
       {"avx2", &avx2::kKernels, &avx2::kStreaming, &avx2::kProgram, has_avx2(), false, true},
 #elif defined(__aarch64__)
-      {"neon", &neon::kKernels, &neon::kStreaming, &neon::kProgram, true},
+      this_neon(),
 #endif
       {"baseline", &baseline::kKernels, &baseline::kStreaming, &baseline::kProgram, true},
 #ifdef JAXCONV_EMULATOR

@@ -210,7 +210,8 @@ class Worker {
       if (tiling_.packs_in_cache() && !amx_) look_ahead(sources, tap + round_taps);
       if (tiling_.lanes == Lanes::kOutputs && !resumes_ && lookahead_.is_done()) join_bands();
       if constexpr (std::is_integral_v<Acc>) {
-        if (tiling_.lanes == Lanes::kPacked && !amx_) cancel_offsets();
+        if (tiling_.lanes == Lanes::kPacked && !amx_ && shared_.kernels.offsets_bytes)
+          cancel_offsets();
       }
       run_round(region, halo,
                 sources.end == tiling_.correlation.sources && tap + round_taps >= most_taps_);

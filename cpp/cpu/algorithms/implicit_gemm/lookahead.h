@@ -33,7 +33,7 @@ class Lookahead {
                                       : span / correlation_.row_pitch;
     const int64_t row_lines =
         ceil_div((sources_last ? span : columns.size()) * element_bytes_, kLineBytes);
-    lines_.resize(std::max(std::ssize(lines_), count_ + rows * row_lines));
+    lines_.resize(std::max<int64_t>(std::ssize(lines_), count_ + rows * row_lines));
     const char** next = &lines_[count_];
     for (int64_t row = 0; row < rows; ++row) {
       const char* start = w_ + (first + row * correlation_.row_pitch) * element_bytes_;
@@ -47,7 +47,7 @@ class Lookahead {
   void add(std::span<const Acc> weights) {
     const auto* start = reinterpret_cast<const char*>(weights.data());
     const int64_t lines = ceil_div(static_cast<int64_t>(weights.size_bytes()), kLineBytes);
-    lines_.resize(std::max(std::ssize(lines_), count_ + lines));
+    lines_.resize(std::max<int64_t>(std::ssize(lines_), count_ + lines));
     for (int64_t line = 0; line < lines; ++line) lines_[count_++] = start + line * kLineBytes;
   }
 

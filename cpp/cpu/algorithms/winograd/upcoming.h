@@ -39,7 +39,7 @@ class UpcomingPixels {
 
   // Each span is cut into whole shares, so its last one may be short.
   void spread_over(int64_t products) {
-    share_ = ceil_div(bytes_, std::max(products - std::ssize(spans_), products / 2 + 1));
+    share_ = ceil_div(bytes_, std::max<int64_t>(products - std::ssize(spans_), products / 2 + 1));
   }
 
   bool is_done() const { return taken_ == std::ssize(spans_); }

@@ -180,7 +180,7 @@ class Walker {
       add(target_ + pixel * pixel_bytes_, job.positions * row_.target_step());
     }
     const int64_t fresh =
-        std::min({dims_[2].source_step(), std::ssize(fresh_rows_), kMaxStreams - 1});
+        std::min<int64_t>({dims_[2].source_step(), std::ssize(fresh_rows_), kMaxStreams - 1});
     for (int64_t i = 0; i < fresh && &phase == phases_.data(); ++i) {
       add(fresh_rows_.rbegin()[i] + job.at * pixel_bytes_, job.positions * stride_);
     }

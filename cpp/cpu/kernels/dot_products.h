@@ -1,0 +1,69 @@
+// The dot products of Lanes::kPacked, in which one word of terms meets a vector of such words.
+#pragma once
+
+#include "cpu/kernels/vector.h"
+
+namespace jaxconv::cpu::JAXCONV_ISA {
+
+#ifdef JAXCONV_NEON
+
+inline constexpr bool kOffsetsBytes = false;
+
+// The instructions take the word from a lane, so it needs no broadcast.
+JAXCONV_INLINE float packed_word(const auto* at) { return read<float>(at); }
+
+JAXCONV_INLINE Floats add_dot_products(Floats sums, float a, Floats b) {
+  asm("bfdot %0.4s, %1.8h, %2.2h[0]" : "+w"(sums) : "w"(b), "w"(a));
+  return sums;
+}
+
+JAXCONV_INLINE Vector<int32_t> add_dot_products(Vector<int32_t> sums, float a, Vector<int32_t> b) {
+  asm("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sums) : "w"(b), "w"(a));
+  return sums;
+}
+
+#else
+
+// The instructions of x86 take one operand's bytes as unsigned.
+inline constexpr bool kOffsetsBytes = true;
+
+template <class Acc>
+JAXCONV_INLINE Vector<Acc> packed_word(const Acc* at) {
+  constexpr uint32_t kSigns = std::is_integral_v<Acc> ? 0x80808080 : 0;
+  return reinterpret<Vector<Acc> >(broadcast(read<uint32_t>(at)) ^ kSigns);
+}
+
+// Each lane of a and b holds two bfloat16 values. Without the instruction, only tests come here.
+JAXCONV_INLINE Floats add_dot_products(Floats sums, Floats a, Floats b) {
+#if defined(__AVX512BF16__) && JAXCONV_VECTOR_BYTES == 64
+  return _mm512_dpbf16_ps(sums, reinterpret<__m512bh>(a), reinterpret<__m512bh>(b));
+#else
+  const auto high = [](Floats v) { return reinterpret<Floats>(reinterpret<Words>(v) & ~0xffffU); };
+  const auto low = [](Floats v) { return decode_bfloat16<Floats>(reinterpret<Words>(v)); };
+  return sums + high(a) * high(b) + low(a) * low(b);
+#endif
+}
+
+// Each lane holds four bytes: unsigned ones in a, and signed ones in b. Nothing saturates.
+JAXCONV_INLINE Vector<int32_t> add_dot_products(Vector<int32_t> sums, Vector<int32_t> a,
+                                                Vector<int32_t> b) {
+#if defined(__AVX512VNNI__) && JAXCONV_VECTOR_BYTES == 64
+  const auto raw = [](Vector<int32_t> v) { return reinterpret<__m512i>(v); };
+  return reinterpret<Vector<int32_t> >(_mm512_dpbusd_epi32(raw(sums), raw(a), raw(b)));
+#elif defined(__AVX2__) && JAXCONV_VECTOR_BYTES == 32
+  const auto dot = [](auto u, auto v) {
+    return reinterpret<Vector<int32_t> >(
+        _mm256_madd_epi16(reinterpret<__m256i>(u), reinterpret<__m256i>(v)));
+  };
+  const auto u = reinterpret<Vector<uint16_t> >(a);
+  const auto v = reinterpret<Vector<int16_t> >(b);
+  return sums + dot(u & 0xff, v << 8 >> 8) + dot(u >> 8, v >> 8);
+#else
+  for (int bit = 0; bit < 32; bit += 8) sums += (a >> bit & 0xff) * (b << (24 - bit) >> 24);
+  return sums;
+#endif
+}
+
+#endif
+
+}  // namespace jaxconv::cpu::JAXCONV_ISA
