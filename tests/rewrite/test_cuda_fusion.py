@@ -228,6 +228,18 @@ def test_a_vector_of_parameters_is_read_in_its_own_type(cuda):
     assert "f32" not in call.rpartition(" : (")[2].partition("->")[0]
 
 
+def test_two_kernels_may_have_the_same_machine_code(cuda):
+    """In float32, 4 and 8 aligned channels are copied alike."""
+
+    def function(x, w):
+        return jnp.maximum(jaxconv.conv(x, w, algorithm="mma/64x64"), 1)
+
+    for channels in 4, 8:
+        x, w = integers(0, (2, 9, channels), (3, channels, channels))
+        expected = np.maximum(jaxconv.conv(x, w, algorithm="direct"), 1)
+        assert_trees_exact(jax.jit(jaxconv.accelerate(function))(x, w), expected)
+
+
 def test_an_image_of_one_pixel(cuda):
     def function(x, w):
         y = depthwise(x, w)

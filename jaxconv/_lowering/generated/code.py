@@ -46,7 +46,8 @@ class Code:
         image = self.binary().image
         return {
             "image": image,
-            "digest": hashlib.sha256(image).hexdigest(),
+            # Two kernels may compile to the same image, and the handler must tell them apart.
+            "digest": hashlib.sha256(self.instance.kernel.encode() + image).hexdigest(),
             "kernel": self.instance.kernel,
             "entries": " ".join(each.name for each in self.entries),
         }
