@@ -11,7 +11,7 @@ import venv
 from pathlib import Path
 
 TRIAL = """
-import importlib.metadata, sys
+import importlib.metadata, re, sys
 import jax, jax.numpy as jnp
 import jaxconv
 
@@ -19,7 +19,7 @@ files = [str(each) for each in importlib.metadata.files("jaxconv")]
 assert jaxconv.__file__.startswith(sys.prefix), jaxconv.__file__
 assert "jaxconv/py.typed" in files, "py.typed is missing"
 strays = [each for each in files if not each.startswith(("jaxconv", "_jaxconv/"))]
-strays += [each for each in files if "test" in each or "emulator" in each]
+strays += [each for each in files if re.search("(?<![a-z])(conf)?test|emulator", each)]
 assert not strays, f"these do not belong in the package: {strays}"
 jax.config.update("jax_num_cpu_devices", 2)  # refused if the import had started a back end
 
