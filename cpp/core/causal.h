@@ -39,6 +39,12 @@ struct Causal {
   const void* dy;
   float* partials;  // [samples, bands, taps + 1, channels], which add up to the weights' cotangent
   void* dstate;
+
+  template <class Visit>
+  void for_each_address(const Visit& visit) {
+    visit(x), visit(weights), visit(state), visit(ids), visit(result);
+    visit(dy), visit(partials), visit(dstate);
+  }
 };
 
 }  // namespace jaxconv

@@ -19,6 +19,11 @@ struct MaxPool {
   const void* x;
   const void* dy;  // null, unless the result is x's gradient
   void* result;
+
+  template <class Visit>
+  void for_each_address(const Visit& visit) {
+    visit(x), visit(dy), visit(result);
+  }
 };
 
 }  // namespace jaxconv

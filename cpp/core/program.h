@@ -63,8 +63,9 @@ struct Program {
   }
 
   // For each instruction, the last one that uses it, or else zero.
-  std::vector<int64_t> last_uses() const {
-    std::vector<int64_t> uses(code.size());
+  template <class Indices = std::vector<int64_t>>
+  Indices last_uses() const {
+    Indices uses(code.size());
     for (int64_t i = 0; i < std::ssize(code); ++i) {
       for (const int64_t operand : code[i].used()) uses[operand] = i;
     }
@@ -72,7 +73,7 @@ struct Program {
   }
 
   // Whether a store may be done as soon as its value is computed: no load of its array is in use.
-  bool may_store_early(const Instruction& store, const std::vector<int64_t>& last_uses) const {
+  bool may_store_early(const Instruction& store, std::span<const int64_t> last_uses) const {
     for (int64_t i = 0; i < std::ssize(code); ++i) {
       const bool reads = code[i].op == Op::kLoad && code[i].immediate == store.immediate;
       if (reads && last_uses[i] > store.operands[0]) return false;

@@ -17,7 +17,8 @@ add_library(cpu_kernels STATIC
   algorithms/winograd/correlate.cc algorithms/winograd/exactness.cc
   algorithms/winograd/filter_gradient.cc algorithms/winograd/plan.cc
   planning/plan.cc runtime/preparation.cc runtime/run.cc
-  support/costs.cc support/isa.cc support/parallel.cc support/scratch.cc)
+  support/costs.cc support/isa.cc support/parallel.cc support/recycling.cc
+  support/scratch.cc)
 target_link_libraries(cpu_kernels PUBLIC settings)
 
 # Only these objects get instruction-set flags.

@@ -47,6 +47,7 @@ void append_signature(const XLA_FFI_CallFrame& call, std::string& signature) {
     if (name == "image") continue;  // A generated kernel's digest stands for its machine code.
     append(signature, 0, name.data(), name.size());
     append_attribute(signature, call.attrs.types[n], call.attrs.attrs[n]);
+    if (name == "_checksum") break;  // It stands for those that follow. Older exports lack it.
   }
 }
 

@@ -57,7 +57,8 @@ auto& decoded_once(const XLA_FFI_CallFrame& call) {
     return made;
   });
   auto number = site.numbers.begin();
-  site.decoded.for_each_address([&](auto*& address) { address = address_of(call, *number++); });
+  site.decoded.for_each_address(
+      [&]<class T>(T*& address) { address = static_cast<T*>(address_of(call, *number++)); });
   return site.decoded;
 }
 

@@ -1,5 +1,6 @@
 """One custom call to a handler, as a function that a lowering can trace."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -61,8 +62,16 @@ def _lower(
         target, operand_output_aliases=dict(aliases), extra_attributes=partitioning
     )
     encoded = {name: _ENCODINGS[type(value)](value) for name, value in attributes}
+    # A handler knows a call by this, which is sorted first, and need not read the others again.
+    encoded["_checksum"] = _checksum(attributes)
     with labels.location(ctx, target):
         return rule(ctx, *operands, **encoded)
+
+
+def _checksum(attributes: Sequence[tuple[str, Any]]) -> str:
+    """A generated kernel's digest stands for its machine code."""
+    text = repr([each for each in attributes if not isinstance(each[1], bytes)])
+    return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
 
 
 # It exists only inside lowerings, so it needs no other rules.

@@ -34,6 +34,7 @@ _LEAST_PER_MODEL = 1 << 20  # products of a layer, below which groups share one 
 _LEAST_UPSAMPLED = 320  # pixels, below which adding the weights takes longer than it saves
 _LEAST_DENSE_ROWS = 24  # with fewer, packing the matrix takes longer than XLA's whole product
 _SMALL_MATRIX = 1 << 14
+_MOST_STREAMED_ROWS, _LEAST_STREAMED_COLUMNS, _LEAST_STREAMED_MATRIX = 2, 64, 1 << 17
 
 _FEW_CHANNELS = 8
 _SMALL_MATRIX_SIDE = 16  # up to which XLA has a loop of its own
@@ -193,6 +194,14 @@ def takes_dense(product: Any) -> bool:
     image, other = (each.aval for each in product.invars)
     matrix = other if other.ndim == 2 else product.outvars[0].aval
     return bool(math.prod(image.shape[:-1]) >= _LEAST_DENSE_ROWS or matrix.size <= _SMALL_MATRIX)
+
+
+def streams_dense(product: Any, setting: Setting) -> bool:
+    """Of a dense layer on a few rows, which takes as long as reading its matrix."""
+    rows, matrix = (each.aval for each in product.invars)
+    is_large = matrix.size >= _LEAST_STREAMED_MATRIX and matrix.shape[1] >= _LEAST_STREAMED_COLUMNS
+    has_few_rows = math.prod(rows.shape[:-1]) <= _MOST_STREAMED_ROWS
+    return bool(is_large and has_few_rows and setting.devices == 1)
 
 
 def pays_alone(program: Program, is_contested: bool) -> bool:

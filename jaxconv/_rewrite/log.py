@@ -26,6 +26,7 @@ class Rule(enum.Enum):
     max_pool_gradient = "a max pooling's gradient is ours"
     sum_pool = "a sum over windows is a depthwise convolution"
     dense = "a dense layer is a pointwise convolution"
+    streamed = "a dense layer on a few rows is ours, for its large matrix"
     swapped = "a dense layer's gradient is computed as its transpose"
     replicas = "the models of an ensemble are replicas of one pass"
     interleaved = "the models of an ensemble stay groups of the channels"

@@ -16,6 +16,7 @@ from checks import (
     has_amx,
     lowered,
     one_pass,
+    output_of,
 )
 
 import jaxconv
@@ -86,6 +87,27 @@ def test_auto_takes_it_only_from_autotune(monkeypatch):
     assert 'algorithm = "amx"' in lowered(jaxconv.conv, x, w)
     assert_exact(jaxconv.conv(x, w), case.expected(x, w, dy)[0], jnp.bfloat16)
     jax.clear_caches()
+
+
+def test_a_stored_choice_falls_back_quietly_where_linux_refuses_amx(tmp_path):
+    prelude = """
+import jax, jax.numpy as jnp, jaxconv, pytest
+x, w = jnp.ones((2, 9, 32), jnp.bfloat16), jnp.ones((3, 32, 32), jnp.bfloat16)
+"""
+    tuning = """
+from jaxconv._lowering.trials import trial
+trial._take_turns = lambda calls, *_: {name: [2 - (name == "amx")] for name in calls}
+jaxconv.autotune(jaxconv.conv, x, w)
+"""
+    refused = """
+print('algorithm = "amx"' in jax.jit(jaxconv.conv).lower(x, w).as_text(), jaxconv.conv(x, w)[0, 4, 0])
+with pytest.raises(Exception, match="Linux refused this process the use of AMX"):
+    jaxconv.conv(x, w, algorithm="amx").block_until_ready()
+"""
+    environment = {"JAXCONV_ISA": "wide", "JAXCONV_AUTOTUNE_FILE": str(tmp_path / "tuned.json")}
+    output_of("-c", prelude + tuning, **environment)
+    output = output_of("-c", prelude + refused, JAXCONV_TEST_REFUSE_AMX="1", **environment)
+    assert output == "True 96\n"
 
 
 def test_a_refusal_names_its_cause():

@@ -103,7 +103,7 @@ void check(const Problem& problem, const Values& a, const Values& b, const Value
     const DType type = sizeof(T) == 1 ? DType::kInt32 : problem.type;
     cpu::run(
         {problem, operands[0].data(), operands[1].data(), {.result = result.data(), .type = type}},
-        name, true, pool);
+        candidate.plan, name, true, pool);
 
     bool agrees = true;
     for (size_t i = 0; i < exact.size(); ++i) {

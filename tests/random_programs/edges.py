@@ -42,6 +42,13 @@ class EdgeDrawing(Drawing):
         if not self.is_planar and self.chance(0.3):  # a dense layer on few rows
             matrix = self.array((y.shape[-1], self.pick([4, 2100])), constant_share=0)
             results.append(y[:1, : self.pick([8, 30])] @ matrix)
+        if not self.is_planar:  # a classifier's last layer
+            rows = self.pick([1, 1, 2, 5])
+            inputs, outputs = self.pick([(40, 3300), (40, 3300), (1900, 70), (3000, 45), (40, 70)])
+            matrix = self.array((inputs, outputs), constant_share=0)
+            flat = y.ravel()[: rows * inputs]
+            flat = jnp.pad(flat, (0, rows * inputs - flat.size), constant_values=1)
+            results.append(flat.reshape(rows, inputs) @ matrix)
         return results
 
     def filter(self, x):

@@ -58,6 +58,7 @@ def test_the_programs_lie_on_both_sides_of_every_limit(monkeypatch):
             "why_xla_is_faster",
             "replicates",
             "takes_dense",
+            "streams_dense",
             "folds_upsampling",
             "pays_alone",
             "pays_as_tail",

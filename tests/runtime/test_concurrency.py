@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -107,6 +108,37 @@ print(resident_after({calls}) - before)
 """
     # Each call of the program is over a dozen of ours, so 32 bytes lost in each would show.
     assert int(run_with(2, 1, code)) < calls * (4 << 20) / 10_000
+
+
+COUNT_REQUESTS = """
+import ctypes, jax, jaxconv, numpy as np
+from jaxconv._runtime import backends
+from jaxconv._tools.bench.models import in_flax, networks
+jaxconv.enable(keep_memory=False)  # That would count what XLA allocates.
+counter = ctypes.CDLL(None)
+maps = (line.split() for line in open("/proc/self/maps"))
+code = next(m[0] for m in maps if m[-1] == backends.CPU.module.__file__ and "x" in m[1])
+counter.watch(*(ctypes.c_size_t(int(each, 16)) for each in code.split("-")))
+
+def network(nn, x):
+    x = nn.max_pool(nn.activate("relu", nn.batch_norm(nn.conv(x, 32, 3))), 2)
+    x = nn.activate("silu", nn.batch_norm(nn.conv(nn.conv(x, 32, 3), 32, 5, 1, 32)))
+    return nn.dense(nn.mean(nn.conv(nn.conv(x, 24, 3, 2), 160, 1)), 1000)
+
+for trains in (False, True):
+    x = np.random.default_rng(0).standard_normal((1 + trains, 64, 64, 3), np.float32)
+    step = in_flax.step(networks.Network(network, 0, 0, 0), x, trains, is_frozen=not trains)
+    counts = [(step.run(), counter.take_requests())[1] for _ in range(100)]
+    print(counts[0] > 0, min(counts))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it preloads a library")
+def test_a_call_allocates_nothing_and_takes_no_lock(tmp_path):
+    """Each thread does both when it first meets a place, so only the best run counts."""
+    source, library = ROOT / "tests/native/allocation_counter.cpp", tmp_path / "counter.so"
+    subprocess.run(["c++", "-std=c++20", "-shared", "-fPIC", source, "-o", library], check=True)
+    assert output_of("-c", COUNT_REQUESTS, LD_PRELOAD=str(library)) == "True 0\nTrue 0\n"
 
 
 def test_scratch_memory_does_not_grow_with_the_image():

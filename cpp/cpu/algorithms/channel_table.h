@@ -1,4 +1,4 @@
-// A copy of a call's scale, bias and centre, which kernels can read in whole vectors.
+// A call's scale, bias and centre, where kernels can read in whole vectors.
 #pragma once
 
 #include <algorithm>
@@ -12,10 +12,19 @@ namespace jaxconv::cpu {
 template <class Acc>
 class ChannelTable {
  public:
-  // With all the channels, once.
-  explicit ChannelTable(const Call& call) : ChannelTable(call, call.problem.result_channels()) {
-    fill(0, size_);
+  struct Run {
+    int64_t channels;
+  };
+
+  // With all the channels, once. They are read in runs of that many, and need no copy if those are
+  // whole vectors.
+  ChannelTable(const Call& call, Run run)
+      : ChannelTable(call, run.channels * int64_t{sizeof(Acc)} % kMaxVectorBytes == 0
+                               ? 0
+                               : call.problem.result_channels()) {
+    if (size_ > 0) fill(0, size_);
   }
+  explicit ChannelTable(const Call& call) : ChannelTable(call, Run{1}) {}
 
   // It has yet to be filled.
   ChannelTable(const Call& call, int64_t size)
@@ -24,7 +33,8 @@ class ChannelTable {
                static_cast<const Acc*>(call.epilogue.centre)},
         size_(size),
         pitch_(size + kMaxVectorBytes / int64_t{sizeof(Acc)}),
-        memory_(given_.scale || given_.bias ? 3 * pitch_ : 0) {}
+        memory_((given_.scale || given_.bias) && size > 0 ? AlignedArray<Acc>(3 * pitch_)
+                                                          : AlignedArray<Acc>()) {}
 
   // With `count` channels from `first` on, again and again.
   void fill(int64_t first, int64_t count) {
@@ -41,9 +51,11 @@ class ChannelTable {
   }
 
   PerChannel<Acc> from(int64_t index) const {
-    return {given_.scale ? memory_.data() + index : nullptr,
-            given_.bias ? memory_.data() + pitch_ + index : nullptr,
-            given_.centre ? memory_.data() + 2 * pitch_ + index : nullptr};
+    const auto of = [&](const Acc* given, int row) -> const Acc* {
+      if (!given) return nullptr;
+      return (size_ == 0 ? given : memory_.data() + row * pitch_) + index;
+    };
+    return {of(given_.scale, 0), of(given_.bias, 1), of(given_.centre, 2)};
   }
 
  private:

@@ -4,7 +4,6 @@
 #pragma once
 
 #include <algorithm>
-#include <vector>
 
 #include "cpu/algorithms/operand.h"
 #include "cpu/kernels/kernels.h"
@@ -17,7 +16,7 @@ struct Channels {
   int64_t first = 0;
   int64_t count = 0;
   int64_t padded = 0;
-  std::vector<int64_t> picks;  // if not empty, offsets from `first`, with the greatest last
+  List<int64_t> picks;  // if not empty, offsets from `first`, with the greatest last
 };
 
 // Along an axis, a halo holds either the whole span that the region covers or, where strides and

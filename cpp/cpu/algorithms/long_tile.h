@@ -25,10 +25,10 @@ void multiply_in_pieces(void (*kernel)(const Tile<Acc>&), Tile<Acc> tile) {
 }
 
 // Long sums go in pieces, and the pieces in rounds. `size` is the number of elements in tile.sums.
+// A call that needs rounds must have one tile and one panel.
 template <class Acc>
 void multiply_in_rounds(void (*kernel)(const Tile<Acc>&), const Tile<Acc>& tile, int64_t size) {
-  constexpr int64_t kRoundDepth = 64 * kMaxSerialTerms;
-  if (tile.depth <= kRoundDepth) return multiply_in_pieces(kernel, tile);
+  if (tile.depth <= kMaxPiecewiseTerms) return multiply_in_pieces(kernel, tile);
 
   if (!tile.resume) std::fill_n(tile.sums, size, Acc{0});
   Acc sums[kMaxTileBytes / sizeof(Acc)];
@@ -37,7 +37,7 @@ void multiply_in_rounds(void (*kernel)(const Tile<Acc>&), const Tile<Acc>& tile,
   round.resume = false;
   round.result = nullptr;
   for (int64_t left = tile.depth; left > 0; left -= round.depth) {
-    round.depth = std::min(left, kRoundDepth);
+    round.depth = std::min(left, kMaxPiecewiseTerms);
     multiply_in_pieces(kernel, round);
     round.steps += round.depth;
     round.b += round.depth * round.b_pitch;

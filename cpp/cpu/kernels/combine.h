@@ -23,9 +23,9 @@ void combine(const Combination<Acc>& description) {
   for (int64_t at = 0; at < whole; at += kWidth) add(at, [](const T* from) { return load(from); });
   if (ragged == 0) return;
   add(whole, [&](const T* from) {
-    T tail[kWidth] = {};
-    copy_few<kWidth>(from, tail, ragged);
-    return load(tail);
+    T last[kWidth];
+    write(last, read_first<Bits<T, kWidth>>(from, ragged));
+    return load(last);
   });
 }
 

@@ -29,23 +29,36 @@ JAXCONV_INLINE Floats square_root(Floats z) {
 #endif
 }
 
+// z = n ln(2) + r, where |r| <= ln(2) / 2.
+struct Reduced {
+  Words biased_n;  // as a float's exponent is, in the low bits
+  Floats r;
+
+  JAXCONV_INLINE explicit Reduced(Floats z) {
+    constexpr float kRounder = 0x1.8p23F + 127;  // adding it leaves the nearest integer there
+    const Floats shifted = z * 1.44269504F + kRounder;
+    const Floats n = shifted - kRounder;
+    biased_n = reinterpret<Words>(shifted);
+    r = z - n * kLn2High - n * kLn2Low;
+  }
+};
+
+JAXCONV_INLINE Floats power_of_two(Words biased) { return reinterpret<Floats>(biased << 23U); }
+
 // e^z = 2 * half_power * (1 + excess). A whole power would overflow before e^z does.
 struct Exponential {
   Floats half_power;
   Floats excess;
 
-  // z = n ln(2) + r with |r| <= ln(2) / 2, where a Taylor series of degree 7 is good to an ulp.
+  // This fit of e^r - 1 is good to 2e-8.
   JAXCONV_INLINE explicit Exponential(Floats z) {
-    constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest integer in the low bits
-    const Floats bounded = at_most(88.8F, at_least(-87.4F, z));  // e^z is subnormal at the least
-    const Floats shifted = bounded * 1.44269504F + kRounder;
-    const Floats n = shifted - kRounder;
-    const Floats r = bounded - n * kLn2High - n * kLn2Low;
+    const auto [n, r] =
+        Reduced(at_most(88.8F, at_least(-87.4F, z)));  // e^z is subnormal at the least
     // Pairs of terms do not wait for each other.
     const Floats square = r * r;
-    const Floats high = 1.0F / 24 + r * (1.0F / 120) + square * (1.0F / 720 + r * (1.0F / 5040));
-    excess = r + square * (1.0F / 2 + r * (1.0F / 6) + square * high);
-    half_power = reinterpret<Floats>((reinterpret<Words>(shifted) + 126U) << 23U);
+    const Floats high = 0.0416672F + r * 0.0083665205F + square * 0.0013882521F;
+    excess = r + square * (0.49999997F + r * 0.16666543F + square * high);
+    half_power = power_of_two(n - 1U);
   }
 };
 
@@ -61,10 +74,12 @@ JAXCONV_INLINE Vector<double> exponential(Vector<double> z) {
   return z;
 }
 
-// Beside 1, the last octave does not count.
+// This is for the sigmoid, which needs no subnormal result and may overflow half an octave early.
+// Its fit of e^r is good to 1e-7.
 JAXCONV_INLINE Floats one_plus_exponential(Floats z) {
-  const auto [half_power, excess] = Exponential(z);
-  return 1.0F + half_power * (2.0F + 2.0F * excess);
+  const auto [n, r] = Reduced(at_most(88.8F, at_least(-87.0F, z)));
+  const Floats high = 0.16667637F + r * (0.041897975F + r * 0.008290307F);
+  return 1.0F + power_of_two(n) * (1.0F + r * (0.9999997F + r * (0.4999915F + r * high)));
 }
 
 JAXCONV_INLINE Vector<double> one_plus_exponential(Vector<double> z) { return 1 + exponential(z); }

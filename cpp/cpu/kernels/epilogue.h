@@ -53,10 +53,11 @@ void apply_epilogue_with(const Store<Acc>& description) {
     if (ragged == 0) continue;
     finish_column(row, end, whole,
                   [&](int64_t at, Vector<Acc> value) __attribute__((always_inline)) {
-                    Result tail[kWidth] = {};
-                    if (c) copy_few<kWidth>(c + at, tail, ragged);
-                    put(value, tail, tail);
-                    copy_few<kWidth>(tail, result + at, ragged);
+                    using Last = Bits<Result, kWidth>;
+                    Result last[kWidth];
+                    write(last, c ? read_first<Last>(c + at, ragged) : Last{});
+                    put(value, last, last);
+                    write_first(result + at, read<Last>(last), ragged);
                   });
   }
 }

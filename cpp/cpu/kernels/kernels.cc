@@ -105,6 +105,7 @@ consteval Kernels<Acc> kernels_for() noexcept {
   }
   if constexpr (kPacksTerms<Acc>) kernels.push_terms = push_terms<Acc>;
   kernels.offsets_bytes = kOffsetsBytes;
+  kernels.masks_lanes = kHasMasks;
 #if JAXCONV_VECTOR_BYTES == 64
   if constexpr (kPacksTerms<Acc>) kernels.amx = amx::kernels_for<Acc>();
 #endif

@@ -19,6 +19,10 @@ enum class Lanes : uint8_t {
   kPacked,     // like kOutputs, but each element of a and b is two bfloat16 terms, or four int8
 };
 
+static constexpr bool broadcasts(Lanes lanes) {
+  return lanes == Lanes::kOutputs || lanes == Lanes::kPacked;
+}
+
 inline constexpr int kLaneKinds = 5;
 inline constexpr int kMaxRows = 8;  // each takes a general register
 inline constexpr int kMaxVectors = 4;
@@ -81,10 +85,15 @@ struct Tile {
   PerChannel<Acc> per_channel;
   Activation activation;
 
-  // For kOutputs with a result: this many panels follow each other there, `panel_pitch` apart in b.
-  // A short sum takes no longer than a call does, so they share one.
+  int64_t missing_lanes = 0;  // that the result's last vector lacks, where `masks_lanes`
+
+  // A short sum takes no longer than a call does, so tiles share one. This many follow each other
+  // in `rows`, `result_rows` and `sums`.
+  int64_t tiles = 1;
+  // Where the lanes broadcast, each has this many panels, which are neighbours in the result.
   int64_t panels = 1;
-  int64_t panel_pitch = 0;
+  int64_t panel_pitch = 0;  // in b
+  int64_t sums_pitch = 0;
 };
 
 inline constexpr int kAmxSide = 16;  // rows of a register, and steps of one instruction
@@ -354,6 +363,7 @@ struct Kernels {
   // and puts the widened `terms` on top. A bfloat16 that was widened is on top already.
   void (*push_terms)(const Acc* terms, Acc* packed, int64_t count);
   bool offsets_bytes;  // whether a tile counts the packed int8 terms of a as 128 more than they are
+  bool masks_lanes;    // whether a tile that broadcasts can store a part of its last vector
 
   AmxKernels<Acc> amx;
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/kernels/dot_products.h"
+#include "cpu/kernels/finish.h"
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/vector.h"
 
@@ -13,63 +14,88 @@ JAXCONV_INLINE Vector<Acc> operand(const Acc* at, int n) {
   return load(kKind == Lanes::kGroups ? at + n * kLanes<Acc> : at);
 }
 
-// `Sum` is a vector or a scalar. The panel starts at that `column` of the tile's first.
-template <Lanes kKind, class Acc, class Sum, int kRows, int kVectors>
-JAXCONV_INLINE void store_tile(const Tile<Acc>& tile, Sum (&sums)[kRows][kVectors],
-                               int64_t column) {
-  constexpr int kWidth = std::is_same_v<Sum, Acc> ? 1 : kLanes<Acc>;
-  const auto each = [&](const auto& visit) __attribute__((always_inline)) {
-    JAXCONV_UNROLL
-    for (int m = 0; m < kRows; ++m) {
-      JAXCONV_UNROLL
-      for (int n = 0; n < kVectors; ++n) visit(sums[m][n], m, n * kWidth);
+// Which of a call's tiles is at hand.
+struct Place {
+  int64_t row;
+  int64_t panel;
+};
+
+// `Result` is the accumulator's type, unless the tile converts.
+template <Lanes kKind, class Result, class Acc, class Sum, int kRows, int kVectors>
+JAXCONV_INLINE void write_tile(const Tile<Acc>& tile, Sum (&sums)[kRows][kVectors],
+                               const int64_t* offsets, int64_t column) {
+  constexpr int kWidth = sizeof(Sum) / sizeof(Acc);
+  Result* const result = static_cast<Result*>(tile.result) + column;
+  const int64_t pitch = kKind == Lanes::kPositions ? tile.plane_pitch : kWidth;
+  const int64_t last_lanes = kWidth - tile.missing_lanes;
+  const auto put = [](Result* to, Sum sum) __attribute__((always_inline)) {
+    if constexpr (std::is_same_v<Result, Acc>) {
+      write(to, sum);
+    } else {
+      store_as_with_pairs(to, sum);
     }
   };
-  Acc* const kept = tile.sums;
+  JAXCONV_UNROLL
+  for (int m = 0; m < kRows; ++m) {
+    Result* const row = result + offsets[m];
+    JAXCONV_UNROLL
+    for (int n = 0; n < kVectors; ++n) {
+      if constexpr (kHasMasks && broadcasts(kKind)) {
+        if (n + 1 == kVectors) {
+          Result last[kWidth];
+          put(last, sums[m][n]);
+          write_first(row + n * pitch, read<Bits<Result, kWidth>>(last), last_lanes);
+          continue;
+        }
+      }
+      put(row + n * pitch, sums[m][n]);
+    }
+  }
+}
+
+// `Sum` is a vector or a scalar.
+template <Lanes kKind, class Acc, class Sum, int kRows, int kVectors>
+JAXCONV_INLINE void store_tile(const Tile<Acc>& tile, Sum (&sums)[kRows][kVectors], Place place) {
+  constexpr int kWidth = sizeof(Sum) / sizeof(Acc);
+  constexpr int kColumns = kVectors * kWidth;
+  const auto kept = [&] {
+    return tile.sums + place.panel * tile.sums_pitch + place.row * kColumns;
+  };
   if (tile.resume) {
-    each([&](Sum& sum, int m, int at) { sum += read<Sum>(kept + m * kVectors * kWidth + at); });
+    const Acc* const from = kept();
+    for_each_sum<Acc>(sums,
+                      [&](Sum& sum, int m, int n) { sum += read<Sum>(from + m * kColumns + n); });
   }
   if (!tile.result) {
-    each([&](Sum& sum, int m, int at) { write(kept + m * kVectors * kWidth + at, sum); });
-    return;
+    Acc* const to = kept();
+    return for_each_sum<Acc>(sums,
+                             [&](Sum& sum, int m, int n) { write(to + m * kColumns + n, sum); });
   }
-  const auto at_column = [&](const Acc* row, int at) { return read<Sum>(row + column + at); };
-  if (const Acc* centre = tile.per_channel.centre)
-    each([&](Sum& sum, int, int at) { sum -= at_column(centre, at); });
-  const Acc* const scale = tile.per_channel.scale;
-  const Acc* const bias = tile.per_channel.bias;
-  if (scale && bias) {
-    each([&](Sum& sum, int, int at) { sum = sum * at_column(scale, at) + at_column(bias, at); });
-  } else if (scale) {
-    each([&](Sum& sum, int, int at) { sum *= at_column(scale, at); });
-  } else if (bias) {
-    each([&](Sum& sum, int, int at) { sum += at_column(bias, at); });
-  }
+  const int64_t column = place.panel * kColumns;
+  const int64_t* const offsets = tile.result_rows + place.row;
+  normalise(sums, tile.per_channel, column);
   if constexpr (kKind == Lanes::kOutputs) {
-    if (const Acc* residual = tile.residual)
-      each([&](Sum& sum, int m, int at) { sum += at_column(residual + tile.result_rows[m], at); });
+    if (const Acc* residual = tile.residual) {
+      for_each_sum<Acc>(sums, [&](Sum& sum, int m, int n) {
+        const Acc* const from = residual + offsets[m] + column + n;
+        const bool is_masked = kHasMasks && n + kWidth == kColumns;
+        sum += is_masked ? read_first<Sum>(from, kWidth - tile.missing_lanes) : read<Sum>(from);
+      });
+    }
   }
-  if (tile.activation != Activation::kNone) each([](Sum& sum, int, int) { sum = relu(sum); });
-  if (tile.activation == Activation::kRelu6) each([](Sum& sum, int, int) { sum = capped(sum); });
+  activate<Acc>(sums, tile.activation);
   if constexpr (kKind == Lanes::kPacked) {
     using Other = std::conditional_t<std::is_integral_v<Acc>, float, BFloat16>;
-    auto* const result = static_cast<Other*>(tile.result);
-    const int64_t* const offsets = tile.result_rows;
-    if (tile.converts)
-      return each(
-          [&](Sum& sum, int m, int at) { store_as_with_pairs(result + offsets[m] + at, sum); });
+    if (tile.converts) return write_tile<kKind, Other>(tile, sums, offsets, column);
   }
-  Acc* rows[kRows];
-  JAXCONV_UNROLL
-  for (int m = 0; m < kRows; ++m)
-    rows[m] = static_cast<Acc*>(tile.result) + column + tile.result_rows[m];
-  const int64_t pitch = kKind == Lanes::kPositions ? tile.plane_pitch : kWidth;
-  each([&](Sum& sum, int m, int at) { write(rows[m] + at / kWidth * pitch, sum); });
+  write_tile<kKind, Acc>(tile, sums, offsets, column);
 }
 
 template <class Acc, Lanes kKind, int kRows, int kVectors>
-JAXCONV_INLINE void multiply_panel(const Tile<Acc>& tile, const Acc* (&rows)[kRows],
-                                   int64_t panel) {
+JAXCONV_INLINE void multiply_tile(const Tile<Acc>& tile, Place place, Prefetches& ahead) {
+  const Acc* rows[kRows];
+  JAXCONV_UNROLL
+  for (int m = 0; m < kRows; ++m) rows[m] = opaque(tile.a + tile.rows[place.row + m]);
   Vector<Acc> sums[kRows][kVectors];
   JAXCONV_UNROLL
   for (int m = 0; m < kRows; ++m) {
@@ -77,14 +103,15 @@ JAXCONV_INLINE void multiply_panel(const Tile<Acc>& tile, const Acc* (&rows)[kRo
     for (int n = 0; n < kVectors; ++n) sums[m][n] = Vector<Acc>{};
   }
 
-  const Acc* b = tile.b + panel * tile.panel_pitch;
+  const Acc* b = tile.b + place.panel * tile.panel_pitch;
   const int64_t* const end = tile.steps + tile.depth;
   const int64_t* step = tile.steps;
-  for (int64_t line = 0; step != end; ++line) {
+  while (step != end) {
     const int64_t* pause = end;
-    if (line < tile.ahead.count) {
-      __builtin_prefetch(tile.ahead.lines[line], 0, 2);
-      if (end - step > tile.ahead.period) pause = step + tile.ahead.period;
+    if (ahead.count > 0) {
+      --ahead.count;
+      __builtin_prefetch(*ahead.lines++, 0, 2);
+      if (end - step > ahead.period) pause = step + ahead.period;
     }
     for (; step != pause; ++step, b += tile.b_pitch) {
       Vector<Acc> weights[kVectors];
@@ -113,21 +140,20 @@ JAXCONV_INLINE void multiply_panel(const Tile<Acc>& tile, const Acc* (&rows)[kRo
       JAXCONV_UNROLL
       for (int n = 0; n < kVectors; ++n) totals[m][n] = sum_of_lanes<Acc>(sums[m][n]);
     }
-    store_tile<kKind>(tile, totals, 0);
+    store_tile<kKind>(tile, totals, place);
   } else {
-    store_tile<kKind>(tile, sums, panel * kVectors * kLanes<Acc>);
+    store_tile<kKind>(tile, sums, place);
   }
 }
 
 template <class Acc, Lanes kKind, int kRows, int kVectors>
 [[gnu::flatten]] void multiply(const Tile<Acc>& tile) {
   static_assert(kRows <= max_rows(JAXCONV_REGISTERS, kVectors));
-  const Acc* rows[kRows];
-  JAXCONV_UNROLL
-  for (int m = 0; m < kRows; ++m) rows[m] = opaque(tile.a + tile.rows[m]);
-  const int64_t panels = kKind == Lanes::kOutputs ? tile.panels : 1;
-  for (int64_t panel = 0; panel < panels; ++panel)
-    multiply_panel<Acc, kKind, kRows, kVectors>(tile, rows, panel);
+  Prefetches ahead = tile.ahead;
+  for (int64_t row = 0; row < tile.tiles * kRows; row += kRows) {
+    for (int64_t panel = 0; panel < (broadcasts(kKind) ? tile.panels : 1); ++panel)
+      multiply_tile<Acc, kKind, kRows, kVectors>(tile, {row, panel}, ahead);
+  }
 }
 
 template <class Acc>

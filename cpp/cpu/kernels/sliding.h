@@ -1,6 +1,7 @@
 // The depthwise tile that loads each source vector once for all the taps of a segment. See Sweep.
 #pragma once
 
+#include "cpu/kernels/finish.h"
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/vector.h"
 
@@ -123,19 +124,23 @@ template <class T, class Acc, int kStride, int kRows>
       });
     });
 
+    Vector<Acc> column[kRows][1];
     JAXCONV_UNROLL
-    for (int m = 0; m < kRows; ++m) {
-      if (m >= job.positions) break;
-      if (job.sums) {
-        store(job.sums + m * job.target_pitch + channel, sums[m]);
-        continue;
+    for (int m = 0; m < kRows; ++m) column[m][0] = sums[m];
+    const auto store_all = [&](auto* to, const auto& put) {
+      JAXCONV_UNROLL
+      for (int m = 0; m < kRows; ++m, to = opaque(to + job.target_pitch)) {
+        // Only the lowest kernel gets fewer positions than it has rows.
+        if (kRows > kMinSlidingRows || m < job.positions) put(to, column[m][0]);
       }
-      sums[m] = normalised(sums[m], job.per_channel, channel);
-      if (job.activation != Activation::kNone) sums[m] = relu(sums[m]);
-      if (job.activation == Activation::kRelu6) sums[m] = capped(sums[m]);
-      Result* const target = static_cast<Result*>(job.target) + m * job.target_pitch + channel;
-      job.has_pairs ? store_as_with_pairs(target, sums[m]) : store(target, sums[m]);
-    }
+    };
+    const auto plainly = [](auto* to, Vector<Acc> value) { store(to, value); };
+    if (job.sums) return store_all(job.sums + channel, plainly);
+    normalise(column, job.per_channel, channel);
+    activate<Acc>(column, job.activation);
+    Result* const target = static_cast<Result*>(job.target) + channel;
+    if (!std::is_same_v<Result, BFloat16> || !job.has_pairs) return store_all(target, plainly);
+    store_all(target, [](auto* to, Vector<Acc> value) { store_as_with_pairs(to, value); });
   });
 }
 
@@ -147,7 +152,7 @@ template <class T, class Acc, int kStride, int kRows>
     Vector<Acc> dy[kRows];
     JAXCONV_UNROLL
     for (int m = 0; m < kRows; ++m) {
-      dy[m] = m < job.positions
+      dy[m] = kRows > kMinSlidingRows || m < job.positions
                   ? load(static_cast<const T*>(job.target) + m * job.target_pitch + channel)
                   : Vector<Acc>{};
     }

@@ -37,6 +37,21 @@ struct Scheme {
     }
   }
 
+  // Six points come in pairs of opposite sign, whose terms differ only in their signs. So a sum and
+  // a difference on the points' side leave each of a pair half of its terms.
+  constexpr bool has_pairs() const { return points() == 6 && !is_plain(); }
+  constexpr bool reads_points() const {
+    return matrix == Matrix::kPointsToTarget || matrix == Matrix::kPointsToFilter;
+  }
+  constexpr double paired_coefficient(int output, int input) const {
+    const int point = reads_points() ? input : output;
+    if (!has_pairs() || point == 0 || point == 5) return coefficient(output, input);
+    const auto at = [&](int other) {
+      return reads_points() ? coefficient(output, other) : coefficient(other, input);
+    };
+    return (point % 2 == 1 ? at(point) + at(point + 1) : at(point - 1) - at(point)) / 2;
+  }
+
   // Lagrange interpolation, with its divisors moved to the filter's side. A single tap or a single
   // output has nothing to gain from it, so there the points are the pixels.
   constexpr bool is_plain() const { return taps == 1 || tile == 1; }
@@ -77,21 +92,32 @@ JAXCONV_INLINE Vector<Acc> matrix_row(const Vector<Acc>* inputs) {
   if constexpr (kInput == kScheme.inputs()) {
     return -Vector<Acc>{};  // adding it compiles to nothing
   } else {
-    constexpr auto kFactor = static_cast<Acc>(kScheme.coefficient(kOutput, kInput));
+    constexpr auto kFactor = static_cast<Acc>(kScheme.paired_coefficient(kOutput, kInput));
     const Vector<Acc> rest = matrix_row<Acc, kScheme, kOutput, kInput + 1>(inputs);
     if constexpr (kFactor == 0) return rest;
     return rest + kFactor * inputs[kInput];
   }
 }
 
-template <class Acc, Scheme kScheme, int kOutput = 0>
-JAXCONV_INLINE void store_rows(const Vector<Acc>* inputs, Acc* target, int64_t pitch, bool adds) {
-  const Vector<Acc> row = matrix_row<Acc, kScheme, kOutput>(inputs);
-  Acc* place = target + kOutput * pitch;
-  store(place, kScheme.matrix == Matrix::kPointsToTarget && adds ? load(place) + row : row);
-  if constexpr (kOutput + 1 < kScheme.outputs()) {
-    store_rows<Acc, kScheme, kOutput + 1>(inputs, target, pitch, adds);
+JAXCONV_INLINE void add_and_subtract_pairs(auto* points) {
+  JAXCONV_UNROLL
+  for (int i = 1; i < 5; i += 2) {
+    const auto difference = points[i] - points[i + 1];
+    points[i] += points[i + 1];
+    points[i + 1] = difference;
   }
+}
+
+template <class Acc, Scheme kScheme, int... kOutput>
+JAXCONV_INLINE void store_rows(Vector<Acc>* inputs, Acc* target, int64_t pitch, bool adds,
+                               std::integer_sequence<int, kOutput...> /*outputs*/) {
+  if constexpr (kScheme.has_pairs() && kScheme.reads_points()) add_and_subtract_pairs(inputs);
+  Vector<Acc> rows[] = {matrix_row<Acc, kScheme, kOutput>(inputs)...};
+  if constexpr (kScheme.has_pairs() && !kScheme.reads_points()) add_and_subtract_pairs(rows);
+  JAXCONV_UNROLL
+  for (unsigned i = 0; i < sizeof...(kOutput); ++i, target += pitch)
+    store(target,
+          kScheme.matrix == Matrix::kPointsToTarget && adds ? load(target) + rows[i] : rows[i]);
 }
 
 template <class Acc, Scheme kScheme>
@@ -113,7 +139,8 @@ void transform(const Transform<Acc>& description) {
         Vector<Acc> inputs[kInputs];
         JAXCONV_UNROLL
         for (int i = 0; i < kInputs; ++i) inputs[i] = load(rows[i] + at);
-        store_rows<Acc, kScheme>(inputs, target, output_pitch, job.adds);
+        store_rows<Acc, kScheme>(inputs, target, output_pitch, job.adds,
+                                 std::make_integer_sequence<int, kScheme.outputs()>{});
         target += kLanes<Acc>;
       }
     }

@@ -73,6 +73,10 @@ JAXCONV_INLINE V in_register(V value) {
   return value;
 }
 
+// The bits of that many elements of any type.
+template <class T, int kCount>
+using Bits = Vector<uint16_t, kCount * sizeof(T) / 2>;
+
 // Subtracting zero changes no value, so it compiles to a plain broadcast. Adding zero would not.
 template <class Acc>
 JAXCONV_INLINE Vector<Acc> broadcast(Acc value) {
@@ -244,6 +248,45 @@ JAXCONV_INLINE void copy_few(const T* from, T* to, int64_t count) {
   }
 }
 
+// `read_first` and `write_first` touch only the first `count` elements. Without masks, that must be
+// fewer than all.
+#if defined(__AVX512F__) && JAXCONV_VECTOR_BYTES == 64
+inline constexpr bool kHasMasks = true;
+
+template <class V, class T>
+JAXCONV_INLINE V read_first(const T* from, int64_t count) {
+  const uint32_t mask = (uint64_t{1} << count * sizeof(T) / 2) - 1;
+  const __m512i bits = _mm512_maskz_loadu_epi16(mask, from);
+  return read<V>(&bits);
+}
+
+template <class V, class T>
+JAXCONV_INLINE void write_first(T* to, V value, int64_t count) {
+  const uint32_t mask = (uint64_t{1} << count * sizeof(T) / 2) - 1;
+  if constexpr (sizeof(V) == 32) {
+    _mm256_mask_storeu_epi16(to, mask, read<__m256i>(&value));
+  } else {
+    _mm512_mask_storeu_epi16(to, mask, read<__m512i>(&value));
+  }
+}
+#else
+inline constexpr bool kHasMasks = false;
+
+template <class V, class T>
+JAXCONV_INLINE V read_first(const T* from, int64_t count) {
+  T padded[sizeof(V) / sizeof(T)] = {};
+  copy_few<sizeof(V) / sizeof(T)>(from, padded, count);
+  return read<V>(padded);
+}
+
+template <class V, class T>
+JAXCONV_INLINE void write_first(T* to, V value, int64_t count) {
+  T all[sizeof(V) / sizeof(T)];
+  write(all, value);
+  copy_few<sizeof(V) / sizeof(T)>(all, to, count);
+}
+#endif
+
 // Taking the halves through memory would make GCC keep a tile's sums there, all through its loop.
 template <class Acc, int... kLane>
 JAXCONV_INLINE auto sum_of_halves(auto value, std::integer_sequence<int, kLane...> /*half*/) {
@@ -301,17 +344,6 @@ template <class V>
 JAXCONV_INLINE V capped(V value) {
   const V six = V{} + 6;
   return six < value ? six : value;
-}
-
-// A scale and a bias are one multiply-add, which gives the bits that a program gives.
-template <class V>
-JAXCONV_INLINE V normalised(V value, const auto& per_channel, int64_t channel) {
-  const auto* const scale = per_channel.scale;
-  const auto* const bias = per_channel.bias;
-  if (per_channel.centre) value -= load(per_channel.centre + channel);
-  if (scale && bias) return value * load(scale + channel) + load(bias + channel);
-  if (scale) return value * load(scale + channel);
-  return bias ? value + load(bias + channel) : value;
 }
 
 }  // namespace jaxconv::cpu::JAXCONV_ISA

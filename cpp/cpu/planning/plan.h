@@ -43,6 +43,11 @@ struct Plan {
     return (std::holds_alternative<Methods>(method) || ...);
   }
 
+  bool is_on_amx() const {
+    const auto* tiling = std::get_if<Tiling>(&method);
+    return tiling && tiling->on_amx;
+  }
+
   // These pack the filter, so they can read it in either order.
   bool reads_transposed_filter() const { return is_any_of<Tiling, Winograd>(); }
 

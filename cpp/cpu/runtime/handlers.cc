@@ -73,14 +73,20 @@ void combine(const Pool& pool, const XLA_FFI_CallFrame& call) {
   logical(decode_logical(Frame::of(call)), pool);
 }
 
+template <auto kDecode, bool kIsGradient>
+auto decode_either(const Frame& frame) {
+  return kDecode(frame, kIsGradient);
+}
+
 template <bool kIsGradient>
 void pool_maxima(const Pool& pool, const XLA_FFI_CallFrame& call) {
-  (kIsGradient ? max_pool_gradient : max_pool)(decode_max_pool(Frame::of(call), kIsGradient), pool);
+  const MaxPool& job = decoded_once<decode_either<decode_max_pool, kIsGradient>>(call);
+  (kIsGradient ? max_pool_gradient : max_pool)(job, pool);
 }
 
 template <bool kIsGradient>
 void filter_stream(const Pool& pool, const XLA_FFI_CallFrame& call) {
-  causal(decode_causal(Frame::of(call), kIsGradient), pool);
+  causal(decoded_once<decode_either<decode_causal, kIsGradient>>(call), pool);
 }
 
 // So that `explain` plans for the threads that a handler will have.

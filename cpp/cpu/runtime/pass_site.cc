@@ -35,11 +35,21 @@ void PassSite::run(const Pool& pool) {
   if (!tail_.code.empty()) call.epilogue.tail = &tail_;
   if (has_absorbed_) count_one(absorbed_tails);
   const std::shared_ptr<HeldForm> held = held_form();
-  if (form_bytes_ > 0) {
+  if (form_bytes_ > 0 && problem().replicas == 1 && !problem().empty()) {
     const std::span given(static_cast<const std::byte*>(form_), form_bytes_);
-    adopt(call, held ? held->content() : given, algorithm_, pool.threads);
+    adopt(call, held ? held->content() : given, plan(true, pool.threads));
   }
-  cpu::run(call, algorithm_, insists_, pool);
+  cpu::run(call, plan(call.problem.is_prepared, pool.threads), algorithm_, insists_, pool);
+}
+
+const Plan& PassSite::plan(bool is_prepared, int threads) {
+  Planned& latest = plans_[is_prepared];
+  if (const Isa& isa = current_isa(); latest.isa != &isa || latest.threads != threads) {
+    Problem wanted = problem();
+    wanted.is_prepared = is_prepared;
+    latest = {&isa, threads, plan_for(wanted, isa, threads, algorithm_)};
+  }
+  return latest.plan;
 }
 
 std::shared_ptr<HeldForm> PassSite::held_form() {

@@ -6,6 +6,7 @@
 
 #include "core/program.h"
 #include "cpu/runtime/preparation.h"
+#include "cpu/support/isa.h"
 #include "ffi/decode.h"
 
 namespace jaxconv::cpu {
@@ -32,6 +33,13 @@ class PassSite {
   void run(const Pool& pool);
 
  private:
+  struct Planned {
+    const Isa* isa = nullptr;
+    int threads = 0;
+    Plan plan;
+  };
+
+  const Plan& plan(bool is_prepared, int threads);
   std::shared_ptr<HeldForm> held_form();
 
   Call call_;
@@ -39,6 +47,7 @@ class PassSite {
   bool insists_;
   Program tail_;  // without what the epilogue has absorbed, so its code may be empty
   bool has_absorbed_ = false;
+  Planned plans_[2];  // for the plain filter, and for its form
 
   const void* form_ = nullptr;  // of a prepared filter, or its digest
   size_t form_bytes_ = 0;

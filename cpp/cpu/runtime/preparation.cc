@@ -58,14 +58,10 @@ void prepare(const Call& call, std::string_view algorithm, std::span<std::byte> 
   });
 }
 
-void adopt(Call& call, std::span<const std::byte> form, std::string_view algorithm, int threads) {
-  Problem problem = call.problem;
-  problem.is_prepared = true;
-  if (problem.replicas != 1 || problem.empty()) return;
-  const Plan plan = plan_for(problem, current_isa(), threads, algorithm);
+void adopt(Call& call, std::span<const std::byte> form, const Plan& plan) {
   if (plan.prepared_bytes == 0 || plan.prepared_bytes != std::ssize(form)) return;
   if (std::memcmp(form.data(), plan.stamp.data(), sizeof plan.stamp) != 0) return;
-  call.problem = problem;
+  call.problem.is_prepared = true;
   call.prepared = form.data() + sizeof plan.stamp;
 }
 

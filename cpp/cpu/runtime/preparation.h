@@ -10,6 +10,7 @@
 #include <string_view>
 
 #include "core/problem.h"
+#include "cpu/planning/plan.h"
 #include "cpu/support/parallel.h"
 #include "cpu/support/scratch.h"
 
@@ -33,7 +34,7 @@ struct HeldForm {
 std::shared_ptr<HeldForm> hold_form(std::string_view digest, std::span<const std::byte> form);
 std::shared_ptr<HeldForm> find_form(std::string_view digest);
 
-// Has the call use the form, if it fits.
-void adopt(Call& call, std::span<const std::byte> form, std::string_view algorithm, int threads);
+// Has the call use the form, if it fits the plan of the prepared problem.
+void adopt(Call& call, std::span<const std::byte> form, const Plan& plan);
 
 }  // namespace jaxconv::cpu

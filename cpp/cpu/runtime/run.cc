@@ -49,7 +49,7 @@ Call nth_replica(Call call, int64_t n) {
   return call;
 }
 
-Program nth_share(Program program, int64_t n, int64_t replicas) {
+Program nth_replica(Program program, int64_t n, int64_t replicas) {
   program.samples /= replicas;
   for (Array& array : program.arrays) array.data = array.sample(n * program.samples);
   return program;
@@ -120,6 +120,14 @@ bool should_give_way(const Call& call, const Winograd& plan, const KernelSet& ke
                                          : is_mostly_rough(call, plan, kernels.float32);
 }
 
+void run_plainly(Call call, const Isa& isa, int threads, const Pool& pool) {
+  call.prepared = nullptr;
+  call.problem.is_prepared = false;
+  Problem plain = call.problem;
+  plain.wants_plain_sums = true;
+  run_replica(call, plan_for(plain, isa, threads, "auto"), isa, pool);
+}
+
 }  // namespace
 
 // Planning takes longer than a tiny call, so the last plans are remembered. Any thread of XLA's
@@ -135,7 +143,9 @@ Plan plan_for(const Problem& problem, const Isa& isa, int threads, std::string_v
         problem.channels_first && !refusal.empty()) {
       throw std::invalid_argument("with the channels first, " + std::string(refusal));
     }
-    return choose(listed, algorithm).plan;
+    const Candidate<Plan>& chosen = choose(listed, algorithm);
+    return chosen.plan.is_on_amx() && !isa.is_amx_granted() ? choose(listed, "auto").plan
+                                                            : chosen.plan;
   };
   const Key key{problem, &isa, threads, std::string(algorithm)};
   return own.get(key, [&] {
@@ -157,38 +167,42 @@ Hardware this_hardware(const Isa& isa, int threads) {
           isa.has_amx};
 }
 
-void run(const Call& call, std::string_view algorithm, bool insists, const Pool& pool) {
+void run(const Call& call, const Plan& plan, std::string_view algorithm, bool insists,
+         const Pool& pool) {
   const Isa& isa = current_isa();
   const int64_t replicas = call.problem.replicas;
-  Plan plan = plan_for(call.problem, isa, pool.threads, algorithm);
   if (call.problem.result_size() == 0) return;
+  if (insists && algorithm == "amx" && !isa.is_amx_granted()) {
+    throw std::runtime_error(
+        "Linux refused this process the use of AMX, as it does if a thread has a small signal "
+        "stack");
+  }
 
   // Many replicas, or small ones, are better shared out whole.
   const bool whole = replicas > plan.threads &&
                      (plan.threads < pool.threads || replicas >= 4 * int64_t{pool.threads});
   const int threads = whole ? 1 : pool.threads;
-  if (whole) plan = plan_for(call.problem, isa, threads, algorithm);
-  const Winograd* winograd = insists ? nullptr : std::get_if<Winograd>(&plan.method);
-  parallel_for(whole ? pool : Pool{}, replicas, [&](int64_t begin, int64_t end) {
-    for (int64_t n = begin; n < end; ++n) {
-      Call replica = nth_replica(call, n);
-      Program tail;
-      if (call.epilogue.tail && replicas > 1) {
-        tail = nth_share(*call.epilogue.tail, n, replicas);
-        absorb_tail(replica, tail);
-        replica.epilogue.tail = tail.code.empty() ? nullptr : &tail;
-      }
-      if (winograd && should_give_way(replica, *winograd, *isa.kernels)) {
-        replica.prepared = nullptr;
-        replica.problem.is_prepared = false;
-        Problem plain = replica.problem;
-        plain.wants_plain_sums = true;
-        run_replica(replica, plan_for(plain, isa, threads, "auto"), isa, pool);
-      } else {
-        run_replica(replica, plan, isa, pool);
-      }
-    }
-  });
+  const auto run_replicas = [&](const Pool& sharers, const Plan& chosen) {
+    const Winograd* winograd = insists ? nullptr : std::get_if<Winograd>(&chosen.method);
+    share_out(sharers, replicas, [&](const Share& share) {
+      share.for_each([&](int64_t n) {
+        Call replica = nth_replica(call, n);
+        Program tail;
+        if (call.epilogue.tail && replicas > 1) {
+          tail = nth_replica(*call.epilogue.tail, n, replicas);
+          absorb_tail(replica, tail);
+          replica.epilogue.tail = tail.code.empty() ? nullptr : &tail;
+        }
+        if (winograd && should_give_way(replica, *winograd, *isa.kernels)) {
+          run_plainly(replica, isa, threads, pool);
+        } else {
+          run_replica(replica, chosen, isa, pool);
+        }
+      });
+    });
+  };
+  whole ? run_replicas(pool, plan_for(call.problem, isa, threads, algorithm))
+        : run_replicas(Pool{}, plan);
 }
 
 }  // namespace jaxconv::cpu

@@ -23,7 +23,9 @@ void with_kernels(const KernelSet& set, DType type, const auto& visit) {
   }
 }
 
-// Unless the user `insists` on the algorithm, it gives way where it would break a promise.
-void run(const Call& call, std::string_view algorithm, bool insists, const Pool& pool);
+// `plan` is for the current instruction set and all of the pool. Unless the user `insists` on the
+// algorithm, it gives way where it would break a promise.
+void run(const Call& call, const Plan& plan, std::string_view algorithm, bool insists,
+         const Pool& pool);
 
 }  // namespace jaxconv::cpu

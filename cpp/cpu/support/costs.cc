@@ -1,5 +1,6 @@
 #include "cpu/support/costs.h"
 
+#include <numeric>
 #include <span>
 
 namespace jaxconv::cpu {
@@ -23,6 +24,21 @@ constexpr Rates kAvx2[] = {
 };
 
 }  // namespace
+
+double Hardware::stretch(std::span<const double> sizes) const {
+  constexpr double kUnforeseen = 0.15;
+  List<double> loads(threads);
+  List<Range> parts;
+  for (int i = 0; i < threads; ++i) parts.push_back(nth_share(i, threads, std::ssize(sizes)));
+  for (size_t n = 0; n < sizes.size(); ++n) {
+    const auto idle = std::ranges::min_element(loads);
+    auto part = idle - loads.begin();
+    while (parts[part].size() == 0) part = (part + 1) % threads;
+    *idle += sizes[parts[part].begin++];
+  }
+  const double mean = std::accumulate(loads.begin(), loads.end(), 0.0) / threads;
+  return (std::ranges::max(loads) + kUnforeseen * std::ranges::max(sizes)) / mean;
+}
 
 Work fitted_rates(const Hardware& hardware, std::string_view kernel, Pass pass) {
   using Table = std::span<const Rates>;

@@ -3,9 +3,11 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <span>
 #include <string_view>
 
 #include "cpu/kernels/kernels.h"
+#include "cpu/support/ranges.h"
 
 namespace jaxconv::cpu {
 
@@ -32,6 +34,10 @@ struct Hardware {
         has_many_threads() ? round_up(items, threads) : std::max<int64_t>(items, threads);
     return static_cast<double>(turns) / static_cast<double>(items);
   }
+
+  // Likewise for items of these sizes, as `share_out` hands them out. A thread may also be late or
+  // slow, so large items count against it even if they are even.
+  double stretch(std::span<const double> sizes) const;
 
   // What all threads together wait for memory, beyond what one would. Each adds its caches, but
   // not its own path to memory. This is an assumption: no machine that large has been measured.
@@ -81,11 +87,24 @@ Work fitted_rates(const Hardware& hardware, std::string_view kernel, Pass pass);
 inline constexpr int64_t kItemsPerThread = 8;  // the last item's wait is then a small part of all
 // Adding n equal float32 terms one by one can be off by n * 2e-8, and we promise 1e-5 in all.
 inline constexpr int64_t kMaxSerialTerms = 384;
+inline constexpr int64_t kMaxPiecewiseTerms = 64 * kMaxSerialTerms;  // in sums of that many each
 
 inline constexpr double kTileCallCycles = 25;
 inline constexpr double kSetupCycles = 3000;
 
 inline double real(int64_t value) { return static_cast<double>(value); }
+
+// Whether a pass's images may come from far. Prefetching those of any other only takes time.
+inline bool outgrows_the_caches(const Problem& problem) {
+  constexpr double kCachedBytes = 3 << 20;
+  return (real(problem.x_size()) + real(problem.y_size())) * real(bytes_of(problem.type)) >
+         kCachedBytes;
+}
+
+// A core need not fetch a line that one store fills, so a prefetch would only add to its traffic.
+inline bool prefetches_results(int64_t lanes, DType type) {
+  return lanes * bytes_of(type) < kLineBytes;
+}
 
 // One iteration of a tile's loop. The core starts two vector loads and two FMAs a cycle, and an FMA
 // takes four.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstdlib>
 #include <stdexcept>
 #include <string>
 
@@ -81,8 +82,12 @@ bool has_amx() {
          (features >> kAmxFeature & 1U) != 0;
 }
 
-bool is_amx_granted() { return syscall(SYS_arch_prctl, kRequestFeature, kAmxFeature) == 0; }
-#else
+// Not before it is needed, since the grant makes every signal's stack frame 8 KiB larger.
+bool is_amx_granted() {
+  static const bool granted = syscall(SYS_arch_prctl, kRequestFeature, kAmxFeature) == 0;
+  return granted;
+}
+#elif defined(__x86_64__)
 bool has_amx() { return false; }
 bool is_amx_granted() { return false; }
 #endif
@@ -99,7 +104,8 @@ std::span<const Isa> built_isas() {
 #ifdef __x86_64__
       {"avx512", &avx512::kKernels, &avx512::kStreaming, &avx512::kProgram, has_avx512(),
        __builtin_cpu_supports("avx512bf16") != 0, __builtin_cpu_supports("avx512vnni") != 0,
-       __builtin_cpu_is("intel") ? 3 : 1, __builtin_cpu_is("amdfam19h") ? 2 : 1, has_amx()},
+       __builtin_cpu_is("intel") ? 3 : 1, __builtin_cpu_is("amdfam19h") ? 2 : 1, has_amx(),
+       is_amx_granted},
       {"avx2", &avx2::kKernels, &avx2::kStreaming, &avx2::kProgram, has_avx2(), false, true},
 #elif defined(__aarch64__)
       this_neon(),
@@ -107,7 +113,8 @@ std::span<const Isa> built_isas() {
       {"baseline", &baseline::kKernels, &baseline::kStreaming, &baseline::kProgram, true},
 #ifdef JAXCONV_EMULATOR
       // AVX-512's vectors and tiles, and AMX, in baseline instructions, to test them on any CPU.
-      {"wide", &wide::kKernels, &wide::kStreaming, &wide::kProgram, true, true, true, 1, 1, true},
+      {"wide", &wide::kKernels, &wide::kStreaming, &wide::kProgram, true, true, true, 1, 1, true,
+       [] { return std::getenv("JAXCONV_TEST_REFUSE_AMX") == nullptr; }},
 #endif
   };
   return isas;
@@ -119,15 +126,6 @@ const StreamingKernels& streaming_kernels(DType type) {
   const StreamingSet& set = *current_isa().streaming;
   if (type == DType::kFloat32) return set.float32;
   return type == DType::kBFloat16 ? set.bfloat16 : set.float16;
-}
-
-// Not before it is needed, since the grant makes every signal's stack frame 8 KiB larger.
-void ask_for_amx() {
-  // Without AMX, only its twin comes here.
-  static const bool may_run = !has_amx() || is_amx_granted();
-  if (may_run) return;
-  throw std::runtime_error(
-      "Linux refused this process the use of AMX, as it does if a thread has a small signal stack");
 }
 
 void use_isa(std::string_view name) {

@@ -21,6 +21,8 @@ struct Isa {
   int pair_cost = 1;       // see Hardware
   int fma_cost = 1;
   bool has_amx = false;
+  // Linux gives a process AMX only on request, and refuses if a thread has a small signal stack.
+  bool (*is_amx_granted)() = nullptr;
 
   bool runs_loops() const { return name.starts_with("avx"); }  // see program/loops.h
 };
@@ -30,9 +32,6 @@ std::span<const Isa> built_isas();
 
 const Isa& current_isa();
 const StreamingKernels& streaming_kernels(DType type);  // of the current one
-
-// Linux gives a process AMX only on request. Throws std::runtime_error if it refuses.
-void ask_for_amx();
 
 // Throws std::invalid_argument if this CPU cannot run it.
 void use_isa(std::string_view name);

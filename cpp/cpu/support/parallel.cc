@@ -7,189 +7,263 @@
 #include <chrono>
 #include <exception>
 #include <memory>
-#include <mutex>
+#include <span>
 #include <thread>
 #include <vector>
 
 namespace jaxconv::cpu {
 namespace {
 
-constexpr int kFanOut = 8;  // helpers that one thread wakes, which takes it a few microseconds each
+using Clock = std::chrono::steady_clock;
+using std::chrono::microseconds;
 
-class Loop;
-void help_with(std::shared_ptr<Loop> loop, std::thread::id waker);
+// Waking from sleep takes longer than most waits here, and even yielding takes a third of a
+// microsecond.
+constexpr microseconds kSpin{4};
+constexpr microseconds kLongestYielding{500};
 
-// Shared with helpers that may start after the call has returned. Those find nothing to claim, and
-// so never touch `work` or `pool`.
-class Loop : public std::enable_shared_from_this<Loop> {
+void wait_a_moment(Clock::duration waited) {
+  if (waited > kSpin) return std::this_thread::yield();
+#ifdef __x86_64__
+  __builtin_ia32_pause();
+#endif
+}
+
+// One thread's part of a loop's items. The same thread usually has the same part of the next loop,
+// and so finds the pixels that it wrote in its own cache.
+struct alignas(2 * kLineBytes) Part {
+  std::atomic<int64_t> next;
+  int64_t end;
+  std::atomic<bool> has_thread;
+
+  // Ranges shrink as the part runs out, so that a slower thread holds little back from the others.
+  Range claim() {
+    for (int64_t begin = next.load(); begin < end;) {
+      const int64_t size = std::max<int64_t>(1, (end - begin) / 4);
+      if (next.compare_exchange_weak(begin, begin + size)) return {begin, begin + size};
+    }
+    return {};
+  }
+};
+
+class SharedLoop {
  public:
-  Loop(const Pool& pool, int64_t count, int threads, const std::function<void(const Share&)>& work)
-      : pool_(&pool), count_(count), threads_(threads), work_(&work) {
+  SharedLoop(std::span<Part> parts, int64_t count, const std::function<void(const Share&)>& work)
+      : parts_(parts), work_(work) {
     std::fegetenv(&environment_);
+    for (int i = 0; i < threads(); ++i) {
+      const Range own = nth_share(i, threads(), count);
+      parts[i].next.store(own.begin, std::memory_order_relaxed);
+      parts[i].end = own.end;
+      parts[i].has_thread.store(false, std::memory_order_relaxed);
+    }
   }
 
-  void want_helpers(int count) { unwoken_ = count; }
+  int threads() const { return static_cast<int>(parts_.size()); }
 
-  void drain() {
-    // Only an exception leaves items for a second round.
-    for (Range first = claim(); first.size() > 0; first = claim()) {
-      int64_t claimed = first.size();
-      wake_helpers();
-      try {
-        (*work_)(Share([&] {
-          if (first.size() > 0) return std::exchange(first, {});
-          const Range next = claim();
-          claimed += next.size();
-          return next;
-        }));
-      } catch (...) {
-        if (!failed_.exchange(true)) error_ = std::current_exception();
+  // A thread works through its own part, and then through what is left of the others.
+  void drain(int thread) {
+    int emptied = 0;
+    const auto claim = [&] {
+      for (; emptied < threads(); ++emptied) {
+        if (const Range found = parts_[(thread + emptied) % threads()].claim(); found.size() > 0)
+          return found;
       }
-      if (done_.fetch_add(claimed) + claimed == count_) done_.notify_one();
+      return Range{};
+    };
+    Range first = claim();
+    if (first.size() == 0) return;
+    const auto next = [&] { return first.size() > 0 ? std::exchange(first, {}) : claim(); };
+    try {
+      work_(Share(thread, std::cref(next)));
+    } catch (...) {
+      if (!failed_.exchange(true)) error_ = std::current_exception();
     }
+  }
+
+  // Gives a helper a part, and if it can, the one that it had before. The caller's is 0, which
+  // here means that none is left.
+  int take_part(int before) {
+    for (int i = 0; i < threads() - 1; ++i) {
+      const int thread = 1 + (before - 1 + i) % (threads() - 1);
+      if (!parts_[thread].has_thread.exchange(true)) return thread;
+    }
+    return 0;
   }
 
   // Whether subnormals are flushed is set per thread, and must not depend on who takes an item.
-  void help() {
+  void help(int thread) {
     std::fenv_t own;
     std::fegetenv(&own);
     std::fesetenv(&environment_);
-    drain();
+    drain(thread);
     std::fesetenv(&own);
   }
 
-  // The last items end soon, and waking from sleep takes longer than most of them.
-  void wait() {
-    const auto patience = std::chrono::steady_clock::now() + std::chrono::microseconds(500);
-    for (int64_t done = done_.load(); done < count_; done = done_.load()) {
-      if (std::chrono::steady_clock::now() < patience) {
-        std::this_thread::yield();
-      } else {
-        done_.wait(done);
-      }
-    }
+  void pass_on_failure() const {
     if (error_) std::rethrow_exception(error_);
   }
 
  private:
-  // Only with items in hand, since those keep the call from returning.
-  void wake_helpers() {
-    try {
-      for (int i = 0; i < kFanOut && unwoken_.fetch_sub(1) > 0; ++i) {
-        pool_->schedule([loop = shared_from_this(), waker = std::this_thread::get_id()] {
-          help_with(loop, waker);
-        });
-      }
-    } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): fewer helpers still finish
-    }
-  }
-
-  // Ranges shrink as the work runs out: long ones keep neighbours in one cache, short ones balance.
-  Range claim() {
-    for (int64_t begin = next_.load(); begin < count_;) {
-      const int64_t size = std::max<int64_t>(1, (count_ - begin) / (2 * threads_));
-      if (next_.compare_exchange_weak(begin, begin + size)) return {begin, begin + size};
-    }
-    return {};
-  }
-
-  const Pool* pool_;
-  const int64_t count_;
-  const int64_t threads_;
-  const std::function<void(const Share&)>* work_;
+  std::span<Part> parts_;
+  const std::function<void(const Share&)>& work_;
   std::fenv_t environment_{};
-  std::atomic<int> unwoken_ = 0;
-  std::atomic<int64_t> next_ = 0;
-  std::atomic<int64_t> done_ = 0;
   std::atomic<bool> failed_ = false;
   std::exception_ptr error_;
 };
 
 // A thread takes longer to wake than a small layer takes to run, and a model's layers follow each
-// other closely. So a helper lingers here for a moment, before it goes back to its pool.
-// XLA's own tasks must wait for it meanwhile, so it stops lingering at a place where no loop has
-// followed soon of late. A place in a program is known by the sizes of the last few loops.
-class Lobby {
+// other closely. So helpers linger for a moment, before they go back to their pool. XLA's own tasks
+// must wait meanwhile, so they do not linger at a place where no loop has followed soon of late.
+class Forecast {
  public:
-  // Hands the loop to at most that many helpers, and returns their number.
-  int offer(const std::shared_ptr<Loop>& loop, int64_t count, int wanted) {
-    const std::scoped_lock lock(mutex_);
-    const bool is_soon = Clock::now() < last_end_.load() + kLinger;
-    misses_[place_] = is_soon ? 0 : std::min(misses_[place_] + 1, kMostMisses);
+  static constexpr microseconds kSoon{40};
+
+  // Whether another loop is likely to follow this one soon. A place in a program is known by the
+  // sizes of the last few loops.
+  bool note_loop(int64_t count, Clock::duration since_last) {
+    misses_[place_] = since_last < kSoon ? 0 : std::min(misses_[place_] + 1, kMostMisses);
     place_ = (8 * place_ + static_cast<size_t>(count)) % misses_.size();
-    int given = 0;
-    for (; given < wanted && !seats_.empty(); ++given) {
-      seats_.back()->loop = loop;
-      seats_.back()->is_called = true;
-      seats_.pop_back();
-    }
-    return given;
-  }
-
-  void note_end() { last_end_ = Clock::now(); }
-
-  // The next loop, or none if that does not come soon.
-  std::shared_ptr<Loop> wait() {
-    Seat seat;
-    std::unique_lock lock(mutex_);
-    if (misses_[place_] == kMostMisses) return nullptr;
-    seats_.push_back(&seat);
-    lock.unlock();
-    const auto patience = Clock::now() + kLinger;
-    while (!seat.is_called && Clock::now() < patience) std::this_thread::yield();
-    lock.lock();
-    std::erase(seats_, &seat);
-    return seat.loop;
+    return misses_[place_] < kMostMisses;
   }
 
  private:
-  using Clock = std::chrono::steady_clock;
-  static constexpr std::chrono::microseconds kLinger{40};
   static constexpr int kMostMisses = 4;
 
-  struct Seat {
-    std::shared_ptr<Loop> loop;
-    std::atomic<bool> is_called = false;
-  };
-
-  std::mutex mutex_;
-  std::vector<Seat*> seats_;
-  std::array<int, 4096> misses_{};  // in a row, for each place
+  std::array<uint8_t, 4096> misses_{};  // in a row, for each place
   size_t place_ = 0;
-  std::atomic<Clock::time_point> last_end_;
 };
 
-Lobby& lobby() {
-  static auto* const only = new Lobby;  // helpers may still linger while the process exits
-  return *only;
-}
+// One caller at a time, and the helpers that have been woken for its loops. A helper may start long
+// after its loop has ended, so a team is never destroyed.
+class Team {
+ public:
+  // It is the first that has no caller, so that the calls of one program meet the same helpers.
+  static Team& borrow() {
+    static auto* const first = new Team;
+    Team* team = first;
+    while (team->has_caller_.exchange(true)) team = &team->next();
+    return *team;
+  }
 
-void help_with(std::shared_ptr<Loop> loop, std::thread::id waker) {
-  // A full pool runs a task on the waker, whose scratch memory another loop would overwrite.
-  if (std::this_thread::get_id() == waker) return;
-  for (; loop; loop = lobby().wait()) loop->help();
-}
+  void run(const Pool& pool, int threads, int64_t count,
+           const std::function<void(const Share&)>& work) {
+    if (std::ssize(parts_) < threads) parts_ = std::vector<Part>(threads);
+    SharedLoop loop(std::span<Part>(parts_).first(threads), count, work);
+    loop_ = &loop;
+    pool_ = &pool;
+    const bool lingers = forecast_.note_loop(count, Clock::now() - last_end_);
+    linger_until_ = lingers ? Clock::time_point::max() : Clock::time_point{};
+    ++turn_;
+    wake_helpers();
+    loop.drain(0);
+    ++turn_;
+    wait_for_helpers();
+    last_end_ = Clock::now();
+    if (lingers) linger_until_ = last_end_ + Forecast::kSoon;
+    loop.pass_on_failure();
+  }
+
+  struct GiveBack {
+    void operator()(Team* team) const { team->has_caller_ = false; }
+  };
+
+ private:
+  static constexpr int kFanOut = 8;  // helpers that one thread wakes, in a few microseconds each
+
+  Team& next() {
+    Team* known = next_.load();
+    if (known) return *known;
+    auto made = std::make_unique<Team>();
+    return next_.compare_exchange_strong(known, made.get()) ? *made.release() : *known;
+  }
+
+  // Only from inside a loop, since the pool lives no longer.
+  void wake_helpers() {
+    int known = helpers_.load();
+    for (int woken = 0; woken < kFanOut && known < loop_->threads() - 1;) {
+      if (!helpers_.compare_exchange_weak(known, known + 1)) continue;
+      try {
+        pool_->schedule([this, waker = std::this_thread::get_id()] { serve(waker); });
+      } catch (const std::bad_alloc&) {  // Fewer helpers still finish.
+        --helpers_;
+        return;
+      }
+      ++woken;
+      ++known;
+    }
+  }
+
+  void wait_for_helpers() {
+    const Clock::time_point start = Clock::now();
+    for (int inside = inside_.load(); inside > 0; inside = inside_.load()) {
+      const Clock::duration waited = Clock::now() - start;
+      waited < kLongestYielding ? wait_a_moment(waited) : inside_.wait(inside);
+    }
+  }
+
+  void serve(std::thread::id waker) {
+    // A full pool runs a task on the waker, whose scratch memory is in use.
+    if (std::this_thread::get_id() == waker) {
+      --helpers_;
+      return;
+    }
+    int thread = 1;
+    uint64_t seen = 0;
+    for (Clock::time_point idle_since = Clock::now();;) {
+      if (const uint64_t turn = turn_.load(); std::exchange(seen, turn) != turn && turn % 2 == 1) {
+        if (join(turn, thread)) idle_since = Clock::now();
+        continue;
+      }
+      const Clock::time_point now = Clock::now();
+      if (now < std::min(idle_since + kLongestYielding, linger_until_.load())) {
+        wait_a_moment(now - idle_since);
+        continue;
+      }
+      --helpers_;
+      if (turn_.load() == seen) return;
+      ++helpers_;  // A loop has just begun, whose caller may have counted on this thread.
+    }
+  }
+
+  // The caller ends the turn before it waits for those inside. So if the turn still lasts once a
+  // helper is inside, the loop outlives its help.
+  bool join(uint64_t turn, int& thread) {
+    ++inside_;
+    const int part = turn_.load() == turn ? loop_->take_part(thread) : 0;
+    if (part > 0) {
+      wake_helpers();
+      loop_->help(thread = part);
+    }
+    if (--inside_ == 0) inside_.notify_one();
+    return part > 0;
+  }
+
+  // The helpers watch these.
+  alignas(2 * kLineBytes) std::atomic<uint64_t> turn_ = 0;  // odd while they may join `loop_`
+  SharedLoop* loop_ = nullptr;
+  const Pool* pool_ = nullptr;
+  std::atomic<Clock::time_point> linger_until_;
+  std::atomic<int> helpers_ = 0;  // that have been woken, and have not gone back to their pool
+  std::atomic<int> inside_ = 0;
+
+  alignas(2 * kLineBytes) std::atomic<bool> has_caller_ = false;
+  std::atomic<Team*> next_ = nullptr;
+  std::vector<Part> parts_;
+  Clock::time_point last_end_;
+  Forecast forecast_;
+};
 
 }  // namespace
 
-void share_out(const Pool& pool, int64_t count, const std::function<void(const Share&)>& work) {
+void run_loop(const Pool& pool, int64_t count, const std::function<void(const Share&)>& work) {
   const int threads = static_cast<int>(std::min<int64_t>(pool.threads, count));
   if (threads <= 1) {
     Range all{0, count};
-    return work(Share([&] { return std::exchange(all, {}); }));
+    return work(Share(0, [&] { return std::exchange(all, {}); }));
   }
-  const auto loop = std::make_shared<Loop>(pool, count, threads, work);
-  loop->want_helpers(threads - 1 - lobby().offer(loop, count, threads - 1));
-  loop->drain();
-  loop->wait();
-  lobby().note_end();
-}
-
-void parallel_for(const Pool& pool, int64_t count,
-                  const std::function<void(int64_t, int64_t)>& body) {
-  share_out(pool, count, [&](const Share& share) {
-    share.for_each_range([&](Range range) { body(range.begin, range.end); });
-  });
+  const std::unique_ptr<Team, Team::GiveBack> team(&Team::borrow());
+  team->run(pool, threads, count, work);
 }
 
 }  // namespace jaxconv::cpu

@@ -25,7 +25,10 @@ struct Pool {
 // item's result must not depend on its share.
 class Share {
  public:
-  explicit Share(std::function<Range()> claim) : claim_(std::move(claim)) {}
+  Share(int thread, std::function<Range()> claim) : thread_(thread), claim_(std::move(claim)) {}
+
+  // It is below the pool's number of threads, and no other share of the loop has it.
+  int thread() const { return thread_; }
 
   void for_each_range(const auto& visit) const {
     for (Range range = claim_(); range.size() > 0; range = claim_()) visit(range);
@@ -38,15 +41,23 @@ class Share {
   }
 
  private:
+  int thread_;
   std::function<Range()> claim_;
 };
 
-// Calls `work` once on each thread that gets any of the items [0, count), so that a thread sets up
-// its state once. `work` must go through its whole share. What it throws is thrown again.
-void share_out(const Pool& pool, int64_t count, const std::function<void(const Share&)>& work);
+void run_loop(const Pool& pool, int64_t count, const std::function<void(const Share&)>& work);
+
+// Calls work(share) once on each thread that gets any of the items [0, count), so that a thread
+// sets up its state once. `work` must go through its whole share. What it throws is thrown again.
+void share_out(const Pool& pool, int64_t count, const auto& work) {
+  run_loop(pool, count, std::cref(work));  // A copy of `work` might be allocated.
+}
 
 // For work without such state: calls body(begin, end) on disjoint ranges.
-void parallel_for(const Pool& pool, int64_t count,
-                  const std::function<void(int64_t, int64_t)>& body);
+void parallel_for(const Pool& pool, int64_t count, const auto& body) {
+  share_out(pool, count, [&](const Share& share) {
+    share.for_each_range([&](Range range) { body(range.begin, range.end); });
+  });
+}
 
 }  // namespace jaxconv::cpu

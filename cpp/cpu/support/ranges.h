@@ -5,9 +5,9 @@
 #include <array>
 #include <cstdint>
 #include <string>
-#include <vector>
 
 #include "core/problem.h"
+#include "cpu/support/recycling.h"
 
 namespace jaxconv::cpu {
 
@@ -103,8 +103,8 @@ inline Region nth_region(int64_t n, const Coordinates& region, const Coordinates
   return nth;
 }
 
-inline std::vector<int64_t> multiples_of(int64_t pitch, int64_t count) {
-  std::vector<int64_t> multiples(count);
+inline List<int64_t> multiples_of(int64_t pitch, int64_t count) {
+  List<int64_t> multiples(count);
   for (int64_t i = 0; i < count; ++i) multiples[i] = i * pitch;
   return multiples;
 }

@@ -2,11 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
-#include <bit>
 #include <new>
-#include <utility>
-
-#include "cpu/kernels/kernels.h"
 
 namespace jaxconv::cpu {
 namespace {
@@ -32,19 +28,6 @@ KeptBlock& block_for(Use use) {
   return blocks[static_cast<int>(use)];
 }
 
-constexpr int kSizeClasses = 10;  // powers of two, up to 128 KiB
-constexpr int64_t kLeastClassBytes = 256;
-
-struct Spares {
-  Memory blocks[8];
-  int count = 0;
-};
-
-Spares& spares_of(int size_class) {
-  thread_local Spares all[kSizeClasses];
-  return all[size_class];
-}
-
 }  // namespace
 
 Memory allocate(int64_t bytes) {
@@ -56,24 +39,6 @@ Memory allocate(int64_t bytes) {
   }
   if (!memory) throw std::bad_alloc();
   return Memory(memory);
-}
-
-SmallMemory allocate_small(int64_t bytes) {
-  const auto units = static_cast<uint64_t>(std::max<int64_t>(bytes - 1, 0) / kLeastClassBytes);
-  const auto size_class = static_cast<int>(std::bit_width(units));
-  if (size_class >= kSizeClasses || bytes > kMaxKeptBytes)
-    return {allocate(bytes).release(), {kSizeClasses}};
-  Spares& spares = spares_of(size_class);
-  Memory block = spares.count > 0 ? std::move(spares.blocks[--spares.count])
-                                  : allocate(kLeastClassBytes << size_class);
-  return {block.release(), {size_class}};
-}
-
-void Recycle::operator()(void* memory) const {
-  Memory block(memory);
-  if (size_class == kSizeClasses) return;
-  if (Spares& spares = spares_of(size_class); spares.count < std::ssize(spares.blocks))
-    spares.blocks[spares.count++] = std::move(block);
 }
 
 void when_memory_runs_out(void (*free_some)()) { last_resort = free_some; }

@@ -5,6 +5,9 @@
 #include <cstdlib>
 #include <memory>
 
+#include "cpu/kernels/kernels.h"
+#include "cpu/support/recycling.h"
+
 namespace jaxconv::cpu {
 
 struct Free {
@@ -21,24 +24,26 @@ void when_memory_runs_out(void (*free_some)());
 // The most that all threads together have borrowed at one time, since the last call.
 int64_t take_peak_scratch_bytes();
 
-// Each thread keeps a few small blocks of each size, since `allocate` takes the allocator's lock.
-struct Recycle {
-  int size_class = 0;
-  void operator()(void* memory) const;
-};
-
-using SmallMemory = std::unique_ptr<void, Recycle>;
-SmallMemory allocate_small(int64_t bytes);
-
 // It is like Memory, and is meant for small arrays.
 template <class T>
 class AlignedArray {
  public:
-  explicit AlignedArray(int64_t count = 0) : memory_(allocate_small(count * int64_t{sizeof(T)})) {}
-  T* data() const { return static_cast<T*>(memory_.get()); }
+  AlignedArray() = default;
+  explicit AlignedArray(int64_t count)
+      : AlignedArray(
+            GiveBack{round_up(count * int64_t{sizeof(T)}, kMaxVectorBytes) + kMaxVectorBytes}) {}
+
+  T* data() const { return memory_.get(); }
 
  private:
-  SmallMemory memory_;
+  struct GiveBack {
+    int64_t bytes;
+    void operator()(T* block) const { give_back_block(block, bytes); }
+  };
+
+  explicit AlignedArray(GiveBack size) : memory_(static_cast<T*>(take_block(size.bytes)), size) {}
+
+  std::unique_ptr<T, GiveBack> memory_{nullptr, GiveBack{0}};
 };
 
 // A thread can hold one block of each use at a time.

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <utility>
-#include <vector>
 
 #include "cpu/support/correlation.h"
 
@@ -16,10 +15,10 @@ struct Tap {
 };
 
 // Leaves out taps whose phase lies beyond a target that is shorter than its step.
-inline std::vector<Tap> taps_by_phase(const Dims& dims) {
+inline List<Tap> taps_by_phase(const Dims& dims) {
   const Coordinates kernel = dims.each(&Dim::taps);
   const Coordinates phases = dims.each(&Dim::phases);
-  std::vector<Tap> taps;
+  List<Tap> taps;
   taps.reserve(volume(kernel));
   int64_t index = 0;
   for_each_point(kernel, [&](const Coordinates& at) {
@@ -36,8 +35,8 @@ inline std::vector<Tap> taps_by_phase(const Dims& dims) {
   return taps;
 }
 
-inline std::vector<Tap> live_taps_by_phase(const Dims& dims) {
-  std::vector<Tap> taps = taps_by_phase(dims);
+inline List<Tap> live_taps_by_phase(const Dims& dims) {
+  List<Tap> taps = taps_by_phase(dims);
   for (int i = 0; i < kAxes; ++i) {
     const Range live = dims[i].live_taps();
     std::erase_if(taps,
@@ -46,7 +45,7 @@ inline std::vector<Tap> live_taps_by_phase(const Dims& dims) {
   return taps;
 }
 
-inline Range taps_of(const std::vector<Tap>& taps, int64_t phase) {
+inline Range taps_of(const List<Tap>& taps, int64_t phase) {
   const auto found = std::ranges::equal_range(taps, phase, {}, &Tap::phase);
   return {found.begin() - taps.begin(), found.end() - taps.begin()};
 }

@@ -23,6 +23,7 @@ _MOST_STAGED_TAPS = 64  # which then fit L1
 LEAST_SHARERS = 3  # writing the form out and reading it back costs about one packing
 _LEAST_SAVED_SHARE = 0.02
 _LEAST_SAVED_CYCLES = 5000
+_LEAST_CONSTANT_PACKING = 500  # cycles, which is less since no call makes a constant's form
 
 
 def as_they_lie(body: Body) -> Body:
@@ -47,7 +48,7 @@ def as_they_lie(body: Body) -> Body:
     return body.with_equations(equations.live(list(map(changed, body.eqns)), body.outputs))
 
 
-def prepared(eqns: Sequence[Any], steady: Collection[Var]) -> list[Any]:
+def prepared(eqns: Sequence[Any], steady: Collection[Var], are_constants: bool) -> list[Any]:
     """Where that pays, and the filter is `steady` from run to run or has several uses."""
     producers = equations.producers_in(eqns)
     tasks = {id(eqn): task for eqn in eqns if (task := _task_of(eqn))}
@@ -63,7 +64,8 @@ def prepared(eqns: Sequence[Any], steady: Collection[Var]) -> list[Any]:
         key = keys.get(id(eqn))
         if key and (eqn.invars[1] in steady or uses[key] >= LEAST_SHARERS):
             if key not in forms:
-                new, forms[key] = _preparation(eqn, tasks[id(eqn)])
+                is_constant = are_constants and eqn.invars[1] in steady
+                new, forms[key] = _preparation(eqn, tasks[id(eqn)], is_constant)
                 result += new
             if forms[key]:
                 log.note(log.Rule.prepared)
@@ -101,15 +103,16 @@ def _origin(w: Atom, producers: Mapping[Var, Any]) -> tuple[Atom, tuple[int, ...
     return source.invars[0], tuple(source.params["permutation"])
 
 
-def _preparation(eqn: Any, task: Task) -> tuple[list[Any], list[Atom]]:
+def _preparation(eqn: Any, task: Task, is_constant: bool) -> tuple[list[Any], list[Atom]]:
     """Its equations, and the plain filter and its form. Both are empty if it would not pay."""
     ours = task.plain(task.pass_).in_form(FilterForm.prepared)
     before, after = _plan(task, _route(eqn)), _plan(ours, _route(eqn))
-    if not before or not after or not after.facts["prepared_bytes"]:
+    if not before or not after or not (after.facts["prepared_bytes"] and before.facts["filter"]):
         return [], []
     # Only the prepared plan is charged for fetching its filter, though the other must fetch w too.
     saved = max(before.cycles - after.cycles, before.facts["filter"])
-    if saved < max(_LEAST_SAVED_SHARE * before.cycles, _LEAST_SAVED_CYCLES):
+    pays = saved >= max(_LEAST_SAVED_SHARE * before.cycles, _LEAST_SAVED_CYCLES)
+    if not pays and not (is_constant and before.facts["filter"] >= _LEAST_CONSTANT_PACKING):
         return [], []
 
     size = after.facts["prepared_bytes"]

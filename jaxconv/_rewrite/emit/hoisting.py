@@ -35,7 +35,7 @@ def before_loop(loop: Any, lasting: Sequence[int]) -> list[Any]:
         return [loop]
     closed, operands = found
     body, inputs = Body.of(closed), _compat.open_form(closed).invars[: len(operands)]
-    steady, needed, eqns = _split(body.eqns, (inputs[place] for place in lasting))
+    steady, needed, eqns = _split(body.eqns, (inputs[place] for place in lasting), False)
     if not needed:
         return [loop]
     log.note(log.Rule.hoisted)
@@ -44,7 +44,7 @@ def before_loop(loop: Any, lasting: Sequence[int]) -> list[Any]:
 
 def with_constants(body: Body, given: constants.Values, setting: Setting) -> Body:
     """What our passes need and what follows from the `given` constants becomes more of them."""
-    steady, needed, changed = _split(body.eqns, given)
+    steady, needed, changed = _split(body.eqns, given, setting.purpose is Purpose.compile)
     part = Body(list(given), steady, needed)
     if not constants.may_compute(part):
         return body
@@ -65,14 +65,16 @@ def with_constants(body: Body, given: constants.Values, setting: Setting) -> Bod
     return constants.in_place(body.with_equations(changed), results)
 
 
-def _split(eqns: Sequence[Any], given: Iterable[Var]) -> tuple[list[Any], list[Var], list[Any]]:
+def _split(
+    eqns: Sequence[Any], given: Iterable[Var], are_constants: bool
+) -> tuple[list[Any], list[Var], list[Any]]:
     """The equations that give our passes steady operands, those operands, and all equations.
 
     The first two are empty unless a filter is prepared, since XLA does the rest well enough.
     """
     given = list(given)
     sizes = _steady_sizes(eqns, given)
-    eqns = filters.prepared(eqns, sizes)
+    eqns = filters.prepared(eqns, sizes, are_constants)
     sizes, producers = _steady_sizes(eqns, given), equations.producers_in(eqns)
     kernels = [e for e in eqns if (kernel := kernel_of(e)) and not kernel.is_plain]
     operands = (v for each in kernels for v in equations.variables(each.invars))

@@ -1,4 +1,7 @@
-"""A dense layer on an image's channels is a pointwise convolution, and so are its gradients."""
+"""A dense layer on an image's channels is a pointwise convolution, and so are its gradients.
+
+So is one on a few rows, such as a classifier's last layer.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -24,14 +27,21 @@ def replacement(eqn: Any, ranks: set[int]) -> Callable[..., Array] | None:
     (left, right), (batch, _) = (map(tuple, each) for each in eqn.params["dimension_numbers"])
     is_plain = isinstance(eqn.params["precision"], tuple | None)  # and not an algorithm
     has_one_type = a.dtype == b.dtype == result.dtype and a.dtype.name in TYPES
-    if batch or a.ndim not in ranks or not is_plain or not has_one_type or 0 in (a.size, b.size):
+    if batch or not ranks or not is_plain or not has_one_type or 0 in (a.size, b.size):
         return None
-    if max(a.shape[1:-1]) == 1:  # a matrix product, which has no image to fuse
+    if not has_an_image(eqn):
+        is_by_rows = (left, right, b.ndim) == ((a.ndim - 1,), (0,), 2) and a.shape[-1] > 1
+        return _on_rows if is_by_rows else None
+    if a.ndim not in ranks:
         return None
     if left == (a.ndim - 1,) and b.ndim == 2:
         # With one input there is no sum. XLA multiplies, which keeps the sign of a zero.
         return _layer if a.shape[-1] > 1 else None
     return _gradient if b.ndim == a.ndim and left == right == tuple(range(a.ndim - 1)) else None
+
+
+def has_an_image(product: Any) -> bool:
+    return bool(max(product.invars[0].aval.shape[1:-1], default=1) > 1)
 
 
 def is_layer(eqn: Any, ranks: set[int]) -> bool:
@@ -43,6 +53,10 @@ def _layer(x: Array, w: Array, *, dimension_numbers: Any, **params: Any) -> Arra
     image = (0, rank + 1, *range(1, rank + 1))
     kernel = (rank + 1 - inputs, rank + inputs, *range(rank))
     return _pointwise(x, jnp.expand_dims(w, range(rank)), (image, kernel, image), params)
+
+
+def _on_rows(x: Array, w: Array, **params: Any) -> Array:
+    return _layer(x.reshape(1, -1, len(w)), w, **params).reshape(*x.shape[:-1], w.shape[1])
 
 
 def _gradient(x: Array, dy: Array, **params: Any) -> Array:

@@ -128,7 +128,11 @@ class _Finder:
             return None
         if not self._setting.is_for_cpu and not dense.is_layer(eqn, ranks):
             return None
-        if algorithm != "native" and not choice.takes_dense(eqn):
+        if not dense.has_an_image(eqn):
+            if not choice.streams_dense(eqn, self._setting):
+                return None
+            log.note(log.Rule.streamed)
+        elif algorithm != "native" and not choice.takes_dense(eqn):
             return None
         found = folding.folded(eqn, self._near, lambda *_: None)
         return self._call(eqn, self._bound(pointwise, eqn, found), found)

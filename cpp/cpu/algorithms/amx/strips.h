@@ -7,7 +7,6 @@
 #include <span>
 
 #include "cpu/kernels/kernels.h"
-#include "cpu/support/isa.h"
 #include "cpu/support/ranges.h"
 
 namespace jaxconv::cpu {
@@ -33,10 +32,7 @@ inline Strips first_strips(std::span<const int64_t> offsets, int64_t pitch) {
 template <class Acc>
 class AmxUnit {
  public:
-  explicit AmxUnit(const Kernels<Acc>& kernels) : kernels_(kernels.amx) {
-    ask_for_amx();
-    kernels_.configure();
-  }
+  explicit AmxUnit(const Kernels<Acc>& kernels) : kernels_(kernels.amx) { kernels_.configure(); }
   ~AmxUnit() { kernels_.release(); }
   AmxUnit(const AmxUnit&) = delete;
   AmxUnit& operator=(const AmxUnit&) = delete;

@@ -1,7 +1,6 @@
 // dgrad by a matrix product and col2im. See Col2im.
 #include <algorithm>
 #include <utility>
-#include <vector>
 
 #include "cpu/algorithms/algorithms.h"
 #include "cpu/algorithms/im2col/plan.h"
@@ -89,8 +88,8 @@ class Col2imWorker {
   }
 
  private:
-  std::vector<int64_t> tap_offsets() const {
-    std::vector<int64_t> offsets;
+  List<int64_t> tap_offsets() const {
+    List<int64_t> offsets;
     for_each_point(forward_.dims.each(&Dim::taps), [&](Coordinates tap) {
       for (int i = 0; i < kAxes; ++i) tap[i] *= forward_.dims[i].axis.dilation;
       offsets.push_back(dot(tap, pitches_));
@@ -204,8 +203,8 @@ class Col2imWorker {
   Scratch<Acc> halo_;
   Scratch<Acc> dy_;
   Scratch<Acc> unfolded_;
-  std::vector<int64_t> windows_;  // offsets in the halo
-  std::vector<int64_t> dy_pixels_;
+  List<int64_t> windows_;  // offsets in the halo
+  List<int64_t> dy_pixels_;
 };
 
 }  // namespace

@@ -3,7 +3,6 @@
 
 #include <numeric>
 #include <span>
-#include <vector>
 
 #include "cpu/kernels/kernels.h"
 #include "cpu/support/ranges.h"
@@ -13,7 +12,7 @@ namespace jaxconv::cpu {
 class UnfoldedLayout {
  public:
   // Taps that follow each other in the halo are moved as one run.
-  UnfoldedLayout(const std::vector<int64_t>& tap_offsets, int64_t channels, int64_t pitch)
+  UnfoldedLayout(const List<int64_t>& tap_offsets, int64_t channels, int64_t pitch)
       : pitch_(pitch) {
     const auto follows = [&](size_t tap) {
       return tap_offsets[tap] == tap_offsets[tap - 1] + channels;
@@ -35,7 +34,7 @@ class UnfoldedLayout {
 
  private:
   int64_t pitch_;
-  std::vector<int64_t> runs_;
+  List<int64_t> runs_;
   int64_t length_;
 };
 

@@ -1,7 +1,6 @@
 // fprop and dgrad. A tile's rows are positions, and its loop runs over taps and source channels.
 #include <optional>
 #include <utility>
-#include <vector>
 
 #include "cpu/algorithms/algorithms.h"
 #include "cpu/algorithms/amx/strips.h"
@@ -20,8 +19,11 @@ namespace {
 // A bit per axis. The last position along an axis may lack its later phases.
 using AxisMask = unsigned;
 
-constexpr int64_t kShortSum = 96;  // steps, beside which a call of the kernel counts
-static_assert(kShortSum <= kMaxSerialTerms);
+// Neighbouring tiles of one height, which one call of the kernel takes.
+struct Stack {
+  Range rows;
+  int64_t height;
+};
 
 // What the threads of one call share.
 template <class Acc>
@@ -43,7 +45,7 @@ struct Shared {
         filter(call, tiling, kernels, pool),
         result_bytes(bytes_of(call.epilogue.type)),
         target_pitches(row_major_pitches(dims.each(&Dim::target), call.problem.result_channels())) {
-    std::vector<int64_t> tap_offsets;
+    List<int64_t> tap_offsets;
     tap_offsets.reserve(filter.taps().size());
     for (const Tap& tap : filter.taps()) tap_offsets.push_back(halo.tap_offset(tap.at));
     const int64_t slices = tiling.slices();
@@ -60,6 +62,7 @@ struct Shared {
     tile_can_store = !tiling.on_amx && fits_a_tile(epilogue) &&
                      (!tile_converts || tiling.lanes == Lanes::kPacked) &&
                      (!epilogue.c || tiling.lanes == Lanes::kOutputs);
+    tile_masks = kernels.masks_lanes && tiling.broadcasts();
   }
 
   const Call& call;
@@ -69,15 +72,16 @@ struct Shared {
   Operand source;
   Halo halo;
   PackedFilter<Acc> filter;
-  ChannelTable<Acc> table{call};
+  ChannelTable<Acc> table{call, {.channels = tiling.broadcasts() ? tiling.group_columns() : 1}};
   std::optional<UnfoldedLayout> unfolded;
-  std::vector<int64_t> steps;
-  std::vector<int64_t> last_steps;  // of the last slice, which may be shorter
-  int64_t result_bytes;             // per element
+  List<int64_t> steps;
+  List<int64_t> last_steps;  // of the last slice, which may be shorter
+  int64_t result_bytes;      // per element
   Coordinates target_pitches;
   Coordinates position_pitches{};  // in the target
   bool tile_converts;
   bool tile_can_store;  // the epilogue is simple enough to stay in registers
+  bool tile_masks;      // even in a panel whose last vector is not full
 };
 
 // One panel in one phase.
@@ -86,39 +90,40 @@ struct Band {
   Panel panel;
   Range taps;
   int64_t target_offset;
-  AxisMask overhang;      // axes along which the last position lacks this phase
-  Tile<Acc> tile;         // for the current round
-  int64_t run = 1;        // of bands from this one on, which one call of the kernel can store
-  std::vector<Acc> bias;  // only for packed int8
+  AxisMask overhang;  // axes along which the last position lacks this phase
+  Tile<Acc> tile;     // for the current round
+  int64_t run = 1;    // of bands from this one on, which one call of the kernel can take
 };
 
 // One thread's state. Tables are rebuilt only when the block or the shape of the region changes.
 template <class Acc>
 class Worker {
  public:
-  Worker(const Shared<Acc>& shared, Ledger& ledger)
+  Worker(const Shared<Acc>& shared, const Ledger& ledger, const Share& share)
       : shared_(shared),
         tiling_(shared.tiling),
         slices_(tiling_.slices()),
         resumes_(tiling_.resumes()),
+        band_sums_(round_up(tiling_.kept_rows(), tiling_.rows) * tiling_.panel_columns()),
         packs_(tiling_.packs_in_cache() && !shared.call.prepared),
         halo_(Use::kHalo, tiling_.halo_reach(shared.halo)),
         unfolded_(Use::kUnfolded,
                   tiling_.unfolds ? volume(tiling_.region) * tiling_.unfolded_pitch() : 0),
-        sums_(Use::kSums, resumes_ ? tiling_.block_sums(volume(tiling_.region))
-                                   : tiling_.rows * tiling_.panel_columns()),
+        sums_(Use::kSums, tiling_.block_sums(tiling_.kept_rows())),
         weights_(Use::kPanels, tiling_.round_size()),
         lookahead_(shared.call, tiling_.correlation),
-        tail_(ledger) {
+        tail_(ledger, share) {
     if (tiling_.on_amx) amx_.emplace(shared.kernels);
   }
 
-  void run(int64_t region_index, int64_t block_index) {
+  void run(int64_t item) {
+    const auto [region_index, block_index] = tiling_.nth_item(item);
     const Region region = tiling_.nth_region(region_index);
     if (region.extents != extents_) list_rows(region.extents);
     if (block_index != block_index_) list_bands(block_index);
     tail_.start(region_index * tiling_.blocks() + block_index, tiling_.columns_of(block_));
     for (int64_t slice = 0; slice < slices_; ++slice) run_slice(region, tiling_.nth_slice(slice));
+    if (tail_waits_) hand_rows_to_tail(region);
     tail_.finish();
   }
 
@@ -147,23 +152,27 @@ class Worker {
     if (tiling_.unfolds) {
       windows_ = std::exchange(halo_rows_, multiples_of(tiling_.unfolded_pitch(), volume(extents)));
     }
-    list_tiles();
+    list_stacks();
   }
 
   // The rows are shared evenly, since a low tile cannot hide the latency of its sums.
-  void list_tiles() {
+  void list_stacks() {
     const int64_t positions = std::ssize(halo_rows_);
-    const int64_t even = ceil_div(positions, tiling_.rows);
-    const int64_t height = positions / even;
-    const int64_t taller = positions % even;
-    tiles_.clear();
+    const int64_t tiles = ceil_div(positions, tiling_.rows);
+    const int64_t low = positions / tiles;
+    const int64_t tall_rows = positions % tiles * (low + 1);
+    stacks_.clear();
     strips_.clear();
-    for (int64_t row = 0; row < positions; row = tiles_.back().end) {
-      if (amx_)
+    for (int64_t row = 0; row < positions; row = stacks_.back().rows.end) {
+      if (amx_) {
         strips_.push_back(
             first_strips(std::span(halo_rows_).subspan(row), shared_.halo.least_pitch()));
-      tiles_.push_back(
-          {row, row + (amx_ ? strips_.back().rows : height + (std::ssize(tiles_) < taller))});
+        stacks_.push_back({{row, row + strips_.back().rows}, strips_.back().rows});
+      } else {
+        const auto [height, end] =
+            row < tall_rows ? std::pair(low + 1, tall_rows) : std::pair(low, positions);
+        stacks_.push_back({{row, std::min(row + tiling_.stack * height, end)}, height});
+      }
     }
   }
 
@@ -175,6 +184,9 @@ class Worker {
     panels_ = tiling_.panels_of(block_);
     most_taps_ = 1;
     const Coordinates phases = shared_.dims.each(&Dim::phases);
+    tail_waits_ = shared_.call.epilogue.tail && phases.back() > 1 &&
+                  tiling_.block_phases % phases.back() == 0 &&
+                  tiling_.columns_of(block_).size() == shared_.call.problem.result_channels();
     for (int64_t index = block_.phases.begin; index < block_.phases.end; ++index) {
       const Coordinates phase = unravel(index, phases);
       const Range taps = taps_of(shared_.filter.taps(), index);
@@ -185,7 +197,7 @@ class Worker {
       most_taps_ = std::max(most_taps_, taps.size());
       for (const Panel& panel : panels_) {
         bands_.push_back(
-            {panel, taps, dot(phase, shared_.target_pitches) + panel.column, overhang, {}, 1, {}});
+            {panel, taps, dot(phase, shared_.target_pitches) + panel.column, overhang, {}});
       }
     }
   }
@@ -208,7 +220,7 @@ class Worker {
     for (int64_t tap = 0; tap < most_taps_; tap += round_taps) {
       aim_tiles(halo, sources, {tap, tap + round_taps});
       if (tiling_.packs_in_cache() && !amx_) look_ahead(sources, tap + round_taps);
-      if (tiling_.lanes == Lanes::kOutputs && !resumes_ && lookahead_.is_done()) join_bands();
+      if (tiling_.broadcasts() && !amx_) join_bands();
       if constexpr (std::is_integral_v<Acc>) {
         if (tiling_.lanes == Lanes::kPacked && !amx_ && shared_.kernels.offsets_bytes)
           cancel_offsets();
@@ -232,22 +244,25 @@ class Worker {
       if (packs_ && i % panels_.size() == 0) {
         shared_.filter.pack_round(panels_, sources, taps, packed, pitch);
       }
-      band.tile = {.a = halo + band.panel.halo_offset,
-                   .rows = nullptr,
-                   .steps = steps + taps.begin * tap_steps,
-                   .depth = taps.size() * tap_steps,
-                   .b = packs_ ? packed : shared_.filter.weights(band.panel, sources, taps.begin),
-                   .b_pitch = band.panel.vectors * tiling_.lane_count,
-                   .ahead = {},
-                   .sums = nullptr,
-                   .resume = sources.begin > 0 || round.begin > 0,
-                   .result = nullptr,
-                   .residual = nullptr,
-                   .converts = shared_.tile_converts,
-                   .result_rows = nullptr,
-                   .plane_pitch = 0,
-                   .per_channel = shared_.table.from(band.panel.column),
-                   .activation = shared_.call.epilogue.activation};
+      band.tile = {
+          .a = halo + band.panel.halo_offset,
+          .rows = nullptr,
+          .steps = steps + taps.begin * tap_steps,
+          .depth = taps.size() * tap_steps,
+          .b = packs_ ? packed : shared_.filter.weights(band.panel, sources, taps.begin),
+          .b_pitch = band.panel.vectors * tiling_.lane_count,
+          .ahead = {},
+          .sums = nullptr,
+          .resume = sources.begin > 0 || round.begin > 0,
+          .result = nullptr,
+          .residual = nullptr,
+          .converts = shared_.tile_converts,
+          .result_rows = nullptr,
+          .plane_pitch = 0,
+          .per_channel = shared_.table.from(band.panel.column),
+          .activation = shared_.call.epilogue.activation,
+          .missing_lanes = band.panel.vectors * tiling_.vector_columns() - band.panel.columns,
+          .sums_pitch = band_sums_};
     }
   }
 
@@ -256,7 +271,7 @@ class Worker {
     for (int64_t i = std::ssize(bands_) - 2; i >= 0; --i) {
       Band<Acc>& band = bands_[i];
       const Band<Acc>& next = bands_[i + 1];
-      const bool joins = band.tile.depth <= kShortSum && next.tile.a == band.tile.a &&
+      const bool joins = band.tile.depth <= kMaxPiecewiseTerms && next.tile.a == band.tile.a &&
                          next.panel.columns == tiling_.panel_columns() &&
                          next.panel.column == band.panel.column + tiling_.panel_columns();
       band.run = joins ? next.run + 1 : 1;
@@ -275,7 +290,7 @@ class Worker {
       if (slice == 0) block = tiling_.nth_block(block_index_ + 1);
       sources = tiling_.nth_slice(slice);
     }
-    const std::vector<Tap>& all = shared_.filter.taps();
+    const List<Tap>& all = shared_.filter.taps();
     for (int64_t phase = block.phases.begin; phase < block.phases.end; ++phase) {
       const Range of_phase = taps_of(all, phase);
       const int64_t first = of_phase.begin + tap;
@@ -303,6 +318,8 @@ class Worker {
     static constexpr int64_t kNowhere[kMaxSerialTerms] = {};
     static constexpr Acc kZero = 0;
     const auto alpha = static_cast<Acc>(shared_.call.epilogue.alpha);
+    biases_.resize(bands_.size() * tiling_.panel_columns());
+    Acc* bias = biases_.data();
     for (Band<Acc>& band : bands_) {
       Acc excess[kMaxVectors * (kMaxVectorBytes / sizeof(Acc))] = {};
       Tile<Acc> zeros = band.tile;
@@ -316,12 +333,12 @@ class Worker {
         multiply(zeros, band.panel.vectors, 1);
       }
       if (!band.tile.resume) {
-        band.bias.assign(band.tile.b_pitch, 0);
-        if (const Acc* bias = band.tile.per_channel.bias)
-          std::copy_n(bias, band.panel.columns, band.bias.begin());
+        std::fill_n(bias, band.panel.columns, 0);
+        if (const Acc* given = band.tile.per_channel.bias)
+          std::copy_n(given, band.panel.columns, bias);
       }
-      for (int64_t i = 0; i < band.panel.columns; ++i) band.bias[i] -= alpha * excess[i];
-      band.tile.per_channel.bias = band.bias.data();
+      for (int64_t i = 0; i < band.panel.columns; ++i) bias[i] -= alpha * excess[i];
+      band.tile.per_channel.bias = std::exchange(bias, bias + tiling_.panel_columns());
     }
   }
 
@@ -330,39 +347,39 @@ class Worker {
     const AxisMask region_edges = axes_where([&](int i) {
       return region.origin[i] + region.extents[i] == tiling_.correlation.positions[i];
     });
-    const auto positions = static_cast<int64_t>(halo_rows_.size());
-    auto* const result = static_cast<char*>(shared_.call.epilogue.result);
-    const auto* const residual = static_cast<const Acc*>(shared_.call.epilogue.c);
-    Acc* sums = sums_.data();
+    const Epilogue& epilogue = shared_.call.epilogue;
 
     // The rows' part of the halo stays in L1 while the block's weights stream past from L2.
-    for (size_t n = 0; n < tiles_.size(); ++n) {
-      const Range rows = tiles_[n];
-      const int64_t ahead = rows.end + rows.size();
-      const Range next_rows{ahead, std::min(positions, ahead + rows.size())};
-      if (tiling_.in_place) prefetch_sources(halo, next_rows);
-      for (size_t i = 0; i < bands_.size(); i += bands_[i].tile.panels) {
+    for (size_t n = 0; n < stacks_.size(); ++n) {
+      const auto [rows, height] = stacks_[n];
+      const Range next_rows = n + 2 < stacks_.size() ? stacks_[n + 2].rows : Range{};
+      if (tiling_.in_place && tiling_.prefetches) prefetch_sources(halo, next_rows);
+      for (size_t i = 0; i < bands_.size(); i += bands_[i].run) {
         Band<Acc>& band = bands_[i];
+        Tile<Acc>& tile = band.tile;
         const AxisMask missing = band.overhang & region_edges;
         const bool stores = is_last && shared_.tile_can_store &&
-                            band.panel.columns == band.panel.vectors * tiling_.vector_columns() &&
+                            (tile.missing_lanes == 0 || shared_.tile_masks) &&
                             !any_row_at(rows, missing);
-        Tile<Acc>& tile = band.tile;
-        tile.rows = &halo_rows_[rows.begin];
-        tile.sums = sums;
-        tile.panels = stores ? band.run : 1;
         const int64_t first = origin + band.target_offset;
-        tile.result = stores ? result + first * shared_.result_bytes : nullptr;
-        tile.residual = stores && residual ? residual + first : nullptr;
+        const int64_t width = band.panel.vectors * tiling_.vector_columns();
+        tile.rows = &halo_rows_[rows.begin];
+        tile.tiles = rows.size() / height;
+        tile.panels = band.run;
+        tile.sums = sums_.data() + (resumes_ ? i * band_sums_ + rows.begin * width : 0);
+        tile.result =
+            stores ? static_cast<char*>(epilogue.result) + first * shared_.result_bytes : nullptr;
+        tile.residual =
+            stores && epilogue.c ? static_cast<const Acc*>(epilogue.c) + first : nullptr;
         tile.result_rows = &target_rows_[rows.begin];
-        if (is_last) prefetch_targets(band, next_rows, origin);
-        tile.ahead = lookahead_.take(tile.depth);
+        if (is_last && tiling_.prefetches) prefetch_targets(band, next_rows, origin);
+        tile.ahead = lookahead_.take(tile.depth, tile.tiles * tile.panels);
         amx_ ? amx_->multiply(tile, strips_[n], band.panel.vectors)
-             : multiply(tile, band.panel.vectors, rows.size());
-        if (is_last && !stores) apply_epilogue(band, rows, origin, missing);
-        if (resumes_) sums += rows.size() * tiling_.panel_columns();
+             : multiply(tile, band.panel.vectors, height);
+        for (int64_t panel = 0; is_last && !stores && panel < band.run; ++panel)
+          apply_epilogue(bands_[i + panel], tile.sums + panel * band_sums_, rows, origin, missing);
       }
-      if (is_last && shared_.call.epilogue.tail) hand_to_tail(rows, origin, region_edges);
+      if (is_last && epilogue.tail && !tail_waits_) hand_to_tail(rows, origin, region_edges);
     }
   }
 
@@ -378,6 +395,22 @@ class Worker {
           tail_.add(first, std::span(target_rows_).subspan(row, step));
       }
     }
+  }
+
+  // The phases along the last axis fill each other's gaps, and a tail is faster on whole rows.
+  void hand_rows_to_tail(const Region& region) {
+    const Dims& dims = shared_.dims;
+    const Coordinates phases = dims.each(&Dim::phases);
+    for_each_row(region.extents, [&](const Coordinates& at) {
+      for (int64_t index = block_.phases.begin; index < block_.phases.end; index += phases.back()) {
+        Coordinates pixel = unravel(index, phases);
+        for (int i = 0; i < kAxes; ++i) pixel[i] += (region.origin[i] + at[i]) * phases[i];
+        if (pixel[1] >= dims[1].target() || pixel[2] >= dims[2].target()) continue;
+        tail_.add_row(
+            dot(pixel, shared_.target_pitches),
+            std::min(region.extents.back() * phases.back(), dims.back().target() - pixel.back()));
+      }
+    });
   }
 
   // Reading in place overlaps the wait for memory with the multiplications, as a copy cannot.
@@ -401,7 +434,8 @@ class Worker {
         }
       }
     };
-    prefetch(shared_.call.epilogue.result);
+    if (prefetches_results(tiling_.vector_columns(), shared_.call.epilogue.type))
+      prefetch(shared_.call.epilogue.result);
     if (shared_.call.epilogue.c) prefetch(shared_.call.epilogue.c);
   }
 
@@ -410,13 +444,14 @@ class Worker {
     multiply_long(kernel, tile, rows * vectors * tiling_.vector_columns());
   }
 
-  void apply_epilogue(const Band<Acc>& band, Range rows, int64_t origin, AxisMask missing) const {
+  void apply_epilogue(const Band<Acc>& band, const Acc* sums, Range rows, int64_t origin,
+                      AxisMask missing) const {
     Store<Acc> job{.epilogue = &shared_.call.epilogue,
-                   .sums = band.tile.sums,
+                   .sums = sums,
                    .sums_pitch = band.panel.vectors * tiling_.vector_columns(),
                    .per_channel = band.tile.per_channel,
                    .first = origin + band.target_offset,
-                   .result_rows = band.tile.result_rows,
+                   .result_rows = &target_rows_[rows.begin],
                    .rows = rows.size(),
                    .columns = band.panel.columns};
     if (!any_row_at(rows, missing)) return shared_.kernels.apply_epilogue(job);
@@ -444,7 +479,8 @@ class Worker {
   const Tiling& tiling_;
   const int64_t slices_;
   const bool resumes_;
-  const bool packs_;  // each round of weights
+  const int64_t band_sums_;  // elements of `sums_` for each band
+  const bool packs_;         // each round of weights
   Scratch<Acc> halo_;
   Scratch<Acc> unfolded_;
   Scratch<Acc> sums_;
@@ -454,19 +490,21 @@ class Worker {
   std::optional<AmxUnit<Acc>> amx_;
 
   Coordinates extents_{};
-  std::vector<int64_t> halo_rows_;
-  std::vector<int64_t> windows_;  // if it unfolds: halo_rows_ then points into unfolded_
-  std::vector<int64_t> target_rows_;
-  std::vector<AxisMask> row_edges_;  // axes along which the row is the region's last
-  std::vector<Range> tiles_;         // their rows
-  std::vector<Strips> strips_;       // likewise, on AMX
+  List<int64_t> halo_rows_;
+  List<int64_t> windows_;  // if it unfolds: halo_rows_ then points into unfolded_
+  List<int64_t> target_rows_;
+  List<AxisMask> row_edges_;  // axes along which the row is the region's last
+  List<Stack> stacks_;
+  List<Strips> strips_;  // of each, on AMX
 
   int64_t block_index_ = -1;
   Block block_;
   Channels channels_;
-  std::vector<Panel> panels_;
-  std::vector<Band<Acc>> bands_;
-  int64_t most_taps_ = 1;  // of a band
+  List<Panel> panels_;
+  List<Band<Acc>> bands_;
+  int64_t most_taps_ = 1;    // of a band
+  bool tail_waits_ = false;  // for the end of a region
+  List<Acc> biases_;         // of each band, for packed int8
 };
 
 }  // namespace
@@ -475,20 +513,12 @@ template <class Acc>
 void correlate(const Call& call, const Tiling& tiling, const Kernels<Acc>& kernels,
                const Pool& pool) {
   const Shared<Acc> shared(call, tiling, kernels, pool);
-  const int64_t regions = tiling.regions();
-  const int64_t blocks = tiling.blocks();
-  Ledger ledger(call.epilogue.tail);
-  share_out(pool, regions * blocks, [&](const Share& share) {
-    Worker<Acc> worker(shared, ledger);
-    share.for_each([&](int64_t item) {
-      if (tiling.blocks_outermost) {
-        worker.run(item % regions, item / regions);
-      } else {
-        worker.run(item / blocks, item % blocks);
-      }
-    });
+  const Ledger ledger(call.epilogue.tail, pool);
+  share_out(pool, tiling.items(call.problem.pass), [&](const Share& share) {
+    Worker<Acc> worker(shared, ledger, share);
+    share.for_each([&](int64_t item) { worker.run(item); });
   });
-  ledger.close(pool);
+  ledger.close();
 }
 
 template <class Acc>

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <optional>
 #include <utility>
-#include <vector>
 
 #include "cpu/algorithms/algorithms.h"
 #include "cpu/algorithms/amx/strips.h"
@@ -33,7 +32,7 @@ struct FilterPiece {
 
   Block block;
   Range sources;
-  std::vector<Panel> panels;
+  List<Panel> panels;
   int64_t rows;
   int64_t size = 0;
 };
@@ -73,7 +72,7 @@ class Gradient {
   }
 
   void apply_epilogue(const FilterPiece& piece, const Acc* totals) const {
-    std::vector<int64_t> filter_rows;
+    List<int64_t> filter_rows;
     filter_rows.reserve(piece.rows);
     for (int64_t tap = 0; tap < correlation_.taps; ++tap) {
       for (int64_t source = piece.sources.begin; source < piece.sources.end; ++source) {
@@ -137,7 +136,7 @@ class Gradient {
         of_.kernels_.im2col(layout_->windows(memory_.data(), windows_, unfolded_.data()));
     }
 
-    const std::vector<int64_t>& rows() const { return rows_; }
+    const List<int64_t>& rows() const { return rows_; }
 
     Tile<Acc> tile_for(const Panel& panel) const {
       Tile<Acc> tile{};
@@ -156,8 +155,8 @@ class Gradient {
       Acc* const target = memory_.data() + halo_size_;
       std::fill(target + std::ssize(steps_) * tiling_.panels_pitch,
                 target + depth * tiling_.panels_pitch, 0);
-      const std::vector<int64_t> steps = multiples_of(1, depth);
-      const std::vector<int64_t> offsets = multiples_of(depth, tiling_.rows);
+      const List<int64_t> steps = multiples_of(1, depth);
+      const List<int64_t> offsets = multiples_of(depth, tiling_.rows);
       for (int64_t row = 0; row < piece.rows;) {
         const int64_t left_in_tap = piece.sources.size() - row % piece.sources.size();
         const Strips strips = first_strips(
@@ -209,14 +208,14 @@ class Gradient {
     Scratch<Acc> second_;
     Scratch<Acc> unfolded_;  // or on AMX, the strips of one tile
     std::optional<UnfoldedLayout> layout_;
-    std::vector<int64_t> rows_;
+    List<int64_t> rows_;
     Coordinates extents_{};
-    std::vector<int64_t> steps_;
-    std::vector<int64_t> windows_;
+    List<int64_t> steps_;
+    List<int64_t> windows_;
   };
 
   void sum_round(const FilterPiece& piece, Stage& stage, Range indices, Acc* totals) const {
-    std::vector<Region> regions;
+    List<Region> regions;
     for (int64_t i = indices.begin; i < indices.end; ++i) regions.push_back(tiling_.nth_region(i));
     const bool pairs = tiling_.lanes == Lanes::kPacked;
     if (pairs)
@@ -245,7 +244,7 @@ class Gradient {
   }
 
   // The panel stays in L1 while the halo and the sums stream past from L2. Advances tile.sums.
-  void multiply_panel(Tile<Acc>& tile, const std::vector<int64_t>& rows, int vectors) const {
+  void multiply_panel(Tile<Acc>& tile, const List<int64_t>& rows, int vectors) const {
     const auto& kernels = kernels_.multiply[static_cast<int>(tiling_.lanes)][vectors];
     const auto count = static_cast<int64_t>(rows.size());
     for (int64_t row = 0; row < count;) {
@@ -268,7 +267,7 @@ class Gradient {
   Dims pointwise_;
   Operand source_{};
   Operand target_{};
-  std::vector<int64_t> tap_offsets_;
+  List<int64_t> tap_offsets_;
 };
 
 }  // namespace

@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <span>
-#include <vector>
 
 #include "cpu/kernels/kernels.h"
 #include "cpu/support/correlation.h"
@@ -56,12 +55,10 @@ class Lookahead {
     period_ = std::max<int64_t>(1, steps / std::max<int64_t>(count_, 1));
   }
 
-  bool is_done() const { return taken_ == count_; }
-
-  // A tile's share of the lines.
-  Prefetches take(int64_t steps) {
-    if (is_done()) return {};
-    const int64_t count = std::min(ceil_div(steps, period_), count_ - taken_);
+  // The share of that many tiles.
+  Prefetches take(int64_t steps, int64_t tiles) {
+    if (taken_ == count_) return {};
+    const int64_t count = std::min(tiles * ceil_div(steps, period_), count_ - taken_);
     taken_ += count;
     return {&lines_[taken_ - count], count, period_};
   }
@@ -70,7 +67,7 @@ class Lookahead {
   const Correlation& correlation_;
   const char* w_;
   int64_t element_bytes_;
-  std::vector<const char*> lines_;
+  List<const char*> lines_;
   int64_t count_ = 0;
   int64_t taken_ = 0;
   int64_t period_ = 1;

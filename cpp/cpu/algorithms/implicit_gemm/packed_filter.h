@@ -7,7 +7,6 @@
 #include <algorithm>
 #include <span>
 #include <utility>
-#include <vector>
 
 #include "cpu/algorithms/implicit_gemm/plan.h"
 #include "cpu/algorithms/staged_filter.h"
@@ -43,7 +42,7 @@ class PackedFilter {
     }
   }
 
-  const std::vector<Tap>& taps() const { return taps_; }
+  const List<Tap>& taps() const { return taps_; }
 
   const Acc* weights(const Panel& panel, Range sources, int64_t tap) const {
     return data_ + offset(panel, sources, tap);
@@ -94,7 +93,7 @@ class PackedFilter {
 
   // The inner loop follows w's last axis, which holds either the panels or the slices.
   void pack_all(const Pool& pool) const {
-    const std::vector<Panel> panels = tiling_.panels_of(tiling_.all_panels());
+    const List<Panel> panels = tiling_.panels_of(tiling_.all_panels());
     const int64_t slices = tiling_.slices();
     if (call_.problem.taps_last) {
       return parallel_for(pool, std::ssize(panels) * slices, [&](int64_t begin, int64_t end) {
@@ -194,8 +193,8 @@ class PackedFilter {
   const Call& call_;
   const Tiling& tiling_;
   const Kernels<Acc>& kernels_;
-  std::vector<Tap> taps_;
-  std::vector<int64_t> column_offsets_;  // only where a panel's columns are unevenly spaced in w
+  List<Tap> taps_;
+  List<int64_t> column_offsets_;  // only where a panel's columns are unevenly spaced in w
   int64_t panel_size_;
   Scratch<Acc> memory_;
   Acc* own_;  // where it packs

@@ -17,9 +17,17 @@ constexpr int64_t kRoundDepth = 256;
 constexpr int64_t kMaxRounds = 192;  // their sums are added one by one, so more would lose accuracy
 constexpr int64_t kPanelBytes = 8 << 10;       // wgrad: a region of one panel, which stays in L1
 constexpr int64_t kDepthwiseBytes = 12 << 10;  // a block of depthwise weights, likewise
-constexpr double kNewRowBytes = 2048;          // starting a row costs as much as copying this
-constexpr double kRaggedRowCycles = 8;         // its epilogue goes through memory, in pieces
+constexpr int64_t kStackBytes = 16 << 10;
+constexpr double kNewRowBytes = 2048;   // starting a row costs as much as copying this
+constexpr double kRaggedRowCycles = 8;  // its epilogue goes through memory, in pieces
 constexpr double kCopyCallCycles = 30;
+
+// For cutting a small pass evenly. The cycles were tuned on whole models at batch 1.
+constexpr int64_t kManyItems = 32;
+constexpr double kNearly = 1.04;
+constexpr double kItemCycles = 1500;
+constexpr double kWeightsVectorCycles = 3;
+constexpr double kPixelsVectorCycles = 2;
 
 int64_t taps_used(const Tiling& tiling, Pass pass) {
   const Correlation& correlation = tiling.correlation;
@@ -51,19 +59,51 @@ Work panel_work(const Tiling& tiling, Pass pass, int64_t columns) {
 }
 
 // A pointwise layer has no use for the shape of its image, and a short row costs more to start than
-// to copy. So its pixels then count as one row.
-void join_short_rows(const Problem& problem, Correlation& correlation) {
+// to copy. So its pixels then count as one row, as they do in fprop and dgrad, which can cut that
+// evenly.
+void join_rows(const Problem& problem, Correlation& correlation) {
   constexpr int64_t kShortRow = 256;  // elements
   const auto is_pointwise = [](const Axis& axis) {
     return axis.kernel == 1 && axis.stride == 1 && axis.pad == 0 && axis.input == axis.output;
   };
   const int64_t row = correlation.positions.back() * std::max(problem.inputs(), problem.outputs());
-  if (row >= kShortRow || !std::ranges::all_of(problem.axes, is_pointwise)) return;
+  if (problem.pass == Pass::kWgrad && row >= kShortRow) return;
+  if (!std::ranges::all_of(problem.axes, is_pointwise)) return;
   correlation.positions = {1, 1, 1, volume(correlation.positions)};
   for (int i = 0; i < kAxes; ++i) {
     Axis& axis = correlation.dims[i].axis;
     axis.input = axis.output = correlation.positions[i];
   }
+}
+
+// For many threads, the planner tries other cuts itself.
+bool has_few_items(const Tiling& tiling, const Problem& problem, const Hardware& hardware) {
+  return hardware.threads > 1 && !hardware.has_many_threads() && tiling.broadcasts() &&
+         tiling.items(problem.pass) < kManyItems;
+}
+
+// Of fprop or dgrad, times the threads. Its work leaves out what an item takes to start.
+double elapsed_cycles(const Tiling& tiling, const Problem& problem, const Hardware& hardware) {
+  const int64_t items = tiling.items(problem.pass);
+  // Each region fetches its block's weights from the outer caches, and each block its pixels.
+  const double weights = real(tiling.regions()) * real(tiling.packed_filter_size());
+  const double pixels =
+      real(ceil_div(tiling.group_panels(), tiling.block_panels)) *
+      real(volume(tiling.correlation.positions)) *
+      real(tiling.groups() * tiling.correlation.sources * tiling.correlation.live_taps());
+  const Work rates = fitted_rates(hardware, "channels", problem.pass);
+  const double cycles =
+      tiling.work(problem).cycles(rates) / rates.products + real(items) * kItemCycles +
+      (weights * kWeightsVectorCycles + pixels * kPixelsVectorCycles) / real(tiling.lane_count);
+  if (items > 2 * kManyItems) return cycles;
+  List<double> sizes;
+  for (int64_t item = 0; item < items; ++item) {
+    const auto [region, index] = tiling.nth_item(item);
+    const Block block = tiling.nth_block(index);
+    sizes.push_back(real(volume(tiling.nth_region(region).extents) * block.phases.size() *
+                         ceil_div(tiling.columns_of(block).size(), tiling.lane_count)));
+  }
+  return cycles * hardware.stretch(sizes);
 }
 
 class Blocker {
@@ -117,6 +157,8 @@ class Blocker {
     }
     shrink_region_while(
         [&] { return too_few(2) && volume(tiling_.region) > 2 * int64_t{tiling_.rows}; });
+    if (has_few_items(tiling_, problem_, hardware_)) balance();
+    choose_stack();
   }
 
   void block_gradient() {
@@ -157,6 +199,40 @@ class Blocker {
 
  private:
   int64_t vector_elements() const { return tiling_.vectors * tiling_.lane_count; }
+
+  // Few items seldom share out evenly, so it tries a few finer cuts.
+  void balance() {
+    constexpr int kFinerRegions = 3;
+    constexpr int kFinerBlocks = 4;
+    Tiling best = tiling_;
+    double least = elapsed_cycles(best, problem_, hardware_);
+    const int64_t panels = tiling_.block_panels;
+    for (int finer = 0; finer <= kFinerRegions; ++finer) {
+      tiling_.block_panels = panels;
+      for (int narrower = 0; narrower <= kFinerBlocks; ++narrower) {
+        set_pitches();
+        if (const double cycles = elapsed_cycles(tiling_, problem_, hardware_); cycles < least) {
+          least = cycles;
+          best = tiling_;
+        }
+        if (tiling_.block_panels == 1) break;
+        tiling_.block_panels = even_piece(tiling_.group_panels(), tiling_.block_panels - 1);
+      }
+      const auto axis = std::ranges::find_if(tiling_.region, [](int64_t n) { return n > 1; });
+      if (axis == tiling_.region.end()) break;
+      *axis = even_piece(correlation_.positions[axis - tiling_.region.begin()], *axis - 1);
+    }
+    tiling_ = best;
+  }
+
+  // A stack's sources and results stay in L1. Prefetches go by the stack, and many at once stall.
+  void choose_stack() {
+    const int64_t depth = correlation_.taps * tiling_.steps(tiling_.slice);
+    tiling_.prefetches = outgrows_the_caches(problem_);
+    if (tiling_.on_amx || tiling_.prefetches || depth > kMaxPiecewiseTerms) return;
+    const int64_t row = tiling_.halo_channels() + tiling_.block_sums(1) / tiling_.rows;
+    tiling_.stack = std::max<int64_t>(kStackBytes / element_bytes_ / (row * tiling_.rows), 1);
+  }
 
   // Slices end on cache lines, and so on vectors.
   void choose_slice(int64_t most) {
@@ -276,9 +352,10 @@ Tiling Tiling::cheapest(const Problem& problem, const Hardware& hardware, const 
     tiling.missing_terms = tiling.correlation.sources * packed_terms(problem.type) - channels;
     tiling.correlation.source_pitch *= packed_terms(problem.type);
   }
-  join_short_rows(problem, tiling.correlation);
+  join_rows(problem, tiling.correlation);
   tiling.region = tiling.correlation.positions;
-  Tiling best = tiling;
+  using Option = std::pair<double, Tiling>;
+  List<Option> options;
   for (tiling.vectors = 1; tiling.vectors <= kMaxVectors; ++tiling.vectors) {
     // AVX2 has no dot product of bytes, so each operand takes a second register for its odd ones.
     const bool splits_bytes = form.lanes == Lanes::kPacked && hardware.vector_bytes == 32;
@@ -289,14 +366,24 @@ Tiling Tiling::cheapest(const Problem& problem, const Hardware& hardware, const 
       break;
     tiling.slice = tiling.correlation.sources;
     tiling.block_panels = tiling.group_panels();
-    if (tiling.vectors == 1 || tiling.work(problem).cycles() < best.work(problem).cycles())
-      best = tiling;
+    options.emplace_back(tiling.work(problem).cycles(), tiling);
     if (tiling.panel_columns() >= tiling.group_columns()) break;
   }
 
+  const auto cheapest_option = [&] { return std::ranges::min(options, {}, &Option::first); };
+  auto [least, best] = cheapest_option();
   Blocker blocker(problem, hardware, best);
   problem.pass == Pass::kWgrad ? blocker.block_gradient() : blocker.block_correlation();
-  return best;
+  if (problem.pass == Pass::kWgrad || !has_few_items(best, problem, hardware)) return best;
+
+  // A register tile that is nearly as fast may cut the columns more evenly.
+  std::erase_if(options,
+                [&, least = least](const Option& each) { return each.first > kNearly * least; });
+  for (auto& [cycles, each] : options) {
+    Blocker(problem, hardware, each).block_correlation();
+    cycles = elapsed_cycles(each, problem, hardware);
+  }
+  return cheapest_option().second;
 }
 
 Work Tiling::work(const Problem& problem) const {
@@ -357,7 +444,7 @@ int64_t Tiling::scratch_elements(const Problem& problem, int threads) const {
     if (on_amx) own += rows * panel_rows();
     if (splits > 1) shared = splits * blocks() * slices() * piece;
   } else {
-    own += block_sums(resumes() ? positions : 1) + round_size();
+    own += block_sums(kept_rows()) + round_size();
     shared = shared_filter_size();
   }
   return shared + threads * own;

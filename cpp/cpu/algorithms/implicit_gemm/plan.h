@@ -1,6 +1,7 @@
 // How a correlation is cut up for the caches and the threads. The planner picks the numbers.
 //
 //   region  positions whose source pixels are copied together into a halo
+//   stack   register tiles of a region that one call of the kernel takes
 //   panel   target channels that one register tile holds
 //   block   panels, of one or more groups and phases, that share a halo
 //   slice   source channels of a group that are summed in one go
@@ -11,7 +12,7 @@
 
 #include <algorithm>
 #include <string>
-#include <vector>
+#include <utility>
 
 #include "cpu/algorithms/halo.h"
 #include "cpu/kernels/kernels.h"
@@ -54,6 +55,7 @@ struct Tiling {
   int rows = 1;
   int vectors = 1;
   Coordinates region{1, 1, 1, 1};
+  int64_t stack = 1;
   int64_t slice = 1;
   int64_t block_groups = 1;  // above 1 only with whole groups and a single slice
   int64_t block_panels = 1;
@@ -61,6 +63,7 @@ struct Tiling {
   int64_t pixel_pitch = 1;        // of the halo, in elements
   int64_t panels_pitch = 1;       // wgrad: likewise, of the copy of the target
   bool in_place = false;          // the source needs no padding or conversion, and is its own halo
+  bool prefetches = false;        // the pixels, which are too many to be in any cache
   bool blocks_outermost = false;  // keeps a block's weights in cache, rather than a region's pixels
   // If set, no packed copy of the filter is shared. A thread packs its block's weights as it goes,
   // this many taps of a slice at a time, and uses them while they are in its cache.
@@ -75,7 +78,7 @@ struct Tiling {
   }
   std::string describe() const;
 
-  bool broadcasts() const { return lanes == Lanes::kOutputs || lanes == Lanes::kPacked; }
+  bool broadcasts() const { return cpu::broadcasts(lanes); }
   int64_t unfolded_pitch() const { return round_up(correlation.taps * slice, lane_count); }
 
   // With Lanes::kGroups, panels run across the groups as if there were one.
@@ -99,6 +102,8 @@ struct Tiling {
   bool resumes() const {
     return slices() > 1 || (packs_in_cache() && round_taps < correlation.taps);
   }
+  // Those of a region whose sums may have to wait in memory.
+  int64_t kept_rows() const { return resumes() ? volume(region) : stack * rows; }
   int64_t round_size() const {
     return block_phases * block_groups * block_panels * round_taps * steps(slice) * vectors *
            lane_count;
@@ -138,8 +143,13 @@ struct Tiling {
 
   int64_t blocks() const { return volume(block_grid()); }
   Block nth_block(int64_t n) const;
+  // fprop and dgrad: the numbers of its region and its block.
+  std::pair<int64_t, int64_t> nth_item(int64_t n) const {
+    return blocks_outermost ? std::pair(n % regions(), n / regions())
+                            : std::pair(n / blocks(), n % blocks());
+  }
   Block all_panels() const { return {{0, groups()}, {0, group_panels()}, {0, 1}}; }
-  std::vector<Panel> panels_of(const Block& block) const;
+  List<Panel> panels_of(const Block& block) const;
   Range columns_of(const Block& block) const;  // over all groups
   Channels channels_of(const Block& block, Range sources) const;
 
@@ -148,12 +158,11 @@ struct Tiling {
 };
 
 // Offsets within a halo of each (tap, step) over `channels` source channels.
-inline std::vector<int64_t> reduction_offsets(const Tiling& tiling,
-                                              const std::vector<int64_t>& tap_offsets,
-                                              int64_t channels) {
+inline List<int64_t> reduction_offsets(const Tiling& tiling, const List<int64_t>& tap_offsets,
+                                       int64_t channels) {
   const int64_t steps = tiling.steps(channels);
   const int64_t pitch = tiling.step_pitch();
-  std::vector<int64_t> offsets(tap_offsets.size() * steps);
+  List<int64_t> offsets(tap_offsets.size() * steps);
   int64_t* next = offsets.data();
   for (const int64_t tap : tap_offsets) {
     for (int64_t step = 0; step < steps; ++step) *next++ = tap + step * pitch;

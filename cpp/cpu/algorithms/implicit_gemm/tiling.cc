@@ -25,8 +25,8 @@ Block Tiling::nth_block(int64_t n) const {
           nth_piece(at[3], block_phases, correlation.phases)};
 }
 
-std::vector<Panel> Tiling::panels_of(const Block& block) const {
-  std::vector<Panel> panels;
+List<Panel> Tiling::panels_of(const Block& block) const {
+  List<Panel> panels;
   panels.reserve(block.groups.size() * block.panels.size());
   for (int64_t group = block.groups.begin; group < block.groups.end; ++group) {
     for (int64_t panel = block.panels.begin; panel < block.panels.end; ++panel) {

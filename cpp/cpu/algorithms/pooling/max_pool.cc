@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <cstring>
-#include <vector>
 
 #include "cpu/algorithms/operations.h"
 #include "cpu/support/ranges.h"
@@ -64,9 +63,9 @@ class WindowRows {
   const MaxPool& job_;
   int64_t next_row_ = -1;
   Coordinates at_{};
-  std::vector<int64_t> sources_;
-  std::vector<int64_t> offsets_;
-  std::vector<float> lines_;
+  List<int64_t> sources_;
+  List<int64_t> offsets_;
+  List<float> lines_;
 };
 
 int64_t rows_per_sample(const MaxPool& job) { return job.axes[0].output * job.axes[1].output; }

@@ -9,9 +9,9 @@ void run_program(const Program& program, const Pool& pool) {
   const int64_t height = round_up(ceil_div(kBandValues, program.channels), 32);
   const int64_t bands = ceil_div(program.pixels, height);
   const int64_t work = program.size() * std::ssize(program.code) / 8;
-  Ledger ledger(&program);
+  const Ledger ledger(&program, pool);
   share_out(pool.for_streaming(work), program.samples * bands, [&](const Share& share) {
-    Runner runner(ledger);
+    Runner runner(ledger, share);
     share.for_each([&](int64_t band) {
       const Range pixels = nth_piece(band % bands, height, program.pixels);
       runner.start(band, {0, program.channels});
@@ -19,7 +19,7 @@ void run_program(const Program& program, const Pool& pool) {
       runner.finish();
     });
   });
-  ledger.close(pool);
+  ledger.close();
 }
 
 }  // namespace jaxconv::cpu

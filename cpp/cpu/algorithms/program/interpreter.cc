@@ -20,7 +20,7 @@ Interpreter::Interpreter(const Program& program)
     : program_(program),
       kernels_(*current_isa().program),
       loops_(loops_of(program)),
-      last_uses_(program.last_uses()),
+      last_uses_(program.last_uses<List<int64_t>>()),
       values_(program.code.size()) {
   place_values();
   find_direct_stores();
@@ -28,7 +28,7 @@ Interpreter::Interpreter(const Program& program)
 
 // Constants, sums and what is the same for all pixels keep their places. Others take turns.
 void Interpreter::place_values() {
-  std::vector<int64_t> vacant;
+  List<int64_t> vacant;
   for (int64_t i = 0; i < std::ssize(values_); ++i) {
     const Instruction& each = program_.code[i];
     Value& value = values_[i];

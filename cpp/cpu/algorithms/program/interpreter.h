@@ -61,9 +61,9 @@ class Interpreter {
   const Program& program_;
   const ProgramKernels& kernels_;
   const CompiledLoops* loops_;
-  std::vector<int64_t> last_uses_;
-  std::vector<Value> values_;
-  std::vector<float*> pointers_;  // for a loop
+  List<int64_t> last_uses_;
+  List<Value> values_;
+  List<float*> pointers_;  // for a loop
   int64_t tables_ = 0;
   int64_t strips_ = 1;  // the first is for a table that is stored
   bool sums_pixels_ = false;
@@ -71,7 +71,7 @@ class Interpreter {
   AlignedArray<float> memory_;
   int64_t table_values_ = 0;
   int64_t strip_values_ = 0;
-  std::vector<float> by_pixel_;
+  List<float> by_pixel_;
   int64_t sample_ = 0;
   Range columns_;
   int64_t summed_terms_ = 0;

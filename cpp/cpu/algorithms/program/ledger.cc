@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <span>
 #include <tuple>
-#include <utility>
 
 namespace jaxconv::cpu {
 namespace {
@@ -14,7 +13,7 @@ struct Receipt : Partials::Entry {
 
 // Writes each reduction of one sample, for those columns.
 void join(const Program& program, std::span<const Receipt> receipts, int64_t sample, Range own) {
-  std::vector<double> totals(own.size());
+  List<double> totals(own.size());
   int64_t turn = 0;
   for (const Instruction& instruction : program.code) {
     if (!reduces_pixels(instruction.op)) continue;
@@ -36,26 +35,32 @@ void join(const Program& program, std::span<const Receipt> receipts, int64_t sam
 
 }  // namespace
 
-void Ledger::hand_in(Partials partials) {
-  if (partials.entries.empty()) return;
-  const std::scoped_lock lock(mutex_);
-  partials_.push_back(std::move(partials));
+Ledger::Ledger(const Program* program, const Pool& pool) : program_(program), pool_(pool) {
+  if (!program || std::ranges::none_of(program->code, reduces_pixels, &Instruction::op)) return;
+  thread_local std::vector<Partials> kept;
+  if (std::ssize(kept) < pool.threads) kept.resize(pool.threads);
+  partials_ = std::span(kept).first(pool.threads);
+  for (Partials& each : partials_) {
+    each.entries.clear();
+    each.sums.clear();
+  }
 }
 
-void Ledger::close(const Pool& pool) const {
+void Ledger::close() const {
   if (partials_.empty()) return;
-  std::vector<Receipt> receipts;
+  List<Receipt> receipts;
   int64_t values = 0;
   for (const Partials& own : partials_) {
     for (const auto& entry : own.entries) receipts.push_back({entry, &own.sums[entry.first]});
     values += std::ssize(own.sums);
   }
+  if (receipts.empty()) return;
   // One thread has all of a piece's entries for some columns, and in order.
   std::ranges::sort(receipts, {}, [](const Receipt& each) {
     return std::tuple(each.sample, each.piece, each.columns.begin, each.first);
   });
 
-  const Pool used = pool.for_copying(values);
+  const Pool used = pool_.for_copying(values);
   const int64_t channels = program_->channels;
   const int64_t most = ceil_div(channels, ceil_div(used.threads, program_->samples));
   const int64_t width = even_piece(channels, most, kLineBytes / sizeof(float));

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <cstdint>
 #include <limits>
-#include <mutex>
+#include <span>
 #include <vector>
 
 #include "core/program.h"
@@ -29,7 +29,7 @@ struct Reduction {
 };
 
 // One thread's.
-struct Partials {
+struct alignas(kLineBytes) Partials {
   struct Entry {
     int64_t piece;
     int64_t sample;
@@ -43,17 +43,20 @@ struct Partials {
 
 class Ledger {
  public:
-  // Without a program there is nothing to do, here or in a Runner.
-  explicit Ledger(const Program* program) : program_(program) {}
+  // Without a program there is nothing to do, here or in a Runner. A thread may have made only one
+  // ledger at a time, since the next reuses its memory.
+  Ledger(const Program* program, const Pool& pool);
 
   const Program* program() const { return program_; }
-  void hand_in(Partials partials);
-  void close(const Pool& pool) const;  // writes the sums
+  Partials* partials_of(const Share& share) const {
+    return partials_.empty() ? nullptr : &partials_[share.thread()];
+  }
+  void close() const;  // writes the sums
 
  private:
   const Program* program_;
-  std::mutex mutex_;
-  std::vector<Partials> partials_;
+  const Pool& pool_;
+  std::span<Partials> partials_;  // for each thread, if the program reduces pixels
 };
 
 }  // namespace jaxconv::cpu

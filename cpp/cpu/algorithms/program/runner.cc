@@ -1,7 +1,6 @@
 #include "cpu/algorithms/program/runner.h"
 
 #include <algorithm>
-#include <utility>
 
 namespace jaxconv::cpu {
 namespace {
@@ -11,17 +10,16 @@ constexpr int64_t kWaitingValues = 4096;
 
 }  // namespace
 
-Runner::Runner(Ledger& ledger) : ledger_(ledger), program_(ledger.program()) {
+Runner::Runner(const Ledger& ledger, const Share& share)
+    : program_(ledger.program()), partials_(ledger.partials_of(share)) {
   if (!program_) return;
-  interpreter_ = std::make_unique<Interpreter>(*program_);
+  interpreter_.emplace(*program_);
   for (const Instruction& each : program_->code) {
     if (each.op != Op::kLoad || each.immediate >= program_->operands) continue;
     const Array& array = program_->arrays[each.immediate];
     if (array.is_dense()) streamed_.push_back(&array);
   }
 }
-
-Runner::~Runner() { ledger_.hand_in(std::move(partials_)); }
 
 void Runner::start(int64_t piece, Range columns) {
   piece_ = piece;
@@ -32,24 +30,13 @@ void Runner::start(int64_t piece, Range columns) {
 void Runner::add_listed(int64_t first, std::span<const int64_t> pixels) {
   const int64_t count = std::ssize(pixels);
   const int64_t width = columns_.size();
-  const auto add = [&](int64_t offset, int64_t length) {
-    add_run(offset, length);
-    for (const Array* array : streamed_) {
-      const int64_t bytes = bytes_of(array->type);
-      const char* line = static_cast<const char*>(array->sample(sample_)) +
-                         (offset - sample_offsets_.begin + columns_.begin) * bytes;
-      for (const char* end = line + length * bytes; line < end; line += kLineBytes) {
-        __builtin_prefetch(line, 0, 2);
-      }
-    }
-  };
   const bool is_one_run = pixels.back() - pixels.front() == (count - 1) * width &&
                           first + pixels.front() >= sample_offsets_.begin &&
                           first + pixels.back() < sample_offsets_.end;
   if (is_one_run) {
-    add(first + pixels.front(), count * width);
+    add_and_prefetch(first + pixels.front(), count * width);
   } else {
-    for (const int64_t pixel : pixels) add(first + pixel, width);
+    for (const int64_t pixel : pixels) add_and_prefetch(first + pixel, width);
   }
   if (waiting_values_ >= kWaitingValues) run_waiting(false);
 }
@@ -57,6 +44,23 @@ void Runner::add_listed(int64_t first, std::span<const int64_t> pixels) {
 void Runner::add(int64_t offset, int64_t count) {
   add_run(offset, count * columns_.size());
   run_waiting(false);
+}
+
+void Runner::add_row(int64_t offset, int64_t count) {
+  add_and_prefetch(offset, count * columns_.size());
+  if (waiting_values_ >= kWaitingValues) run_waiting(false);
+}
+
+void Runner::add_and_prefetch(int64_t offset, int64_t length) {
+  add_run(offset, length);
+  for (const Array* array : streamed_) {
+    const int64_t bytes = bytes_of(array->type);
+    const char* line = static_cast<const char*>(array->sample(sample_)) +
+                       (offset - sample_offsets_.begin + columns_.begin) * bytes;
+    for (const char* end = line + length * bytes; line < end; line += kLineBytes) {
+      __builtin_prefetch(line, 0, 2);
+    }
+  }
 }
 
 void Runner::add_run(int64_t offset, int64_t length) {
@@ -104,8 +108,8 @@ void Runner::finish() {
 }
 
 void Runner::hand_in_sums() {
-  partials_.entries.push_back({piece_, sample_, columns_, std::ssize(partials_.sums)});
-  interpreter_->take_sums(partials_.sums);
+  partials_->entries.push_back({piece_, sample_, columns_, std::ssize(partials_->sums)});
+  interpreter_->take_sums(partials_->sums);
 }
 
 }  // namespace jaxconv::cpu

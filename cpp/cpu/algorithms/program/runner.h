@@ -4,9 +4,8 @@
 // Those pixels wait until there are a few thousand values, while the operands' are prefetched.
 #pragma once
 
-#include <memory>
+#include <optional>
 #include <span>
-#include <vector>
 
 #include "cpu/algorithms/program/interpreter.h"
 #include "cpu/algorithms/program/ledger.h"
@@ -15,10 +14,7 @@ namespace jaxconv::cpu {
 
 class Runner {
  public:
-  explicit Runner(Ledger& ledger);
-  ~Runner();
-  Runner(const Runner&) = delete;
-  Runner& operator=(const Runner&) = delete;
+  Runner(const Ledger& ledger, const Share& share);
 
   // A program that sums over the channels needs all of them.
   void start(int64_t piece, Range columns);
@@ -29,7 +25,10 @@ class Runner {
     if (program_) add_listed(first, pixels);
   }
 
-  // Likewise for neighbours within one sample, with all their columns, which need not wait.
+  // Likewise for neighbours within one sample, with all their columns.
+  void add_row(int64_t offset, int64_t count);
+
+  // Those need not wait if they are many.
   void add(int64_t offset, int64_t count);
 
   // It must follow the last pixel of a piece.
@@ -37,23 +36,23 @@ class Runner {
 
  private:
   void add_listed(int64_t first, std::span<const int64_t> pixels);
+  void add_and_prefetch(int64_t offset, int64_t length);
   void add_run(int64_t offset, int64_t length);
   void run_waiting(bool all);
   void hand_in_sums();
 
-  Ledger& ledger_;
   const Program* program_;
-  std::unique_ptr<Interpreter> interpreter_;
-  std::vector<const Array*> streamed_;  // the operands that come from memory
+  std::optional<Interpreter> interpreter_;
+  List<const Array*> streamed_;  // the operands that come from memory
 
   int64_t piece_ = 0;
   Range columns_;
   int64_t sample_ = 0;
   Range sample_offsets_;
-  std::vector<Run> waiting_;  // from the start of the sample
+  List<Run> waiting_;  // from the start of the sample
   int64_t waiting_values_ = 0;
-  std::vector<Run> strip_;
-  Partials partials_;
+  List<Run> strip_;
+  Partials* partials_;
 };
 
 }  // namespace jaxconv::cpu

@@ -2,7 +2,6 @@
 #include <bit>
 #include <optional>
 #include <utility>
-#include <vector>
 
 #include "cpu/algorithms/algorithms.h"
 #include "cpu/algorithms/channel_table.h"
@@ -25,7 +24,7 @@ struct SharedGroup {
   const TileWindows& windows;
   const Kernels<Acc>& kernels;
   const ChannelTable<Acc>& table;
-  Ledger& ledger;
+  const Ledger& ledger;
   int64_t group;
   Points sources{plan, plan.batch, plan.slice, sizeof(Acc)};
   Points sums{plan, plan.batch, plan.block, sizeof(Acc)};
@@ -52,7 +51,7 @@ class Batch {
   Acc* sizes(int64_t row) const { return points() + points_size_ + row * sizes_per_tile_; }
 
   Range tiles;
-  std::vector<Exceptions> exceptions;
+  List<Exceptions> exceptions;
 
  private:
   int64_t points_size_;
@@ -102,7 +101,7 @@ class FilterReader {
   explicit FilterReader(const SharedGroup<Acc>& shared)
       : shared_(shared),
         plan_(shared.plan),
-        transform_(plan_, shared.kernels, Matrix::kFilterToPoints),
+        transform_(plan_, shared.kernels, Matrix::kFilterToPoints, kSources * plan_.gemm.panel()),
         tap_pitch_(spread(kSources * plan_.gemm.panel(), sizeof(Acc))),
         staged_(plan_.correlation.taps * tap_pitch_),
         rows_(TileTransform<Acc>::rows_at(staged_.data(), plan_.correlation.taps, tap_pitch_)),
@@ -154,7 +153,7 @@ class FilterReader {
   TileTransform<Acc> transform_;
   int64_t tap_pitch_;
   AlignedArray<Acc> staged_;
-  std::vector<const Acc*> rows_;
+  List<const Acc*> rows_;
   FilterInspector<Acc> inspector_;
   StagedFilter<Acc> taps_last_;
 };
@@ -163,17 +162,17 @@ class FilterReader {
 template <class Acc>
 class BlockSums {
  public:
-  explicit BlockSums(const SharedGroup<Acc>& shared)
+  BlockSums(const SharedGroup<Acc>& shared, const Share& share)
       : upcoming(shared.plan),
         shared_(shared),
         plan_(shared.plan),
         finder_(plan_, false),
-        transform_(plan_, shared.kernels, Matrix::kPointsToTarget),
+        transform_(plan_, shared.kernels, Matrix::kPointsToTarget, plan_.block),
         sums_(Use::kSums, shared.sums.part_pitch),
         rows_(TileTransform<Acc>::rows_at(sums_.data(), plan_.points, shared.sums.point_pitch)),
         outputs_(finder_.points() * plan_.block),
         offsets_(finder_.offsets()),
-        tail_(shared.ledger),
+        tail_(shared.ledger, share),
         inspector_(plan_, shared.windows, shared.kernels) {
     for (int64_t& each : offsets_) each *= shared.call.problem.result_channels();
   }
@@ -193,6 +192,8 @@ class BlockSums {
 
  private:
   static constexpr int64_t kAheadBytes = 16 << 10;  // in a prepared filter, which is read in order
+
+  static constexpr int64_t kStripeValues = 512;  // of one line
 
   // Returns whether any output is left for Winograd's sums.
   bool find_rough(const Batch<Acc>& batch, int64_t slice, const Acc* piece) {
@@ -259,9 +260,12 @@ class BlockSums {
     const int64_t first = shared_.group * plan_.correlation.targets + columns.begin;
     const int64_t width = plan_.axis(kAxes - 1).targets();
 
+    // A tail is faster on long runs, so it waits for a stripe of whole tiles that are side by side.
+    const bool joins = columns.size() == channels && finder_.pixel_step() == 1;
+    Range stripe;  // the pixels of its first line
     summed_ = 0;
 
-    tail_.start(tiles.begin / plan_.batch, {first, first + columns.size()});
+    tail_.start(tiles.begin, {first, first + columns.size()});
     for (int64_t row = 0; row < tiles.size(); ++row) {
       const int64_t start = shared_.sums.offset(0, 0, row);
       transform_(rows_.data(), {start, start + columns.size()}, outputs_.data(), plan_.block);
@@ -277,17 +281,35 @@ class BlockSums {
                                         .result_rows = offsets_.data(),
                                         .rows = count,
                                         .columns = columns.size()});
-        for (int64_t done = 0; done < count; done += width) {
-          tail_.add(pixel * channels, std::span(offsets_).subspan(done, std::min(width, count)));
-        }
       };
       if (const int64_t pixel = finder_.whole(tiles.begin + row); pixel >= 0) {
         finish(0, pixel, std::ssize(offsets_));
+        const bool is_new_row = pixel % plan_.correlation.dims.back().target() == 0;
+        if (!joins || pixel != stripe.end || is_new_row ||
+            stripe.size() * channels >= kStripeValues) {
+          hand_to_tail(std::exchange(stripe, {pixel, pixel}), joins);
+        }
+        stripe.end += width;
       } else {
-        finder_.for_each_line(tiles.begin + row, finish);
+        finder_.for_each_line(tiles.begin + row,
+                              [&](int64_t point, int64_t first_pixel, int64_t count) {
+                                finish(point, first_pixel, count);
+                                tail_.add(first_pixel * channels, std::span(offsets_).first(count));
+                              });
       }
     }
+    hand_to_tail(stripe, joins);
     tail_.finish();
+  }
+
+  void hand_to_tail(Range stripe, bool is_joined) {
+    if (!shared_.call.epilogue.tail || stripe.size() == 0) return;
+    const int64_t first = stripe.begin * shared_.call.problem.result_channels();
+    const int64_t width = plan_.axis(kAxes - 1).targets();
+    for (int64_t line = 0; line < std::ssize(offsets_); line += width) {
+      is_joined ? tail_.add_row(first + offsets_[line], stripe.size())
+                : tail_.add(first, std::span(offsets_).subspan(line, width));
+    }
   }
 
   void for_each_output(OutputMask mask, const auto& visit) const {
@@ -311,13 +333,13 @@ class BlockSums {
   TileFinder finder_;
   TileTransform<Acc> transform_;
   Scratch<Acc> sums_;
-  std::vector<const Acc*> rows_;
-  AlignedArray<Acc> outputs_;     // of one tile
-  std::vector<int64_t> offsets_;  // in the result, of a whole tile's outputs
+  List<const Acc*> rows_;
+  AlignedArray<Acc> outputs_;  // of one tile
+  List<int64_t> offsets_;      // in the result, of a whole tile's outputs
   Runner tail_;
   TileInspector<Acc> inspector_;
   std::optional<TileReader<Acc>> reader_;  // for the tiles that need a second look
-  std::vector<OutputMask> rough_;          // of each tile
+  List<OutputMask> rough_;                 // of each tile
   std::optional<PlainSums<Acc>> plain_;
   int64_t summed_ = 0;  // the tiles that `plain_` has covered
 };
@@ -375,10 +397,10 @@ void share_filter(const SharedGroup<Acc>& shared, const Pool& pool) {
   prepare_then_work(
       shared, pool, prepare, [&](const FilterPoints<Acc>& filter, const Share& share) {
         Batch<Acc> batch(shared, Use::kHalo);
-        BlockSums<Acc> sums(shared);
+        BlockSums<Acc> sums(shared, share);
         SourceReader<Acc> reader(shared);
         share.for_each([&](int64_t item) {
-          const Range tiles = nth_piece(item / plan.blocks(), plan.batch, plan.tiles());
+          const Range tiles = plan.nth_batch(item / plan.blocks());
           const int64_t block = item % plan.blocks();
           if (std::exchange(batch.tiles, tiles) != tiles) {
             reader.read(batch, {0, tiles.size()});
@@ -407,12 +429,12 @@ template <class Acc>
 void share_tiles(const SharedGroup<Acc>& shared, const Pool& pool) {
   const Winograd& plan = shared.plan;
   for (int64_t batch = 0; batch < plan.batches(); ++batch) {
-    const Range tiles = nth_piece(batch, plan.batch, plan.tiles());
+    const Range tiles = plan.nth_batch(batch);
     const auto prepare = [&](const Pool& threads) {
       return SharedBatch<Acc>(shared, threads, tiles);
     };
     prepare_then_work(shared, pool, prepare, [&](const Batch<Acc>& sources, const Share& share) {
-      BlockSums<Acc> sums(shared);
+      BlockSums<Acc> sums(shared, share);
       if (shared.call.prepared) {
         const FilterPoints<Acc> filter(shared, Pool{});
         return share.for_each(
@@ -435,14 +457,14 @@ void share_tiles(const SharedGroup<Acc>& shared, const Pool& pool) {
 template <class Acc>
 void correlate(const Call& call, const Winograd& plan, const Kernels<Acc>& kernels,
                const Pool& pool) {
-  const ChannelTable<Acc> table(call);
+  const ChannelTable<Acc> table(call, {.channels = plan.correlation.targets});
   const TileWindows windows(plan);
-  Ledger ledger(call.epilogue.tail);
+  const Ledger ledger(call.epilogue.tail, pool);
   for (int64_t group = 0; group < plan.correlation.groups; ++group) {
     const SharedGroup<Acc> shared{call, plan, windows, kernels, table, ledger, group};
     plan.shares_tiles ? share_tiles(shared, pool) : share_filter(shared, pool);
   }
-  ledger.close(pool);
+  ledger.close();
 }
 
 template <class Acc>
@@ -450,7 +472,7 @@ void transform_filter(const Call& call, const Winograd& plan, const Kernels<Acc>
                       const Pool& pool, Acc* memory) {
   const ChannelTable<Acc> table(call);
   const TileWindows windows(plan);
-  Ledger ledger(nullptr);
+  const Ledger ledger(nullptr, pool);
   for (int64_t group = 0; group < plan.correlation.groups; ++group) {
     const SharedGroup<Acc> shared{call, plan, windows, kernels, table, ledger, group};
     const FilterPoints<Acc> filter(shared, pool, memory + group * plan.filter_size(sizeof(Acc)));

@@ -15,7 +15,6 @@
 #include <cmath>
 #include <cstdint>
 #include <span>
-#include <vector>
 
 #include "cpu/algorithms/winograd/tiles.h"
 #include "cpu/algorithms/winograd/windows.h"
@@ -243,9 +242,9 @@ class TileInspector {
   const Kernels<Acc>& kernels_;
   TileFinder targets_;
   int64_t pitch_;
-  AlignedArray<Acc> spare_;    // one row of sizes
-  std::vector<Acc> by_pixel_;  // the largest magnitude of each
-  std::vector<const Acc*> some_;
+  AlignedArray<Acc> spare_;  // one row of sizes
+  List<Acc> by_pixel_;       // the largest magnitude of each
+  List<const Acc*> some_;
 };
 
 }  // namespace jaxconv::cpu

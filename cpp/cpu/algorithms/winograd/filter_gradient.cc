@@ -2,7 +2,6 @@
 //
 // A piece of the filter is a slice of a block. Its partial sums are added in a fixed order.
 #include <cmath>
-#include <vector>
 
 #include "cpu/algorithms/algorithms.h"
 #include "cpu/algorithms/splits.h"
@@ -107,7 +106,7 @@ class GradientAtPoints {
   struct Folder {
     Folder(const GradientAtPoints& gradient, const Acc* sums)
         : of(gradient),
-          transform(of.plan_, of.kernels_, Matrix::kPointsToFilter),
+          transform(of.plan_, of.kernels_, Matrix::kPointsToFilter, of.sums_.point_pitch),
           rows(TileTransform<Acc>::rows_at(sums, of.plan_.points, of.sums_.point_pitch)),
           spare(Use::kPanels, of.piece_size_) {}
 
@@ -120,7 +119,7 @@ class GradientAtPoints {
 
     const GradientAtPoints& of;
     TileTransform<Acc> transform;
-    std::vector<const Acc*> rows;
+    List<const Acc*> rows;
     Scratch<Acc> spare;
   };
 
@@ -184,7 +183,7 @@ class GradientAtPoints {
     const Correlation& correlation = plan_.correlation;
     const Range sources = plan_.nth_slice(piece / plan_.blocks());
     const Range columns = plan_.nth_block(piece % plan_.blocks());
-    std::vector<int64_t> rows(sources.size());
+    List<int64_t> rows(sources.size());
     for (int64_t i = 0; i < sources.size(); ++i)
       rows[i] = (sources.begin + i) * correlation.source_pitch;
     for (int64_t tap = 0; tap < correlation.taps; ++tap) {

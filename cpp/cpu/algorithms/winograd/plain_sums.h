@@ -5,7 +5,6 @@
 #include <bit>
 #include <span>
 #include <utility>
-#include <vector>
 
 #include "cpu/algorithms/winograd/tiles.h"
 #include "cpu/algorithms/winograd/windows.h"
@@ -144,9 +143,9 @@ class PlainSums {
   AlignedArray<Acc> gathered_;  // one tap's slice for each row
   AlignedArray<Acc> panel_;
   AlignedArray<Acc> sums_;
-  std::vector<Row> rows_;        // by phase
-  std::vector<int64_t> places_;  // of each row among those, by its number
-  std::vector<int64_t> pixels_;  // of the source, for each tile that has rows
+  List<Row> rows_;        // by phase
+  List<int64_t> places_;  // of each row among those, by its number
+  List<int64_t> pixels_;  // of the source, for each tile that has rows
   int64_t taken_ = 0;
 };
 

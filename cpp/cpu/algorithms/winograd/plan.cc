@@ -19,7 +19,6 @@ constexpr int64_t kMaxSharedBytes = 12 << 20;
 // A thread's duplicate stays near its caches, and all of them add little to the work.
 constexpr double kMaxDuplicateBytes = 1.5 * (1 << 20);
 constexpr double kMaxAddedShare = 0.15;
-constexpr double kStreamedBytesPerCycle = 4;
 
 double filtered_axes(const Correlation& correlation) {
   return real(
@@ -61,6 +60,12 @@ bool tile_fits(const Winograd& plan) {
 double filter_bytes(const Problem& problem, const Winograd& plan) {
   return real(plan.correlation.sources * plan.correlation.targets) *
          real(plan.points * bytes_of(accumulator_of(problem.type)));
+}
+
+// Where a layer's prepared filter is small, the whole model's are likely to stay in L3.
+double streamed_bytes_per_cycle(const Problem& problem, const Winograd& plan) {
+  constexpr double kSmallBytes = 2.5 * (1 << 20);
+  return filter_bytes(problem, plan) <= kSmallBytes ? 12 : 4;
 }
 
 // In wgrad, every thread holds a transformed filter of its own.
@@ -134,6 +139,11 @@ void choose_blocking(const Problem& problem, const Hardware& hardware, Winograd&
   const int64_t most = std::min(fitting, ceil_div(tiles, wanted_items));
   plan.batch = gradient ? even_piece(tiles, most) : even_piece(tiles, most / rows * rows, rows);
   if (hardware.grain != 1) plan.batch = even_piece(tiles, std::max(most, rows / 2 + 1));
+  // With few batches, an odd one would leave the other threads idle.
+  while (!gradient && !hardware.has_many_threads() && plan.batches() % threads != 0 &&
+         plan.batches() < kItemsPerThread * threads && plan.batch > rows / 2 + 1) {
+    --plan.batch;
+  }
   cut_targets(
       std::max(ceil_div(correlation.targets, 128), gradient ? 1 : ceil_div(busy, plan.batches())));
   if (!gradient) plan.readers = std::min(plan.blocks(), ceil_div(threads, 2 * plan.batches()));
@@ -246,9 +256,9 @@ Work Winograd::work(const Problem& problem) const {
   const double batch_bytes = real(points * batch * channels) * sizeof(float);
   const double spill = !shares_tiles && batch_bytes > (2 << 20) ? 2 : 1;
   // A prepared filter is larger than w, and streams from memory beside the products.
-  const double stream = real(shares_tiles ? batches() : 1) *
-                        real(correlation.sources * correlation.targets) *
-                        real(bytes_of(accumulator_of(problem.type))) / kStreamedBytesPerCycle;
+  const double stream =
+      real(shares_tiles ? batches() : 1) * real(correlation.sources * correlation.targets) *
+      real(bytes_of(accumulator_of(problem.type))) / streamed_bytes_per_cycle(problem, *this);
   const double hidden = std::min(stream, products * fma_cost);
   const double wait = stream - hidden * 3 / 4;
   return {all * products,

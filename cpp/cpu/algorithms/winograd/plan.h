@@ -76,6 +76,7 @@ struct Winograd {
   int64_t products() const {
     return points * slices() * ceil_div(correlation.targets, gemm.panel());
   }
+  Range nth_batch(int64_t n) const { return nth_share(n, batches(), tiles()); }
   Range nth_slice(int64_t n) const { return nth_piece(n, slice, correlation.sources); }
   Range nth_block(int64_t n) const { return nth_piece(n, block, correlation.targets); }
 };

@@ -7,8 +7,6 @@
 //   7 taps at stride 1, tile 3    taps 0-3 and taps 4-6      6 + 5 points for 21 products
 #pragma once
 
-#include <vector>
-
 #include "cpu/kernels/kernels.h"
 #include "cpu/support/correlation.h"
 
@@ -47,9 +45,9 @@ struct TiledAxis {
     return (dim.offset(tap) - dim.least_offset()) / dim.axis.dilation;
   }
 
-  std::vector<Strand> strands() const {
+  List<Strand> strands() const {
     const int64_t stride = dim.axis.stride;
-    std::vector<Strand> all;
+    List<Strand> all;
     int64_t point = 0;
     for (int64_t residue = 0; residue < stride; ++residue) {
       for (int64_t cut = 0; cut < cuts(residue); ++cut) {

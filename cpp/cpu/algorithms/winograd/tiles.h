@@ -2,7 +2,6 @@
 #pragma once
 
 #include <utility>
-#include <vector>
 
 #include "cpu/algorithms/halo.h"
 #include "cpu/algorithms/winograd/plan.h"
@@ -15,14 +14,17 @@ namespace jaxconv::cpu {
 template <class Acc>
 class TileTransform {
  public:
-  TileTransform(const Winograd& plan, const Kernels<Acc>& kernels, Matrix matrix)
-      : width_(std::max<int64_t>(kStageBytes / plan.points / kLineBytes, kLeastLines) * kLine),
+  TileTransform(const Winograd& plan, const Kernels<Acc>& kernels, Matrix matrix,
+                int64_t most_columns)
+      : width_(
+            std::min(std::max<int64_t>(kStageBytes / plan.points / kLineBytes, kLeastLines) * kLine,
+                     round_up(most_columns, kLine))),
         points_(plan.points) {
     const auto [from, to] = kSides[static_cast<int>(matrix)];
     int64_t outer = 1;
     for (int i = 0; i < kAxes; ++i) {
       if (plan.correlation.dims[i].taps() == 1) continue;
-      const std::vector<Strand> strands = plan.axis(i).strands();
+      const List<Strand> strands = plan.axis(i).strands();
       for (Stage& earlier : stages_) earlier.inner *= (strands.front().*from).extent;
       // Along a causal axis, the points are the pixels themselves.
       if (matrix == Matrix::kSourceToPoints && plan.tile[i] == 1 && strands.size() == 1) {
@@ -41,8 +43,8 @@ class TileTransform {
     between_rows_ = rows_at(between_.data(), (std::ssize(stages_) - 1) * points_, width_);
   }
 
-  static std::vector<const Acc*> rows_at(const Acc* first, int64_t count, int64_t pitch) {
-    std::vector<const Acc*> rows(count);
+  static List<const Acc*> rows_at(const Acc* first, int64_t count, int64_t pitch) {
+    List<const Acc*> rows(count);
     for (int64_t i = 0; i < count; ++i) rows[i] = first + i * pitch;
     return rows;
   }
@@ -93,14 +95,14 @@ class TileTransform {
   struct Stage {
     int64_t outer;
     int64_t inner;
-    std::vector<Step> steps;
+    List<Step> steps;
   };
 
   int64_t width_;
   int64_t points_;
-  std::vector<Stage> stages_;
+  List<Stage> stages_;
   AlignedArray<Acc> between_;
-  std::vector<const Acc*> between_rows_;
+  List<const Acc*> between_rows_;
 };
 
 // Finds the pixels of a tile in the target, or of its window in the source. For one thread.
@@ -131,7 +133,7 @@ class TileFinder {
   int64_t tile_step() const { return plan_.tile.back() * steps_.back(); }  // on average
 
   // Of each point past the first, in pixels, for a tile that is whole.
-  const std::vector<int64_t>& offsets() const { return offsets_; }
+  const List<int64_t>& offsets() const { return offsets_; }
 
   // Its first pixel if it is whole, which most are, and otherwise -1.
   int64_t whole(int64_t tile) const {
@@ -208,7 +210,7 @@ class TileFinder {
   Coordinates shifts_{};
   Coordinates dilations_{};
   std::array<Border, kAxes> borders_{};
-  std::vector<int64_t> offsets_;
+  List<int64_t> offsets_;
 
   // Of the latest tile.
   mutable int64_t tile_ = -2;
@@ -254,7 +256,7 @@ class TileReader {
              const Operand& operand, int64_t group, const Points& layout)
       : kernels_(kernels),
         finder_(plan, matrix == Matrix::kSourceToPoints),
-        transform_(plan, kernels, matrix),
+        transform_(plan, kernels, matrix, layout.channels),
         operand_(operand),
         layout_(layout),
         channels_(operand.channels / plan.correlation.groups),
@@ -339,8 +341,8 @@ class TileReader {
   int64_t padded_;
   bool in_place_;
   AlignedArray<Acc> staged_;
-  std::vector<const Acc*> rows_;
-  std::vector<int64_t> offsets_;  // of a whole tile's pixels
+  List<const Acc*> rows_;
+  List<int64_t> offsets_;  // of a whole tile's pixels
 };
 
 }  // namespace jaxconv::cpu

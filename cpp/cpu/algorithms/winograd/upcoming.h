@@ -5,7 +5,6 @@
 #pragma once
 
 #include <algorithm>
-#include <vector>
 
 #include "cpu/algorithms/winograd/tiles.h"
 
@@ -72,7 +71,7 @@ class UpcomingPixels {
 
   const Winograd& plan_;
   int64_t row_;  // tiles along the last axis
-  std::vector<Ahead> spans_;
+  List<Ahead> spans_;
   int64_t taken_ = 0;
   int64_t bytes_ = 0;
   int64_t share_ = 0;

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <vector>
 
 #include "cpu/algorithms/winograd/plan.h"
 
@@ -74,11 +73,11 @@ struct TileWindows {
   OutputMask all_outputs() const { return ~OutputMask{0} >> (64 - outputs.size()); }
 
   int64_t pixels;
-  std::vector<Output> outputs;
-  std::vector<std::vector<Tap>> taps;  // of each phase
-  std::vector<int64_t> probes;         // every window holds one of these pixels
-  std::vector<OutputMask> readers;     // of each pixel
-  std::vector<OutputMask> served;      // for each probe, the outputs whose first probe it is
+  List<Output> outputs;
+  List<List<Tap>> taps;      // of each phase
+  List<int64_t> probes;      // every window holds one of these pixels
+  List<OutputMask> readers;  // of each pixel
+  List<OutputMask> served;   // for each probe, the outputs whose first probe it is
 };
 
 }  // namespace jaxconv::cpu

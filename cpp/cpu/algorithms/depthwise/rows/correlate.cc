@@ -2,7 +2,6 @@
 // channels.
 #include <algorithm>
 #include <utility>
-#include <vector>
 
 #include "cpu/algorithms/algorithms.h"
 #include "cpu/algorithms/depthwise/rows/planes.h"
@@ -17,7 +16,7 @@ class Correlator {
  public:
   // `filter` is [group][tap][source channel][target channel], with `taps` sorted by phase.
   Correlator(const Call& call, const AlongRows& plan, const Kernels<Acc>& kernels,
-             const std::vector<Tap>& taps, const Acc* filter)
+             const List<Tap>& taps, const Acc* filter)
       : problem_(call.problem),
         plan_(plan),
         correlation_(plan.correlation),
@@ -122,10 +121,10 @@ class Correlator {
   const AlongRows& plan_;
   const Correlation& correlation_;
   const Kernels<Acc>& kernels_;
-  const std::vector<Tap>& taps_;
+  const List<Tap>& taps_;
   const Acc* filter_;
   Planes<Acc> planes_;
-  std::vector<int64_t> steps_;
+  List<int64_t> steps_;
   int64_t row_phases_;
   int64_t pixel_channels_;
   int64_t position_size_;
@@ -142,7 +141,7 @@ template <class Acc>
 void correlate(const Call& call, const AlongRows& plan, const Kernels<Acc>& kernels,
                const Pool& pool) {
   const Correlation& correlation = plan.correlation;
-  const std::vector<Tap> taps = taps_by_phase(correlation.dims);
+  const List<Tap> taps = taps_by_phase(correlation.dims);
   const Scratch<Acc> filter(Use::kShared, call.problem.w_size());
   Acc* packed = filter.data();
   for (const Tap& tap : taps) {

@@ -4,7 +4,6 @@
 #include <functional>
 #include <type_traits>
 #include <utility>
-#include <vector>
 
 #include "cpu/algorithms/algorithms.h"
 #include "cpu/algorithms/depthwise/rows/planes.h"
@@ -134,7 +133,7 @@ class Differentiator {
   const Kernels<Acc>& kernels_;
   Operand dy_;
   Planes<Acc> planes_;
-  std::vector<int64_t> rows_;
+  List<int64_t> rows_;
   Scratch<Acc> pixels_;
   Scratch<Acc> vectors_;
 };
@@ -166,7 +165,7 @@ void filter_gradient(const Call& call, const AlongRows& plan, const Kernels<Acc>
   const Scratch<Acc> sums(Use::kSums, size);
   std::copy_n(totals.data(), size, sums.data());
   const Correlation& correlation = plan.correlation;
-  std::vector<int64_t> taps(correlation.taps);
+  List<int64_t> taps(correlation.taps);
   for (int64_t tap = 0; tap < correlation.taps; ++tap) taps[tap] = correlation.filter_offset(tap);
   kernels.apply_epilogue({.epilogue = &call.epilogue,
                           .sums = sums.data(),

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <vector>
 
 #include "cpu/algorithms/depthwise/rows/interleave.h"
 #include "cpu/algorithms/depthwise/rows/plan.h"
@@ -28,10 +27,10 @@ class Planes {
         planes_(Use::kUnfolded, count_ == 1 ? 0 : plan.halo_size()) {}
 
   const Acc* data() const { return count_ == 1 ? interleaved_.data() : planes_.data(); }
-  const std::vector<int64_t>& vectors() const { return vectors_; }
+  const List<int64_t>& vectors() const { return vectors_; }
 
   // The region's own number for the first position of each vector, in row-major order.
-  const std::vector<int64_t>& positions() const { return positions_; }
+  const List<int64_t>& positions() const { return positions_; }
 
   int64_t offset(const Coordinates& tap, int64_t channel) const {
     const int64_t at = halo_.tap_offset(tap) + channel % source_.channels;
@@ -77,15 +76,15 @@ class Planes {
   Scratch<Acc> interleaved_;
   Scratch<Acc> planes_;
   Coordinates extents_{};
-  std::vector<int64_t> vectors_;
-  std::vector<int64_t> positions_;
+  List<int64_t> vectors_;
+  List<int64_t> positions_;
 };
 
 // The offsets of each (group, tap, source channel), in that order.
 template <class Acc>
-std::vector<int64_t> term_offsets(const Correlation& correlation, const Planes<Acc>& planes,
-                                  const std::vector<Tap>& taps) {
-  std::vector<int64_t> offsets;
+List<int64_t> term_offsets(const Correlation& correlation, const Planes<Acc>& planes,
+                           const List<Tap>& taps) {
+  List<int64_t> offsets;
   for (int64_t group = 0; group < correlation.groups; ++group) {
     for (const Tap& tap : taps) {
       for (int64_t source = 0; source < correlation.sources; ++source) {

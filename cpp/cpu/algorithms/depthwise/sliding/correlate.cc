@@ -1,5 +1,4 @@
 // The sliding fprop and dgrad. One thread owns a (block, region).
-#include <vector>
 
 #include "cpu/algorithms/algorithms.h"
 #include "cpu/algorithms/channel_table.h"
@@ -12,27 +11,29 @@
 namespace jaxconv::cpu {
 namespace {
 
+// One block of it. The last vector may overlap the one before, so it is copied apart.
 template <class Acc>
 void pack_filter(const Call& call, const Sliding& plan, const Kernels<Acc>& kernels,
-                 const std::vector<Tap>& taps, Acc* filter) {
+                 const List<Tap>& taps, Range block, Acc* filter) {
   const Correlation& correlation = plan.correlation;
-  const int64_t last = plan.vectors() - 1;
-  std::vector<int64_t> picks(plan.lanes);
+  const int64_t whole = std::min(block.end, plan.channels() / plan.lanes);
+  List<int64_t> picks(plan.turns() > 1 ? plan.lanes : 0);
   for (int64_t turn = 0; turn < plan.turns(); ++turn) {
-    for (int64_t lane = 0; lane < plan.lanes; ++lane) {
+    for (int64_t lane = 0; lane < std::ssize(picks); ++lane) {
       picks[lane] = lane % plan.turns() * correlation.source_pitch +
                     correlation.column_offset(target_lane(plan, turn, lane));
     }
     for (int64_t tap = 0; tap < std::ssize(taps); ++tap) {
-      for (const Range vectors : {Range{0, last}, Range{last, last + 1}}) {
+      for (const Range vectors : {Range{block.begin, whole}, Range{whole, block.end}}) {
+        if (vectors.size() == 0) continue;
         kernels.copy({.source = call.b,
                       .type = call.problem.type,
                       .first = correlation.filter_offset(taps[tap].index) +
                                plan.first_channel(vectors.begin),
                       .row_pitch = plan.lanes,
                       .column_pitch = 1,
-                      .picks = plan.turns() > 1 ? picks.data() : nullptr,
-                      .target = filter + vectors.begin * plan.filter_pitch() +
+                      .picks = picks.empty() ? nullptr : picks.data(),
+                      .target = filter + (vectors.begin - block.begin) * plan.filter_pitch() +
                                 turn * plan.turn_pitch() + tap * plan.lanes,
                       .target_pitch = plan.filter_pitch(),
                       .rows = vectors.size(),
@@ -74,11 +75,9 @@ void correlate(const Call& call, const Sliding& plan, const Kernels<Acc>& kernel
   }
   const Correlation& correlation = plan.correlation;
   const int64_t channels = plan.channels();
-  const std::vector<Tap> taps = taps_in_reading_order(correlation.dims);
-  const Scratch<Acc> filter(Use::kShared, plan.vectors() * plan.filter_pitch());
-  pack_filter(call, plan, kernels, taps, filter.data());
+  const List<Tap> taps = taps_in_reading_order(correlation.dims);
   const Epilogue& epilogue = call.epilogue;
-  const ChannelTable<Acc> table(call);
+  const ChannelTable<Acc> table(call, {.channels = channels});
 
   const bool tile_can_store =
       epilogue.type == (std::is_integral_v<Acc> ? DType::kInt32 : call.problem.type) &&
@@ -88,14 +87,19 @@ void correlate(const Call& call, const Sliding& plan, const Kernels<Acc>& kernel
   // A phase or a dilation leaves gaps between a tile's pixels, and a tail is faster without those.
   const bool has_gaps = correlation.dims.back().target_step() * plan.tap_spacing() > 1;
   const bool waits_for_rows = has_gaps && plan.blocks == 1 && epilogue.tail;
-  Ledger ledger(call.epilogue.tail);
+  const Ledger ledger(call.epilogue.tail, pool);
   share_out(pool, plan.blocks * regions, [&](const Share& share) {
     Walker<Acc> walker(call, plan, taps, epilogue.result);
-    Runner tail(ledger);
+    Runner tail(ledger, share);
     const Scratch<Acc> sums(Use::kSums, kMaxRows * channels);
-    const std::vector<int64_t> rows = multiples_of(walker.target_step() * channels, kMaxRows);
+    const List<int64_t> rows = multiples_of(walker.target_step() * channels, kMaxRows);
+    const Scratch<Acc> filter(Use::kPanels, plan.block_size());
+    Range packed;
     share.for_each([&](int64_t item) {
-      auto [job, first] = sweep_of(plan, item / regions, filter.data());
+      const Range block = plan.nth_block(item / regions);
+      if (std::exchange(packed, block) != block)
+        pack_filter(call, plan, kernels, taps, block, filter.data());
+      auto [job, first] = sweep_of(plan, block, filter.data());
       job.per_channel = table.from(first);
       job.activation = epilogue.activation;
       job.has_pairs = current_isa().has_pairs;
@@ -125,7 +129,7 @@ void correlate(const Call& call, const Sliding& plan, const Kernels<Acc>& kernel
       tail.finish();
     });
   });
-  ledger.close(pool);
+  ledger.close();
 }
 
 template void correlate(const Call&, const Sliding&, const Kernels<float>&, const Pool&);

@@ -1,7 +1,6 @@
 // The sliding wgrad. One thread owns a (block, split), and splits are added in order.
 #include <algorithm>
 #include <utility>
-#include <vector>
 
 #include "cpu/algorithms/algorithms.h"
 #include "cpu/algorithms/depthwise/sliding/walker.h"
@@ -33,7 +32,7 @@ void filter_gradient(const Call& call, const Sliding& plan, const Kernels<Acc>& 
   constexpr int64_t kRoundsPerEra = 128;
   const Correlation& correlation = plan.correlation;
   const int64_t channels = plan.channels();
-  const std::vector<Tap> taps = taps_in_reading_order(correlation.dims);
+  const List<Tap> taps = taps_in_reading_order(correlation.dims);
   const int64_t size = plan.vectors() * plan.filter_pitch();
   const Scratch<Acc> totals(Use::kShared, plan.splits * size);
   const auto sweeps = kernels_for(kernels.sliding_gradient, call, plan);
@@ -42,7 +41,9 @@ void filter_gradient(const Call& call, const Sliding& plan, const Kernels<Acc>& 
     Walker<Acc> walker(call, plan, taps, call.b);
     share.for_each([&](int64_t item) {
       const int64_t split = item % plan.splits;
-      auto [job, first] = sweep_of(plan, item / plan.splits, totals.data() + split * size);
+      const Range block = plan.nth_block(item / plan.splits);
+      auto [job, first] =
+          sweep_of(plan, block, totals.data() + split * size + block.begin * plan.filter_pitch());
       const int64_t count = ceil_div(job.channels, plan.lanes) * plan.filter_pitch();
       const Scratch<Acc> levels(Use::kSums, 2 * count);
       Acc* const total = std::exchange(job.filter, levels.data());
@@ -73,7 +74,7 @@ void filter_gradient(const Call& call, const Sliding& plan, const Kernels<Acc>& 
     });
   });
 
-  std::vector<int64_t> rows;
+  List<int64_t> rows;
   for (int64_t source = 0; source < plan.turns(); ++source) {
     for (const Tap& tap : taps)
       rows.push_back(correlation.filter_offset(tap.index) + source * correlation.source_pitch);

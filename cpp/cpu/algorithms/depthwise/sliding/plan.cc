@@ -8,6 +8,8 @@ namespace jaxconv::cpu {
 namespace {
 
 constexpr int64_t kMaxRegionWidth = 256;
+constexpr int64_t kNearBytes = 28 << 10;
+constexpr int64_t kLeastNearVectors = 8;
 constexpr double kMissCycles = 3;  // of a load from L2, among many
 
 }  // namespace
@@ -44,6 +46,7 @@ std::string_view Sliding::refusal(const Problem& problem, const Hardware& hardwa
 
 Sliding Sliding::cheapest(const Problem& problem, const Hardware& hardware) {
   Sliding plan{Correlation(problem, problem.pass == Pass::kDgrad), hardware.lanes(problem.type)};
+  plan.prefetches = outgrows_the_caches(problem);
   const Coordinates& positions = plan.correlation.positions;
   const int64_t wanted = hardware.wanted_items(kItemsPerThread);
 
@@ -59,6 +62,10 @@ Sliding Sliding::cheapest(const Problem& problem, const Hardware& hardware) {
   const int64_t fitting = hardware.l2_elements(problem.type) / per_vector;
   // A block has at least two vectors, so one that overlaps does so within its block.
   plan.blocks = ceil_div(plan.vectors(), std::max<int64_t>(fitting, 4));
+
+  // Those of a small image stay in L1, if that leaves blocks wide enough to pay for their tables.
+  const int64_t near = kNearBytes / bytes_of(accumulator_of(problem.type)) / per_vector;
+  if (!plan.prefetches && near >= kLeastNearVectors) plan.blocks = ceil_div(plan.vectors(), near);
 
   const auto too_few = [&] { return plan.regions() * plan.blocks < wanted; };
   shrink_while(
@@ -106,7 +113,7 @@ Work Sliding::work(const Problem& problem) const {
 int64_t Sliding::scratch_elements(const Problem& problem, int threads) const {
   const int64_t filter = vectors() * filter_pitch();
   if (problem.pass == Pass::kWgrad) return splits * filter + 2 * filter / blocks * threads;
-  return filter + kMaxRows * channels() * threads;
+  return (block_size() + kMaxRows * channels()) * threads;
 }
 
 std::string Sliding::describe() const {

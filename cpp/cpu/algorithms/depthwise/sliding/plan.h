@@ -19,6 +19,7 @@ struct Sliding {
   Coordinates region{1, 1, 1, 1};
   int64_t blocks = 1;  // even shares of the vectors of channels
   int64_t splits = 1;  // wgrad: ranges of regions that are summed apart
+  bool prefetches = false;
 
   static std::string_view refusal(const Problem& problem, const Hardware& hardware);
   static Sliding cheapest(const Problem& problem, const Hardware& hardware);
@@ -38,6 +39,10 @@ struct Sliding {
   int64_t vectors() const { return ceil_div(channels(), lanes); }
   int64_t turn_pitch() const { return correlation.taps * lanes; }
   int64_t filter_pitch() const { return turns() * turn_pitch(); }
+  Range nth_block(int64_t n) const { return nth_share(n, blocks, vectors()); }
+  int64_t block_size() const {
+    return ceil_div(vectors(), blocks) * filter_pitch();
+  }  // of the filter
 
   // The last vector overlaps the one before, rather than overhang the channels.
   int64_t first_channel(int64_t vector) const {

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <utility>
-#include <vector>
 
 #include "cpu/algorithms/depthwise/sliding/plan.h"
 #include "cpu/support/taps.h"
@@ -11,8 +10,8 @@
 namespace jaxconv::cpu {
 
 // By phase, and within one in the order of the source pixels that they read.
-inline std::vector<Tap> taps_in_reading_order(const Dims& dims) {
-  std::vector<Tap> taps = taps_by_phase(dims);
+inline List<Tap> taps_in_reading_order(const Dims& dims) {
+  List<Tap> taps = taps_by_phase(dims);
   if (dims.back().transposed) {
     std::ranges::sort(taps, {}, [](const Tap& tap) { return std::pair(tap.phase, -tap.index); });
   }
@@ -24,7 +23,7 @@ template <class Acc>
 class Walker {
  public:
   // `target` is the result, or in wgrad dy.
-  Walker(const Call& call, const Sliding& plan, const std::vector<Tap>& taps, const void* target)
+  Walker(const Call& call, const Sliding& plan, const List<Tap>& taps, const void* target)
       : plan_(plan),
         dims_(plan.correlation.dims),
         row_(dims_.back()),
@@ -32,6 +31,8 @@ class Walker {
         stride_(row_.source_step()),
         element_bytes_(bytes_of(call.problem.type)),
         pixel_bytes_(plan.channels() * element_bytes_),
+        prefetches_target_(call.problem.pass == Pass::kWgrad ||
+                           prefetches_results(plan.lanes, call.problem.type)),
         source_(static_cast<const char*>(call.a)),
         target_(static_cast<const char*>(target)),
         source_pitches_(row_major_pitches(dims_.each(&Dim::source), 1)),
@@ -44,7 +45,7 @@ class Walker {
     for (int64_t tap = 0; tap < std::ssize(taps); ++tap) {
       Coordinates offset{};
       for (int i = 0; i < kAxes; ++i) offset[i] = dims_[i].offset(taps[tap].at[i]);
-      std::vector<TapRow>& rows = phases_[taps[tap].phase].rows;
+      List<TapRow>& rows = phases_[taps[tap].phase].rows;
       if (rows.empty() ||
           !std::equal(offset.begin(), offset.end() - 1, rows.back().offset.begin())) {
         rows.push_back({offset, tap, 0});
@@ -94,7 +95,7 @@ class Walker {
 
   struct Phase {
     Coordinates at;
-    std::vector<TapRow> rows;
+    List<TapRow> rows;
   };
 
   int64_t pixel_of(const Coordinates& at, const Phase& phase) const {
@@ -112,7 +113,7 @@ class Walker {
     job.segments_end = segments_.data() + segments_.size();
     const int64_t pixel = pixel_of(at, phase);
     const int64_t height = even_piece(positions, kMaxRows);
-    const bool streams = plan_.blocks == 1 && spacing_ == 1;
+    const bool streams = plan_.prefetches && plan_.blocks == 1 && spacing_ == 1;
     for (int64_t position = 0; position < positions; position += height) {
       job.at = position * stride_;
       job.positions = std::min(height, positions - position);
@@ -174,11 +175,8 @@ class Walker {
       streams_[count++] = {start + pixels * pixel_bytes_, pixels * plan_.lanes * element_bytes_};
     };
     if (element_bytes_ == 1) return 0;  // the target has another type
-    if (row_.target_step() == 1) {
-      add(target_ + pixel * pixel_bytes_, job.positions);
-    } else if (phase.at.back() == 0) {
+    if (prefetches_target_ && phase.at.back() == 0)
       add(target_ + pixel * pixel_bytes_, job.positions * row_.target_step());
-    }
     const int64_t fresh =
         std::min<int64_t>({dims_[2].source_step(), std::ssize(fresh_rows_), kMaxStreams - 1});
     for (int64_t i = 0; i < fresh && &phase == phases_.data(); ++i) {
@@ -196,25 +194,25 @@ class Walker {
   int64_t stride_;
   int64_t element_bytes_;
   int64_t pixel_bytes_;
+  bool prefetches_target_;
   const char* source_;
   const char* target_;
   Coordinates source_pitches_;  // in pixels
   Coordinates target_pitches_;
-  std::vector<Acc> zeros_;
-  std::vector<Phase> phases_;
-  std::vector<const void*> pixels_;
-  std::vector<Segment> segments_;
-  std::vector<const char*> fresh_rows_;
+  List<Acc> zeros_;
+  List<Phase> phases_;
+  List<const void*> pixels_;
+  List<Segment> segments_;
+  List<const char*> fresh_rows_;
   Stream streams_[kMaxStreams]{};
 };
 
-// A job for one block, and its first channel.
+// A job for one block with its `filter`, and its first channel.
 template <class Acc>
-std::pair<Sweep<Acc>, int64_t> sweep_of(const Sliding& plan, int64_t block, Acc* filter) {
-  const Range vectors = nth_share(block, plan.blocks, plan.vectors());
+std::pair<Sweep<Acc>, int64_t> sweep_of(const Sliding& plan, Range vectors, Acc* filter) {
   const int64_t first = plan.first_channel(vectors.begin);
   Sweep<Acc> job{};
-  job.filter = filter + vectors.begin * plan.filter_pitch();
+  job.filter = filter;
   job.turns = plan.turns();
   job.turn_pitch = plan.turn_pitch();
   job.channels = plan.first_channel(vectors.end - 1) + plan.lanes - first;

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <vector>
 
 #include "core/direct_sum.h"
 #include "cpu/algorithms/algorithms.h"
@@ -16,8 +15,8 @@ struct Meeting {
   int64_t pixel;
 };
 
-std::vector<std::vector<Meeting>> meetings_by_tap(const Problem& problem) {
-  std::vector<std::vector<Meeting>> meetings(problem.taps());
+List<List<Meeting>> meetings_by_tap(const Problem& problem) {
+  List<List<Meeting>> meetings(problem.taps());
   for (int64_t position = 0; position < problem.output_pixels(); ++position) {
     int64_t at[kTunedRank];
     int64_t sample = position;
@@ -80,7 +79,7 @@ void correlate(const Call& call, const Streamed& plan, const Kernels<Acc>& kerne
     kernels.add(partials.data() + share * size, partials.data(), size);
   }
   const ChannelTable<Acc> table(call);
-  const std::vector<int64_t> result_rows = multiples_of(outputs, positions);
+  const List<int64_t> result_rows = multiples_of(outputs, positions);
   kernels.apply_epilogue({.epilogue = &call.epilogue,
                           .sums = partials.data(),
                           .sums_pitch = plan.pitch,
