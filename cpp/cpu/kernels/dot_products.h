@@ -5,6 +5,14 @@
 
 namespace jaxconv::cpu::JAXCONV_ISA {
 
+template <class Acc>
+#ifdef JAXCONV_NEON
+inline constexpr bool kPacksTerms = sizeof(Acc) == 4;
+#else
+inline constexpr bool kPacksTerms =
+    std::is_integral_v<Acc> ? kVectorBytes >= 32 : std::is_same_v<Acc, float> && kVectorBytes == 64;
+#endif
+
 #ifdef JAXCONV_NEON
 
 inline constexpr bool kOffsetsBytes = false;

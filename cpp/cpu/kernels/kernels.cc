@@ -18,14 +18,6 @@
 namespace jaxconv::cpu::JAXCONV_ISA {
 namespace {
 
-template <class Acc>
-#ifdef JAXCONV_NEON
-constexpr bool kPacksTerms = sizeof(Acc) == 4;
-#else
-constexpr bool kPacksTerms =
-    std::is_integral_v<Acc> ? kVectorBytes >= 32 : std::is_same_v<Acc, float> && kVectorBytes == 64;
-#endif
-
 // Enters every tile that fits the registers, so that a ragged edge wastes no work.
 template <class Acc, int kRows = 1, int kVectors = 1>
 constexpr void enter_tiles(Kernels<Acc>& kernels) {

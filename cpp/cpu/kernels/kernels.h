@@ -79,7 +79,7 @@ struct Tile {
   // instead of to `sums`. For kPositions its vectors land `plane_pitch` apart.
   void* result;
   const Acc* residual;  // for kOutputs, if set: added before the activation, from the same offsets
-  bool converts;        // for kPacked: the result is bfloat16, or with int8 terms float32
+  bool converts;        // to bfloat16 on a CPU with pairs, or for kPacked from int32 to float32
   const int64_t* result_rows;
   int64_t plane_pitch;
   PerChannel<Acc> per_channel;
@@ -278,6 +278,7 @@ struct Sweep {
   PerChannel<Acc> per_channel;
   Activation activation;
   bool has_pairs;  // as the CPU has
+  bool converts;   // int32 sums to float32
   const Stream* streams;
   int stream_count;
 };

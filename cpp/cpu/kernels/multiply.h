@@ -14,6 +14,10 @@ JAXCONV_INLINE Vector<Acc> operand(const Acc* at, int n) {
   return load(kKind == Lanes::kGroups ? at + n * kLanes<Acc> : at);
 }
 
+// The instruction sets that pack terms may also round float32 to bfloat16 in one instruction.
+template <class Acc>
+inline constexpr bool kRoundsInOneStep = kPacksTerms<Acc> && std::is_same_v<Acc, float>;
+
 // Which of a call's tiles is at hand.
 struct Place {
   int64_t row;
@@ -84,7 +88,7 @@ JAXCONV_INLINE void store_tile(const Tile<Acc>& tile, Sum (&sums)[kRows][kVector
     }
   }
   activate<Acc>(sums, tile.activation);
-  if constexpr (kKind == Lanes::kPacked) {
+  if constexpr (kKind == Lanes::kPacked || (kKind == Lanes::kOutputs && kRoundsInOneStep<Acc>)) {
     using Other = std::conditional_t<std::is_integral_v<Acc>, float, BFloat16>;
     if (tile.converts) return write_tile<kKind, Other>(tile, sums, offsets, column);
   }

@@ -138,6 +138,9 @@ template <class T, class Acc, int kStride, int kRows>
     if (job.sums) return store_all(job.sums + channel, plainly);
     normalise(column, job.per_channel, channel);
     activate<Acc>(column, job.activation);
+    if constexpr (std::is_integral_v<Acc>) {
+      if (job.converts) return store_all(static_cast<float*>(job.target) + channel, plainly);
+    }
     Result* const target = static_cast<Result*>(job.target) + channel;
     if (!std::is_same_v<Result, BFloat16> || !job.has_pairs) return store_all(target, plainly);
     store_all(target, [](auto* to, Vector<Acc> value) { store_as_with_pairs(to, value); });

@@ -11,6 +11,7 @@
 #include "cpu/algorithms/implicit_gemm/packed_filter.h"
 #include "cpu/algorithms/long_tile.h"
 #include "cpu/algorithms/program/runner.h"
+#include "cpu/support/isa.h"
 #include "cpu/support/scratch.h"
 
 namespace jaxconv::cpu {
@@ -59,9 +60,12 @@ struct Shared {
 
     const Epilogue& epilogue = call.epilogue;
     tile_converts = epilogue.type != accumulator_of(call.problem.type);
+    const bool tile_can_convert = tiling.lanes == Lanes::kPacked ||
+                                  (tiling.lanes == Lanes::kOutputs &&
+                                   epilogue.type == DType::kBFloat16 && current_isa().has_pairs);
     tile_can_store = !tiling.on_amx && fits_a_tile(epilogue) &&
-                     (!tile_converts || tiling.lanes == Lanes::kPacked) &&
-                     (!epilogue.c || tiling.lanes == Lanes::kOutputs);
+                     (!tile_converts || tile_can_convert) &&
+                     (!epilogue.c || (tiling.lanes == Lanes::kOutputs && !tile_converts));
     tile_masks = kernels.masks_lanes && tiling.broadcasts();
   }
 

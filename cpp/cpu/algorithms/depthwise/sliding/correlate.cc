@@ -79,9 +79,8 @@ void correlate(const Call& call, const Sliding& plan, const Kernels<Acc>& kernel
   const Epilogue& epilogue = call.epilogue;
   const ChannelTable<Acc> table(call, {.channels = channels});
 
-  const bool tile_can_store =
-      epilogue.type == (std::is_integral_v<Acc> ? DType::kInt32 : call.problem.type) &&
-      !epilogue.c && fits_a_tile(epilogue);
+  const bool tile_can_store = (std::is_integral_v<Acc> || epilogue.type == call.problem.type) &&
+                              !epilogue.c && fits_a_tile(epilogue);
   const auto sweeps = kernels_for(kernels.sliding, call, plan);
   const int64_t regions = plan.regions();
   // A phase or a dilation leaves gaps between a tile's pixels, and a tail is faster without those.
@@ -103,6 +102,7 @@ void correlate(const Call& call, const Sliding& plan, const Kernels<Acc>& kernel
       job.per_channel = table.from(first);
       job.activation = epilogue.activation;
       job.has_pairs = current_isa().has_pairs;
+      job.converts = epilogue.type == DType::kFloat32;
       job.sums = tile_can_store ? nullptr : sums.data();
       job.target_pitch = tile_can_store ? rows[1] : channels;
       const auto run_tile = [&, first = first](Sweep<Acc>& tile, int64_t pixel) {
