@@ -81,18 +81,21 @@ template <class T>
       }
     };
     // Several vectors share the walk through the window, which takes longer than their maxima.
-    constexpr int kTogether = 4;
-    constexpr int64_t kStep = int64_t{kTogether} * kLanes<float>;
     int64_t done = 0;
-    for (; done + kStep <= values; done += kStep) {
-      Maxima maxima[kTogether];
-      for_each_tap(done, [&](const T* pixel) {
+    const auto take = [&]<int kTogether>() {
+      for (; done + int64_t{kTogether} * kLanes<float> <= values;
+           done += int64_t{kTogether} * kLanes<float>) {
+        Maxima maxima[kTogether];
+        for_each_tap(done, [&](const T* pixel) {
+          JAXCONV_UNROLL
+          for (int n = 0; n < kTogether; ++n) maxima[n].add(load(pixel + n * kLanes<float>));
+        });
         JAXCONV_UNROLL
-        for (int n = 0; n < kTogether; ++n) maxima[n].add(load(pixel + n * kLanes<float>));
-      });
-      JAXCONV_UNROLL
-      for (int n = 0; n < kTogether; ++n) store(y + done + n * kLanes<float>, maxima[n].result());
-    }
+        for (int n = 0; n < kTogether; ++n) store(y + done + n * kLanes<float>, maxima[n].result());
+      }
+    };
+    take.template operator()<4>();
+    take.template operator()<2>();
     along_row(values - done, [&](auto part) {
       Maxima maxima;
       for_each_tap(done, [&](const T* pixel) { maxima.add(part.get(pixel)); });

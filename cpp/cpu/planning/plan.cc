@@ -66,8 +66,8 @@ class Listing {
       : problem_(problem), hardware_(hardware) {
     const double cycles = 3 * problem.multiplies() + 40 * real(problem.result_size());
     const int threads = hardware.worth_using(cycles).threads;
-    candidates_.push_back(
-        {"direct", only_zeros(), cycles, {Direct{}, threads, 0, problem.result_size()}});
+    const Plan plan{Direct{}, threads, Hardware::is_worth_waking(cycles), 0, problem.result_size()};
+    candidates_.push_back({"direct", only_zeros(), cycles, plan});
   }
 
   // The refusal of an algorithm that cannot read other borders.
@@ -88,7 +88,8 @@ class Listing {
       Method method = Method::cheapest(problem_, hardware_, options...);
       const std::string_view kernel = *variant ? variant : algorithm;
       const Work rates = fitted_rates(hardware_, kernel, problem_.pass);
-      const Hardware used = hardware_.worth_using(work_of(method, kernel).cycles(rates));
+      const double estimate = work_of(method, kernel).cycles(rates);
+      const Hardware used = hardware_.worth_using(estimate);
       if (used.threads < hardware_.threads) method = Method::cheapest(problem_, used, options...);
       const auto cycles = [&](const Method& each) {
         const Work work = work_of(each, kernel);
@@ -111,6 +112,7 @@ class Listing {
       candidate.cycles = cycles(method);
       candidate.plan = {method,
                         used.threads,
+                        Hardware::is_worth_waking(estimate),
                         scratch * bytes_of(accumulator_of(problem_.type)),
                         items,
                         work,
@@ -252,7 +254,8 @@ std::vector<Candidate<Plan>> candidates(const Problem& problem, const Hardware& 
 
 std::string describe(const Plan& plan) {
   return std::visit([](const auto& method) { return method.describe(); }, plan.method) + ", " +
-         std::to_string(plan.threads) + (plan.threads > 1 ? " threads" : " thread");
+         std::to_string(plan.threads) + (plan.threads > 1 ? " threads" : " thread") +
+         (plan.threads > 1 && !plan.wakes ? " if awake" : "");
 }
 
 Facts facts(const Plan& plan) {

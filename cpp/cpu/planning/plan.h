@@ -27,6 +27,7 @@ struct Direct {
 struct Plan {
   std::variant<Direct, Tiling, Winograd, Sliding, AlongRows, Col2im, Streamed> method;
   int threads = 1;
+  bool wakes = false;         // see Pool
   int64_t scratch_bytes = 0;  // over all threads
   int64_t items = 1;          // that the threads share out
   Work work = {};

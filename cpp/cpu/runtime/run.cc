@@ -99,7 +99,7 @@ void run_replica(Call call, const Plan& plan, const Isa& isa, const Pool& all) {
   const bool is_apart =
       call.epilogue.tail && (!plan.runs_a_tail() || sums_over_channels(*call.epilogue.tail));
   const Program* afterwards = is_apart ? std::exchange(call.epilogue.tail, nullptr) : nullptr;
-  const Pool pool{plan.threads, all.schedule};
+  const Pool pool{plan.threads, all.schedule, plan.wakes};
   std::visit(
       [&](const auto& method) {
         with_kernels(*isa.kernels, call.problem.type,
@@ -179,8 +179,9 @@ void run(const Call& call, const Plan& plan, std::string_view algorithm, bool in
   }
 
   // Many replicas, or small ones, are better shared out whole.
-  const bool whole = replicas > plan.threads &&
-                     (plan.threads < pool.threads || replicas >= 4 * int64_t{pool.threads});
+  const int awoken = plan.wakes ? plan.threads : 1;
+  const bool whole =
+      replicas > awoken && (awoken < pool.threads || replicas >= 4 * int64_t{pool.threads});
   const int threads = whole ? 1 : pool.threads;
   const auto run_replicas = [&](const Pool& sharers, const Plan& chosen) {
     const Winograd* winograd = insists ? nullptr : std::get_if<Winograd>(&chosen.method);

@@ -12,6 +12,7 @@
 namespace jaxconv::cpu {
 
 inline constexpr double kBytesPerCycle = 32;  // that one thread moves
+inline constexpr double kCyclesWorthAThread = 20000;
 
 struct Hardware {
   int vector_bytes;
@@ -57,11 +58,15 @@ struct Hardware {
   int64_t lanes(DType type) const { return vector_bytes / bytes_of(accumulator_of(type)); }
   int64_t l2_elements(DType type) const { return l2_bytes / bytes_of(accumulator_of(type)); }
 
-  // Without the threads that would take longer to wake than to do their share.
+  static bool is_worth_waking(double cycles) { return cycles >= 2 * kCyclesWorthAThread; }
+
+  // Without the threads that would take longer to wake than to do their share. Less work pays for
+  // one helper that is awake already.
   Hardware worth_using(double cycles) const {
-    constexpr double kCyclesWorthAThread = 20000;
+    const double least = cycles >= kCyclesWorthAThread / 2 ? 2 : 1;
     Hardware used = *this;
-    used.threads = static_cast<int>(std::clamp<double>(cycles / kCyclesWorthAThread, 1, threads));
+    used.threads =
+        static_cast<int>(std::min<double>(std::max(cycles / kCyclesWorthAThread, least), threads));
     return used;
   }
 };
@@ -108,12 +113,17 @@ inline bool prefetches_results(int64_t lanes, DType type) {
 
 // One iteration of a tile's loop. The core starts two vector loads and two FMAs a cycle, and an FMA
 // takes four.
-inline double step_cycles(Lanes lanes, double rows, double vectors) {
+inline double step_cycles(Lanes lanes, double rows, double vectors, int registers) {
   constexpr double kPorts = 2;
   constexpr double kLatency = 4;
   const double loads = vectors + (lanes == Lanes::kGroups ? rows * vectors : rows);
   // Loads do not hide entirely, least of all those of b, which come from L2.
-  return std::max({rows * vectors / kPorts, loads / kPorts, kLatency}) + loads / 32 + vectors / 8;
+  const double alone =
+      std::max({rows * vectors / kPorts, loads / kPorts, kLatency}) + loads / 32 + vectors / 8;
+  // Beside a busy hyperthread, a tile slows far more if it has over one load for two FMAs. Only 32
+  // registers leave a choice.
+  const double excess = registers < 32 || !broadcasts(lanes) ? 0 : loads - rows * vectors / 2;
+  return alone + 0.4 * std::clamp(excess, 0.0, 2.0);
 }
 
 // Likewise on AMX, where 16 steps take 16 cycles for each product, and 8 for each load.

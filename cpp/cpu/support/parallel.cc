@@ -180,6 +180,7 @@ class Team {
 
   // Only from inside a loop, since the pool lives no longer.
   void wake_helpers() {
+    if (!pool_->wakes) return;
     int known = helpers_.load();
     for (int woken = 0; woken < kFanOut && known < loop_->threads() - 1;) {
       if (!helpers_.compare_exchange_weak(known, known + 1)) continue;

@@ -4,6 +4,7 @@
 // task to start. The caller works through the items too, and waits only for those already claimed.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <utility>
@@ -15,9 +16,13 @@ namespace jaxconv::cpu {
 struct Pool {
   int threads = 1;  // the caller included
   std::function<void(std::function<void()>)> schedule;
+  bool wakes = true;  // or else only threads that have just helped with another loop take part
 
   // Waking a thread costs more than copying a few elements.
-  Pool for_copying(int64_t elements) const { return elements < (1 << 15) ? Pool{} : *this; }
+  Pool for_copying(int64_t elements) const {
+    if (elements >= 1 << 15) return *this;
+    return elements >= 1 << 13 ? Pool{std::min(threads, 2), schedule, false} : Pool{};
+  }
   Pool for_streaming(int64_t elements) const { return for_copying(elements / 2); }
 };
 

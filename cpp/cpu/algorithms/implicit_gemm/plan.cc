@@ -40,7 +40,8 @@ Work panel_work(const Tiling& tiling, Pass pass, int64_t columns) {
   const double positions = real(volume(correlation.positions));
   const double depth = real(taps_used(tiling, pass) * tiling.steps(correlation.sources));
   const auto step = [&](double rows) {
-    return tiling.on_amx ? amx_step_cycles(vectors) : step_cycles(tiling.lanes, rows, vectors);
+    return tiling.on_amx ? amx_step_cycles(vectors)
+                         : step_cycles(tiling.lanes, rows, vectors, tiling.registers);
   };
   if (pass == Pass::kWgrad) {
     const double tiles = std::ceil(depth / tiling.rows);
@@ -345,7 +346,8 @@ Tiling Tiling::cheapest(const Problem& problem, const Hardware& hardware, const 
                 .unfolds = form.unfolds,
                 .on_amx = form.on_amx,
                 .step_run = form.on_amx && problem.pass != Pass::kWgrad ? kAmxSide : 1,
-                .lane_count = hardware.lanes(problem.type)};
+                .lane_count = hardware.lanes(problem.type),
+                .registers = hardware.registers};
   if (form.lanes == Lanes::kPacked && problem.pass != Pass::kWgrad) {
     const int64_t channels = tiling.correlation.sources;
     tiling.correlation.sources = ceil_div(channels, packed_terms(problem.type));
