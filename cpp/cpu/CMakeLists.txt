@@ -1,6 +1,6 @@
 # The planners and kernels. They need neither XLA nor Python, so they cross-compile on their own.
 add_library(cpu_kernels STATIC
-  algorithms/causal/causal.cc
+  algorithms/causal/causal.cc algorithms/concatenation/concatenate.cc
   algorithms/depthwise/rows/correlate.cc algorithms/depthwise/rows/filter_gradient.cc
   algorithms/depthwise/rows/plan.cc
   algorithms/depthwise/sliding/correlate.cc algorithms/depthwise/sliding/filter_gradient.cc

@@ -34,6 +34,7 @@ _LEAST_PER_MODEL = 1 << 20  # products of a layer, below which groups share one 
 _LEAST_UPSAMPLED = 320  # pixels, below which adding the weights takes longer than it saves
 _LEAST_DENSE_ROWS = 24  # with fewer, packing the matrix takes longer than XLA's whole product
 _SMALL_MATRIX = 1 << 14
+_LEAST_JOINED, _LEAST_JOINED_BYTES = 1 << 14, 64
 _MOST_STREAMED_ROWS, _LEAST_STREAMED_COLUMNS, _LEAST_STREAMED_MATRIX = 2, 64, 1 << 17
 
 _FEW_CHANNELS = 8
@@ -202,6 +203,11 @@ def streams_dense(product: Any, setting: Setting) -> bool:
     is_large = matrix.size >= _LEAST_STREAMED_MATRIX and matrix.shape[1] >= _LEAST_STREAMED_COLUMNS
     has_few_rows = math.prod(rows.shape[:-1]) <= _MOST_STREAMED_ROWS
     return bool(is_large and has_few_rows and setting.devices == 1)
+
+
+def joins_channels(values: int, narrowest_bytes: int) -> bool:
+    """Of a concatenation between our kernels, whose parts are copied a vector at a time."""
+    return values >= _LEAST_JOINED and narrowest_bytes >= _LEAST_JOINED_BYTES
 
 
 def pays_alone(program: Program, is_contested: bool) -> bool:

@@ -174,3 +174,28 @@ def test_the_epilogue_or_else_an_assembled_loop_runs_a_tail(isa, algorithm, tail
         is_absorbed,
         has_loops,
     ]
+
+
+@pytest.mark.parametrize(
+    ("text", "algorithm"),
+    [
+        *((f"1x9x11x8 o{outputs}", "implicit_gemm") for outputs in (8, 16, 24, 48, 64, 100)),
+        ("1x9x11x40 k3 p1 g40", "depthwise"),
+    ],
+)
+def test_a_tile_rounds_a_scale_and_a_shift_as_a_program_does(isa, text, algorithm):
+    case = Case.parse(text)
+    x, w, _ = case.integers()
+    scale, shift = np.random.default_rng(0).standard_normal((2, case.y[-1]), np.float32)
+
+    @jax.jit
+    @jaxconv.accelerate
+    def layer(x, w, scale, shift):
+        return jaxconv.conv(x, w, algorithm=algorithm, **case.options) * scale + shift
+
+    # A shift that differs between pixels keeps the step out of the tile.
+    before = backends.CPU.module.absorbed_tails()
+    in_a_program = np.asarray(layer(x, w, scale, np.broadcast_to(shift, case.y)))
+    in_a_tile = np.asarray(layer(x, w, scale, shift))
+    assert backends.CPU.module.absorbed_tails() == before + 1
+    np.testing.assert_array_equal(in_a_tile, in_a_program)

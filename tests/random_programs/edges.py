@@ -49,7 +49,18 @@ class EdgeDrawing(Drawing):
             flat = y.ravel()[: rows * inputs]
             flat = jnp.pad(flat, (0, rows * inputs - flat.size), constant_values=1)
             results.append(flat.reshape(rows, inputs) @ matrix)
+        if not self.is_planar and self.chance(0.5):
+            results.append(self.branches(x))
         return results
+
+    def branches(self, x):
+        def layer(x, features):
+            w = self.array((3, x.shape[-1], features), constant_share=0)
+            numbers = ("NWC", "WIO", "NWC")
+            return lax.conv_general_dilated(x, w, (1,), "SAME", dimension_numbers=numbers)
+
+        parts = [layer(x, self.pick([12, 16, 16, 35])) for _ in range(2)]
+        return layer(jnp.concatenate(parts, -1), 2)
 
     def filter(self, x):
         width, length = x.shape[self.channel], x.shape[self.pixels[0]]

@@ -59,6 +59,7 @@ def test_the_programs_lie_on_both_sides_of_every_limit(monkeypatch):
             "replicates",
             "takes_dense",
             "streams_dense",
+            "joins_channels",
             "folds_upsampling",
             "pays_alone",
             "pays_as_tail",

@@ -37,6 +37,8 @@ void correlate(const Call&, const Streamed&, const Kernels<Acc>&, const Pool&);
 template <class Acc>
 void pack_filter(const Call&, const Tiling&, const Kernels<Acc>&, const Pool&, Acc* memory);
 template <class Acc>
+void pack_filter(const Call& call, const Sliding& plan, const Kernels<Acc>& kernels, Acc* memory);
+template <class Acc>
 void transform_filter(const Call&, const Winograd&, const Kernels<Acc>&, const Pool&, Acc* memory);
 
 // wgrad.

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstring>
 
 #include "cpu/algorithms/operand.h"
 #include "cpu/kernels/kernels.h"
@@ -199,11 +200,22 @@ class Halo {
       const char* from = static_cast<const char*>(place.array) + place.pixel * pixel_bytes +
                          channels_.first * kWord;
       clear(offset, (rows - 1) * pitch + channels_.padded);
-      // A call of memcpy for each pixel would cost more than its few bytes.
-      for (int64_t byte = 0; byte < bytes; ++byte) {
+      // A call of memcpy for each pixel would cost more than its few bytes. Whole words are read
+      // where the pixels that follow make that safe.
+      const int64_t stride = step * pixel_bytes;
+      const int64_t safe_rows = std::max<int64_t>(rows - ceil_div(sizeof(uint32_t) - 1, stride), 0);
+      for (int64_t byte = 0; byte < bytes; byte += sizeof(uint32_t)) {
+        const auto count = std::min<size_t>(sizeof(uint32_t), bytes - byte);
+        const uint32_t mask = ~0U >> (32 - 8 * count);
         char* const to = reinterpret_cast<char*>(memory_ + offset) + byte;
-        for (int64_t row = 0; row < rows; ++row)
-          to[row * pitch * kWord] = from[row * step * pixel_bytes + byte];
+        for (int64_t row = 0; row < safe_rows; ++row) {
+          uint32_t word = 0;
+          std::memcpy(&word, from + row * stride + byte, sizeof word);
+          word &= mask;
+          std::memcpy(to + row * pitch * kWord, &word, sizeof word);
+        }
+        for (int64_t row = safe_rows; row < rows; ++row)
+          std::memcpy(to + row * pitch * kWord, from + row * stride + byte, count);
       }
     }
 

@@ -252,6 +252,7 @@ struct Segment {
 struct Stream {
   const char* start;
   int64_t bytes;
+  int64_t tile_bytes;
 };
 
 // target[m][c] = sum over segments and their taps t of pixels[at + m * stride + t][c] *
@@ -268,6 +269,7 @@ struct Sweep {
   const Segment* segments_end;
   int64_t at;
   int64_t positions;
+  int64_t tiles;     // of that many, which follow each other. The gradient takes one.
   int64_t channels;  // at least one vector; the last vector overlaps the one before
   int64_t turns;     // a power of two
   Acc* filter;       // [vector][turn][tap][lane]

@@ -110,6 +110,27 @@ JAXCONV_INLINE void multiply_tile(const Tile<Acc>& tile, Place place, Prefetches
   const Acc* b = tile.b + place.panel * tile.panel_pitch;
   const int64_t* const end = tile.steps + tile.depth;
   const int64_t* step = tile.steps;
+  const int64_t b_pitch = tile.b_pitch;
+  const auto take_step = [&]() __attribute__((always_inline)) {
+    Vector<Acc> weights[kVectors];
+    JAXCONV_UNROLL
+    for (int n = 0; n < kVectors; ++n) {
+      weights[n] = kKind == Lanes::kPositions ? broadcast(b[n]) : load(b + n * kLanes<Acc>);
+    }
+    JAXCONV_UNROLL
+    for (int m = 0; m < kRows; ++m) {
+      JAXCONV_UNROLL
+      for (int n = 0; n < kVectors; ++n) {
+        if constexpr (kKind == Lanes::kPacked) {
+          sums[m][n] = add_dot_products(sums[m][n], packed_word(rows[m] + *step), weights[n]);
+        } else {
+          sums[m][n] += operand<kKind>(rows[m] + *step, n) * weights[n];
+        }
+      }
+    }
+    ++step;
+    b += b_pitch;
+  };
   while (step != end) {
     const int64_t* pause = end;
     if (ahead.count > 0) {
@@ -117,24 +138,11 @@ JAXCONV_INLINE void multiply_tile(const Tile<Acc>& tile, Place place, Prefetches
       __builtin_prefetch(*ahead.lines++, 0, 2);
       if (end - step > ahead.period) pause = step + ahead.period;
     }
-    for (; step != pause; ++step, b += tile.b_pitch) {
-      Vector<Acc> weights[kVectors];
-      JAXCONV_UNROLL
-      for (int n = 0; n < kVectors; ++n) {
-        weights[n] = kKind == Lanes::kPositions ? broadcast(b[n]) : load(b + n * kLanes<Acc>);
-      }
-      JAXCONV_UNROLL
-      for (int m = 0; m < kRows; ++m) {
-        JAXCONV_UNROLL
-        for (int n = 0; n < kVectors; ++n) {
-          if constexpr (kKind == Lanes::kPacked) {
-            sums[m][n] = add_dot_products(sums[m][n], packed_word(rows[m] + *step), weights[n]);
-          } else {
-            sums[m][n] += operand<kKind>(rows[m] + *step, n) * weights[n];
-          }
-        }
-      }
+    // A step of one vector is so short that the loop's own instructions would count.
+    if constexpr (kVectors == 1 && broadcasts(kKind)) {
+      for (; pause - step >= 4;) take_step(), take_step(), take_step(), take_step();
     }
+    while (step != pause) take_step();
   }
 
   if constexpr (kKind == Lanes::kReduction) {

@@ -45,10 +45,10 @@ JAXCONV_INLINE void for_each_term(const void* const* pixels, int64_t channel, co
 
 // Calls body.operator()<width>(segment) for the segments that reach beyond the padding.
 template <int kStride, int kRows, class Acc, class Body>
-JAXCONV_INLINE void for_each_segment(const Sweep<Acc>& job, const Body& body) {
+JAXCONV_INLINE void for_each_segment(const Sweep<Acc>& job, int64_t at, const Body& body) {
   static_assert(kMaxSegmentTaps == 7);
   for (const Segment* segment = job.segments; segment != job.segments_end; ++segment) {
-    if (job.at >= segment->end || job.at + (kRows - 1) * kStride < segment->begin) continue;
+    if (at >= segment->end || at + (kRows - 1) * kStride < segment->begin) continue;
     switch (segment->taps) {
       case 1: body.template operator()<1>(*segment); break;
       case 2: body.template operator()<2>(*segment); break;
@@ -64,14 +64,13 @@ JAXCONV_INLINE void for_each_segment(const Sweep<Acc>& job, const Body& body) {
 // Calls body(channel, filter) for each vector of channels. A tile touches short pieces of many
 // pixels, which the hardware does not foresee, so the next tile's memory is fetched meanwhile.
 template <class Acc, class Body>
-JAXCONV_INLINE void for_each_vector(const Sweep<Acc>& job, const Body& body) {
+JAXCONV_INLINE void for_each_vector(const Sweep<Acc>& job, int64_t tile, const Body& body) {
   Acc* filter = job.filter;
   for (int64_t next = 0, n = 0; next < job.channels; next += kLanes<Acc>, ++n) {
     for (int i = 0; i < job.stream_count; ++i) {
       const Stream& stream = job.streams[i];
-      for (int64_t byte = 0; byte < stream.bytes; byte += 64) {
-        __builtin_prefetch(stream.start + n * stream.bytes + byte);
-      }
+      const char* const start = stream.start + tile * stream.tile_bytes + n * stream.bytes;
+      for (int64_t byte = 0; byte < stream.bytes; byte += 64) __builtin_prefetch(start + byte);
     }
     body(next + kLanes<Acc> <= job.channels ? next : job.channels - kLanes<Acc>, filter);
     filter += job.turns * job.turn_pitch;
@@ -102,23 +101,23 @@ JAXCONV_INLINE Indices<Acc> next_in_group(int64_t group) {
 }
 
 template <class T, class Acc, int kStride, int kRows>
-[[gnu::flatten]] void sliding(const Sweep<Acc>& description) {
+JAXCONV_INLINE void slide_tile(const Sweep<Acc>& job, const Indices<Acc>& order, int64_t tile) {
   using Result = std::conditional_t<std::is_integral_v<Acc>, Acc, T>;
-  const Sweep<Acc> job = description;
-  const Indices<Acc> order = next_in_group<Acc>(job.turns);
-  for_each_vector(job, [&](int64_t channel, Acc* filters) {
+  const int64_t at = job.at + tile * job.positions * kStride;
+  const int64_t first = tile * job.positions * job.target_pitch;
+  for_each_vector(job, tile, [&](int64_t channel, Acc* filters) {
     Vector<Acc> sums[kRows];
     JAXCONV_UNROLL
     for (int m = 0; m < kRows; ++m) sums[m] = Vector<Acc>{};
     for_each_turn(job, &order, filters, sums, [&](const Acc* filter) {
-      for_each_segment<kStride, kRows>(job, [&]<int kWidth>(const Segment& segment) {
+      for_each_segment<kStride, kRows>(job, at, [&]<int kWidth>(const Segment& segment) {
         const Acc* const taps = opaque(filter + segment.tap * kLanes<Acc>);
         Vector<Acc> weights[kWidth];
         JAXCONV_UNROLL
         for (int tap = 0; tap < kWidth; ++tap)
           weights[tap] = as_factor(load(taps + tap * kLanes<Acc>));
         for_each_term<T, kStride, kRows, kWidth>(
-            segment.pixels + job.at, channel, [&](int m, int tap, Vector<Acc> value) {
+            segment.pixels + at, channel, [&](int m, int tap, Vector<Acc> value) {
               sums[m] = in_register(add_product(sums[m], value, weights[tap]));
             });
       });
@@ -135,23 +134,32 @@ template <class T, class Acc, int kStride, int kRows>
       }
     };
     const auto plainly = [](auto* to, Vector<Acc> value) { store(to, value); };
-    if (job.sums) return store_all(job.sums + channel, plainly);
+    if (job.sums) return store_all(job.sums + first + channel, plainly);
     normalise(column, job.per_channel, channel);
     activate<Acc>(column, job.activation);
     if constexpr (std::is_integral_v<Acc>) {
-      if (job.converts) return store_all(static_cast<float*>(job.target) + channel, plainly);
+      if (job.converts)
+        return store_all(static_cast<float*>(job.target) + first + channel, plainly);
     }
-    Result* const target = static_cast<Result*>(job.target) + channel;
+    Result* const target = static_cast<Result*>(job.target) + first + channel;
     if (!std::is_same_v<Result, BFloat16> || !job.has_pairs) return store_all(target, plainly);
     store_all(target, [](auto* to, Vector<Acc> value) { store_as_with_pairs(to, value); });
   });
 }
 
 template <class T, class Acc, int kStride, int kRows>
+[[gnu::flatten]] void sliding(const Sweep<Acc>& description) {
+  const Sweep<Acc> job = description;  // a copy cannot alias the stores
+  const Indices<Acc> order = next_in_group<Acc>(job.turns);
+  for (int64_t tile = 0; tile < job.tiles; ++tile)
+    slide_tile<T, Acc, kStride, kRows>(job, order, tile);
+}
+
+template <class T, class Acc, int kStride, int kRows>
 [[gnu::flatten]] void sliding_gradient(const Sweep<Acc>& description) {
   const Sweep<Acc> job = description;
   const Indices<Acc> order = next_in_group<Acc>(job.turns);
-  for_each_vector(job, [&](int64_t channel, Acc* filters) {
+  for_each_vector(job, 0, [&](int64_t channel, Acc* filters) {
     Vector<Acc> dy[kRows];
     JAXCONV_UNROLL
     for (int m = 0; m < kRows; ++m) {
@@ -160,7 +168,7 @@ template <class T, class Acc, int kStride, int kRows>
                   : Vector<Acc>{};
     }
     for_each_turn(job, &order, filters, dy, [&](Acc* filter) {
-      for_each_segment<kStride, kRows>(job, [&]<int kWidth>(const Segment& segment) {
+      for_each_segment<kStride, kRows>(job, job.at, [&]<int kWidth>(const Segment& segment) {
         Acc* const taps = opaque(filter + segment.tap * kLanes<Acc>);
         Vector<Acc> sums[kWidth];
         JAXCONV_UNROLL

@@ -66,7 +66,7 @@ class Listing {
       : problem_(problem), hardware_(hardware) {
     const double cycles = 3 * problem.multiplies() + 40 * real(problem.result_size());
     const int threads = hardware.worth_using(cycles).threads;
-    const Plan plan{Direct{}, threads, Hardware::is_worth_waking(cycles), 0, problem.result_size()};
+    const Plan plan{Direct{}, threads, threads > 1, 0, problem.result_size()};
     candidates_.push_back({"direct", only_zeros(), cycles, plan});
   }
 
@@ -89,7 +89,7 @@ class Listing {
       const std::string_view kernel = *variant ? variant : algorithm;
       const Work rates = fitted_rates(hardware_, kernel, problem_.pass);
       const double estimate = work_of(method, kernel).cycles(rates);
-      const Hardware used = hardware_.worth_using(estimate);
+      Hardware used = hardware_.worth_using(estimate);
       if (used.threads < hardware_.threads) method = Method::cheapest(problem_, used, options...);
       const auto cycles = [&](const Method& each) {
         const Work work = work_of(each, kernel);
@@ -106,13 +106,19 @@ class Listing {
         const Method cut = Method::cheapest(problem_, other, options...);
         if (cycles(cut) < cycles(method)) method = cut;
       }
+      candidate.cycles = cycles(method);
+      // Less work still pays for a helper that is awake. The choice of a kernel cannot count on it.
+      const bool wakes = used.threads > 1;
+      if (!wakes && hardware_.threads > 1 && estimate >= kCyclesWorthAThread / 2) {
+        used.threads = 2;
+        method = Method::cheapest(problem_, used, options...);
+      }
       const int64_t scratch = method.scratch_elements(problem_, used.threads);
       const int64_t items = method.items(problem_.pass);
       const Work work = work_of(method, kernel);
-      candidate.cycles = cycles(method);
       candidate.plan = {method,
                         used.threads,
-                        Hardware::is_worth_waking(estimate),
+                        wakes,
                         scratch * bytes_of(accumulator_of(problem_.type)),
                         items,
                         work,
@@ -172,6 +178,9 @@ void describe_prepared_form(Plan& plan, const Problem& problem) {
     plan.stamp = {kVersion,        tiling->lane_count, static_cast<int64_t>(tiling->lanes),
                   tiling->unfolds, tiling->vectors,    tiling->slice,
                   tiling->on_amx};
+  } else if (const auto* sliding = std::get_if<Sliding>(&plan.method)) {
+    elements = sliding->only_scales(problem) ? 0 : sliding->vectors() * sliding->filter_pitch();
+    plan.stamp = {kVersion, -sliding->lanes};
   } else if (const auto* winograd = std::get_if<Winograd>(&plan.method)) {
     const Coordinates& tile = winograd->tile;
     elements = problem.groups * winograd->filter_size(bytes_of(accumulator_of(problem.type)));

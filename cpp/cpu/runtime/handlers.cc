@@ -11,6 +11,7 @@
 #include "cpu/runtime/preparation.h"
 #include "ffi/decode.h"
 #include "ffi/decode_causal.h"
+#include "ffi/decode_concatenation.h"
 #include "ffi/decode_logical.h"
 #include "ffi/decode_pooling.h"
 #include "ffi/decode_program.h"
@@ -71,6 +72,10 @@ void normalize(const Pool& pool, const XLA_FFI_CallFrame& call) {
 
 void combine(const Pool& pool, const XLA_FFI_CallFrame& call) {
   logical(decode_logical(Frame::of(call)), pool);
+}
+
+void join_channels(const Pool& pool, const XLA_FFI_CallFrame& call) {
+  concatenate(decoded_once<decode_concatenation>(call), pool);
 }
 
 template <auto kDecode, bool kIsGradient>
@@ -135,6 +140,7 @@ std::vector<Target> targets() {
                           {"affine_gradient", 1, handle<normalize<decode_affine_gradient>>},
                           {"max_pool", 1, handle<pool_maxima<false>>},
                           {"max_pool_gradient", 1, handle<pool_maxima<true>>},
+                          {"concatenate", 1, handle<join_channels>},
                           {"causal", 1, handle<filter_stream<false>>},
                           {"causal_gradient", 1, handle<filter_stream<true>>},
                           {"threads", 1, handle<count_threads>}};

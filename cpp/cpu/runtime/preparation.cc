@@ -52,6 +52,8 @@ void prepare(const Call& call, std::string_view algorithm, std::span<std::byte> 
     auto* const memory = reinterpret_cast<Acc*>(form.data() + sizeof plan.stamp);
     if (const auto* tiling = std::get_if<Tiling>(&plan.method)) {
       pack_filter(call, *tiling, kernels, pool, memory);
+    } else if (const auto* sliding = std::get_if<Sliding>(&plan.method)) {
+      pack_filter(call, *sliding, kernels, memory);
     } else if constexpr (!std::is_integral_v<Acc>) {
       transform_filter(call, std::get<Winograd>(plan.method), kernels, pool, memory);
     }

@@ -58,15 +58,10 @@ struct Hardware {
   int64_t lanes(DType type) const { return vector_bytes / bytes_of(accumulator_of(type)); }
   int64_t l2_elements(DType type) const { return l2_bytes / bytes_of(accumulator_of(type)); }
 
-  static bool is_worth_waking(double cycles) { return cycles >= 2 * kCyclesWorthAThread; }
-
-  // Without the threads that would take longer to wake than to do their share. Less work pays for
-  // one helper that is awake already.
+  // Without the threads that would take longer to wake than to do their share.
   Hardware worth_using(double cycles) const {
-    const double least = cycles >= kCyclesWorthAThread / 2 ? 2 : 1;
     Hardware used = *this;
-    used.threads =
-        static_cast<int>(std::min<double>(std::max(cycles / kCyclesWorthAThread, least), threads));
+    used.threads = static_cast<int>(std::clamp<double>(cycles / kCyclesWorthAThread, 1, threads));
     return used;
   }
 };
@@ -94,6 +89,9 @@ inline constexpr int64_t kItemsPerThread = 8;  // the last item's wait is then a
 inline constexpr int64_t kMaxSerialTerms = 384;
 inline constexpr int64_t kMaxPiecewiseTerms = 64 * kMaxSerialTerms;  // in sums of that many each
 
+inline constexpr int64_t kStackBytes = 16
+                                       << 10;  // that the tiles of one call of a kernel keep in L1
+
 inline constexpr double kTileCallCycles = 25;
 inline constexpr double kSetupCycles = 3000;
 
@@ -120,9 +118,10 @@ inline double step_cycles(Lanes lanes, double rows, double vectors, int register
   // Loads do not hide entirely, least of all those of b, which come from L2.
   const double alone =
       std::max({rows * vectors / kPorts, loads / kPorts, kLatency}) + loads / 32 + vectors / 8;
-  // Beside a busy hyperthread, a tile slows far more if it has over one load for two FMAs. Only 32
-  // registers leave a choice.
-  const double excess = registers < 32 || !broadcasts(lanes) ? 0 : loads - rows * vectors / 2;
+  // Beside a busy hyperthread, a tile slows far more if it has over one load for two FMAs. That
+  // counts where a wider one may serve.
+  const bool has_choice = registers >= 32 && broadcasts(lanes) && vectors > 1;
+  const double excess = has_choice ? loads - rows * vectors / 2 : 0;
   return alone + 0.4 * std::clamp(excess, 0.0, 2.0);
 }
 

@@ -113,24 +113,42 @@ class SharedLoop {
 };
 
 // A thread takes longer to wake than a small layer takes to run, and a model's layers follow each
-// other closely. So helpers linger for a moment, before they go back to their pool. XLA's own tasks
-// must wait meanwhile, so they do not linger at a place where no loop has followed soon of late.
+// other closely. So helpers linger until the next loop is due, before they go back to their pool.
+// If it does not come, XLA may have been waiting for them, so they skip that place for a while.
 class Forecast {
  public:
-  static constexpr microseconds kSoon{40};
-
-  // Whether another loop is likely to follow this one soon. A place in a program is known by the
-  // sizes of the last few loops.
-  bool note_loop(int64_t count, Clock::duration since_last) {
-    misses_[place_] = since_last < kSoon ? 0 : std::min(misses_[place_] + 1, kMostMisses);
-    place_ = (8 * place_ + static_cast<size_t>(count)) % misses_.size();
-    return misses_[place_] < kMostMisses;
+  // How long to linger after this loop. A place in a program is known by the sizes of the last few.
+  Clock::duration note_loop(int64_t count, Clock::duration since_last) {
+    places_[place_].note_gap(std::min<Clock::duration>(since_last, kLongestYielding));
+    place_ = (8 * place_ + static_cast<size_t>(count)) % places_.size();
+    return places_[place_].patience();
   }
 
  private:
-  static constexpr int kMostMisses = 4;
+  static constexpr microseconds kWaking{30};
+  static constexpr microseconds kLongestGap{120};
+  static constexpr int kMostSkips = 64;
 
-  std::array<uint8_t, 4096> misses_{};  // in a row, for each place
+  struct Place {
+    std::chrono::duration<int16_t, std::micro> gap{};  // the latest, with no helper lingering
+    uint8_t skips_left = 0;
+    uint8_t skips = 0;  // after the latest miss
+
+    Clock::duration patience() const {
+      return skips_left == 0 && gap <= kLongestGap ? gap + kWaking : microseconds{};
+    }
+
+    void note_gap(Clock::duration taken) {
+      if (patience() == microseconds{}) {
+        gap = std::chrono::duration_cast<decltype(gap)>(taken);
+        skips_left -= skips_left > 0;
+      } else {
+        skips_left = skips = taken < patience() ? 0 : std::clamp(2 * skips, 1, kMostSkips);
+      }
+    }
+  };
+
+  std::array<Place, 4096> places_{};
   size_t place_ = 0;
 };
 
@@ -152,7 +170,8 @@ class Team {
     SharedLoop loop(std::span<Part>(parts_).first(threads), count, work);
     loop_ = &loop;
     pool_ = &pool;
-    const bool lingers = forecast_.note_loop(count, Clock::now() - last_end_);
+    const Clock::duration patience = forecast_.note_loop(count, Clock::now() - last_end_);
+    const bool lingers = patience > Clock::duration{};
     linger_until_ = lingers ? Clock::time_point::max() : Clock::time_point{};
     ++turn_;
     wake_helpers();
@@ -160,7 +179,7 @@ class Team {
     ++turn_;
     wait_for_helpers();
     last_end_ = Clock::now();
-    if (lingers) linger_until_ = last_end_ + Forecast::kSoon;
+    if (lingers) linger_until_ = last_end_ + patience;
     loop.pass_on_failure();
   }
 

@@ -15,11 +15,11 @@ constexpr int64_t kMaxPositions = 1024;
 constexpr int64_t kFewPositions = 256;  // one region can hold them, so each weight is packed once
 constexpr int64_t kRoundDepth = 256;
 constexpr int64_t kMaxRounds = 192;  // their sums are added one by one, so more would lose accuracy
-constexpr int64_t kPanelBytes = 8 << 10;       // wgrad: a region of one panel, which stays in L1
-constexpr int64_t kDepthwiseBytes = 12 << 10;  // a block of depthwise weights, likewise
-constexpr int64_t kStackBytes = 16 << 10;
-constexpr double kNewRowBytes = 2048;   // starting a row costs as much as copying this
-constexpr double kRaggedRowCycles = 8;  // its epilogue goes through memory, in pieces
+constexpr int64_t kPanelBytes = 8 << 10;        // wgrad: a region of one panel, which stays in L1
+constexpr int64_t kDepthwiseBytes = 12 << 10;   // a block of depthwise weights, likewise
+constexpr int64_t kFewWeightsBytes = 32 << 10;  // which stay in L1 from region to region
+constexpr double kNewRowBytes = 2048;           // starting a row costs as much as copying this
+constexpr double kRaggedRowCycles = 8;          // its epilogue goes through memory, in pieces
 constexpr double kCopyCallCycles = 30;
 
 // For cutting a small pass evenly. The cycles were tuned on whole models at batch 1.
@@ -152,9 +152,10 @@ class Blocker {
       return tiling_.regions() * tiling_.blocks() < hardware_.wanted_items(per_thread);
     };
     const int64_t items = tiling_.packs_in_cache() ? 2 : kItemsPerThread;
-    const int64_t least = tiling_.packs_in_cache() ? kFewPositions : 128;
+    const bool has_few_weights = problem_.w_size() * element_bytes_ <= kFewWeightsBytes;
+    const int64_t least = tiling_.packs_in_cache() ? kFewPositions : has_few_weights ? 48 : 128;
     shrink_region_while([&] { return too_few(items) && volume(tiling_.region) > least; });
-    while (too_few(items) && halve_block()) {
+    while (too_few(has_few_weights ? 2 : items) && halve_block()) {
     }
     shrink_region_while(
         [&] { return too_few(2) && volume(tiling_.region) > 2 * int64_t{tiling_.rows}; });

@@ -13,8 +13,8 @@ namespace {
 
 // One block of it. The last vector may overlap the one before, so it is copied apart.
 template <class Acc>
-void pack_filter(const Call& call, const Sliding& plan, const Kernels<Acc>& kernels,
-                 const List<Tap>& taps, Range block, Acc* filter) {
+void pack_block(const Call& call, const Sliding& plan, const Kernels<Acc>& kernels,
+                const List<Tap>& taps, Range block, Acc* filter) {
   const Correlation& correlation = plan.correlation;
   const int64_t whole = std::min(block.end, plan.channels() / plan.lanes);
   List<int64_t> picks(plan.turns() > 1 ? plan.lanes : 0);
@@ -83,6 +83,7 @@ void correlate(const Call& call, const Sliding& plan, const Kernels<Acc>& kernel
                               !epilogue.c && fits_a_tile(epilogue);
   const auto sweeps = kernels_for(kernels.sliding, call, plan);
   const int64_t regions = plan.regions();
+  Acc* const prepared = const_cast<Acc*>(static_cast<const Acc*>(call.prepared));  // only read
   // A phase or a dilation leaves gaps between a tile's pixels, and a tail is faster without those.
   const bool has_gaps = correlation.dims.back().target_step() * plan.tap_spacing() > 1;
   const bool waits_for_rows = has_gaps && plan.blocks == 1 && epilogue.tail;
@@ -90,15 +91,16 @@ void correlate(const Call& call, const Sliding& plan, const Kernels<Acc>& kernel
   share_out(pool, plan.blocks * regions, [&](const Share& share) {
     Walker<Acc> walker(call, plan, taps, epilogue.result);
     Runner tail(ledger, share);
-    const Scratch<Acc> sums(Use::kSums, kMaxRows * channels);
-    const List<int64_t> rows = multiples_of(walker.target_step() * channels, kMaxRows);
+    const Scratch<Acc> sums(Use::kSums, plan.stack * kMaxRows * channels);
+    const List<int64_t> rows = multiples_of(walker.target_step() * channels, plan.stack * kMaxRows);
     const Scratch<Acc> filter(Use::kPanels, plan.block_size());
     Range packed;
     share.for_each([&](int64_t item) {
       const Range block = plan.nth_block(item / regions);
-      if (std::exchange(packed, block) != block)
-        pack_filter(call, plan, kernels, taps, block, filter.data());
-      auto [job, first] = sweep_of(plan, block, filter.data());
+      if (!prepared && std::exchange(packed, block) != block)
+        pack_block(call, plan, kernels, taps, block, filter.data());
+      auto [job, first] = sweep_of(
+          plan, block, prepared ? prepared + block.begin * plan.filter_pitch() : filter.data());
       job.per_channel = table.from(first);
       job.activation = epilogue.activation;
       job.has_pairs = current_isa().has_pairs;
@@ -109,6 +111,7 @@ void correlate(const Call& call, const Sliding& plan, const Kernels<Acc>& kernel
         const int64_t at = pixel * channels + first;
         tile.target = static_cast<char*>(epilogue.result) + at * bytes_of(epilogue.type);
         sweeps[Sliding::height_for(tile.positions)](tile);
+        const int64_t positions = tile.tiles * tile.positions;
         if (!tile_can_store) {
           kernels.apply_epilogue({.epilogue = &epilogue,
                                   .sums = tile.sums,
@@ -116,10 +119,10 @@ void correlate(const Call& call, const Sliding& plan, const Kernels<Acc>& kernel
                                   .per_channel = tile.per_channel,
                                   .first = at,
                                   .result_rows = rows.data(),
-                                  .rows = tile.positions,
+                                  .rows = positions,
                                   .columns = tile.channels});
         }
-        if (!waits_for_rows) tail.add(pixel * channels, std::span(rows).first(tile.positions));
+        if (!waits_for_rows) tail.add(pixel * channels, std::span(rows).first(positions));
       };
       tail.start(item % regions, {first, first + job.channels});
       walker.walk(nth_region(item % regions, plan.region, correlation.positions), job, first,
@@ -132,6 +135,15 @@ void correlate(const Call& call, const Sliding& plan, const Kernels<Acc>& kernel
   ledger.close();
 }
 
+template <class Acc>
+void pack_filter(const Call& call, const Sliding& plan, const Kernels<Acc>& kernels, Acc* memory) {
+  pack_block(call, plan, kernels, taps_in_reading_order(plan.correlation.dims), {0, plan.vectors()},
+             memory);
+}
+
+template void pack_filter(const Call&, const Sliding&, const Kernels<float>&, float*);
+template void pack_filter(const Call&, const Sliding&, const Kernels<double>&, double*);
+template void pack_filter(const Call&, const Sliding&, const Kernels<int32_t>&, int32_t*);
 template void correlate(const Call&, const Sliding&, const Kernels<float>&, const Pool&);
 template void correlate(const Call&, const Sliding&, const Kernels<double>&, const Pool&);
 template void correlate(const Call&, const Sliding&, const Kernels<int32_t>&, const Pool&);

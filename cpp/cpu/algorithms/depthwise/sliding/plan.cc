@@ -8,8 +8,6 @@ namespace jaxconv::cpu {
 namespace {
 
 constexpr int64_t kMaxRegionWidth = 256;
-constexpr int64_t kNearBytes = 28 << 10;
-constexpr int64_t kLeastNearVectors = 8;
 constexpr double kMissCycles = 3;  // of a load from L2, among many
 
 }  // namespace
@@ -63,18 +61,22 @@ Sliding Sliding::cheapest(const Problem& problem, const Hardware& hardware) {
   // A block has at least two vectors, so one that overlaps does so within its block.
   plan.blocks = ceil_div(plan.vectors(), std::max<int64_t>(fitting, 4));
 
-  // Those of a small image stay in L1, if that leaves blocks wide enough to pay for their tables.
-  const int64_t near = kNearBytes / bytes_of(accumulator_of(problem.type)) / per_vector;
-  if (!plan.prefetches && near >= kLeastNearVectors) plan.blocks = ceil_div(plan.vectors(), near);
-
   const auto too_few = [&] { return plan.regions() * plan.blocks < wanted; };
   shrink_while(
       plan.region, positions,
       [](int axis, int64_t extent) { return axis == kAxes - 1 ? 1 + 8 / real(extent) : 1; },
       [&] { return too_few() && volume(plan.region) > 2 * period; });
-  while (too_few() && plan.vectors() >= 8 * plan.blocks) plan.blocks *= 2;
+  // A tail is slower on a part of the channels, so a few threads make do with few items.
+  const bool makes_do = problem.pass != Pass::kWgrad && !hardware.has_many_threads();
+  const int64_t least = makes_do ? hardware.wanted_items(2) : wanted;
+  while (plan.regions() * plan.blocks < least && plan.vectors() >= 8 * plan.blocks)
+    plan.blocks *= 2;
   if (problem.pass == Pass::kWgrad) {
     plan.splits = std::min(plan.regions(), ceil_div(wanted, plan.blocks));
+  } else {
+    const int64_t tile_bytes = kMaxRows * plan.channels() * bytes_of(accumulator_of(problem.type));
+    plan.stack =
+        std::clamp<int64_t>(kStackBytes / tile_bytes, 1, ceil_div(plan.region.back(), kMaxRows));
   }
   return plan;
 }
@@ -107,13 +109,14 @@ Work Sliding::work(const Problem& problem) const {
   const double pixels = real(live_rows) * (height * real(row.source_step()) + real(row.taps() - 1));
   const double misses = kMissCycles * std::max(pixels + height - lines_in_l1(problem), 0.0);
   return {all_tiles * tile, all_tiles * (4 * tap_rows + phases * height + misses),
-          real(vectors() * turns() * correlation.taps * splits) * 4, kSetupCycles + lines * tables};
+          problem.is_prepared ? 0 : real(vectors() * turns() * correlation.taps * splits) * 4,
+          kSetupCycles + lines * tables};
 }
 
 int64_t Sliding::scratch_elements(const Problem& problem, int threads) const {
   const int64_t filter = vectors() * filter_pitch();
   if (problem.pass == Pass::kWgrad) return splits * filter + 2 * filter / blocks * threads;
-  return (block_size() + kMaxRows * channels()) * threads;
+  return (block_size() + stack * kMaxRows * channels()) * threads;
 }
 
 std::string Sliding::describe() const {

@@ -18,6 +18,7 @@ struct Sliding {
   int64_t lanes = 1;
   Coordinates region{1, 1, 1, 1};
   int64_t blocks = 1;  // even shares of the vectors of channels
+  int64_t stack = 1;   // the most tiles of a line that one call of the kernel takes
   int64_t splits = 1;  // wgrad: ranges of regions that are summed apart
   bool prefetches = false;
 

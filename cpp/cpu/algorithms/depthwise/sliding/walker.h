@@ -54,7 +54,8 @@ class Walker {
     }
   }
 
-  // Calls tile(job, pixel of the target) for each tile, and done(pixels) after each row's last.
+  // Calls tile(job, pixel of the target) for each stack of tiles, and done(pixels) after each row's
+  // last.
   template <class Tile, class Done = void (*)(Range)>
   void walk(
       const Region& region, Sweep<Acc> job, int64_t first_channel, const Tile& tile,
@@ -114,9 +115,10 @@ class Walker {
     const int64_t pixel = pixel_of(at, phase);
     const int64_t height = even_piece(positions, kMaxRows);
     const bool streams = plan_.prefetches && plan_.blocks == 1 && spacing_ == 1;
-    for (int64_t position = 0; position < positions; position += height) {
+    for (int64_t position = 0; position < positions; position += job.tiles * job.positions) {
       job.at = position * stride_;
       job.positions = std::min(height, positions - position);
+      job.tiles = std::min(plan_.stack, (positions - position) / job.positions);
       const int64_t tile_pixel = pixel + position * target_step();
       job.stream_count = streams ? list_streams(job, tile_pixel, phase) : 0;
       tile(job, tile_pixel);
@@ -172,7 +174,8 @@ class Walker {
   int list_streams(const Sweep<Acc>& job, int64_t pixel, const Phase& phase) {
     int count = 0;
     const auto add = [&](const char* start, int64_t pixels) {
-      streams_[count++] = {start + pixels * pixel_bytes_, pixels * plan_.lanes * element_bytes_};
+      streams_[count++] = {start + pixels * pixel_bytes_, pixels * plan_.lanes * element_bytes_,
+                           pixels * pixel_bytes_};
     };
     if (element_bytes_ == 1) return 0;  // the target has another type
     if (prefetches_target_ && phase.at.back() == 0)

@@ -1,0 +1,81 @@
+"""Work beside the convolutions that is ours only because our threads are at hand."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from checks import assert_trees_exact, integers, lowered
+from programs import conv, with_gradients
+
+import jaxconv
+from jaxconv import accelerate
+from jaxconv._rewrite import hook
+
+
+def branches(x, w, *filters, between=lambda parts: parts):
+    parts = between([jax.nn.relu(conv(x, each)) for each in filters])
+    return conv(jnp.concatenate(parts, -1), w)
+
+
+def arrays_for(widths, pixels=(2, 15, 17), dtype=np.float32):
+    shapes = (*pixels, 16), (1, 1, sum(widths), 24), *((1, 1, 16, each) for each in widths)
+    return integers(0, *shapes, dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("widths", "dtype"),
+    [((16, 32), np.float32), ((17, 70, 23), np.float32), ((32, 46), jnp.bfloat16)],
+)
+def test_a_concatenation_between_kernels_is_ours(isa, widths, dtype):
+    arrays = arrays_for(widths, dtype=dtype)
+    assert "jaxconv_concatenate" in lowered(accelerate(branches), *arrays)
+    assert_trees_exact(jax.jit(accelerate(branches))(*arrays), jax.jit(branches)(*arrays))
+
+
+def test_its_gradients_and_its_row_in_a_report():
+    arrays = arrays_for((16, 32))
+    expected = jax.jit(with_gradients(branches))(*arrays)
+    with hook.rerouting("auto"):
+        assert "concatenate" in [row.operation for row in jaxconv.report(branches, *arrays).rows]
+        actual = jax.jit(with_gradients(branches))(*arrays)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-4, 0.1), actual, expected)
+
+
+@pytest.mark.parametrize(
+    "arrays",
+    [
+        arrays_for((16, 32), pixels=(1, 15, 17)),
+        arrays_for((12, 36)),
+        arrays_for((33, 45), dtype=jnp.bfloat16),
+    ],
+    ids=["small", "narrow", "half a word"],
+)
+def test_xla_keeps_the_other_concatenations(arrays):
+    assert "stablehlo.concatenate" in lowered(accelerate(branches), *arrays)
+
+
+def test_xla_keeps_one_that_it_could_fuse_with_its_own_work():
+    def flipped(*arrays):
+        return branches(*arrays, between=lambda parts: [parts[0], parts[1][..., ::-1]])
+
+    assert "stablehlo.concatenate" in lowered(accelerate(flipped), *arrays_for((16, 32)))
+
+
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs", "is_ours"),
+    [
+        (1, 128, 1030, True),
+        (2, 2048, 64, True),
+        (3, 128, 1030, False),
+        (1, 128, 1000, False),
+        (1, 4096, 63, False),
+    ],
+)
+def test_a_classifiers_last_layer(isa, rows, inputs, outputs, is_ours):
+    def classify(x, w, matrix):
+        return conv(x, w).max((1, 2)) @ matrix
+
+    arrays = integers(0, (rows, 8, 8, 16), (1, 1, 16, inputs), (inputs, outputs))
+    assert ("dot_general" not in lowered(accelerate(classify), *arrays)) == is_ours
+    assert_trees_exact(jax.jit(accelerate(classify))(*arrays), jax.jit(classify)(*arrays))
+    assert "dot_general" in lowered(accelerate(jnp.matmul), np.ones((rows, inputs)), arrays[2])
