@@ -7,6 +7,7 @@ add_library(cpu_kernels STATIC
   algorithms/depthwise/sliding/plan.cc
   algorithms/direct/direct.cc
   algorithms/im2col/correlate.cc algorithms/im2col/plan.cc
+  algorithms/implicit_gemm/balance.cc
   algorithms/implicit_gemm/correlate.cc algorithms/implicit_gemm/filter_gradient.cc
   algorithms/implicit_gemm/plan.cc algorithms/implicit_gemm/tiling.cc
   algorithms/implicit_gemm/streamed/passes.cc algorithms/implicit_gemm/streamed/plan.cc

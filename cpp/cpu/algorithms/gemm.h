@@ -35,7 +35,7 @@ struct GemmTile {
     const auto panel_cycles = [&](int64_t width) {
       const double height = max_rows(registers, static_cast<int>(width));
       const double ends = kTileCallCycles / 2 + height * real(width);
-      return (depth * step_cycles(Lanes::kOutputs, height, real(width), registers) + ends) / height;
+      return (depth * step_cycles(Lanes::kOutputs, height, real(width)) + ends) / height;
     };
     const int64_t total = ceil_div(columns, lanes);
     return real(total / vectors) * panel_cycles(vectors) +

@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "cpu/kernels/kernels.h"
+#include "cpu/support/correlation.h"
 #include "cpu/support/ranges.h"
 
 namespace jaxconv::cpu {
@@ -39,6 +40,10 @@ struct Hardware {
   // Likewise for items of these sizes, as `share_out` hands them out. A thread may also be late or
   // slow, so large items count against it even if they are even.
   double stretch(std::span<const double> sizes) const;
+
+  // Beside a busy hyperthread, a tile slows far more if it has over one load for two FMAs. This
+  // factor on its cycles favours a wider one, where the registers leave that choice.
+  double narrowness(int64_t vectors) const { return registers >= 32 && vectors <= 2 ? 1.08 : 1; }
 
   // What all threads together wait for memory, beyond what one would. Each adds its caches, but
   // not its own path to memory. This is an assumption: no machine that large has been measured.
@@ -104,25 +109,20 @@ inline bool outgrows_the_caches(const Problem& problem) {
          kCachedBytes;
 }
 
-// A core need not fetch a line that one store fills, so a prefetch would only add to its traffic.
-inline bool prefetches_results(int64_t lanes, DType type) {
-  return lanes * bytes_of(type) < kLineBytes;
+// A core need not fetch lines that it fills in order, each with one store. A prefetch would only
+// add to its traffic.
+inline bool prefetches_results(const Correlation& correlation, int64_t stored_bytes) {
+  return stored_bytes < kLineBytes || correlation.phases > 1;
 }
 
 // One iteration of a tile's loop. The core starts two vector loads and two FMAs a cycle, and an FMA
 // takes four.
-inline double step_cycles(Lanes lanes, double rows, double vectors, int registers) {
+inline double step_cycles(Lanes lanes, double rows, double vectors) {
   constexpr double kPorts = 2;
   constexpr double kLatency = 4;
   const double loads = vectors + (lanes == Lanes::kGroups ? rows * vectors : rows);
   // Loads do not hide entirely, least of all those of b, which come from L2.
-  const double alone =
-      std::max({rows * vectors / kPorts, loads / kPorts, kLatency}) + loads / 32 + vectors / 8;
-  // Beside a busy hyperthread, a tile slows far more if it has over one load for two FMAs. That
-  // counts where a wider one may serve.
-  const bool has_choice = registers >= 32 && broadcasts(lanes) && vectors > 1;
-  const double excess = has_choice ? loads - rows * vectors / 2 : 0;
-  return alone + 0.4 * std::clamp(excess, 0.0, 2.0);
+  return std::max({rows * vectors / kPorts, loads / kPorts, kLatency}) + loads / 32 + vectors / 8;
 }
 
 // Likewise on AMX, where 16 steps take 16 cycles for each product, and 8 for each load.

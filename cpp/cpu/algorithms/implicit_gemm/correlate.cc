@@ -438,7 +438,7 @@ class Worker {
         }
       }
     };
-    if (prefetches_results(tiling_.vector_columns(), shared_.call.epilogue.type))
+    if (prefetches_results(tiling_.correlation, tiling_.vector_columns() * element))
       prefetch(shared_.call.epilogue.result);
     if (shared_.call.epilogue.c) prefetch(shared_.call.epilogue.c);
   }

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "cpu/algorithms/halo.h"
+#include "cpu/algorithms/implicit_gemm/balance.h"
 #include "cpu/algorithms/implicit_gemm/plan.h"
 
 namespace jaxconv::cpu {
@@ -21,13 +22,7 @@ constexpr int64_t kFewWeightsBytes = 32 << 10;  // which stay in L1 from region 
 constexpr double kNewRowBytes = 2048;           // starting a row costs as much as copying this
 constexpr double kRaggedRowCycles = 8;          // its epilogue goes through memory, in pieces
 constexpr double kCopyCallCycles = 30;
-
-// For cutting a small pass evenly. The cycles were tuned on whole models at batch 1.
-constexpr int64_t kManyItems = 32;
-constexpr double kNearly = 1.04;
-constexpr double kItemCycles = 1500;
-constexpr double kWeightsVectorCycles = 3;
-constexpr double kPixelsVectorCycles = 2;
+constexpr double kNearly = 1.04;  // as fast as the best register tile
 
 int64_t taps_used(const Tiling& tiling, Pass pass) {
   const Correlation& correlation = tiling.correlation;
@@ -40,8 +35,7 @@ Work panel_work(const Tiling& tiling, Pass pass, int64_t columns) {
   const double positions = real(volume(correlation.positions));
   const double depth = real(taps_used(tiling, pass) * tiling.steps(correlation.sources));
   const auto step = [&](double rows) {
-    return tiling.on_amx ? amx_step_cycles(vectors)
-                         : step_cycles(tiling.lanes, rows, vectors, tiling.registers);
+    return tiling.on_amx ? amx_step_cycles(vectors) : step_cycles(tiling.lanes, rows, vectors);
   };
   if (pass == Pass::kWgrad) {
     const double tiles = std::ceil(depth / tiling.rows);
@@ -75,36 +69,6 @@ void join_rows(const Problem& problem, Correlation& correlation) {
     Axis& axis = correlation.dims[i].axis;
     axis.input = axis.output = correlation.positions[i];
   }
-}
-
-// For many threads, the planner tries other cuts itself.
-bool has_few_items(const Tiling& tiling, const Problem& problem, const Hardware& hardware) {
-  return hardware.threads > 1 && !hardware.has_many_threads() && tiling.broadcasts() &&
-         tiling.items(problem.pass) < kManyItems;
-}
-
-// Of fprop or dgrad, times the threads. Its work leaves out what an item takes to start.
-double elapsed_cycles(const Tiling& tiling, const Problem& problem, const Hardware& hardware) {
-  const int64_t items = tiling.items(problem.pass);
-  // Each region fetches its block's weights from the outer caches, and each block its pixels.
-  const double weights = real(tiling.regions()) * real(tiling.packed_filter_size());
-  const double pixels =
-      real(ceil_div(tiling.group_panels(), tiling.block_panels)) *
-      real(volume(tiling.correlation.positions)) *
-      real(tiling.groups() * tiling.correlation.sources * tiling.correlation.live_taps());
-  const Work rates = fitted_rates(hardware, "channels", problem.pass);
-  const double cycles =
-      tiling.work(problem).cycles(rates) / rates.products + real(items) * kItemCycles +
-      (weights * kWeightsVectorCycles + pixels * kPixelsVectorCycles) / real(tiling.lane_count);
-  if (items > 2 * kManyItems) return cycles;
-  List<double> sizes;
-  for (int64_t item = 0; item < items; ++item) {
-    const auto [region, index] = tiling.nth_item(item);
-    const Block block = tiling.nth_block(index);
-    sizes.push_back(real(volume(tiling.nth_region(region).extents) * block.phases.size() *
-                         ceil_div(tiling.columns_of(block).size(), tiling.lane_count)));
-  }
-  return cycles * hardware.stretch(sizes);
 }
 
 class Blocker {
@@ -230,7 +194,9 @@ class Blocker {
   // A stack's sources and results stay in L1. Prefetches go by the stack, and many at once stall.
   void choose_stack() {
     const int64_t depth = correlation_.taps * tiling_.steps(tiling_.slice);
-    tiling_.prefetches = outgrows_the_caches(problem_);
+    const int64_t stored_bytes = tiling_.vector_columns() * bytes_of(problem_.type);
+    tiling_.prefetches = outgrows_the_caches(problem_) &&
+                         (tiling_.in_place || prefetches_results(correlation_, stored_bytes));
     if (tiling_.on_amx || tiling_.prefetches || depth > kMaxPiecewiseTerms) return;
     const int64_t row = tiling_.halo_channels() + tiling_.block_sums(1) / tiling_.rows;
     tiling_.stack = std::max<int64_t>(kStackBytes / element_bytes_ / (row * tiling_.rows), 1);
@@ -347,8 +313,7 @@ Tiling Tiling::cheapest(const Problem& problem, const Hardware& hardware, const 
                 .unfolds = form.unfolds,
                 .on_amx = form.on_amx,
                 .step_run = form.on_amx && problem.pass != Pass::kWgrad ? kAmxSide : 1,
-                .lane_count = hardware.lanes(problem.type),
-                .registers = hardware.registers};
+                .lane_count = hardware.lanes(problem.type)};
   if (form.lanes == Lanes::kPacked && problem.pass != Pass::kWgrad) {
     const int64_t channels = tiling.correlation.sources;
     tiling.correlation.sources = ceil_div(channels, packed_terms(problem.type));
@@ -369,7 +334,9 @@ Tiling Tiling::cheapest(const Problem& problem, const Hardware& hardware, const 
       break;
     tiling.slice = tiling.correlation.sources;
     tiling.block_panels = tiling.group_panels();
-    options.emplace_back(tiling.work(problem).cycles(), tiling);
+    const double narrowness =
+        tiling.broadcasts() && !form.on_amx ? hardware.narrowness(tiling.vectors) : 1;
+    options.emplace_back(tiling.work(problem).cycles() * narrowness, tiling);
     if (tiling.panel_columns() >= tiling.group_columns()) break;
   }
 

@@ -52,7 +52,6 @@ struct Tiling {
   int64_t step_run = 1;       // a tap's steps are filled up with zeros to a multiple of this
   int64_t missing_terms = 0;  // that the last packed source lacks, which count as zeros
   int64_t lane_count = 1;
-  int registers = 1;
   int rows = 1;
   int vectors = 1;
   Coordinates region{1, 1, 1, 1};

@@ -207,7 +207,10 @@ Winograd Winograd::cheapest(const Problem& problem, const Hardware& hardware) {
   double least = std::numeric_limits<double>::infinity();
   const auto consider = [&](Winograd each) {
     choose_blocking(problem, hardware, each);
-    if (const double cycles = each.work(problem).cycles(rates) * stretch(problem, hardware, each);
+    // A narrow piece of a filter that is transformed on the way gains by staying in L2.
+    const double narrowness = problem.is_prepared ? hardware.narrowness(each.gemm.vectors) : 1;
+    if (const double cycles =
+            each.work(problem).cycles(rates) * stretch(problem, hardware, each) * narrowness;
         cycles < least) {
       least = cycles;
       best = each;

@@ -88,7 +88,7 @@ Work AlongRows::work(const Problem& problem) const {
   const double panels = real(correlation.groups * ceil_div(correlation.targets, width));
   // Loads that straddle two cache lines count twice.
   const double step =
-      step_cycles(Lanes::kPositions, height, real(width), registers) / height + 0.2 / real(width);
+      step_cycles(Lanes::kPositions, height, real(width)) / height + 0.2 / real(width);
   const double tile_rows = real(region_vectors()) * panels;
 
   const auto move_cycles = [&](int64_t planes) {

@@ -32,7 +32,7 @@ class Walker {
         element_bytes_(bytes_of(call.problem.type)),
         pixel_bytes_(plan.channels() * element_bytes_),
         prefetches_target_(call.problem.pass == Pass::kWgrad ||
-                           prefetches_results(plan.lanes, call.problem.type)),
+                           prefetches_results(plan.correlation, plan.lanes * element_bytes_)),
         source_(static_cast<const char*>(call.a)),
         target_(static_cast<const char*>(target)),
         source_pitches_(row_major_pitches(dims_.each(&Dim::source), 1)),
