@@ -100,7 +100,8 @@ trial._take_turns = lambda calls, *_: {name: [2 - (name == "amx")] for name in c
 jaxconv.autotune(jaxconv.conv, x, w)
 """
     refused = """
-print('algorithm = "amx"' in jax.jit(jaxconv.conv).lower(x, w).as_text(), jaxconv.conv(x, w)[0, 4, 0])
+text = jax.jit(jaxconv.conv).lower(x, w).as_text()
+print('algorithm = "amx"' in text, jaxconv.conv(x, w)[0, 4, 0])
 with pytest.raises(Exception, match="Linux refused this process the use of AMX"):
     jaxconv.conv(x, w, algorithm="amx").block_until_ready()
 """

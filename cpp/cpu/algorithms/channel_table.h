@@ -1,4 +1,4 @@
-// A call's scale, bias and centre, where kernels can read in whole vectors.
+// A call's scale, bias and centre, where kernels can read them in whole vectors.
 #pragma once
 
 #include <algorithm>

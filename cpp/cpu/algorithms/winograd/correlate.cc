@@ -192,8 +192,7 @@ class BlockSums {
 
  private:
   static constexpr int64_t kAheadBytes = 16 << 10;  // in a prepared filter, which is read in order
-
-  static constexpr int64_t kStripeValues = 512;  // of one line
+  static constexpr int64_t kStripeValues = 512;     // of one line
 
   // Returns whether any output is left for Winograd's sums.
   bool find_rough(const Batch<Acc>& batch, int64_t slice, const Acc* piece) {
