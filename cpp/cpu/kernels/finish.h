@@ -8,13 +8,17 @@
 
 namespace jaxconv::cpu::JAXCONV_ISA {
 
-// Calls visit(sum, row, column) for each of them, which may be vectors or scalars.
+// A sum is a vector or a scalar.
+template <class Sum, class Acc>
+inline constexpr int kWidthOf = std::is_same_v<Sum, Acc> ? 1 : kLanes<Acc>;
+
+// Calls visit(sum, row, column) for each of them.
 template <class Acc, class Sum, int kRows, int kVectors>
 JAXCONV_INLINE void for_each_sum(Sum (&sums)[kRows][kVectors], const auto& visit) {
   JAXCONV_UNROLL
   for (int m = 0; m < kRows; ++m) {
     JAXCONV_UNROLL
-    for (int n = 0; n < kVectors; ++n) visit(sums[m][n], m, n * int{sizeof(Sum) / sizeof(Acc)});
+    for (int n = 0; n < kVectors; ++n) visit(sums[m][n], m, n * kWidthOf<Sum, Acc>);
   }
 }
 

@@ -28,7 +28,7 @@ struct Place {
 template <Lanes kKind, class Result, class Acc, class Sum, int kRows, int kVectors>
 JAXCONV_INLINE void write_tile(const Tile<Acc>& tile, Sum (&sums)[kRows][kVectors],
                                const int64_t* offsets, int64_t column) {
-  constexpr int kWidth = sizeof(Sum) / sizeof(Acc);
+  constexpr int kWidth = kWidthOf<Sum, Acc>;
   Result* const result = static_cast<Result*>(tile.result) + column;
   const int64_t pitch = kKind == Lanes::kPositions ? tile.plane_pitch : kWidth;
   const int64_t last_lanes = kWidth - tile.missing_lanes;
@@ -60,7 +60,7 @@ JAXCONV_INLINE void write_tile(const Tile<Acc>& tile, Sum (&sums)[kRows][kVector
 // `Sum` is a vector or a scalar.
 template <Lanes kKind, class Acc, class Sum, int kRows, int kVectors>
 JAXCONV_INLINE void store_tile(const Tile<Acc>& tile, Sum (&sums)[kRows][kVectors], Place place) {
-  constexpr int kWidth = sizeof(Sum) / sizeof(Acc);
+  constexpr int kWidth = kWidthOf<Sum, Acc>;
   constexpr int kColumns = kVectors * kWidth;
   const auto kept = [&] {
     return tile.sums + place.panel * tile.sums_pitch + place.row * kColumns;
@@ -140,7 +140,7 @@ JAXCONV_INLINE void multiply_tile(const Tile<Acc>& tile, Place place, Prefetches
     }
     // A step of one vector is so short that the loop's own instructions would count.
     if constexpr (kVectors == 1 && broadcasts(kKind)) {
-      for (; pause - step >= 4;) take_step(), take_step(), take_step(), take_step();
+      while (pause - step >= 4) take_step(), take_step(), take_step(), take_step();
     }
     while (step != pause) take_step();
   }

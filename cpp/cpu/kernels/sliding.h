@@ -48,7 +48,7 @@ template <int kStride, int kRows, class Acc, class Body>
 JAXCONV_INLINE void for_each_segment(const Sweep<Acc>& job, int64_t at, const Body& body) {
   static_assert(kMaxSegmentTaps == 7);
   for (const Segment* segment = job.segments; segment != job.segments_end; ++segment) {
-    if (at >= segment->end || at + (kRows - 1) * kStride < segment->begin) continue;
+    if (at >= segment->end || at + int64_t{kRows - 1} * kStride < segment->begin) continue;
     switch (segment->taps) {
       case 1: body.template operator()<1>(*segment); break;
       case 2: body.template operator()<2>(*segment); break;

@@ -114,6 +114,7 @@ std::span<const Isa> built_isas() {
 #ifdef JAXCONV_EMULATOR
       // AVX-512's vectors and tiles, and AMX, in baseline instructions, to test them on any CPU.
       {"wide", &wide::kKernels, &wide::kStreaming, &wide::kProgram, true, true, true, 1, 1, true,
+       // NOLINTNEXTLINE(concurrency-mt-unsafe): only tests come here
        [] { return std::getenv("JAXCONV_TEST_REFUSE_AMX") == nullptr; }},
 #endif
   };

@@ -20,7 +20,9 @@ struct Recycling {
   explicit Recycling(const Recycling<Other>& /*other*/) {}
 
   T* allocate(size_t count) { return static_cast<T*>(take_block(count * sizeof(T))); }
-  void deallocate(T* block, size_t count) { give_back_block(block, count * sizeof(T)); }
+  void deallocate(T* block, size_t count) {
+    give_back_block(static_cast<void*>(block), count * sizeof(T));
+  }
   bool operator==(const Recycling&) const = default;
 };
 

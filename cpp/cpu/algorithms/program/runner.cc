@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+// NOLINTBEGIN(bugprone-unchecked-optional-access): pixels come only where there is a program
 namespace jaxconv::cpu {
 namespace {
 
@@ -113,3 +114,4 @@ void Runner::hand_in_sums() {
 }
 
 }  // namespace jaxconv::cpu
+// NOLINTEND(bugprone-unchecked-optional-access)
