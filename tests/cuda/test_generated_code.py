@@ -240,7 +240,9 @@ def test_writers_of_the_same_files_do_not_disturb_each_other(monkeypatch):
         binaries, "_pool", functools.partial(concurrent.futures.ThreadPoolExecutor, 1)
     )
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
-        assert all(pool.map(lambda _: compiled_in_a_new_process(*"abcdefgh" * 4), range(8)))
+        compiled = list(pool.map(lambda _: compiled_in_a_new_process(*"abcdefgh" * 4), range(8)))
+    # Each writer has checked its binaries, and may have found them all on the disk.
+    assert set().union(*compiled) == set("abcdefgh")
 
 
 def test_a_cache_that_cannot_be_written_only_costs_time(monkeypatch, tmp_path):
