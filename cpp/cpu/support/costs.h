@@ -94,8 +94,8 @@ inline constexpr int64_t kItemsPerThread = 8;  // the last item's wait is then a
 inline constexpr int64_t kMaxSerialTerms = 384;
 inline constexpr int64_t kMaxPiecewiseTerms = 64 * kMaxSerialTerms;  // in sums of that many each
 
-inline constexpr int64_t kStackBytes = 16
-                                       << 10;  // that the tiles of one call of a kernel keep in L1
+// The tiles of one call of a kernel keep this much in L1.
+inline constexpr int64_t kStackBytes = 16 << 10;
 
 inline constexpr double kTileCallCycles = 25;
 inline constexpr double kSetupCycles = 3000;

@@ -22,6 +22,7 @@ struct Isa {
   int fma_cost = 1;
   bool has_amx = false;
   // Linux gives a process AMX only on request, and refuses if a thread has a small signal stack.
+  // It may be called only with `has_amx`.
   bool (*is_amx_granted)() = nullptr;
 
   bool runs_loops() const { return name.starts_with("avx"); }  // see program/loops.h

@@ -41,9 +41,8 @@ struct Sliding {
   int64_t turn_pitch() const { return correlation.taps * lanes; }
   int64_t filter_pitch() const { return turns() * turn_pitch(); }
   Range nth_block(int64_t n) const { return nth_share(n, blocks, vectors()); }
-  int64_t block_size() const {
-    return ceil_div(vectors(), blocks) * filter_pitch();
-  }  // of the filter
+  // The elements of the filter in one block.
+  int64_t block_size() const { return ceil_div(vectors(), blocks) * filter_pitch(); }
 
   // The last vector overlaps the one before, rather than overhang the channels.
   int64_t first_channel(int64_t vector) const {
