@@ -63,6 +63,17 @@ constexpr void enter_sliding(Kernels<Acc>& kernels) {
   }
 }
 
+template <class T, int kType, class Acc, int kTaps = 3, int kStride = 1>
+constexpr void enter_two_lines(Kernels<Acc>& kernels) {
+  if constexpr (has_two_line_tile(JAXCONV_REGISTERS, kStride, kTaps)) {
+    static_assert(kMinTwoLineRows + 1 == kMaxRows);
+    auto& by_rows = kernels.sliding_two_lines[kTaps / 2 - 1][kType][kStride - 1];
+    by_rows[kMinTwoLineRows] = sliding_two_lines<T, Acc, kStride, kMinTwoLineRows, kTaps>;
+    by_rows[kMaxRows] = sliding_two_lines<T, Acc, kStride, kMaxRows, kTaps>;
+    enter_two_lines<T, kType, Acc, kTaps + 2 * (kStride - 1), kStride % 2 + 1>(kernels);
+  }
+}
+
 template <class T, int kType, class Acc, int kTerms = 0>
 constexpr void enter_combinations(Kernels<Acc>& kernels) {
   kernels.combine[kType][kTerms] = combine<T, Acc, kTerms>;
@@ -88,10 +99,13 @@ consteval Kernels<Acc> kernels_for() noexcept {
     enter_combinations<Acc, 0>(kernels);
   } else {
     enter_sliding<int8_t, 0>(kernels);
+    enter_two_lines<int8_t, 0>(kernels);
   }
   if constexpr (std::is_same_v<Acc, float>) {
     enter_sliding<BFloat16, 1>(kernels);
     enter_sliding<Float16, 2>(kernels);
+    enter_two_lines<float, 0>(kernels);
+    enter_two_lines<BFloat16, 1>(kernels);
     enter_combinations<BFloat16, 1>(kernels);
     enter_combinations<Float16, 2>(kernels);
   }

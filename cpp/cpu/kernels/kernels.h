@@ -263,6 +263,9 @@ struct Stream {
 //
 // Groups of several channels take that many turns, each with a filter of its own. Before each, the
 // sums move down one lane within their group, so that they meet all of its source channels.
+//
+// A kernel for two lines loads each source row once for both. The segments from `lower_begin` on
+// also serve the lower line, with earlier taps, and those from `upper_end` on serve only that.
 template <class Acc>
 struct Sweep {
   const Segment* segments;
@@ -283,6 +286,12 @@ struct Sweep {
   bool converts;   // int32 sums to float32
   const Stream* streams;
   int stream_count;
+
+  int lines;
+  const Segment* lower_begin;
+  const Segment* upper_end;
+  int64_t lower_taps;  // how much earlier
+  int64_t line_pitch;  // in the target
 };
 
 // Tables go by the operands' type: the accumulator's, bfloat16 or float16.
@@ -293,6 +302,13 @@ static constexpr int type_index(DType type) {
 // By the type, the stride less one, and the rows.
 template <class Acc>
 using SlidingTable = void (*[3][2][kMaxRows + 1])(const Sweep<Acc>&);
+
+// With tiles of two lines, the sums, a row of taps for each line and a pixel all stay in registers.
+inline constexpr int kMinTwoLineRows = 7;
+
+static constexpr bool has_two_line_tile(int registers, int64_t stride, int64_t taps) {
+  return 2 * (kMaxRows + taps) < registers && (taps == 3 || taps == 5 || (taps == 7 && stride == 1));
+}
 
 inline constexpr int kMaxCombined = 4;
 
@@ -354,6 +370,7 @@ struct Kernels {
   bool (*outweighs)(const Comparison<Acc>&);
   SlidingTable<Acc> sliding;
   SlidingTable<Acc> sliding_gradient;
+  SlidingTable<Acc> sliding_two_lines[kMaxSegmentTaps / 2];  // by half the taps of a row, less one
   // By the type and the terms.
   void (*combine[3][kMaxCombined + 1])(const Combination<Acc>&);
   void (*im2col)(const Windows<Acc>&);  // unfolds the halo

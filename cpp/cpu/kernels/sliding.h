@@ -100,51 +100,100 @@ JAXCONV_INLINE Indices<Acc> next_in_group(int64_t group) {
   return (lanes & ~mask) | ((lanes + 1) & mask);
 }
 
+template <int kWidth, class Acc>
+JAXCONV_INLINE void load_taps(const Acc* taps, Vector<Acc> (&weights)[kWidth]) {
+  taps = opaque(taps);
+  JAXCONV_UNROLL
+  for (int tap = 0; tap < kWidth; ++tap) weights[tap] = as_factor(load(taps + tap * kLanes<Acc>));
+}
+
+// The sums are those of each line in turn. Only a tile that `kMayBeLow` gets fewer positions than
+// it has rows.
+template <class T, int kRows, bool kMayBeLow, class Acc, int kSums>
+JAXCONV_INLINE void finish_tile(const Sweep<Acc>& job, Vector<Acc> (&sums)[kSums], int64_t tile,
+                                int64_t channel) {
+  using Result = std::conditional_t<std::is_integral_v<Acc>, Acc, T>;
+  const int64_t first = tile * job.positions * job.target_pitch + channel;
+  Vector<Acc> column[kSums][1];
+  JAXCONV_UNROLL
+  for (int m = 0; m < kSums; ++m) column[m][0] = sums[m];
+  const auto store_all = [&](auto* array, const auto& put) {
+    JAXCONV_UNROLL
+    for (int line = 0; line < kSums / kRows; ++line) {
+      auto* to = array + first + line * job.line_pitch;
+      JAXCONV_UNROLL
+      for (int m = 0; m < kRows; ++m, to = opaque(to + job.target_pitch)) {
+        if (!kMayBeLow || m < job.positions) put(to, column[line * kRows + m][0]);
+      }
+    }
+  };
+  const auto plainly = [](auto* to, Vector<Acc> value) { store(to, value); };
+  if (job.sums) return store_all(job.sums, plainly);
+  normalise(column, job.per_channel, channel);
+  activate<Acc>(column, job.activation);
+  if constexpr (std::is_integral_v<Acc>) {
+    if (job.converts) return store_all(static_cast<float*>(job.target), plainly);
+  }
+  auto* const target = static_cast<Result*>(job.target);
+  if (!std::is_same_v<Result, BFloat16> || !job.has_pairs) return store_all(target, plainly);
+  store_all(target, [](auto* to, Vector<Acc> value) { store_as_with_pairs(to, value); });
+}
+
 template <class T, class Acc, int kStride, int kRows>
 JAXCONV_INLINE void slide_tile(const Sweep<Acc>& job, const Indices<Acc>& order, int64_t tile) {
-  using Result = std::conditional_t<std::is_integral_v<Acc>, Acc, T>;
   const int64_t at = job.at + tile * job.positions * kStride;
-  const int64_t first = tile * job.positions * job.target_pitch;
   for_each_vector(job, tile, [&](int64_t channel, Acc* filters) {
     Vector<Acc> sums[kRows];
     JAXCONV_UNROLL
     for (int m = 0; m < kRows; ++m) sums[m] = Vector<Acc>{};
     for_each_turn(job, &order, filters, sums, [&](const Acc* filter) {
       for_each_segment<kStride, kRows>(job, at, [&]<int kWidth>(const Segment& segment) {
-        const Acc* const taps = opaque(filter + segment.tap * kLanes<Acc>);
         Vector<Acc> weights[kWidth];
-        JAXCONV_UNROLL
-        for (int tap = 0; tap < kWidth; ++tap)
-          weights[tap] = as_factor(load(taps + tap * kLanes<Acc>));
+        load_taps(filter + segment.tap * kLanes<Acc>, weights);
         for_each_term<T, kStride, kRows, kWidth>(
             segment.pixels + at, channel, [&](int m, int tap, Vector<Acc> value) {
               sums[m] = in_register(add_product(sums[m], value, weights[tap]));
             });
       });
     });
+    finish_tile<T, kRows, kRows == kMinSlidingRows>(job, sums, tile, channel);
+  });
+}
 
-    Vector<Acc> column[kRows][1];
+template <class T, class Acc, int kStride, int kRows, int kWidth>
+JAXCONV_INLINE void slide_two_lines(const Sweep<Acc>& job, int64_t tile) {
+  const int64_t at = job.at + tile * job.positions * kStride;
+  for_each_vector(job, tile, [&](int64_t channel, const Acc* filter) {
+    Vector<Acc> sums[2 * kRows];
     JAXCONV_UNROLL
-    for (int m = 0; m < kRows; ++m) column[m][0] = sums[m];
-    const auto store_all = [&](auto* to, const auto& put) {
-      JAXCONV_UNROLL
-      for (int m = 0; m < kRows; ++m, to = opaque(to + job.target_pitch)) {
-        // Only the lowest kernel gets fewer positions than it has rows.
-        if (kRows > kMinSlidingRows || m < job.positions) put(to, column[m][0]);
+    for (int m = 0; m < 2 * kRows; ++m) sums[m] = Vector<Acc>{};
+    const Segment* segment = job.segments;
+    const auto add_until = [&]<int... kLine>(const Segment* end) {
+      for (; segment != end; ++segment) {
+        Vector<Acc> weights[2][kWidth];
+        (load_taps(filter + (segment->tap - kLine * job.lower_taps) * kLanes<Acc>, weights[kLine]),
+         ...);
+        for_each_term<T, kStride, kRows, kWidth>(
+            segment->pixels + at, channel, [&](int m, int tap, Vector<Acc> value) {
+              const auto add = [&](Vector<Acc>& sum, Vector<Acc> weight) {
+                sum = in_register(add_product(sum, value, weight));
+              };
+              (add(sums[kLine * kRows + m], weights[kLine][tap]), ...);
+            });
       }
     };
-    const auto plainly = [](auto* to, Vector<Acc> value) { store(to, value); };
-    if (job.sums) return store_all(job.sums + first + channel, plainly);
-    normalise(column, job.per_channel, channel);
-    activate<Acc>(column, job.activation);
-    if constexpr (std::is_integral_v<Acc>) {
-      if (job.converts)
-        return store_all(static_cast<float*>(job.target) + first + channel, plainly);
-    }
-    Result* const target = static_cast<Result*>(job.target) + first + channel;
-    if (!std::is_same_v<Result, BFloat16> || !job.has_pairs) return store_all(target, plainly);
-    store_all(target, [](auto* to, Vector<Acc> value) { store_as_with_pairs(to, value); });
+    add_until.template operator()<0>(job.lower_begin);
+    add_until.template operator()<0, 1>(job.upper_end);
+    add_until.template operator()<1>(job.segments_end);
+    finish_tile<T, kRows, kRows == kMinTwoLineRows>(job, sums, tile, channel);
   });
+}
+
+template <class T, class Acc, int kStride, int kRows, int kWidth>
+[[gnu::flatten]] void sliding_two_lines(const Sweep<Acc>& description) {
+  const Sweep<Acc> job = description;  // a copy cannot alias the stores
+  for (int64_t tile = 0; tile < job.tiles; ++tile)
+    slide_two_lines<T, Acc, kStride, kRows, kWidth>(job, tile);
 }
 
 template <class T, class Acc, int kStride, int kRows>

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <new>
+#include <utility>
 
 namespace jaxconv::cpu {
 namespace {
@@ -19,6 +20,8 @@ struct KeptBlock {
   int64_t borrowed = 0;
 };
 
+// Threads that all write one count wait for each other, so nothing is counted until it is asked for.
+std::atomic<bool> is_counting = false;
 std::atomic<int64_t> borrowed_bytes = 0;
 std::atomic<int64_t> peak_bytes = 0;
 std::atomic<void (*)()> last_resort = +[] {};
@@ -49,6 +52,7 @@ void* borrow_scratch(Use use, int64_t bytes) {
     block = {};  // so that the old and the new memory are never both held
     block = {allocate(bytes), bytes};
   }
+  if (!is_counting.load(std::memory_order_relaxed)) return block.memory.get();
   block.borrowed = bytes;
   const int64_t total = borrowed_bytes += bytes;
   for (int64_t peak = peak_bytes; peak < total && !peak_bytes.compare_exchange_weak(peak, total);) {
@@ -58,10 +62,13 @@ void* borrow_scratch(Use use, int64_t bytes) {
 
 void return_scratch(Use use) {
   KeptBlock& block = block_for(use);
-  borrowed_bytes -= block.borrowed;
+  if (block.borrowed > 0) borrowed_bytes -= std::exchange(block.borrowed, 0);
   if (block.bytes > kMaxKeptBytes) block = {};
 }
 
-int64_t take_peak_scratch_bytes() { return peak_bytes.exchange(0); }
+int64_t take_peak_scratch_bytes() {
+  is_counting = true;
+  return peak_bytes.exchange(0);
+}
 
 }  // namespace jaxconv::cpu

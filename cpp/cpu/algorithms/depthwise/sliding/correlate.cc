@@ -81,17 +81,21 @@ void correlate(const Call& call, const Sliding& plan, const Kernels<Acc>& kernel
 
   const bool tile_can_store = (std::is_integral_v<Acc> || epilogue.type == call.problem.type) &&
                               !epilogue.c && fits_a_tile(epilogue);
+  const Dim& row = correlation.dims.back();
   const auto sweeps = kernels_for(kernels.sliding, call, plan);
+  const auto two_line_sweeps =
+      plan.lines == 2 ? kernels_for(kernels.sliding_two_lines[row.taps() / 2 - 1], call, plan) : sweeps;
+  const int64_t line_sums = plan.stack * kMaxRows * channels;
   const int64_t regions = plan.regions();
   Acc* const prepared = const_cast<Acc*>(static_cast<const Acc*>(call.prepared));  // only read
   // A phase or a dilation leaves gaps between a tile's pixels, and a tail is faster without those.
-  const bool has_gaps = correlation.dims.back().target_step() * plan.tap_spacing() > 1;
+  const bool has_gaps = row.target_step() * plan.tap_spacing() > 1;
   const bool waits_for_rows = has_gaps && plan.blocks == 1 && epilogue.tail;
   const Ledger ledger(call.epilogue.tail, pool);
   share_out(pool, plan.blocks * regions, [&](const Share& share) {
     Walker<Acc> walker(call, plan, taps, epilogue.result);
     Runner tail(ledger, share);
-    const Scratch<Acc> sums(Use::kSums, plan.stack * kMaxRows * channels);
+    const Scratch<Acc> sums(Use::kSums, plan.lines * line_sums);
     const List<int64_t> rows = multiples_of(walker.target_step() * channels, plan.stack * kMaxRows);
     const Scratch<Acc> filter(Use::kPanels, plan.block_size());
     Range packed;
@@ -107,22 +111,26 @@ void correlate(const Call& call, const Sliding& plan, const Kernels<Acc>& kernel
       job.converts = epilogue.type == DType::kFloat32;
       job.sums = tile_can_store ? nullptr : sums.data();
       job.target_pitch = tile_can_store ? rows[1] : channels;
+      job.line_pitch = tile_can_store ? row.target() * channels : line_sums;
       const auto run_tile = [&, first = first](Sweep<Acc>& tile, int64_t pixel) {
-        const int64_t at = pixel * channels + first;
-        tile.target = static_cast<char*>(epilogue.result) + at * bytes_of(epilogue.type);
-        sweeps[Sliding::height_for(tile.positions)](tile);
+        tile.target = static_cast<char*>(epilogue.result) +
+                      (pixel * channels + first) * bytes_of(epilogue.type);
+        const int64_t height = Sliding::height_for(tile.positions, tile.lines);
+        (tile.lines == 2 ? two_line_sweeps : sweeps)[height](tile);
         const int64_t positions = tile.tiles * tile.positions;
-        if (!tile_can_store) {
-          kernels.apply_epilogue({.epilogue = &epilogue,
-                                  .sums = tile.sums,
-                                  .sums_pitch = channels,
-                                  .per_channel = tile.per_channel,
-                                  .first = at,
-                                  .result_rows = rows.data(),
-                                  .rows = positions,
-                                  .columns = tile.channels});
+        for (int line = 0; line < tile.lines; ++line, pixel += row.target()) {
+          if (!tile_can_store) {
+            kernels.apply_epilogue({.epilogue = &epilogue,
+                                    .sums = tile.sums + line * line_sums,
+                                    .sums_pitch = channels,
+                                    .per_channel = tile.per_channel,
+                                    .first = pixel * channels + first,
+                                    .result_rows = rows.data(),
+                                    .rows = positions,
+                                    .columns = tile.channels});
+          }
+          if (!waits_for_rows) tail.add(pixel * channels, std::span(rows).first(positions));
         }
-        if (!waits_for_rows) tail.add(pixel * channels, std::span(rows).first(positions));
       };
       tail.start(item % regions, {first, first + job.channels});
       walker.walk(nth_region(item % regions, plan.region, correlation.positions), job, first,

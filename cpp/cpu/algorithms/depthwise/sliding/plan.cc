@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <ranges>
 
 namespace jaxconv::cpu {
 namespace {
@@ -45,6 +46,7 @@ std::string_view Sliding::refusal(const Problem& problem, const Hardware& hardwa
 Sliding Sliding::cheapest(const Problem& problem, const Hardware& hardware) {
   Sliding plan{Correlation(problem, problem.pass == Pass::kDgrad), hardware.lanes(problem.type)};
   plan.prefetches = outgrows_the_caches(problem);
+  plan.lines = plan.gains_from_two_lines(problem, hardware) ? 2 : 1;
   const Coordinates& positions = plan.correlation.positions;
   const int64_t wanted = hardware.wanted_items(kItemsPerThread);
 
@@ -66,19 +68,61 @@ Sliding Sliding::cheapest(const Problem& problem, const Hardware& hardware) {
       plan.region, positions,
       [](int axis, int64_t extent) { return axis == kAxes - 1 ? 1 + 8 / real(extent) : 1; },
       [&] { return too_few() && volume(plan.region) > 2 * period; });
-  // A tail is slower on a part of the channels, so a few threads make do with few items.
+  if (plan.lines == 2) plan.choose_height(hardware);
+  // A tail is slower on a part of the channels, and a thread finds only its own pixels in its
+  // cache. So a few threads make do with few items.
   const bool makes_do = problem.pass != Pass::kWgrad && !hardware.has_many_threads();
-  const int64_t least = makes_do ? hardware.wanted_items(2) : wanted;
+  const int64_t least = makes_do ? hardware.wanted_items(1) : wanted;
   while (plan.regions() * plan.blocks < least && plan.vectors() >= 8 * plan.blocks)
     plan.blocks *= 2;
   if (problem.pass == Pass::kWgrad) {
     plan.splits = std::min(plan.regions(), ceil_div(wanted, plan.blocks));
   } else {
-    const int64_t tile_bytes = kMaxRows * plan.channels() * bytes_of(accumulator_of(problem.type));
+    const int64_t tile_bytes = plan.lines * kMaxRows * plan.channels() * bytes_of(accumulator_of(problem.type));
     plan.stack =
         std::clamp<int64_t>(kStackBytes / tile_bytes, 1, ceil_div(plan.region.back(), kMaxRows));
   }
   return plan;
+}
+
+bool Sliding::gains_from_two_lines(const Problem& problem, const Hardware& hardware) const {
+  const auto& [batch, depth, height, row] = static_cast<const Dims::array&>(correlation.dims);
+  const bool has_kernel = problem.pass != Pass::kWgrad && problem.type != DType::kFloat64 &&
+                          problem.type != DType::kFloat16 && turns() == 1 &&
+                          has_two_line_tile(hardware.registers, row.source_step(), row.taps());
+  const bool shares_rows = correlation.phases == 1 && height.target_step() * row.target_step() == 1 &&
+                           depth.taps() * depth.target_step() == 1 && height.axis.dilation == 1 &&
+                           height.taps() > height.source_step() && height.positions() > 1;
+  const int64_t line = ceil_div(row.positions(), tap_spacing());
+  return has_kernel && shares_rows && 5 * line >= 4 * ceil_div(line, kMaxRows) * kMinTwoLineRows;
+}
+
+// An odd line takes longer than half of two. Few regions must also share out evenly.
+void Sliding::choose_height(const Hardware& hardware) {
+  constexpr double kOddLine = 0.3;
+  constexpr double kRegionVectors = 60;  // take as long as starting a region
+  constexpr int64_t kManyRegions = 64;
+  const Coordinates& positions = correlation.positions;
+  const int64_t rows = positions[kAxes - 2];
+  int64_t& height = region[kAxes - 2];
+  if (height == rows) return;
+  if (regions() > kManyRegions || hardware.has_many_threads()) {
+    height += height > 2 ? -(height % 2) : height % 2 * (regions() > 2 * hardware.wanted_items(2));
+    return;
+  }
+  const auto cycles = [&](int64_t tried) {
+    height = tried;
+    List<double> sizes;
+    for (int64_t item = 0; item < blocks * regions(); ++item) {
+      const Coordinates extents = nth_region(item % regions(), region, positions).extents;
+      const int64_t own = extents[kAxes - 2];
+      const double line = real(volume(extents) / own * vectors()) / real(blocks);
+      sizes.push_back(line * (real(own) + kOddLine * real(own % 2)) + kRegionVectors);
+    }
+    return std::accumulate(sizes.begin(), sizes.end(), 0.0) * hardware.stretch(sizes);
+  };
+  const auto heights = std::views::iota(height, std::min(rows, std::max<int64_t>(2 * height, 8)) + 1);
+  height = std::ranges::min(heights, {}, cycles);
 }
 
 // A tile reads a cache line of each of its pixels, and with narrow vectors needs the same lines for
@@ -95,7 +139,7 @@ Work Sliding::work(const Problem& problem) const {
   const Dim& row = correlation.dims.back();
   const int64_t spacing = std::min(tap_spacing(), region.back());
   const int64_t line = ceil_div(region.back(), spacing);
-  const double lines = real(regions() * (volume(region) / region.back()) * spacing);
+  const double all_lines = real(regions() * (volume(region) / region.back()) * spacing);
   const double tiles = real(ceil_div(line, kMaxRows));
   const double height = real(height_for(even_piece(line, kMaxRows)));
   const double phases = real(correlation.phases);
@@ -103,24 +147,24 @@ Work Sliding::work(const Problem& problem) const {
       correlation.dims[1].live_taps().size() * correlation.dims[2].live_taps().size();
   const double tap_rows = real(live_rows * row.phases());
   const double tile = real(live_rows * row.taps()) * height * (row.taps() > 2 ? 0.55 : 0.9);
-  const double all_tiles = lines * real(vectors() * turns()) * tiles;
+  const double all_tiles = all_lines * real(vectors() * turns()) * tiles;
   const double tables =
       real(blocks) * (tap_rows * (real(line + row.taps()) + 20) + phases * (60 + 40 * tiles));
   const double pixels = real(live_rows) * (height * real(row.source_step()) + real(row.taps() - 1));
   const double misses = kMissCycles * std::max(pixels + height - lines_in_l1(problem), 0.0);
   return {all_tiles * tile, all_tiles * (4 * tap_rows + phases * height + misses),
           problem.is_prepared ? 0 : real(vectors() * turns() * correlation.taps * splits) * 4,
-          kSetupCycles + lines * tables};
+          kSetupCycles + all_lines * tables};
 }
 
 int64_t Sliding::scratch_elements(const Problem& problem, int threads) const {
   const int64_t filter = vectors() * filter_pitch();
   if (problem.pass == Pass::kWgrad) return splits * filter + 2 * filter / blocks * threads;
-  return (block_size() + stack * kMaxRows * channels()) * threads;
+  return (block_size() + lines * stack * kMaxRows * channels()) * threads;
 }
 
 std::string Sliding::describe() const {
-  return "sliding along rows, " + std::to_string(regions()) + " regions of " + to_string(region) +
+  return (lines == 2 ? "sliding along two rows, " : "sliding along rows, ") + std::to_string(regions()) + " regions of " + to_string(region) +
          ", " + std::to_string(blocks) + " blocks" +
          (splits > 1 ? ", " + std::to_string(splits) + " splits" : "");
 }

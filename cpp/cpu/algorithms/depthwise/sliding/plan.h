@@ -2,7 +2,8 @@
 // row, and sweeps over the channels, so memory is read and written almost in order.
 //
 // Along the row, the taps of a phase are evenly spaced. Positions with that same spacing share
-// source pixels, and form a line. Taps that meet only padding are left out.
+// source pixels, and form a line. Taps that meet only padding are left out. Under the usual
+// filters a tile takes two rows, which share most of their source rows.
 #pragma once
 
 #include <string>
@@ -19,6 +20,7 @@ struct Sliding {
   Coordinates region{1, 1, 1, 1};
   int64_t blocks = 1;  // even shares of the vectors of channels
   int64_t stack = 1;   // the most tiles of a line that one call of the kernel takes
+  int lines = 1;       // the most that a tile takes
   int64_t splits = 1;  // wgrad: ranges of regions that are summed apart
   bool prefetches = false;
 
@@ -31,8 +33,8 @@ struct Sliding {
 
   bool only_scales(const Problem& problem) const;
   int64_t tap_spacing() const;
-  static int64_t height_for(int64_t positions) {
-    return std::max<int64_t>(positions, kMinSlidingRows);
+  static int64_t height_for(int64_t positions, int lines = 1) {
+    return std::max<int64_t>(positions, lines == 1 ? kMinSlidingRows : kMinTwoLineRows);
   }
   int64_t regions() const { return volume(grid_of(correlation.positions, region)); }
   int64_t turns() const { return correlation.sources; }
@@ -51,6 +53,8 @@ struct Sliding {
   bool blocks_overlap() const { return channels() % lanes != 0 && vectors() < 2 * blocks; }
 
  private:
+  bool gains_from_two_lines(const Problem& problem, const Hardware& hardware) const;
+  void choose_height(const Hardware& hardware);
   double lines_in_l1(const Problem& problem) const;
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <span>
 #include <utility>
 
 #include "cpu/algorithms/depthwise/sliding/plan.h"
@@ -52,6 +53,15 @@ class Walker {
       }
       ++rows.back().taps;
     }
+    if (plan.lines == 1) return;
+    // The rows that only the lower line reads count as further rows of taps.
+    two_lines_ = phases_.front();
+    for (int64_t more = 0; more < dims_[2].source_step(); ++more) {
+      TapRow row = two_lines_.rows.back();
+      ++row.offset[2];
+      row.first += row.taps;
+      two_lines_.rows.push_back(row);
+    }
   }
 
   // Calls tile(job, pixel of the target) for each stack of tiles, and done(pixels) after each row's
@@ -62,8 +72,10 @@ class Walker {
       const Done& done = [](Range) {}) {
     job.streams = streams_;
     for_each_row(region.extents, [&](Coordinates at) {
+      if (at[2] % plan_.lines != 0) return;
+      job.lines = at[2] + 1 < region.extents[2] ? plan_.lines : 1;
       for (int i = 0; i < kAxes; ++i) at[i] += region.origin[i];
-      for (const Phase& phase : phases_) {
+      for (const Phase& phase : job.lines == 2 ? std::span(&two_lines_, 1) : std::span(phases_)) {
         // The last position along an axis may lack its later phases.
         const auto positions = [&](int i) {
           return ceil_div(dims_[i].target() - phase.at[i], dims_[i].target_step());
@@ -78,7 +90,9 @@ class Walker {
         if (phase.at.back() + 1 < row_.phases()) continue;
         const int64_t row = pixel_of({at[0], at[1], at[2], 0}, phase) - phase.at.back();
         const int64_t last = (at.back() + region.extents.back()) * row_.target_step();
-        done(Range{row + at.back() * row_.target_step(), row + std::min(last, row_.target())});
+        for (int64_t n = 0, start = row; n < job.lines; ++n, start += row_.target()) {
+          done(Range{start + at.back() * row_.target_step(), start + std::min(last, row_.target())});
+        }
       }
     });
   }
@@ -112,8 +126,17 @@ class Walker {
     list_segments(at, positions, phase, first_channel);
     job.segments = segments_.data();
     job.segments_end = segments_.data() + segments_.size();
+    if (job.lines == 2) {
+      const auto from_tap = [&](int64_t tap) {
+        return std::ranges::lower_bound(job.segments, job.segments_end, tap, {}, &Segment::tap);
+      };
+      job.lower_taps = dims_[2].source_step() * row_.taps();
+      job.lower_begin = from_tap(job.lower_taps);
+      job.upper_end = from_tap(plan_.correlation.taps);
+    }
     const int64_t pixel = pixel_of(at, phase);
-    const int64_t height = even_piece(positions, kMaxRows);
+    const int64_t even = even_piece(positions, kMaxRows);
+    const int64_t height = job.lines == 2 ? Sliding::height_for(even, 2) : even;
     const bool streams = plan_.prefetches && plan_.blocks == 1 && spacing_ == 1;
     for (int64_t position = 0; position < positions; position += job.tiles * job.positions) {
       job.at = position * stride_;
@@ -139,7 +162,7 @@ class Walker {
     const Range inside{slots_before(0), slots_before(row_.source())};
     const Range read = row_.axis.border == Border::kZeros ? inside : Range{0, used};
     if (read.size() == 0) return;
-    const int64_t slots = used + (kMinSlidingRows - 1) * stride_;  // the last tile may be too tall
+    const int64_t slots = used + (kMaxRows - 1) * stride_;  // the last tile may be too tall
     const int64_t width = even_piece(taps, kMaxSegmentTaps);
     const int64_t step = std::min(spacing_, row_.source()) * pixel_bytes_;
     pixels_.resize(phase.rows.size() * slots);
@@ -178,17 +201,16 @@ class Walker {
                            pixels * pixel_bytes_};
     };
     if (element_bytes_ == 1) return 0;  // the target has another type
-    if (prefetches_target_ && phase.at.back() == 0)
-      add(target_ + pixel * pixel_bytes_, job.positions * row_.target_step());
-    const int64_t fresh =
-        std::min<int64_t>({dims_[2].source_step(), std::ssize(fresh_rows_), kMaxStreams - 1});
-    for (int64_t i = 0; i < fresh && &phase == phases_.data(); ++i) {
+    for (int64_t n = 0; n < job.lines && prefetches_target_ && phase.at.back() == 0; ++n)
+      add(target_ + (pixel + n * row_.target()) * pixel_bytes_, job.positions * row_.target_step());
+    const int64_t fresh = std::min(job.lines * dims_[2].source_step(), std::ssize(fresh_rows_));
+    for (int64_t i = 0; i < fresh && phase.at == Coordinates{}; ++i) {
       add(fresh_rows_.rbegin()[i] + job.at * pixel_bytes_, job.positions * stride_);
     }
     return count;
   }
 
-  static constexpr int64_t kMaxStreams = 3;
+  static constexpr int64_t kMaxStreams = 6;  // a target and two source rows for each line
 
   const Sliding& plan_;
   const Dims& dims_;
@@ -204,6 +226,7 @@ class Walker {
   Coordinates target_pitches_;
   List<Acc> zeros_;
   List<Phase> phases_;
+  Phase two_lines_;
   List<const void*> pixels_;
   List<Segment> segments_;
   List<const char*> fresh_rows_;
