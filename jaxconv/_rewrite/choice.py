@@ -210,14 +210,16 @@ def joins_channels(values: int, narrowest_bytes: int) -> bool:
     return values >= _LEAST_JOINED and narrowest_bytes >= _LEAST_JOINED_BYTES
 
 
-def pays_alone(program: Program, is_contested: bool) -> bool:
+def pays_alone(program: Program, is_contested: bool, links_kernels: bool) -> bool:
     """XLA has a good loop for one float32 result, but not for sums, 16 bits or several results.
 
-    A program `is_contested` if a value would have to be stored for XLA's loop.
+    A program `is_contested` if a value would have to be stored for XLA's loop. If it
+    `links_kernels`, our threads are awake, and each has its pixels in its own cache.
     """
     has_long_rows = program.domain.sizes[-1] >= _LEAST_SUMMED_CHANNELS
     gains = (
         is_contested
+        or (links_kernels and has_long_rows and math.prod(program.domain.shape) >= _LEAST_JOINED)
         or _has(program, "sum_pixels")
         or (_has(program, "sum_channels") and has_long_rows)
         or any(dtype.itemsize == 2 for _, dtype in program.results)

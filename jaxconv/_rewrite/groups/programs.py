@@ -10,7 +10,7 @@ from jaxconv._core.task import Task
 from jaxconv._lowering import coverage
 from jaxconv._lowering.decision import Basis, Route
 from jaxconv._lowering.routing import route
-from jaxconv._rewrite import choice, log
+from jaxconv._rewrite import choice, equations, log
 from jaxconv._rewrite.equations import Body
 from jaxconv._rewrite.fused import Fused, Original, head_in
 from jaxconv._rewrite.groups import storage
@@ -43,13 +43,22 @@ class Programs:
                 calls.append(call.equation(first))
                 continue
             is_contested = any(each.outvars[0] in contested for each in call.original.eqns)
-            if choice.pays_alone(call.program.program, is_contested):
+            if choice.pays_alone(call.program.program, is_contested, self._links_kernels(call)):
                 log.note(log.Rule.contested if is_contested else log.Rule.program)
                 decided = Route(
                     backends.CPU, "program", Basis.planned, _SAME_BITS if is_contested else _FASTER
                 )
                 calls.append(dataclasses.replace(call, route=decided).equation(first))
         return calls
+
+    def _links_kernels(self, call: Fused) -> bool:
+        """Whether it makes an operand of a kernel, from images that kernels have written."""
+        flow, (inputs, _, outputs) = self._flow, call.original
+        size = max(each.aval.size for each in outputs)
+        images = [each for each in equations.variables(inputs) if each.aval.size >= size]
+        are_ours = (head_in(flow.producers.get(v)) or flow.groups.get(v) in flow.passes for v in images)
+        is_operand = any(head_in(user) for each in outputs for user in flow.users[each])
+        return is_operand and bool(images) and all(are_ours)
 
     def _build(self, pinned: frozenset[Var]) -> list[tuple[Any, Fused]]:
         """A call for each group that can have one, with the equation that gives it its name."""
