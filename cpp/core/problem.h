@@ -156,6 +156,8 @@ struct Problem {
 
 struct Program;
 
+inline constexpr double kUsualLeak = 0.01;
+
 // result = activation((alpha * sum - centre) * scale + bias + beta * c), in the accumulator's type,
 // rounded once. Only the CPU has the centre, the scale, the tail and the activations after kGelu.
 struct Epilogue {
@@ -169,6 +171,7 @@ struct Epilogue {
   Activation activation = Activation::kNone;
   DType type = DType::kFloat32;   // of the result: the operands', the accumulator's, or float32
   const Program* tail = nullptr;  // which then runs on the result
+  double leak = kUsualLeak;       // the slope of kLeakyRelu below zero
 
   // Nothing but a bias and ReLU.
   bool is_simple() const {

@@ -9,7 +9,7 @@ from checks import ARM_BUILD
 from jaxconv._runtime import backends
 
 TILE = re.compile(
-    r"^\w+ <void jaxconv::cpu::((?:avx\w+|neon)::(?:multiply|product)<\w+, [^>]*(\d), (\d)>)"
+    r"^\w+ <void jaxconv::cpu::((?:avx\w+|neon)::(?:multiply\w*|product)<\w+, [^>]*(\d), (\d)>)"
     r"[^\n]*:\n(.*?)\n\n",
     re.MULTILINE | re.DOTALL,
 )

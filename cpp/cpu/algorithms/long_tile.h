@@ -13,7 +13,7 @@ namespace jaxconv::cpu {
 template <class Acc>
 void multiply_in_pieces(void (*kernel)(const Tile<Acc>&), Tile<Acc> tile) {
   void* const result = tile.result;
-  const int64_t depth = even_piece(tile.depth, kMaxSerialTerms);
+  const int64_t depth = even_piece(tile.depth, kMaxSerialTerms, 2);  // as a halved tile needs
   for (int64_t left = tile.depth; left > 0; left -= depth) {
     tile.depth = std::min(left, depth);
     tile.result = left <= depth ? result : nullptr;

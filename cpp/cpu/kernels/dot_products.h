@@ -18,7 +18,8 @@ inline constexpr bool kPacksTerms =
 inline constexpr bool kOffsetsBytes = false;
 
 // The instructions take the word from a lane, so it needs no broadcast.
-JAXCONV_INLINE float packed_word(const auto* at) { return read<float>(at); }
+template <int kWords>
+JAXCONV_INLINE float packed_words(const auto* at) { return read<float>(at); }
 
 JAXCONV_INLINE Floats add_dot_products(Floats sums, float a, Floats b) {
   asm("bfdot %0.4s, %1.8h, %2.2h[0]" : "+w"(sums) : "w"(b), "w"(a));
@@ -35,10 +36,10 @@ JAXCONV_INLINE Vector<int32_t> add_dot_products(Vector<int32_t> sums, float a, V
 // The instructions of x86 take one operand's bytes as unsigned.
 inline constexpr bool kOffsetsBytes = true;
 
-template <class Acc>
-JAXCONV_INLINE Vector<Acc> packed_word(const Acc* at) {
+template <int kWords, class Acc>
+JAXCONV_INLINE Vector<Acc> packed_words(const Acc* at) {
   constexpr uint32_t kSigns = std::is_integral_v<Acc> ? 0x80808080 : 0;
-  return reinterpret<Vector<Acc> >(broadcast(read<uint32_t>(at)) ^ kSigns);
+  return reinterpret<Vector<Acc> >(reinterpret<Words>(repeated<kWords>(at)) ^ kSigns);
 }
 
 // Each lane of a and b holds two bfloat16 values. Without the instruction, only tests come here.

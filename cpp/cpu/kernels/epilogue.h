@@ -36,7 +36,7 @@ void apply_epilogue_with(const Store<Acc>& description) {
                          if constexpr (std::is_integral_v<Result> == std::is_integral_v<Acc>) {
                            if (c) value += beta * load(addend);
                          }
-                         store(to, apply(kActivation, value));
+                         store(to, apply(kActivation, value, epilogue.leak));
                        };
 
   constexpr int64_t kRows = 8;  // whose lines then stay in L1, whatever their pitch

@@ -56,7 +56,11 @@ JAXCONV_INLINE void normalise(Sum (&sums)[kRows][kVectors], const PerChannel<Acc
 
 // For an activation that `fits_a_tile`.
 template <class Acc, class Sum, int kRows, int kVectors>
-JAXCONV_INLINE void activate(Sum (&sums)[kRows][kVectors], Activation activation) {
+JAXCONV_INLINE void activate(Sum (&sums)[kRows][kVectors], Activation activation, Acc leak) {
+  if constexpr (std::is_floating_point_v<Acc>) {
+    if (activation == Activation::kLeakyRelu)
+      return for_each_sum<Acc>(sums, [&](Sum& sum, int, int) { sum = leaky_relu(sum, leak); });
+  }
   if (activation != Activation::kNone)
     for_each_sum<Acc>(sums, [](Sum& sum, int, int) { sum = relu(sum); });
   if (activation == Activation::kRelu6)

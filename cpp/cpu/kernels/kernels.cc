@@ -29,6 +29,13 @@ constexpr void enter_tiles(Kernels<Acc>& kernels) {
   enter
       .template operator()<Lanes::kOutputs, Lanes::kGroups, Lanes::kReduction, Lanes::kPositions>();
   if constexpr (kPacksTerms<Acc>) enter.template operator()<Lanes::kPacked>();
+  if constexpr (has_halved_tiles(kLanes<Acc>) && kVectors <= kMaxHalves) {
+    auto& [plain, packed] = kernels.multiply_halved;
+    if constexpr (std::is_floating_point_v<Acc>)
+      plain[kVectors][kRows] = multiply_halved<Acc, Lanes::kOutputs, kRows, kVectors>;
+    if constexpr (kPacksTerms<Acc>)
+      packed[kVectors][kRows] = multiply_halved<Acc, Lanes::kPacked, kRows, kVectors>;
+  }
   kernels.product[kVectors][kRows] = product<Acc, kRows, kVectors>;
   if constexpr (kRows < max_rows(JAXCONV_REGISTERS, kVectors)) {
     enter_tiles<Acc, kRows + 1, kVectors>(kernels);

@@ -40,7 +40,7 @@ static constexpr bool fits_a_tile(const Epilogue& epilogue) {
   using enum Activation;
   const Activation activation = epilogue.activation;
   return epilogue.alpha == 1 && (!epilogue.c || epilogue.beta == 1) &&
-         (activation == kNone || activation == kRelu || activation == kRelu6);
+         (activation == kNone || activation == kRelu || activation == kRelu6 || activation == kLeakyRelu);
 }
 
 // What the epilogue has for each result channel, from some channel on. Any may be null.
@@ -51,9 +51,11 @@ struct PerChannel {
   const Acc* centre = nullptr;
 };
 
-// Cache lines to fetch while a tile runs, one every `period` steps. More at once would stall it.
+inline constexpr int kPrefetchBytes = 256;
+
+// Memory to fetch while a tile runs, that much of it every `period` steps. More would stall it.
 struct Prefetches {
-  const char* const* lines;
+  const char* const* pieces;
   int64_t count;
   int64_t period;
 };
@@ -84,6 +86,7 @@ struct Tile {
   int64_t plane_pitch;
   PerChannel<Acc> per_channel;
   Activation activation;
+  Acc leak = static_cast<Acc>(kUsualLeak);
 
   int64_t missing_lanes = 0;  // that the result's last vector lacks, where `masks_lanes`
 
@@ -95,6 +98,13 @@ struct Tile {
   int64_t panel_pitch = 0;  // in b
   int64_t sums_pitch = 0;
 };
+
+// A panel of few columns would leave lanes empty, or spend a load on each multiply-add. A *halved*
+// tile takes two steps at once, which are neighbours in a. Each vector then has half as many columns,
+// with a lane for either step. Two rows of b hold such vectors, and all else is as in `Tile`.
+inline constexpr int kMaxHalves = 3;
+
+static constexpr bool has_halved_tiles(int64_t lanes) { return lanes >= 16; }
 
 inline constexpr int kAmxSide = 16;  // rows of a register, and steps of one instruction
 inline constexpr int kAmxStrips = 2;
@@ -282,6 +292,7 @@ struct Sweep {
   int64_t target_pitch;
   PerChannel<Acc> per_channel;
   Activation activation;
+  Acc leak;
   bool has_pairs;  // as the CPU has
   bool converts;   // int32 sums to float32
   const Stream* streams;
@@ -359,6 +370,8 @@ struct Store {
 template <class Acc>
 struct Kernels {
   void (*multiply[kLaneKinds][kMaxVectors + 1][kMaxRows + 1])(const Tile<Acc>&);
+  // By whether the terms are packed, the halves of a vector that the columns take, and the rows.
+  void (*multiply_halved[2][kMaxHalves + 1][kMaxRows + 1])(const Tile<Acc>&);
   void (*product[kMaxVectors + 1][kMaxRows + 1])(const Product<Acc>&);
   // By the matrix, m and r.
   void (*transform[kMatrices][kMaxWinogradTile + 1][kMaxWinogradPoints + 1])(const Transform<Acc>&);

@@ -8,9 +8,9 @@
 
 namespace jaxconv::cpu::JAXCONV_ISA {
 
-template <Lanes kKind, class Acc>
+template <Lanes kKind, int kSteps, class Acc>
 JAXCONV_INLINE Vector<Acc> operand(const Acc* at, int n) {
-  if constexpr (kKind == Lanes::kOutputs) return broadcast(*at);
+  if constexpr (kKind == Lanes::kOutputs) return repeated<kSteps>(at);
   return load(kKind == Lanes::kGroups ? at + n * kLanes<Acc> : at);
 }
 
@@ -87,7 +87,7 @@ JAXCONV_INLINE void store_tile(const Tile<Acc>& tile, Sum (&sums)[kRows][kVector
       });
     }
   }
-  activate<Acc>(sums, tile.activation);
+  activate(sums, tile.activation, tile.leak);
   if constexpr (kKind == Lanes::kPacked || (kKind == Lanes::kOutputs && kRoundsInOneStep<Acc>)) {
     using Other = std::conditional_t<std::is_integral_v<Acc>, float, BFloat16>;
     if (tile.converts) return write_tile<kKind, Other>(tile, sums, offsets, column);
@@ -95,7 +95,15 @@ JAXCONV_INLINE void store_tile(const Tile<Acc>& tile, Sum (&sums)[kRows][kVector
   write_tile<kKind, Acc>(tile, sums, offsets, column);
 }
 
-template <class Acc, Lanes kKind, int kRows, int kVectors>
+// Adds neighbouring lanes, those of a and then those of b.
+template <class Acc, int... kLane>
+JAXCONV_INLINE Vector<Acc> sums_of_neighbours(Vector<Acc> a, Vector<Acc> b,
+                                              std::integer_sequence<int, kLane...> /*lanes*/) {
+  return shuffle(a, b, Indices<Acc>{2 * kLane...}) + shuffle(a, b, Indices<Acc>{2 * kLane + 1 ...});
+}
+
+// It takes `kSteps` at once.
+template <class Acc, Lanes kKind, int kRows, int kVectors, int kSteps>
 JAXCONV_INLINE void multiply_tile(const Tile<Acc>& tile, Place place, Prefetches& ahead) {
   const Acc* rows[kRows];
   JAXCONV_UNROLL
@@ -122,27 +130,29 @@ JAXCONV_INLINE void multiply_tile(const Tile<Acc>& tile, Place place, Prefetches
       JAXCONV_UNROLL
       for (int n = 0; n < kVectors; ++n) {
         if constexpr (kKind == Lanes::kPacked) {
-          sums[m][n] = add_dot_products(sums[m][n], packed_word(rows[m] + *step), weights[n]);
+          sums[m][n] = add_dot_products(sums[m][n], packed_words<kSteps>(rows[m] + *step), weights[n]);
         } else {
-          sums[m][n] += operand<kKind>(rows[m] + *step, n) * weights[n];
+          sums[m][n] += operand<kKind, kSteps>(rows[m] + *step, n) * weights[n];
         }
       }
     }
-    ++step;
-    b += b_pitch;
+    step += kSteps;
+    b += kSteps * b_pitch;
   };
   while (step != end) {
     const int64_t* pause = end;
     if (ahead.count > 0) {
       --ahead.count;
-      __builtin_prefetch(*ahead.lines++, 0, 2);
+      const char* const piece = *ahead.pieces++;
+      JAXCONV_UNROLL
+      for (int byte = 0; byte < kPrefetchBytes; byte += 64) __builtin_prefetch(piece + byte, 0, 2);
       if (end - step > ahead.period) pause = step + ahead.period;
     }
     // A step of one vector is so short that the loop's own instructions would count.
     if constexpr (kVectors == 1 && broadcasts(kKind)) {
-      while (pause - step >= 4) take_step(), take_step(), take_step(), take_step();
+      while (pause - step >= 4 * kSteps) take_step(), take_step(), take_step(), take_step();
     }
-    while (step != pause) take_step();
+    while (step < pause) take_step();
   }
 
   if constexpr (kKind == Lanes::kReduction) {
@@ -153,19 +163,41 @@ JAXCONV_INLINE void multiply_tile(const Tile<Acc>& tile, Place place, Prefetches
       for (int n = 0; n < kVectors; ++n) totals[m][n] = sum_of_lanes<Acc>(sums[m][n]);
     }
     store_tile<kKind>(tile, totals, place);
+  } else if constexpr (kSteps == 2) {
+    constexpr auto kEachLane = std::make_integer_sequence<int, kLanes<Acc>>{};
+    Vector<Acc> totals[kRows][(kVectors + 1) / 2];
+    JAXCONV_UNROLL
+    for (int m = 0; m < kRows; ++m) {
+      JAXCONV_UNROLL
+      for (int n = 0; n < kVectors; n += 2) {
+        const Vector<Acc> next = n + 1 < kVectors ? sums[m][n + 1] : Vector<Acc>{};
+        totals[m][n / 2] = sums_of_neighbours<Acc>(sums[m][n], next, kEachLane);
+      }
+    }
+    store_tile<kKind>(tile, totals, place);
   } else {
     store_tile<kKind>(tile, sums, place);
   }
 }
 
-template <class Acc, Lanes kKind, int kRows, int kVectors>
-[[gnu::flatten]] void multiply(const Tile<Acc>& tile) {
+template <class Acc, Lanes kKind, int kRows, int kVectors, int kSteps>
+JAXCONV_INLINE void multiply_tiles(const Tile<Acc>& tile) {
   static_assert(kRows <= max_rows(JAXCONV_REGISTERS, kVectors));
   Prefetches ahead = tile.ahead;
   for (int64_t row = 0; row < tile.tiles * kRows; row += kRows) {
     for (int64_t panel = 0; panel < (broadcasts(kKind) ? tile.panels : 1); ++panel)
-      multiply_tile<Acc, kKind, kRows, kVectors>(tile, {row, panel}, ahead);
+      multiply_tile<Acc, kKind, kRows, kVectors, kSteps>(tile, {row, panel}, ahead);
   }
+}
+
+template <class Acc, Lanes kKind, int kRows, int kVectors>
+[[gnu::flatten]] void multiply(const Tile<Acc>& tile) {
+  multiply_tiles<Acc, kKind, kRows, kVectors, 1>(tile);
+}
+
+template <class Acc, Lanes kKind, int kRows, int kHalves>
+[[gnu::flatten]] void multiply_halved(const Tile<Acc>& tile) {
+  multiply_tiles<Acc, kKind, kRows, kHalves, 2>(tile);
 }
 
 template <class Acc>

@@ -8,8 +8,6 @@
 
 namespace jaxconv::cpu::JAXCONV_ISA {
 
-inline constexpr double kLeak = 0.01;
-
 template <class V>
 using Lane = std::remove_cvref_t<decltype(V{}[0])>;
 
@@ -50,19 +48,19 @@ JAXCONV_INLINE Vector<double> normal_distribution(Vector<double> z) {
   return z;
 }
 
-JAXCONV_INLINE Vector<int32_t> apply(Activation activation, Vector<int32_t> z) {
+JAXCONV_INLINE Vector<int32_t> apply(Activation activation, Vector<int32_t> z, double /*leak*/) {
   return activation == Activation::kRelu ? relu(z) : z;
 }
 
 template <class V>
-JAXCONV_INLINE V apply(Activation activation, V z) {
+JAXCONV_INLINE V apply(Activation activation, V z, double leak = kUsualLeak) {
   switch (activation) {
     case Activation::kNone: return z;
     case Activation::kRelu: return relu(z);
     case Activation::kSilu: return z * sigmoid(z);
     case Activation::kGelu: return z * gelu_gate(z);
     case Activation::kRelu6: return relu6(z);
-    case Activation::kLeakyRelu: return z >= 0 ? z : Lane<V>(kLeak) * z;
+    case Activation::kLeakyRelu: return leaky_relu(z, Lane<V>(leak));
     case Activation::kHardSwish: return z * (relu6(z + 3) / 6);
     case Activation::kGeluExact: return z * normal_distribution(z);
   }
@@ -85,7 +83,7 @@ JAXCONV_INLINE Floats pull_back(Activation activation, Floats z, Floats dy) {
       return gated(gelu_gate(z),
                    static_cast<float>(kGeluLinear) + static_cast<float>(3 * kGeluCubic) * z * z);
     case Activation::kRelu6: return on_ramp(z, dy);
-    case Activation::kLeakyRelu: return z >= 0 ? dy : static_cast<float>(kLeak) * dy;
+    case Activation::kLeakyRelu: return z >= 0 ? dy : static_cast<float>(kUsualLeak) * dy;
     case Activation::kHardSwish: return dy * ((relu6(z + 3.0F) + on_ramp(z + 3.0F, z)) / 6.0F);
     case Activation::kGeluExact: {
       const Normal normal = standard_normal(z);

@@ -130,7 +130,7 @@ JAXCONV_INLINE void finish_tile(const Sweep<Acc>& job, Vector<Acc> (&sums)[kSums
   const auto plainly = [](auto* to, Vector<Acc> value) { store(to, value); };
   if (job.sums) return store_all(job.sums, plainly);
   normalise(column, job.per_channel, channel);
-  activate<Acc>(column, job.activation);
+  activate(column, job.activation, job.leak);
   if constexpr (std::is_integral_v<Acc>) {
     if (job.converts) return store_all(static_cast<float*>(job.target), plainly);
   }

@@ -83,6 +83,16 @@ JAXCONV_INLINE Vector<Acc> broadcast(Acc value) {
   return value - Vector<Acc>{};
 }
 
+// One element in every lane, or two in turn.
+template <int kCount, class Acc>
+JAXCONV_INLINE Vector<Acc> repeated(const Acc* from) {
+  if constexpr (kCount == 1) {
+    return broadcast(*from);
+  } else {
+    return reinterpret<Vector<Acc>>(broadcast(read<uint64_t>(from)));
+  }
+}
+
 template <class Acc>
 JAXCONV_INLINE auto load(const Acc* from) {
   return read<Vector<Acc>>(from);
@@ -337,6 +347,11 @@ JAXCONV_INLINE Floats capped(Floats value) { return at_most(6, value); }
 template <class V>
 JAXCONV_INLINE V relu(V value) {
   return value <= V{} ? V{} : value;
+}
+
+template <class V>
+JAXCONV_INLINE V leaky_relu(V value, auto leak) {
+  return value >= V{} ? value : leak * value;
 }
 
 // The upper bound of ReLU6, likewise.

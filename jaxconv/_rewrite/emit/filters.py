@@ -23,7 +23,7 @@ _MOST_STAGED_TAPS = 64  # which then fit L1
 LEAST_SHARERS = 3  # writing the form out and reading it back costs about one packing
 _LEAST_SAVED_SHARE = 0.02
 _LEAST_SAVED_CYCLES = 5000
-_LEAST_CONSTANT_PACKING = 500  # cycles, which is less since no call makes a constant's form
+_LEAST_CONSTANT_PACKING = 100  # cycles, which is less since no call makes a constant's form
 
 
 def as_they_lie(body: Body) -> Body:

@@ -9,6 +9,8 @@ constexpr int64_t kManyItems = 32;
 constexpr double kItemCycles = 1500;
 constexpr double kWeightsVectorCycles = 3;
 constexpr double kPixelsVectorCycles = 2;
+constexpr double kForeignPixelsVectorCycles = 3;
+constexpr double kSharedWeightsVectorCycles = 1;
 
 }  // namespace
 
@@ -26,9 +28,15 @@ double elapsed_cycles(const Tiling& tiling, const Problem& problem, const Hardwa
       real(volume(tiling.correlation.positions)) *
       real(tiling.groups() * tiling.correlation.sources * tiling.correlation.live_taps());
   const Work rates = fitted_rates(hardware, "channels", problem.pass);
-  const double cycles =
+  double cycles =
       tiling.work(problem).cycles(rates) / rates.products + real(items) * kItemCycles +
       (weights * kWeightsVectorCycles + pixels * kPixelsVectorCycles) / real(tiling.lane_count);
+  // A thread has the pixels of its own regions in its cache, and the next layer wants them there.
+  // Threads that share out the blocks instead fetch fewer weights from far.
+  const bool is_by_blocks = tiling.blocks() > 1 && (tiling.blocks_outermost || tiling.regions() == 1);
+  const double foreign = is_by_blocks ? real(problem.x_size() + problem.y_size()) * kForeignPixelsVectorCycles
+                                      : real(tiling.packed_filter_size()) * kSharedWeightsVectorCycles;
+  cycles += foreign / real(tiling.lane_count);
   if (items > 2 * kManyItems) return cycles;
   List<double> sizes;
   for (int64_t item = 0; item < items; ++item) {

@@ -265,6 +265,7 @@ class Worker {
           .plane_pitch = 0,
           .per_channel = shared_.table.from(band.panel.column),
           .activation = shared_.call.epilogue.activation,
+          .leak = static_cast<Acc>(shared_.call.epilogue.leak),
           .missing_lanes = band.panel.vectors * tiling_.vector_columns() - band.panel.columns,
           .sums_pitch = band_sums_};
     }
@@ -320,21 +321,21 @@ class Worker {
   // a bias of its own, with that taken off.
   void cancel_offsets() {
     static constexpr int64_t kNowhere[kMaxSerialTerms] = {};
-    static constexpr Acc kZero = 0;
+    static constexpr Acc kZeros[2] = {};
     const auto alpha = static_cast<Acc>(shared_.call.epilogue.alpha);
     biases_.resize(bands_.size() * tiling_.panel_columns());
     Acc* bias = biases_.data();
     for (Band<Acc>& band : bands_) {
       Acc excess[kMaxVectors * (kMaxVectorBytes / sizeof(Acc))] = {};
       Tile<Acc> zeros = band.tile;
-      zeros.a = &kZero;
+      zeros.a = kZeros;
       zeros.rows = zeros.steps = kNowhere;
       zeros.sums = excess;
       zeros.resume = true;
       for (int64_t step = 0; step < band.tile.depth; step += kMaxSerialTerms) {
         zeros.depth = std::min(kMaxSerialTerms, band.tile.depth - step);
         zeros.b = band.tile.b + step * band.tile.b_pitch;
-        multiply(zeros, band.panel.vectors, 1);
+        multiply(zeros, band.panel, 1);
       }
       if (!band.tile.resume) {
         std::fill_n(bias, band.panel.columns, 0);
@@ -379,7 +380,7 @@ class Worker {
         if (is_last && tiling_.prefetches) prefetch_targets(band, next_rows, origin);
         tile.ahead = lookahead_.take(tile.depth, tile.tiles * tile.panels);
         amx_ ? amx_->multiply(tile, strips_[n], band.panel.vectors)
-             : multiply(tile, band.panel.vectors, height);
+             : multiply(tile, band.panel, height);
         for (int64_t panel = 0; is_last && !stores && panel < band.run; ++panel)
           apply_epilogue(bands_[i + panel], tile.sums + panel * band_sums_, rows, origin, missing);
       }
@@ -443,9 +444,12 @@ class Worker {
     if (shared_.call.epilogue.c) prefetch(shared_.call.epilogue.c);
   }
 
-  void multiply(const Tile<Acc>& tile, int vectors, int64_t rows) const {
-    const auto kernel = shared_.kernels.multiply[static_cast<int>(tiling_.lanes)][vectors][rows];
-    multiply_long(kernel, tile, rows * vectors * tiling_.vector_columns());
+  void multiply(const Tile<Acc>& tile, const Panel& panel, int64_t rows) const {
+    const Kernels<Acc>& kernels = shared_.kernels;
+    const auto by_rows = panel.halves > 0
+                             ? kernels.multiply_halved[tiling_.lanes == Lanes::kPacked][panel.halves]
+                             : kernels.multiply[static_cast<int>(tiling_.lanes)][panel.vectors];
+    multiply_long(by_rows[rows], tile, rows * panel.vectors * tiling_.vector_columns());
   }
 
   void apply_epilogue(const Band<Acc>& band, const Acc* sums, Range rows, int64_t origin,

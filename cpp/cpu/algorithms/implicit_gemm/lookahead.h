@@ -1,4 +1,4 @@
-// The part of w that a thread will need next, as cache lines for its tiles to fetch meanwhile.
+// The part of w that a thread will need next, as pieces for its tiles to fetch meanwhile.
 //
 // At a small batch each weight serves few positions, and comes from main memory. Fetching it then
 // takes about as long as multiplying, so the two must overlap.
@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <span>
+#include <utility>
 
 #include "cpu/kernels/kernels.h"
 #include "cpu/support/correlation.h"
@@ -30,24 +31,14 @@ class Lookahead {
                           sources.begin * correlation_.source_pitch;
     const int64_t rows = sources_last ? std::min(columns.size(), correlation_.targets)
                                       : span / correlation_.row_pitch;
-    const int64_t row_lines =
-        ceil_div((sources_last ? span : columns.size()) * element_bytes_, kLineBytes);
-    lines_.resize(std::max<int64_t>(std::ssize(lines_), count_ + rows * row_lines));
-    const char** next = &lines_[count_];
-    for (int64_t row = 0; row < rows; ++row) {
-      const char* start = w_ + (first + row * correlation_.row_pitch) * element_bytes_;
-      for (int64_t line = 0; line < row_lines; ++line) *next++ = start + line * kLineBytes;
-    }
-    count_ += rows * row_lines;
+    const int64_t row_bytes = (sources_last ? span : columns.size()) * element_bytes_;
+    add(w_ + first * element_bytes_, row_bytes, rows, correlation_.row_pitch * element_bytes_);
   }
 
   // Of weights that are packed already.
   template <class Acc>
   void add(std::span<const Acc> weights) {
-    const auto* start = reinterpret_cast<const char*>(weights.data());
-    const int64_t lines = ceil_div(static_cast<int64_t>(weights.size_bytes()), kLineBytes);
-    lines_.resize(std::max<int64_t>(std::ssize(lines_), count_ + lines));
-    for (int64_t line = 0; line < lines; ++line) lines_[count_++] = start + line * kLineBytes;
+    add(reinterpret_cast<const char*>(weights.data()), std::ssize(std::as_bytes(weights)), 1, 0);
   }
 
   // Over this many steps of the tiles' loops.
@@ -60,14 +51,23 @@ class Lookahead {
     if (taken_ == count_) return {};
     const int64_t count = std::min(tiles * ceil_div(steps, period_), count_ - taken_);
     taken_ += count;
-    return {&lines_[taken_ - count], count, period_};
+    return {&pieces_[taken_ - count], count, period_};
   }
 
  private:
+  void add(const char* start, int64_t row_bytes, int64_t rows, int64_t pitch) {
+    const int64_t in_a_row = ceil_div(row_bytes, kPrefetchBytes);
+    pieces_.resize(std::max(std::ssize(pieces_), count_ + rows * in_a_row));
+    const char** next = pieces_.data() + std::exchange(count_, count_ + rows * in_a_row);
+    for (int64_t row = 0; row < rows; ++row, start += pitch) {
+      for (int64_t n = 0; n < in_a_row; ++n) *next++ = start + n * kPrefetchBytes;
+    }
+  }
+
   const Correlation& correlation_;
   const char* w_;
   int64_t element_bytes_;
-  List<const char*> lines_;
+  List<const char*> pieces_;
   int64_t count_ = 0;
   int64_t taken_ = 0;
   int64_t period_ = 1;

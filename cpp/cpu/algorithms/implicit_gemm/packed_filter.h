@@ -89,6 +89,7 @@ class PackedFilter {
                         target + (tap * sources.size() + first - sources.begin) * width);
       }
     }
+    halve(panel, target, std::ssize(taps_) * sources.size());
   }
 
   // The inner loop follows w's last axis, which holds either the panels or the slices.
@@ -140,9 +141,11 @@ class PackedFilter {
                    .padded_columns = width};
     if (tiling_.lanes == Lanes::kPacked) {
       std::fill(target + sources.size() * width, target + tiling_.steps(sources.size()) * width, 0);
-      return pack_terms(copy, sources.end == correlation.sources ? tiling_.missing_terms : 0);
+      pack_terms(copy, sources.end == correlation.sources ? tiling_.missing_terms : 0);
+    } else if (tiling_.lanes != Lanes::kReduction) {
+      kernels_.copy(copy);
     }
-    if (tiling_.lanes != Lanes::kReduction) return kernels_.copy(copy);
+    if (tiling_.lanes != Lanes::kReduction) return halve(panel, target, sources.size());
 
     // Each step has one vector of source channels per column: whole steps, then the ragged one.
     const int64_t whole = sources.size() / lanes;
@@ -163,6 +166,20 @@ class PackedFilter {
       }
       copy.first += correlation.target_pitch;
       copy.target += lanes;
+    }
+  }
+
+  // A halved tile reads the columns of two steps interleaved.
+  void halve(const Panel& panel, Acc* rows, int64_t steps) const {
+    if (panel.halves == 0) return;
+    const int64_t width = panel.vectors * tiling_.lane_count;
+    Acc both[2 * kMaxVectors * (kMaxVectorBytes / sizeof(Acc))];
+    for (; steps > 0; steps -= 2, rows += 2 * width) {
+      for (int64_t column = 0; column < width; ++column) {
+        both[2 * column] = rows[column];
+        both[2 * column + 1] = rows[width + column];
+      }
+      std::copy_n(both, 2 * width, rows);
     }
   }
 

@@ -35,6 +35,8 @@ Work panel_work(const Tiling& tiling, Pass pass, int64_t columns) {
   const double positions = real(volume(correlation.positions));
   const double depth = real(taps_used(tiling, pass) * tiling.steps(correlation.sources));
   const auto step = [&](double rows) {
+    if (const int halves = tiling.halves_for(columns))
+      return kNearly * step_cycles(tiling.lanes, rows, halves) / 2;
     return tiling.on_amx ? amx_step_cycles(vectors) : step_cycles(tiling.lanes, rows, vectors);
   };
   if (pass == Pass::kWgrad) {
@@ -69,6 +71,17 @@ void join_rows(const Problem& problem, Correlation& correlation) {
     Axis& axis = correlation.dims[i].axis;
     axis.input = axis.output = correlation.positions[i];
   }
+}
+
+// Adding the halves takes as long as a few steps do.
+bool gains_from_halves(const Tiling& tiling, const Problem& problem) {
+  constexpr int64_t kLeastDepth = 16;
+  const Correlation& correlation = tiling.correlation;
+  const bool has_kernel = has_halved_tiles(tiling.lane_count) && !tiling.on_amx &&
+                          (problem.type == DType::kInt8 ? tiling.lanes == Lanes::kPacked
+                                                        : tiling.broadcasts());
+  return has_kernel && problem.pass != Pass::kWgrad && correlation.sources % 2 == 0 &&
+         correlation.sources * correlation.taps >= kLeastDepth * correlation.phases;
 }
 
 class Blocker {
@@ -173,13 +186,17 @@ class Blocker {
     Tiling best = tiling_;
     double least = elapsed_cycles(best, problem_, hardware_);
     const int64_t panels = tiling_.block_panels;
+    const bool is_by_blocks = tiling_.blocks_outermost;
     for (int finer = 0; finer <= kFinerRegions; ++finer) {
       tiling_.block_panels = panels;
       for (int narrower = 0; narrower <= kFinerBlocks; ++narrower) {
         set_pitches();
-        if (const double cycles = elapsed_cycles(tiling_, problem_, hardware_); cycles < least) {
-          least = cycles;
-          best = tiling_;
+        for (const bool by_blocks : {is_by_blocks, false}) {
+          tiling_.blocks_outermost = by_blocks;
+          if (const double cycles = elapsed_cycles(tiling_, problem_, hardware_); cycles < least) {
+            least = cycles;
+            best = tiling_;
+          }
         }
         if (tiling_.block_panels == 1) break;
         tiling_.block_panels = even_piece(tiling_.group_panels(), tiling_.block_panels - 1);
@@ -320,6 +337,7 @@ Tiling Tiling::cheapest(const Problem& problem, const Hardware& hardware, const 
     tiling.missing_terms = tiling.correlation.sources * packed_terms(problem.type) - channels;
     tiling.correlation.source_pitch *= packed_terms(problem.type);
   }
+  tiling.may_halve = gains_from_halves(tiling, problem);
   join_rows(problem, tiling.correlation);
   tiling.region = tiling.correlation.positions;
   using Option = std::pair<double, Tiling>;

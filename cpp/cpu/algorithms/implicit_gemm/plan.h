@@ -34,6 +34,7 @@ struct Panel {
   int64_t column;  // its first target channel, over all groups
   int64_t columns;
   int vectors;
+  int halves;           // of a vector, if its tile is halved, and else zero
   int64_t halo_offset;  // of its source channels within a pixel of the block's halo
 };
 
@@ -49,6 +50,7 @@ struct Tiling {
   Lanes lanes = Lanes::kOutputs;
   bool unfolds = false;       // im2col: tiles read unfolded windows, and not the halo itself
   bool on_amx = false;        // with Lanes::kPacked; see amx/strips.h
+  bool may_halve = false;     // narrow panels; see kernels.h
   int64_t step_run = 1;       // a tap's steps are filled up with zeros to a multiple of this
   int64_t missing_terms = 0;  // that the last packed source lacks, which count as zeros
   int64_t lane_count = 1;
@@ -86,6 +88,10 @@ struct Tiling {
   int64_t group_columns() const { return correlation.groups / groups() * correlation.targets; }
   int64_t vector_columns() const { return lanes == Lanes::kReduction ? 1 : lane_count; }
   int64_t panel_columns() const { return vectors * vector_columns(); }
+  int halves_for(int64_t columns) const {
+    const auto halves = static_cast<int>(ceil_div(2 * columns, lane_count));
+    return may_halve && halves <= kMaxHalves ? halves : 0;
+  }
   int64_t group_panels() const { return ceil_div(group_columns(), panel_columns()); }
   int64_t slices() const { return ceil_div(correlation.sources, slice); }
   Range nth_slice(int64_t n) const { return nth_piece(n, slice, correlation.sources); }

@@ -35,6 +35,7 @@ List<Panel> Tiling::panels_of(const Block& block) const {
                         .column = group * group_columns() + columns.begin,
                         .columns = columns.size(),
                         .vectors = static_cast<int>(ceil_div(columns.size(), vector_columns())),
+                        .halves = halves_for(columns.size()),
                         .halo_offset = lanes == Lanes::kGroups
                                            ? (panel - block.panels.begin) * panel_columns()
                                            : (group - block.groups.begin) * correlation.sources});

@@ -21,12 +21,13 @@ class Peeler {
       epilogue.activation = is_capped ? Activation::kRelu6 : Activation::kRelu;
       return true;
     }
+    if (is_capped || leak(epilogue)) return !is_capped;
     const Instruction& last = program_.code[value_];
     const auto is_own_gate = [&](const Instruction& other) {
       return other.op == Op::kLogistic && std::ranges::count(last.used(), other.operands[0]) > 0;
     };
     if (peel(Op::kMultiply, is_own_gate)) epilogue.activation = Activation::kSilu;
-    return !is_capped;
+    return true;
   }
 
   void residual(Epilogue& epilogue) {
@@ -66,10 +67,28 @@ class Peeler {
   }
 
  private:
+  static bool is_number(const Instruction& each, float number) {
+    return each.op == Op::kConstant && each.immediate == std::bit_cast<uint32_t>(number);
+  }
+
   bool bound(Op op, float limit) {
-    return peel(op, [&](const Instruction& other) {
-      return other.op == Op::kConstant && other.immediate == std::bit_cast<uint32_t>(limit);
-    });
+    return peel(op, [&](const Instruction& other) { return is_number(other, limit); });
+  }
+
+  // z >= 0 ? z : leak * z
+  bool leak(Epilogue& epilogue) {
+    const Instruction& last = program_.code[value_];
+    const auto [z, limit, above, below] = last.operands;
+    if (last.op != Op::kIfAtLeast || !is_number(program_.code[limit], 0) || above != z) return false;
+    Peeler product(program_, below);
+    const auto is_leak = [&](const Instruction& other) {
+      epilogue.leak = std::bit_cast<float>(static_cast<uint32_t>(other.immediate));
+      return other.op == Op::kConstant;
+    };
+    if (!product.peel(Op::kMultiply, is_leak) || product.value_ != z) return false;
+    epilogue.activation = Activation::kLeakyRelu;
+    value_ = z;
+    return true;
   }
 
   // For an operation whose first two operands commute.

@@ -107,6 +107,7 @@ void correlate(const Call& call, const Sliding& plan, const Kernels<Acc>& kernel
           plan, block, prepared ? prepared + block.begin * plan.filter_pitch() : filter.data());
       job.per_channel = table.from(first);
       job.activation = epilogue.activation;
+      job.leak = static_cast<Acc>(epilogue.leak);
       job.has_pairs = current_isa().has_pairs;
       job.converts = epilogue.type == DType::kFloat32;
       job.sums = tile_can_store ? nullptr : sums.data();
