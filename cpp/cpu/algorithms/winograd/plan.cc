@@ -75,6 +75,15 @@ bool filter_fits_the_caches(const Problem& problem, const Hardware& hardware,
   return filter_bytes(problem, plan) <= real(holders * hardware.l2_bytes);
 }
 
+// A thread reads a prepared filter far sooner than it transforms, or fetches, the others' tiles.
+bool keeps_own_tiles(const Problem& problem, const Hardware& hardware, const Winograd& plan) {
+  constexpr int64_t kTargetsPerTile = 6;
+  return problem.is_prepared && !hardware.has_many_threads() &&
+         filter_bytes(problem, plan) <= kMaxSharedBytes &&
+         plan.tiles() >= hardware.threads * plan.gemm.rows() &&
+         plan.tiles() * kTargetsPerTile >= plan.correlation.targets;
+}
+
 bool should_share_tiles(const Problem& problem, int64_t threads, const Winograd& plan) {
   const Correlation& correlation = plan.correlation;
   const double filter = real(correlation.sources * correlation.targets);
@@ -220,8 +229,10 @@ Winograd Winograd::cheapest(const Problem& problem, const Hardware& hardware) {
     for (int i = 0; i < kAxes; ++i) plan.tile[i] = least_tile[i] + at[i];
     if (!tile_fits(plan)) return;
     plan.points = volume(plan.each(&TiledAxis::points));
-    plan.shares_tiles = should_share_tiles(problem, hardware.threads, plan);
+    const bool keeps_tiles = keeps_own_tiles(problem, hardware, plan);
+    plan.shares_tiles = !keeps_tiles && should_share_tiles(problem, hardware.threads, plan);
     consider(plan);
+    if (keeps_tiles) return;
     // A narrower register tile, or sharing the other operand, is slower but may feed more threads.
     const bool has_few_tiles =
         plan.tiles() < plan.correlation.targets && problem.pass != Pass::kWgrad;
