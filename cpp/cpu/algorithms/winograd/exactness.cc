@@ -85,7 +85,8 @@ bool needs_plain_sums(const Call& call) {
 
 template <class Acc>
 bool is_mostly_rough(const Call& call, const Winograd& plan, const Kernels<Acc>& kernels) {
-  if (call.problem.batch > 1) return false;
+  constexpr double kLeastProducts = 1 << 24;
+  if (call.problem.batch > 1 || call.problem.multiplies() < kLeastProducts) return false;
   const TileWindows windows(plan);
   const Points layout(plan, 1, plan.slice, sizeof(Acc));
   TileReader<Acc> reader(plan, kernels, Matrix::kSourceToPoints, source_of(call, plan), 0, layout);

@@ -34,7 +34,8 @@ inline constexpr int kMaxShareSpread = 4;
 bool needs_plain_sums(const Call& call);
 
 // Whether so many of a few sampled tiles need plain sums that another algorithm is faster.
-// It never is in a batch, where one sample must not decide how another is rounded.
+// It never is in a batch, where one sample must not decide how another is rounded. Nor is a
+// small layer sampled, since that would take a tenth of its time.
 template <class Acc>
 bool is_mostly_rough(const Call& call, const Winograd& plan, const Kernels<Acc>& kernels);
 
