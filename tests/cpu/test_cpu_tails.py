@@ -30,6 +30,8 @@ PROBLEMS = {
     "groups, and phases that overhang": "2x21x19x48 k3 o36 g3 s2 p1",
     "depthwise, in blocks": "2x37x39x404 k3 g404 p1",
     "depthwise, in lines": "3x20x37x20 k3 g20 d2 p2",
+    "depthwise, in two lines": "2x13x45x36 k5 g36 p2",
+    "halved panels": "2x9x11x24 o40",
     "depthwise, in phases": "2x15x16x32 k3 g32 s2 p1",
     "depthwise with one tap": "2x9x9x20 g20",
     "batches of tiles that span samples": "7x18x22x32 k3 o40 p1",
@@ -156,9 +158,10 @@ def test_scales_shifts_and_bounds(isa, shape, algorithm):
         (lambda y, a, x: jax.nn.relu6(y * a + a), True),
         (lambda y, a, x: jax.nn.relu((y - a) * a + a + x), True),
         (lambda y, a, x: jax.nn.silu(y + a), True),
+        (lambda y, a, x: jax.nn.leaky_relu(y + a, 0.2), True),
         (lambda y, a, x: jnp.abs(y + a) * x, False),
     ],
-    ids=["a bias", "a scale", "a frozen block", "silu", "something else"],
+    ids=["a bias", "a scale", "a frozen block", "silu", "a leak", "something else"],
 )
 def test_the_epilogue_or_else_an_assembled_loop_runs_a_tail(isa, algorithm, tail, is_absorbed):
     groups = 32 if "depthwise" in algorithm else 1

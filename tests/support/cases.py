@@ -35,6 +35,13 @@ GEOMETRY = [
     "3x11x13x21 g21",
     "1x12x12x20 k13 g20 pSAME",
     "1x5x7x35 k5 g35 s2 d2 p7",
+    "2x7x15x40 k3 g40 p1",
+    "1x11x27x17 k5 g17 s2 p2:1,3:2 flip",
+    "1x5x13x32 k4x7 g32 s2x1 p4,3 zeros,reflect",
+    "1x9x29x16 k5x3 g16 d1x2 p0,2",
+    "1x6x9x18 k3 o24 p1",
+    "2x5x6x32 o56",
+    "1x7x8x48 k2x3 o24 g3 s2",
     "1x6x19x48 k2x6 g3 p1 flip",
     # Few channels
     "2x17x16x3 k7 o32 s2 p3",

@@ -19,7 +19,9 @@ inline constexpr bool kOffsetsBytes = false;
 
 // The instructions take the word from a lane, so it needs no broadcast.
 template <int kWords>
-JAXCONV_INLINE float packed_words(const auto* at) { return read<float>(at); }
+JAXCONV_INLINE float packed_words(const auto* at) {
+  return read<float>(at);
+}
 
 JAXCONV_INLINE Floats add_dot_products(Floats sums, float a, Floats b) {
   asm("bfdot %0.4s, %1.8h, %2.2h[0]" : "+w"(sums) : "w"(b), "w"(a));

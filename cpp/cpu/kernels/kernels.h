@@ -40,7 +40,8 @@ static constexpr bool fits_a_tile(const Epilogue& epilogue) {
   using enum Activation;
   const Activation activation = epilogue.activation;
   return epilogue.alpha == 1 && (!epilogue.c || epilogue.beta == 1) &&
-         (activation == kNone || activation == kRelu || activation == kRelu6 || activation == kLeakyRelu);
+         (activation == kNone || activation == kRelu || activation == kRelu6 ||
+          activation == kLeakyRelu);
 }
 
 // What the epilogue has for each result channel, from some channel on. Any may be null.
@@ -100,8 +101,9 @@ struct Tile {
 };
 
 // A panel of few columns would leave lanes empty, or spend a load on each multiply-add. A *halved*
-// tile takes two steps at once, which are neighbours in a. Each vector then has half as many columns,
-// with a lane for either step. Two rows of b hold such vectors, and all else is as in `Tile`.
+// tile takes two steps at once, which are neighbours in a. Each vector then has half as many
+// columns, with a lane for either step. Two rows of b hold such vectors, and all else is as in
+// `Tile`.
 inline constexpr int kMaxHalves = 3;
 
 static constexpr bool has_halved_tiles(int64_t lanes) { return lanes >= 16; }
@@ -318,7 +320,8 @@ using SlidingTable = void (*[3][2][kMaxRows + 1])(const Sweep<Acc>&);
 inline constexpr int kMinTwoLineRows = 7;
 
 static constexpr bool has_two_line_tile(int registers, int64_t stride, int64_t taps) {
-  return 2 * (kMaxRows + taps) < registers && (taps == 3 || taps == 5 || (taps == 7 && stride == 1));
+  return 2 * (kMaxRows + taps) < registers &&
+         (taps == 3 || taps == 5 || (taps == 7 && stride == 1));
 }
 
 inline constexpr int kMaxCombined = 4;

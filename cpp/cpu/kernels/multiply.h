@@ -130,7 +130,8 @@ JAXCONV_INLINE void multiply_tile(const Tile<Acc>& tile, Place place, Prefetches
       JAXCONV_UNROLL
       for (int n = 0; n < kVectors; ++n) {
         if constexpr (kKind == Lanes::kPacked) {
-          sums[m][n] = add_dot_products(sums[m][n], packed_words<kSteps>(rows[m] + *step), weights[n]);
+          sums[m][n] =
+              add_dot_products(sums[m][n], packed_words<kSteps>(rows[m] + *step), weights[n]);
         } else {
           sums[m][n] += operand<kKind, kSteps>(rows[m] + *step, n) * weights[n];
         }

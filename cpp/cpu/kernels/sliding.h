@@ -26,6 +26,19 @@ JAXCONV_INLINE Vector<int32_t> add_product(Vector<int32_t> sums, Vector<int32_t>
 JAXCONV_INLINE auto as_factor(auto weights) { return weights; }
 JAXCONV_INLINE auto add_product(auto sums, auto a, auto b) { return sums + a * b; }
 
+// For the kernels that run int8 only where the CPU has dot products of bytes.
+JAXCONV_INLINE auto add_product_with_quads(auto sums, auto a, auto b) {
+  return add_product(sums, a, b);
+}
+
+#if defined(__AVX512VNNI__) && JAXCONV_VECTOR_BYTES == 64
+JAXCONV_INLINE Vector<int32_t> add_product_with_quads(Vector<int32_t> sums, Vector<int32_t> a,
+                                                      Vector<int32_t> b) {
+  const auto raw = [](Vector<int32_t> v) { return reinterpret<__m512i>(v); };
+  return reinterpret<Vector<int32_t>>(_mm512_dpwssd_epi32(raw(sums), raw(a), raw(b)));
+}
+#endif
+
 // Calls term(position, tap, source vector) for every term of a segment.
 template <class T, int kStride, int kRows, int kWidth, class Term>
 JAXCONV_INLINE void for_each_term(const void* const* pixels, int64_t channel, const Term& term) {
@@ -176,7 +189,7 @@ JAXCONV_INLINE void slide_two_lines(const Sweep<Acc>& job, int64_t tile) {
         for_each_term<T, kStride, kRows, kWidth>(
             segment->pixels + at, channel, [&](int m, int tap, Vector<Acc> value) {
               const auto add = [&](Vector<Acc>& sum, Vector<Acc> weight) {
-                sum = in_register(add_product(sum, value, weight));
+                sum = in_register(add_product_with_quads(sum, value, weight));
               };
               (add(sums[kLine * kRows + m], weights[kLine][tap]), ...);
             });

@@ -177,7 +177,7 @@ void describe_prepared_form(Plan& plan, const Problem& problem) {
     elements = tiling->packed_filter_size();
     plan.stamp = {kVersion,        tiling->lane_count, static_cast<int64_t>(tiling->lanes),
                   tiling->unfolds, tiling->vectors,    tiling->slice,
-                  tiling->on_amx, tiling->may_halve};
+                  tiling->on_amx,  tiling->may_halve};
   } else if (const auto* sliding = std::get_if<Sliding>(&plan.method)) {
     elements = sliding->only_scales(problem) ? 0 : sliding->vectors() * sliding->filter_pitch();
     plan.stamp = {kVersion, -sliding->lanes};

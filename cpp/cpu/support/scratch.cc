@@ -20,7 +20,8 @@ struct KeptBlock {
   int64_t borrowed = 0;
 };
 
-// Threads that all write one count wait for each other, so nothing is counted until it is asked for.
+// Threads that all write one count wait for each other, so nothing is counted until it is asked
+// for.
 std::atomic<bool> is_counting = false;
 std::atomic<int64_t> borrowed_bytes = 0;
 std::atomic<int64_t> peak_bytes = 0;

@@ -51,6 +51,17 @@ class Builder:
     def is_zero(self, value: Value) -> bool:
         return self.code[value].op == "constant" and not self.code[value].immediate & 0x7FFFFFFF
 
+    def bounds(self, value: Value) -> tuple[float, float]:
+        """As far as clipping tells. The value may also be NaN."""
+        op, immediate, operands = self.code[value]
+        if op == "constant":
+            return (float(np.uint32(immediate).view(np.float32)),) * 2
+        if op not in ("max", "min") or self.code[operands[1]].op != "constant":
+            return -math.inf, math.inf
+        clip, limit = max if op == "max" else min, self.bounds(operands[1])[0]
+        low, high = self.bounds(operands[0])
+        return clip(low, limit), clip(high, limit)
+
     def truth(self, op: str, a: Value, b: Value) -> Value:
         return self(op, a, b, self.one, self.zero)
 
@@ -146,8 +157,11 @@ def _converted(build: Builder, a: Value, source: np.dtype, target: np.dtype) -> 
     if type_name(target) not in _BYTES:
         return a if source in (np.bool_, target) else build.rounded(a, target)
     # As in XLA, it saturates and then cuts towards zero, and NaN gives zero.
-    least, most = map(build.constant, (np.iinfo(target).min, np.iinfo(target).max))
-    a = build("if_equal", a, a, build("min", build("max", a, least), most), build.zero)
+    least, most = np.iinfo(target).min, np.iinfo(target).max
+    low, high = build.bounds(a)
+    a = a if low >= least else build("max", a, build.constant(least))
+    a = a if high <= most else build("min", a, build.constant(most))
+    a = build("if_equal", a, a, a, build.zero)
     size = _floor(build, build("abs", a))
     cut = build("if_greater", a, build.zero, size, build("sub", build.zero, size))
     build.uncut[cut, target] = a

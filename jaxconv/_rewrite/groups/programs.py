@@ -56,7 +56,9 @@ class Programs:
         flow, (inputs, _, outputs) = self._flow, call.original
         size = max(each.aval.size for each in outputs)
         images = [each for each in equations.variables(inputs) if each.aval.size >= size]
-        are_ours = (head_in(flow.producers.get(v)) or flow.groups.get(v) in flow.passes for v in images)
+        are_ours = (
+            head_in(flow.producers.get(v)) or flow.groups.get(v) in flow.passes for v in images
+        )
         is_operand = any(head_in(user) for each in outputs for user in flow.users[each])
         return is_operand and bool(images) and all(are_ours)
 

@@ -33,9 +33,11 @@ double elapsed_cycles(const Tiling& tiling, const Problem& problem, const Hardwa
       (weights * kWeightsVectorCycles + pixels * kPixelsVectorCycles) / real(tiling.lane_count);
   // A thread has the pixels of its own regions in its cache, and the next layer wants them there.
   // Threads that share out the blocks instead fetch fewer weights from far.
-  const bool is_by_blocks = tiling.blocks() > 1 && (tiling.blocks_outermost || tiling.regions() == 1);
-  const double foreign = is_by_blocks ? real(problem.x_size() + problem.y_size()) * kForeignPixelsVectorCycles
-                                      : real(tiling.packed_filter_size()) * kSharedWeightsVectorCycles;
+  const bool is_by_blocks =
+      tiling.blocks() > 1 && (tiling.blocks_outermost || tiling.regions() == 1);
+  const double foreign =
+      is_by_blocks ? real(problem.x_size() + problem.y_size()) * kForeignPixelsVectorCycles
+                   : real(tiling.packed_filter_size()) * kSharedWeightsVectorCycles;
   cycles += foreign / real(tiling.lane_count);
   if (items > 2 * kManyItems) return cycles;
   List<double> sizes;

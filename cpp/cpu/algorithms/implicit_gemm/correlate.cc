@@ -446,9 +446,9 @@ class Worker {
 
   void multiply(const Tile<Acc>& tile, const Panel& panel, int64_t rows) const {
     const Kernels<Acc>& kernels = shared_.kernels;
-    const auto by_rows = panel.halves > 0
-                             ? kernels.multiply_halved[tiling_.lanes == Lanes::kPacked][panel.halves]
-                             : kernels.multiply[static_cast<int>(tiling_.lanes)][panel.vectors];
+    const auto by_rows =
+        panel.halves > 0 ? kernels.multiply_halved[tiling_.lanes == Lanes::kPacked][panel.halves]
+                         : kernels.multiply[static_cast<int>(tiling_.lanes)][panel.vectors];
     multiply_long(by_rows[rows], tile, rows * panel.vectors * tiling_.vector_columns());
   }
 

@@ -77,9 +77,9 @@ void join_rows(const Problem& problem, Correlation& correlation) {
 bool gains_from_halves(const Tiling& tiling, const Problem& problem) {
   constexpr int64_t kLeastDepth = 16;
   const Correlation& correlation = tiling.correlation;
-  const bool has_kernel = has_halved_tiles(tiling.lane_count) && !tiling.on_amx &&
-                          (problem.type == DType::kInt8 ? tiling.lanes == Lanes::kPacked
-                                                        : tiling.broadcasts());
+  const bool has_kernel =
+      has_halved_tiles(tiling.lane_count) && !tiling.on_amx &&
+      (problem.type == DType::kInt8 ? tiling.lanes == Lanes::kPacked : tiling.broadcasts());
   return has_kernel && problem.pass != Pass::kWgrad && correlation.sources % 2 == 0 &&
          correlation.sources * correlation.taps >= kLeastDepth * correlation.phases;
 }

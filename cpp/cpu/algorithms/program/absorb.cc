@@ -79,7 +79,8 @@ class Peeler {
   bool leak(Epilogue& epilogue) {
     const Instruction& last = program_.code[value_];
     const auto [z, limit, above, below] = last.operands;
-    if (last.op != Op::kIfAtLeast || !is_number(program_.code[limit], 0) || above != z) return false;
+    if (last.op != Op::kIfAtLeast || !is_number(program_.code[limit], 0) || above != z)
+      return false;
     Peeler product(program_, below);
     const auto is_leak = [&](const Instruction& other) {
       epilogue.leak = std::bit_cast<float>(static_cast<uint32_t>(other.immediate));

@@ -12,6 +12,7 @@ namespace jaxconv::cpu {
 namespace {
 
 constexpr int64_t kStripValues = 1024;  // several strips then fit L1
+constexpr int64_t kFewStrips = 4;       // which fit it at twice that length
 constexpr int64_t kLeastTable = 128;    // or a sum would wait for the one before
 
 }  // namespace
@@ -24,6 +25,11 @@ Interpreter::Interpreter(const Program& program)
       values_(program.code.size()) {
   place_values();
   find_direct_stores();
+  first_step_ = std::ssize(values_);
+  for (int64_t i = first_step_ - 1; i >= 0; --i) {
+    values_[i].next_step = first_step_;
+    if (!values_[i].repeats || program.code[i].op > Op::kLoad) first_step_ = i;
+  }
 }
 
 // Constants, sums and what is the same for all pixels keep their places. Others take turns.
@@ -62,7 +68,8 @@ void Interpreter::resize(int64_t width) {
   const int64_t period = round_up(kLeastTable, std::lcm(width, kStripUnit));
   const bool is_periodic = period <= 2 * kStripValues;
   const int64_t step = is_periodic ? period : width;
-  strip_values_ = std::max<int64_t>(kStripValues / step, 1) * step;
+  const int64_t most = strips_ <= kFewStrips ? 2 * kStripValues : kStripValues;
+  strip_values_ = std::max<int64_t>(most / step, 1) * step;
   table_values_ = is_periodic ? period : strip_values_;
   by_pixel_.resize(strip_values_ / width);
 
@@ -110,10 +117,9 @@ void Interpreter::run(std::span<const Run> runs, int64_t count) {
   const Loops* const loops = !loops_ ? nullptr : in_place ? &loops_->in_place : &loops_->on_copies;
   std::span<const Loop> left;
   if (loops) left = loops->in_order;
-  for (int64_t i = 0; i < std::ssize(values_); ++i) {
+  for (int64_t i = first_step_; i < std::ssize(values_); i = values_[i].next_step) {
     const Instruction& each = program_.code[i];
     Value& value = values_[i];
-    if (value.repeats && each.op <= Op::kLoad) continue;
     if (!left.empty() && left.front().instructions.begin == i) {
       const Loop& loop = left.front();
       left = left.subspan(1);

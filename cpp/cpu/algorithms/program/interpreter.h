@@ -40,9 +40,10 @@ class Interpreter {
 
   // What is known of an instruction's value.
   struct Value {
-    bool repeats = false;  // it is a table of `table_values_`, or a constant
-    int64_t place = -1;    // among the tables, or else among the strips
-    int64_t store = -1;    // the instruction to whose array it may go at once
+    bool repeats = false;   // it is a table of `table_values_`, or a constant
+    int64_t place = -1;     // among the tables, or else among the strips
+    int64_t store = -1;     // the instruction to whose array it may go at once
+    int64_t next_step = 0;  // the next instruction that is not a constant or a table
     float* own = nullptr;
     Strip strip{};
   };
@@ -64,6 +65,7 @@ class Interpreter {
   List<int64_t> last_uses_;
   List<Value> values_;
   List<float*> pointers_;  // for a loop
+  int64_t first_step_ = 0;
   int64_t tables_ = 0;
   int64_t strips_ = 1;  // the first is for a table that is stored
   bool sums_pixels_ = false;

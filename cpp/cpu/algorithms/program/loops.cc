@@ -116,6 +116,7 @@ class Writer {
     }
     code.clear(kInStrip);
     code.clear(kInTable);
+    hold_constants();
 
     const int top = code.position();
     for (int64_t i = loop.instructions.begin; i < end; ++i) write_instruction(i);
@@ -162,6 +163,24 @@ class Writer {
     for (const uint32_t bits : {1U, 0x7fffU, 0xffff0000U, kSign, ~kSign}) add(bits);
     for (const Instruction& each : program_.code) {
       if (each.op == Op::kConstant) add(static_cast<uint32_t>(each.immediate));
+    }
+  }
+
+  // The registers that a rehearsal of the loop leaves alone save a load for each use.
+  void hold_constants() {
+    x86::Assembler rehearsal = *code_;
+    Writer copy = *this;
+    copy.code_ = &rehearsal;
+    for (int64_t i = loop.instructions.begin; i < loop.instructions.end; ++i)
+      copy.write_instruction(i);
+    int next = std::bit_width(copy.ever_taken_);
+    for (int64_t i = loop.instructions.begin; i < loop.instructions.end; ++i) {
+      for (const int64_t value : program_.code[i].used()) {
+        if (program_.code[value].op != Op::kConstant || registers_[value] >= 0) continue;
+        if (next == kRegisters) return;
+        load({static_cast<uint8_t>(next)}, value);
+        registers_[value] = next++;
+      }
     }
   }
 
@@ -227,11 +246,11 @@ class Writer {
 
   Vector take() {
     const int number = std::countr_one(taken_);
-    taken_ |= 1U << number;
+    ever_taken_ |= taken_ |= 1U << number;
     return {static_cast<uint8_t>(number)};
   }
 
-  // A value from outside the loop is loaded for each of its uses. Its strip may have gone to
+  // Most values from outside the loop are loaded for each of their uses. A strip may have gone to
   // another value by the last of them, but is written only after that.
   void write_instruction(int64_t index) {
     const Instruction& each = program_.code[index];
@@ -239,9 +258,10 @@ class Writer {
     Vector operands[kMaxOperands] = {};
     for (size_t i = 0; i < each.used().size(); ++i) {
       const int64_t value = each.operands[i];
-      operands[i] = is_inside(value) ? Vector{static_cast<uint8_t>(registers_[value])} : take();
-      if (!is_inside(value)) load(operands[i], value);
-      if (!is_inside(value) || last_uses_[value] == index) done |= 1U << operands[i].number;
+      const bool is_loaded = registers_[value] < 0;
+      operands[i] = is_loaded ? take() : Vector{static_cast<uint8_t>(registers_[value])};
+      if (is_loaded) load(operands[i], value);
+      if (is_loaded || last_uses_[value] == index) done |= 1U << operands[i].number;
     }
     const Vector result = take();
     registers_[index] = result.number;
@@ -328,8 +348,9 @@ class Writer {
   std::vector<bool> has_long_nans_;
   x86::Assembler* code_ = nullptr;
   std::map<uint32_t, int> constants_;  // their positions
-  std::vector<int> registers_;         // of the values inside the loop
+  std::vector<int> registers_;         // of the values inside the loop, and of some constants
   unsigned taken_ = 0;
+  unsigned ever_taken_ = 0;
 };
 
 // No page is ever writable and executable at once.

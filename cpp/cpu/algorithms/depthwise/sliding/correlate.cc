@@ -84,7 +84,8 @@ void correlate(const Call& call, const Sliding& plan, const Kernels<Acc>& kernel
   const Dim& row = correlation.dims.back();
   const auto sweeps = kernels_for(kernels.sliding, call, plan);
   const auto two_line_sweeps =
-      plan.lines == 2 ? kernels_for(kernels.sliding_two_lines[row.taps() / 2 - 1], call, plan) : sweeps;
+      plan.lines == 2 ? kernels_for(kernels.sliding_two_lines[row.taps() / 2 - 1], call, plan)
+                      : sweeps;
   const int64_t line_sums = plan.stack * kMaxRows * channels;
   const int64_t regions = plan.regions();
   Acc* const prepared = const_cast<Acc*>(static_cast<const Acc*>(call.prepared));  // only read

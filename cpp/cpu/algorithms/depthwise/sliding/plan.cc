@@ -78,7 +78,8 @@ Sliding Sliding::cheapest(const Problem& problem, const Hardware& hardware) {
   if (problem.pass == Pass::kWgrad) {
     plan.splits = std::min(plan.regions(), ceil_div(wanted, plan.blocks));
   } else {
-    const int64_t tile_bytes = plan.lines * kMaxRows * plan.channels() * bytes_of(accumulator_of(problem.type));
+    const int64_t tile_bytes =
+        plan.lines * kMaxRows * plan.channels() * bytes_of(accumulator_of(problem.type));
     plan.stack =
         std::clamp<int64_t>(kStackBytes / tile_bytes, 1, ceil_div(plan.region.back(), kMaxRows));
   }
@@ -89,8 +90,10 @@ bool Sliding::gains_from_two_lines(const Problem& problem, const Hardware& hardw
   const auto& [batch, depth, height, row] = static_cast<const Dims::array&>(correlation.dims);
   const bool has_kernel = problem.pass != Pass::kWgrad && problem.type != DType::kFloat64 &&
                           problem.type != DType::kFloat16 && turns() == 1 &&
+                          (problem.type != DType::kInt8 || hardware.has_quads) &&
                           has_two_line_tile(hardware.registers, row.source_step(), row.taps());
-  const bool shares_rows = correlation.phases == 1 && height.target_step() * row.target_step() == 1 &&
+  const bool shares_rows = correlation.phases == 1 &&
+                           height.target_step() * row.target_step() == 1 &&
                            depth.taps() * depth.target_step() == 1 && height.axis.dilation == 1 &&
                            height.taps() > height.source_step() && height.positions() > 1;
   const int64_t line = ceil_div(row.positions(), tap_spacing());
@@ -121,7 +124,8 @@ void Sliding::choose_height(const Hardware& hardware) {
     }
     return std::accumulate(sizes.begin(), sizes.end(), 0.0) * hardware.stretch(sizes);
   };
-  const auto heights = std::views::iota(height, std::min(rows, std::max<int64_t>(2 * height, 8)) + 1);
+  const auto heights =
+      std::views::iota(height, std::min(rows, std::max<int64_t>(2 * height, 8)) + 1);
   height = std::ranges::min(heights, {}, cycles);
 }
 
@@ -141,11 +145,12 @@ Work Sliding::work(const Problem& problem) const {
   const int64_t line = ceil_div(region.back(), spacing);
   const double all_lines = real(regions() * (volume(region) / region.back()) * spacing);
   const double tiles = real(ceil_div(line, kMaxRows));
-  const double height = real(height_for(even_piece(line, kMaxRows)));
+  const double height = real(height_for(even_piece(line, kMaxRows), lines));
   const double phases = real(correlation.phases);
   const int64_t live_rows =
       correlation.dims[1].live_taps().size() * correlation.dims[2].live_taps().size();
-  const double tap_rows = real(live_rows * row.phases());
+  const int64_t lower_rows = (lines - 1) * correlation.dims[2].source_step();
+  const double tap_rows = real(live_rows * row.phases() + lower_rows) / lines;
   const double tile = real(live_rows * row.taps()) * height * (row.taps() > 2 ? 0.55 : 0.9);
   const double all_tiles = all_lines * real(vectors() * turns()) * tiles;
   const double tables =
@@ -164,8 +169,9 @@ int64_t Sliding::scratch_elements(const Problem& problem, int threads) const {
 }
 
 std::string Sliding::describe() const {
-  return (lines == 2 ? "sliding along two rows, " : "sliding along rows, ") + std::to_string(regions()) + " regions of " + to_string(region) +
-         ", " + std::to_string(blocks) + " blocks" +
+  return (lines == 2 ? "sliding along two rows, " : "sliding along rows, ") +
+         std::to_string(regions()) + " regions of " + to_string(region) + ", " +
+         std::to_string(blocks) + " blocks" +
          (splits > 1 ? ", " + std::to_string(splits) + " splits" : "");
 }
 

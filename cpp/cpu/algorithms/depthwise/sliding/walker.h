@@ -91,7 +91,8 @@ class Walker {
         const int64_t row = pixel_of({at[0], at[1], at[2], 0}, phase) - phase.at.back();
         const int64_t last = (at.back() + region.extents.back()) * row_.target_step();
         for (int64_t n = 0, start = row; n < job.lines; ++n, start += row_.target()) {
-          done(Range{start + at.back() * row_.target_step(), start + std::min(last, row_.target())});
+          done(
+              Range{start + at.back() * row_.target_step(), start + std::min(last, row_.target())});
         }
       }
     });
