@@ -1,4 +1,6 @@
 // Joins arrays along their last axis. It moves their bits, in words of four bytes.
+//
+// The two axes before that are the rows and the columns. A part with fewer repeats each of its own.
 #pragma once
 
 #include <cstdint>
@@ -10,10 +12,13 @@ struct Concatenation {
   struct Part {
     const void* data;
     int64_t words;  // of each pixel
+    int64_t row_factor;
+    int64_t column_factor;
   };
 
   std::vector<Part> parts;
   int64_t pixels;
+  int64_t columns;
   int64_t words;
   void* result;
 

@@ -1,4 +1,4 @@
-"""Joins images along their channels."""
+"""Joins images along their channels, and upsamples some of them on the way."""
 
 import dataclasses
 from typing import Any
@@ -11,7 +11,7 @@ from jaxconv._core.operation import Operation, Spec
 
 @dataclasses.dataclass(frozen=True)
 class Concatenation(Operation):
-    parts: int
+    factors: tuple[tuple[int, int], ...]  # how often each part repeats its rows and its columns
 
     target = "concatenate"
 
@@ -21,14 +21,26 @@ class Concatenation(Operation):
 
     @property
     def labels(self) -> tuple[str, ...]:
-        return ("_",) * (self.parts + 1)
+        return ("_",) * (len(self.factors) + 1)
 
     def reference(self, *operands: Array) -> list[Array]:
-        return [jnp.concatenate(operands, -1)]
+        return [jnp.concatenate(list(map(_upsampled, operands, self.factors)), -1)]
 
     def results(self, *operands: Any) -> list[Spec]:
-        channels = sum(each.shape[-1] for each in operands)
-        return [((*operands[0].shape[:-1], channels), operands[0].dtype)]
+        shape = list(operands[0].shape)
+        for axis, factor in _repeated_axes(self.factors[0]):
+            shape[axis] *= factor
+        return [((*shape[:-1], sum(each.shape[-1] for each in operands)), operands[0].dtype)]
 
     def attributes(self) -> dict[str, Any]:
         return {}
+
+
+def _repeated_axes(factors: tuple[int, int]) -> list[tuple[int, int]]:
+    return [(axis, factor) for axis, factor in zip((-3, -2), factors, strict=True) if factor > 1]
+
+
+def _upsampled(image: Array, factors: tuple[int, int]) -> Array:
+    for axis, factor in _repeated_axes(factors):
+        image = image.repeat(factor, axis)
+    return image

@@ -61,6 +61,7 @@ class Rule(enum.Enum):
     taps_last = "a filter is read in PyTorch's order"
     cached_frames = "a pass reads the frames in front of a clip where they lie"
     concatenation = "a concatenation between two kernels is ours"
+    upsampled_part = "such a concatenation upsamples one of its parts itself"
     prepared = "a filter is prepared"
     hoisted = "a filter is prepared before its loop"
     constant = "a constant filter is prepared while compiling"

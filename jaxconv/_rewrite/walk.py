@@ -77,7 +77,7 @@ class _Walk:
             with log.attempt("read cached frames apart", "they are joined to their clip"):
                 body = frames.apart(body)
             with log.attempt("take the concatenations", "XLA runs them"):
-                body = concatenations.taken(body)
+                body = concatenations.taken(body, given)
         if invariants:
             invariants.check("emit", body, is_emitted=True)
         is_same = not _any_new(body.eqns, jaxpr.eqns)

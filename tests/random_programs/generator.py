@@ -133,6 +133,7 @@ class Drawing:
         chosen += [self.steady_layer] * self.chance(0.1) + [self.branches] * self.chance(0.06)
         chosen += [self.cached_layer] * (self.program.rank == 3 and self.chance(0.15))
         chosen += [self.long_run] * (self.program.seed % 20 == 3)
+        chosen += [self.top_down] * (self.program.seed % 20 == 11 and not self.program.for_cuda)
         if self.program.for_cuda and self.chance(0.6):
             blocks = [self.rows, self.rows, self.many_sums, self.pooled_layer, self.pooled_layer]
             chosen.insert(self.rng.integers(len(chosen) + 1), self.pick(blocks))
@@ -218,9 +219,9 @@ class Drawing:
             self.extras.append(lax.slice_in_dim(x, -2, None, axis=time))
         return self.convolution(x, unpadded=[time] * self.chance(0.8))
 
-    def convolution(self, x, keeps_shape=False, unpadded=()):
+    def convolution(self, x, keeps_shape=False, unpadded=(), features=None):
         program, width = self.program, x.shape[self.channel]
-        features = width if keeps_shape else self.pick(program.widths)
+        features = features or (width if keeps_shape else self.pick(program.widths))
         groups = self.pick([1, 1, 1, math.gcd(width, features)])
         if self.chance(0.5 if program.for_cuda else 0.15):
             features = groups = width
@@ -457,10 +458,25 @@ class Drawing:
         return self.join(x, lax.broadcast_in_dim(operand, x.shape, axes))
 
     def upsampling(self, x):
-        """By the nearest neighbour, in one of the usual spellings, and mostly before a layer."""
+        """Mostly before a layer."""
         factors = [self.pick([1, 2, 2, 3]) for _ in self.pixels]
         if x.size * math.prod(factors) > 60_000:
             return x
+        x = self.upsampled(x, factors)
+        return self.convolution(x, self.chance(0.4)) if self.chance(0.8) else x
+
+    def top_down(self, x):
+        """As in a detector, a coarse layer's features are upsampled and joined to finer ones."""
+        factors = [self.pick([1, 2, 2, 3]) for _ in self.pixels]
+        if x.size // x.shape[self.channel] * math.prod(factors) > 3000:
+            return x
+        coarse = self.upsampled(self.convolution(x, keeps_shape=True, features=32), factors)
+        fine = self.convolution(self.array(coarse.shape, constant_share=0), keeps_shape=True)
+        parts = self.pick([(coarse, fine), (fine, coarse)])
+        return self.convolution(jnp.concatenate(parts, self.channel))
+
+    def upsampled(self, x, factors):
+        """By the nearest neighbour, in one of the usual spellings."""
         counts = self.per_axis(factors, 1)
         shape = tuple(np.multiply(x.shape, counts).tolist())
         spelling = self.pick(["resize", "repeat", "broadcast", "tile", "shifted"])
@@ -479,7 +495,7 @@ class Drawing:
                     if spelling == "repeat"
                     else x.take(indices[spelling], axis, mode="clip")
                 )
-        return self.convolution(x, self.chance(0.4)) if self.chance(0.8) else x
+        return x
 
     def line_filter(self, x):
         """Along one axis and then perhaps others, as image libraries write it."""

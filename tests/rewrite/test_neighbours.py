@@ -61,6 +61,33 @@ def test_xla_keeps_one_that_it_could_fuse_with_its_own_work():
     assert "stablehlo.concatenate" in lowered(accelerate(flipped), *arrays_for((16, 32)))
 
 
+UPSAMPLINGS = {
+    "resize": (lambda y: jax.image.resize(y, (2, 30, 51, 32), "nearest"), True),
+    "rows": (lambda y: y.repeat(3, 1), True),
+    "columns": (lambda y: y.repeat(5, 2), True),
+    "samples": (lambda y: y.repeat(2, 0), False),
+    "channels": (lambda y: y.repeat(2, 3), False),
+    "tiles": (lambda y: jnp.tile(y, (1, 2, 1, 1)), False),
+    "transposed": (lambda y: y.swapaxes(1, 2).repeat(2, 1), False),
+}
+
+
+@pytest.mark.parametrize("name", UPSAMPLINGS)
+def test_it_upsamples_a_part_itself(isa, name):
+    upsample, is_ours = UPSAMPLINGS[name]
+
+    def top_down(x, w, fine, v):
+        coarse = upsample(jax.nn.relu(conv(x, w)))
+        joined = jnp.concatenate([coarse, conv(fine, w), coarse], -1)
+        return conv(joined, v)
+
+    *pixels, channels = jax.eval_shape(upsample, np.float32(np.ones((2, 15, 17, 32)))).shape
+    shapes = (2, 15, 17, 16), (1, 1, 16, 32), (*pixels, 16), (1, 1, 2 * channels + 32, 24)
+    arrays = integers(0, *shapes)
+    assert ("jaxconv_concatenate" in lowered(accelerate(top_down), *arrays)) == is_ours
+    assert_trees_exact(jax.jit(accelerate(top_down))(*arrays), jax.jit(top_down)(*arrays))
+
+
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs", "is_ours"),
     [

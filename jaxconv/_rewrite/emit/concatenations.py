@@ -1,35 +1,41 @@
 """Has our own threads join images that lie between our kernels.
 
 They are awake, and each finds its pixels in its own cache. XLA would have to wake its threads, and
-the next kernel ours.
+the next kernel ours. A part that was upsampled by the nearest neighbour is read from the small image.
 """
 
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jax import lax
 
-from jaxconv._compat import Var
 from jaxconv._core.concatenation import Concatenation
 from jaxconv._core.operation import OPERATION, TYPES
+from jaxconv._core.problem import Shape
 from jaxconv._lowering.kernel import KERNEL
-from jaxconv._rewrite import choice, equations, known, log
-from jaxconv._rewrite.equations import Body
+from jaxconv._rewrite import choice, constants, equations, known, log
+from jaxconv._rewrite.equations import Atom, Body
+from jaxconv._rewrite.heads.folding import Neighbours
+from jaxconv._rewrite.heads.moves import Moves
+from jaxconv._rewrite.heads.strides import Strides
 
 _WORD_BYTES = 4
 
 
-def taken(body: Body) -> Body:
+def taken(body: Body, given: constants.Values) -> Body:
     """XLA could fuse none of those with a neighbour, so nothing is stored that was not before."""
-    producers, users, eqns = equations.producers_in(body.eqns), equations.users_in(body.eqns), []
+    near, eqns = Neighbours(body), []
+    moves = Moves(body, near, given)
     for eqn in body.eqns:
-        if _joins_channels(eqn) and _lies_between_kernels(eqn, producers, users):
-            log.note(log.Rule.concatenation)
-            operation = Concatenation(len(eqn.invars))
-            eqn = eqn.replace(primitive=OPERATION, params={"operation": operation})
-            producers[eqn.outvars[0]] = eqn
+        if _joins_channels(eqn) and any(map(_is_ours, near.users[eqn.outvars[0]])):
+            parts = [_written_part(each, near, moves) for each in eqn.invars]
+            if all(parts):
+                log.note(log.Rule.concatenation)
+                arrays, factors = zip(*parts, strict=True)
+                params = {"operation": Concatenation(factors)}
+                eqn = eqn.replace(primitive=OPERATION, invars=list(arrays), params=params)
+                near.producers[eqn.outvars[0]] = eqn
         eqns.append(eqn)
-    return body.with_equations(eqns)
+    return body.with_equations(equations.live(eqns, body.outputs))
 
 
 def _joins_channels(eqn: Any) -> bool:
@@ -43,11 +49,18 @@ def _joins_channels(eqn: Any) -> bool:
     return is_in_words and choice.joins_channels(result.size, min(widths))
 
 
-def _lies_between_kernels(
-    eqn: Any, producers: Mapping[Var, Any], users: Mapping[Var, Sequence[Any]]
-) -> bool:
-    sources = (equations.producer(each, producers) for each in eqn.invars)
-    return all(map(_is_ours, sources)) and any(map(_is_ours, users[eqn.outvars[0]]))
+def _written_part(part: Atom, near: Neighbours, moves: Moves) -> tuple[Atom, Shape] | None:
+    """The result of a kernel that it is or that it repeats, with the factors of rows and columns."""
+    if _is_ours(near.producer(part)):
+        return part, (1, 1)
+    for array, strides in moves.sources(part):
+        small, counts = strides.without_repeats() or (None, ())
+        if _is_ours(near.producer(array)) and small == Strides.of(array.aval.shape):
+            *outer, rows, columns, channels = 1, 1, *counts
+            if max([*outer, channels]) == 1:
+                log.note(log.Rule.upsampled_part)
+                return array, (rows, columns)
+    return None
 
 
 def _is_ours(eqn: Any) -> bool:
