@@ -10,9 +10,9 @@ namespace {
 constexpr int64_t kMaxNarrowGroup = 8;
 constexpr int64_t kMaxUnfoldedColumns = 8192;
 constexpr double kMaxWindowElements = 1 << 17;
-// Plain sums are exact on small integers, which is not worth giving up for microseconds.
+// Plain sums are exact on small integers, which is not worth giving up for microseconds. That does
+// not hold beside a prepared filter, since a whole model may be served in 100 of them.
 constexpr double kLeastWinogradGain = 50000;
-constexpr double kLeastPreparedGain = 15000;  // A whole model may be served in 100 microseconds.
 
 // Of the cuts that are tried for many threads.
 constexpr double kGrains[] = {4,    2,    1.4,  0.85, 0.7,   0.6, 0.5,  0.46,
@@ -249,7 +249,7 @@ std::vector<Candidate<Plan>> candidates(const Problem& problem, const Hardware& 
 
   // Those who ask for float64 want its last digits, so Winograd runs there only by name.
   Candidate<Plan>& winograd = listing.offer<Winograd>("winograd", "", Winograd::refusal(problem));
-  winograd.cycles += problem.is_prepared ? kLeastPreparedGain : kLeastWinogradGain;
+  winograd.cycles += problem.is_prepared ? 0 : kLeastWinogradGain;
   winograd.automatic = !problem.wants_plain_sums && Winograd::stays_causal(problem) &&
                        problem.type != DType::kFloat64;
 
