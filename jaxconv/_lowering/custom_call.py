@@ -95,14 +95,18 @@ def prepare(task: Task, algorithm: str, size: int, w: Array) -> list[Array]:
     return ffi.call(target, [w], [result], shapes | task.geometry, split_axes=0)
 
 
-def program(program: Program, *operands: Array, sums: Array | None = None) -> list[Array]:
+def program(
+    program: Program, *operands: Array, sums: Array | None = None, overwrites: int | None = None
+) -> list[Array]:
     """Given the `sums` of its pass, a tail runs by itself, and overwrites them."""
-    aliases = {}
     if sums is not None:
-        aliases[len(operands)] = 0
+        overwrites = len(operands)
         program, operands = program.with_operand(sums.shape), (*operands, sums)
+    (arrays, specs), aliases = _flat(program, operands), {}
+    if overwrites is not None:
+        arrays[overwrites], aliases[overwrites] = arrays[overwrites].reshape(specs[0][0]), 0
     target, attributes = backends.CPU.target("program"), program.attributes()
-    results = ffi.call(target, *_flat(program, operands), attributes, split_axes=0, aliases=aliases)
+    results = ffi.call(target, arrays, specs, attributes, split_axes=0, aliases=aliases)
     return _unflat(program, results)
 
 

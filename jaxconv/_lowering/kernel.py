@@ -28,6 +28,7 @@ class Kernel:
     program: Program | None
     route: Route
     has_front: bool = False  # x lacks its first frames, which come as the last operand
+    overwrites: int | None = None  # the operand in whose memory a lone program puts its result
 
     @property
     def is_plain(self) -> bool:

@@ -58,7 +58,8 @@ def _lower_kernel(ctx: Any, *operands: Any, kernel: Kernel, **_: Any) -> Any:
     if not isinstance(task, Task):
         assert program is not None
         with labels.describing(ctx, program):
-            return _inline(functools.partial(custom_call.program, program), ctx, operands)
+            run = functools.partial(custom_call.program, program, overwrites=kernel.overwrites)
+            return _inline(run, ctx, operands)
     if not kernel.is_plain:
         function = functools.partial(
             custom_call.fused, decided, task, program, has_front=kernel.has_front
