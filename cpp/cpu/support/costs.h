@@ -104,7 +104,7 @@ inline double real(int64_t value) { return static_cast<double>(value); }
 
 // Whether a pass's images may come from far. Prefetching those of any other only takes time.
 inline bool outgrows_the_caches(const Problem& problem) {
-  constexpr double kCachedBytes = 3 << 20;
+  constexpr double kCachedBytes = 8 << 20;
   return (real(problem.x_size()) + real(problem.y_size())) * real(bytes_of(problem.type)) >
          kCachedBytes;
 }
