@@ -107,6 +107,12 @@ ARITHMETIC = {
     "rounded": lambda y, a, b: (y * 257 + b).astype(jnp.bfloat16).astype(np.float32),
     "cubes": lambda y, a, b: ((y + b) ** 3).sum((1, 2)),
     "largest": lambda y, a, b: (z := y * a + b) * (z == z.max((1, 2), keepdims=True)),
+    "clipped bytes": lambda y, a, b: (
+        jnp.clip(y * 50, -128, 127).astype(np.int8) * y
+        + jnp.clip(y * 50, -1, 127).astype(np.uint8)
+        + jnp.clip(y * 50, -100, 128).astype(np.int8)
+        + jnp.maximum(jnp.minimum(y, 5), 200).astype(np.int8)
+    ),
     "bytes": lambda y, a, b: (y * 20.25).astype(np.int8) + y * (y * 30.5).astype(np.uint8),
     "whole": lambda y, a, b: (
         jnp.floor(y / 4) + 3 * jnp.ceil(y / 8) + jnp.sign(y) * jnp.round(y / 2)

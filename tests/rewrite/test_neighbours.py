@@ -1,5 +1,7 @@
 """Work beside the convolutions that is ours only because our threads are at hand."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -86,6 +88,19 @@ def test_it_upsamples_a_part_itself(isa, name):
     arrays = integers(0, *shapes)
     assert ("jaxconv_concatenate" in lowered(accelerate(top_down), *arrays)) == is_ours
     assert_trees_exact(jax.jit(accelerate(top_down))(*arrays), jax.jit(top_down)(*arrays))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+@pytest.mark.parametrize("keeps", [False, True], ids=["dead", "still needed"])
+def test_a_gate_between_kernels_overwrites_only_an_image_that_is_dead(isa, dtype, keeps):
+    def block(x, w, v):
+        y = conv(x, w)
+        return conv(y * y.max((1, 2), keepdims=True), v), y if keeps else None
+
+    arrays = integers(0, (2, 15, 17, 2), (1, 1, 2, 35), (1, 1, 35, 24), dtype=dtype)
+    (call,) = re.findall("jaxconv_program.*", lowered(accelerate(block), *arrays))[:1]
+    assert ("output_operand_alias<" in call) != keeps
+    assert_trees_exact(jax.jit(accelerate(block))(*arrays), jax.jit(block)(*arrays))
 
 
 @pytest.mark.parametrize(

@@ -148,10 +148,12 @@ void choose_blocking(const Problem& problem, const Hardware& hardware, Winograd&
   const int64_t most = std::min(fitting, ceil_div(tiles, wanted_items));
   plan.batch = gradient ? even_piece(tiles, most) : even_piece(tiles, most / rows * rows, rows);
   if (hardware.grain != 1) plan.batch = even_piece(tiles, std::max(most, rows / 2 + 1));
-  // With few batches, an odd one would leave the other threads idle.
-  while (!gradient && !hardware.has_many_threads() && plan.batches() % threads != 0 &&
-         plan.batches() < kItemsPerThread * threads && plan.batch > rows / 2 + 1) {
-    --plan.batch;
+  // Few batches must share out evenly, and each should use a weight for a few register tiles.
+  if (!gradient && threads > 1 && !hardware.has_many_threads() &&
+      plan.batches() < kItemsPerThread * threads) {
+    const int64_t batches = ceil_div(tiles, std::min(fitting, std::max(most, 3 * rows)));
+    plan.batch = std::clamp(ceil_div(tiles, round_up(batches, threads)),
+                            std::min(tiles, rows / 2 + 1), tiles);
   }
   cut_targets(
       std::max(ceil_div(correlation.targets, 128), gradient ? 1 : ceil_div(busy, plan.batches())));
