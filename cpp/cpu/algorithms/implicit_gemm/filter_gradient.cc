@@ -253,9 +253,10 @@ class Gradient {
       const int64_t height =
           left <= tiling_.rows ? left : std::min<int64_t>(tiling_.rows, ceil_div(left, 2));
       tile.rows = &rows[row];
+      tile.tiles = std::max<int64_t>(left / tiling_.rows - (left % tiling_.rows > 0), 1);
       kernels[height](tile);
-      tile.sums += height * vectors * tiling_.lane_count;
-      row += height;
+      tile.sums += tile.tiles * height * vectors * tiling_.lane_count;
+      row += tile.tiles * height;
     }
   }
 

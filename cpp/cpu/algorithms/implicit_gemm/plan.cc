@@ -16,7 +16,7 @@ constexpr int64_t kMaxPositions = 1024;
 constexpr int64_t kFewPositions = 256;  // one region can hold them, so each weight is packed once
 constexpr int64_t kRoundDepth = 256;
 constexpr int64_t kMaxRounds = 192;  // their sums are added one by one, so more would lose accuracy
-constexpr int64_t kPanelBytes = 8 << 10;        // wgrad: a region of one panel, which stays in L1
+constexpr int64_t kPanelBytes = 8 << 10;        // wgrad: a region of a narrow panel
 constexpr int64_t kDepthwiseBytes = 12 << 10;   // a block of depthwise weights, likewise
 constexpr int64_t kFewWeightsBytes = 32 << 10;  // which stay in L1 from region to region
 constexpr double kNewRowBytes = 2048;           // starting a row costs as much as copying this
@@ -84,6 +84,11 @@ bool gains_from_halves(const Tiling& tiling, const Problem& problem) {
          correlation.sources * correlation.taps >= kLeastDepth * correlation.phases;
 }
 
+// Equal panels share their calls, and give a tail whole units of a strip.
+double unevenness(const Tiling& tiling) {
+  return tiling.group_columns() % tiling.panel_columns() == 0 ? 1 : 1.03;
+}
+
 class Blocker {
  public:
   Blocker(const Problem& problem, const Hardware& hardware, Tiling& tiling)
@@ -146,7 +151,7 @@ class Blocker {
     choose_block(band);
 
     const int64_t most =
-        std::clamp<int64_t>(kPanelBytes / element_bytes_ / vector_elements(), 96, 256);
+        std::clamp<int64_t>(kPanelBytes / element_bytes_ / vector_elements(), 144, 256);
     shrink_region_while([&] {
       const int64_t positions = volume(tiling_.region);
       return positions > most ||
@@ -354,7 +359,7 @@ Tiling Tiling::cheapest(const Problem& problem, const Hardware& hardware, const 
     tiling.block_panels = tiling.group_panels();
     const double narrowness =
         tiling.broadcasts() && !form.on_amx ? hardware.narrowness(tiling.vectors) : 1;
-    options.emplace_back(tiling.work(problem).cycles() * narrowness, tiling);
+    options.emplace_back(tiling.work(problem).cycles() * narrowness * unevenness(tiling), tiling);
     if (tiling.panel_columns() >= tiling.group_columns()) break;
   }
 
@@ -368,8 +373,12 @@ Tiling Tiling::cheapest(const Problem& problem, const Hardware& hardware, const 
   std::erase_if(options,
                 [&, least = least](const Option& each) { return each.first > kNearly * least; });
   for (auto& [cycles, each] : options) {
-    Blocker(problem, hardware, each).block_correlation();
-    cycles = elapsed_cycles(each, problem, hardware);
+    if (each.vectors == best.vectors) {
+      each = best;
+    } else {
+      Blocker(problem, hardware, each).block_correlation();
+    }
+    cycles = elapsed_cycles(each, problem, hardware) * unevenness(each);
   }
   return cheapest_option().second;
 }

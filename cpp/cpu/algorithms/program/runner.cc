@@ -8,6 +8,7 @@ namespace {
 
 // Between two turns, the algorithm's own work takes the interpreter's memory out of L1.
 constexpr int64_t kWaitingValues = 4096;
+constexpr int64_t kLongRun = 256;
 
 }  // namespace
 
@@ -94,7 +95,7 @@ void Runner::run_waiting(bool all) {
       count += length;
       *next = {next->offset + length, next->length - length};
       if (next->length == 0) ++next;
-      if (strip_.size() == 1 && 4 * length >= full && length % kStripUnit == 0) break;
+      if (strip_.size() == 1 && length >= kLongRun && length % kStripUnit == 0) break;
     }
     waiting_values_ -= count;
     interpreter_->run(strip_, count);
