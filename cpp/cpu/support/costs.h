@@ -102,12 +102,12 @@ inline constexpr double kSetupCycles = 3000;
 
 inline double real(int64_t value) { return static_cast<double>(value); }
 
-// Whether a pass's images may come from far. Prefetching those of any other only takes time.
-inline bool outgrows_the_caches(const Problem& problem) {
-  constexpr double kCachedBytes = 8 << 20;
-  return (real(problem.x_size()) + real(problem.y_size())) * real(bytes_of(problem.type)) >
-         kCachedBytes;
+inline double image_bytes(const Problem& problem) {
+  return (real(problem.x_size()) + real(problem.y_size())) * real(bytes_of(problem.type));
 }
+
+// Whether a pass's images come from far, even if the pass before has just written them.
+inline bool outgrows_the_caches(const Problem& problem) { return image_bytes(problem) > 8 << 20; }
 
 // A core need not fetch lines that it fills in order, each with one store. A prefetch would only
 // add to its traffic.

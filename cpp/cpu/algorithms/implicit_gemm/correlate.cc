@@ -115,9 +115,9 @@ class Worker {
                   tiling_.unfolds ? volume(tiling_.region) * tiling_.unfolded_pitch() : 0),
         sums_(Use::kSums, tiling_.block_sums(tiling_.kept_rows())),
         weights_(Use::kPanels, tiling_.round_size()),
-        lookahead_(shared.call, tiling_.correlation),
         tail_(ledger, share) {
     if (tiling_.on_amx) amx_.emplace(shared.kernels);
+    if (tiling_.prefetches) tail_operands_ = tail_.hand_over_prefetching();
   }
 
   void run(int64_t item) {
@@ -223,7 +223,7 @@ class Worker {
     const int64_t round_taps = tiling_.packs_in_cache() ? tiling_.round_taps : most_taps_;
     for (int64_t tap = 0; tap < most_taps_; tap += round_taps) {
       aim_tiles(halo, sources, {tap, tap + round_taps});
-      if (tiling_.packs_in_cache() && !amx_) look_ahead(sources, tap + round_taps);
+      if (tiling_.packs_in_cache() && !amx_) look_ahead_to_weights(sources, tap + round_taps);
       if (tiling_.broadcasts() && !amx_) join_bands();
       if constexpr (std::is_integral_v<Acc>) {
         if (tiling_.lanes == Lanes::kPacked && !amx_ && shared_.kernels.offsets_bytes)
@@ -285,7 +285,7 @@ class Worker {
   }
 
   // To the round that starts at `tap`, or else to the next slice or the next block.
-  void look_ahead(Range sources, int64_t tap) {
+  void look_ahead_to_weights(Range sources, int64_t tap) {
     lookahead_.clear();
     Block block = block_;
     if (tap >= most_taps_) {
@@ -304,17 +304,16 @@ class Worker {
         const int64_t end =
             first + (shared_.call.problem.taps_last ? std::min<int64_t>(count, 1) : count);
         for (int64_t i = first; i < end; ++i)
-          lookahead_.add(all[i].index, sources, tiling_.columns_of(block));
+          lookahead_.add(shared_.filter.rows_in_w(i, sources, tiling_.columns_of(block)));
       } else if (count > 0) {
         for (const Panel& panel : tiling_.panels_of(block)) {
           const Acc* start = shared_.filter.weights(panel, sources, first);
-          lookahead_.add(std::span(start, shared_.filter.weights(panel, sources, first + count)));
+          const Acc* end = shared_.filter.weights(panel, sources, first + count);
+          lookahead_.add({start, sizeof(Acc), 0, end - start});
         }
       }
     }
-    int64_t steps = 0;
-    for (const Band<Acc>& band : bands_) steps += band.tile.depth;
-    lookahead_.spread_over(steps * ceil_div(std::ssize(halo_rows_), tiling_.rows));
+    lookahead_.spread_over(steps_of_all_bands() * ceil_div(std::ssize(halo_rows_), tiling_.rows));
   }
 
   // Packed int8 terms count 128 too many. That adds what a window of zeros gives, so each band gets
@@ -357,8 +356,7 @@ class Worker {
     // The rows' part of the halo stays in L1 while the block's weights stream past from L2.
     for (size_t n = 0; n < stacks_.size(); ++n) {
       const auto [rows, height] = stacks_[n];
-      const Range next_rows = n + 2 < stacks_.size() ? stacks_[n + 2].rows : Range{};
-      if (tiling_.in_place && tiling_.prefetches) prefetch_sources(halo, next_rows);
+      if (tiling_.prefetches) look_ahead_to_pixels(n, halo, origin, is_last);
       for (size_t i = 0; i < bands_.size(); i += bands_[i].run) {
         Band<Acc>& band = bands_[i];
         Tile<Acc>& tile = band.tile;
@@ -377,7 +375,6 @@ class Worker {
         tile.residual =
             stores && epilogue.c ? static_cast<const Acc*>(epilogue.c) + first : nullptr;
         tile.result_rows = &target_rows_[rows.begin];
-        if (is_last && tiling_.prefetches) prefetch_targets(band, next_rows, origin);
         tile.ahead = lookahead_.take(tile.depth, tile.tiles * tile.panels);
         amx_ ? amx_->multiply(tile, strips_[n], band.panel.vectors)
              : multiply(tile, band.panel, height);
@@ -418,30 +415,37 @@ class Worker {
     });
   }
 
-  // Reading in place overlaps the wait for memory with the multiplications, as a copy cannot.
-  void prefetch_sources(const Acc* halo, Range rows) const {
-    for (int64_t row = rows.begin; row < rows.end; ++row) {
-      for (int64_t at = 0; at < channels_.count; at += kLineBytes / sizeof(Acc)) {
-        __builtin_prefetch(halo + halo_rows_[row] + at);
-      }
-    }
-  }
-
-  // The hardware does not foresee stores that hop from row to row, and short sums wait for them.
-  void prefetch_targets(const Band<Acc>& band, Range rows, int64_t origin) const {
-    const int64_t element = shared_.result_bytes;
-    const int64_t bytes = band.tile.panels * band.panel.columns * element;
-    const auto prefetch = [&](const void* array) {
-      const char* first = static_cast<const char*>(array) + (origin + band.target_offset) * element;
-      for (const char* line = first; line < first + bytes; line += kLineBytes) {
-        for (int64_t row = rows.begin; row < rows.end; ++row) {
-          __builtin_prefetch(line + target_rows_[row] * element);
+  // To the sources and the results of the next stack, and to what this one's tail will read.
+  void look_ahead_to_pixels(size_t n, const Acc* halo, int64_t origin, bool is_last) {
+    const auto [rows, height] = stacks_[n];
+    const Range next = n + 1 < stacks_.size() ? stacks_[n + 1].rows : Range{};
+    const auto add = [&](Lookahead::Rows row, const List<int64_t>& offsets, Range some) {
+      for (int64_t begin = some.begin, end = begin; begin < some.end; begin = end) {
+        while (++end < some.end && offsets[end] == offsets[end - 1] + row.length) {
         }
+        lookahead_.add({row.array, row.element_bytes, row.first + offsets[begin],
+                        (end - begin) * row.length});
       }
     };
-    if (prefetches_results(tiling_.correlation, tiling_.vector_columns() * element))
-      prefetch(shared_.call.epilogue.result);
-    if (shared_.call.epilogue.c) prefetch(shared_.call.epilogue.c);
+    lookahead_.clear();
+    if (tiling_.in_place) add({halo, sizeof(Acc), 0, channels_.count}, halo_rows_, next);
+    const Epilogue& epilogue = shared_.call.epilogue;
+    const int64_t columns = tiling_.columns_of(block_).size();
+    for (size_t i = 0; is_last && i < bands_.size(); i += panels_.size()) {
+      const int64_t first = origin + bands_[i].target_offset;
+      for (const Array* each : tail_operands_)
+        add({each->data, bytes_of(each->type), first, columns}, target_rows_, rows);
+      for (const void* each : {epilogue.c, static_cast<const void*>(epilogue.result)}) {
+        if (each) add({each, shared_.result_bytes, first, columns}, target_rows_, next);
+      }
+    }
+    lookahead_.spread_over(steps_of_all_bands() * (rows.size() / height));
+  }
+
+  int64_t steps_of_all_bands() const {
+    int64_t steps = 0;
+    for (const Band<Acc>& band : bands_) steps += band.tile.depth;
+    return steps;
   }
 
   void multiply(const Tile<Acc>& tile, const Panel& panel, int64_t rows) const {
@@ -495,6 +499,7 @@ class Worker {
   Scratch<Acc> weights_;  // of one round, if it packs them
   Lookahead lookahead_;
   Runner tail_;
+  List<const Array*> tail_operands_;  // which the tiles fetch
   std::optional<AmxUnit<Acc>> amx_;
 
   Coordinates extents_{};

@@ -10,6 +10,7 @@
 #include "cpu/algorithms/amx/strips.h"
 #include "cpu/algorithms/halo.h"
 #include "cpu/algorithms/im2col/unfolded.h"
+#include "cpu/algorithms/implicit_gemm/lookahead.h"
 #include "cpu/algorithms/implicit_gemm/plan.h"
 #include "cpu/algorithms/splits.h"
 #include "cpu/support/scratch.h"
@@ -136,6 +137,28 @@ class Gradient {
         of_.kernels_.im2col(layout_->windows(memory_.data(), windows_, unfolded_.data()));
     }
 
+    // For a filter of one tap, whose products take no longer than fetching their pixels does.
+    void look_ahead(const Region& next, int64_t steps) {
+      const Dims& dims = of_.correlation_.dims;
+      const auto add = [&](const Operand& operand, const Channels& channels, bool is_source) {
+        const Coordinates sizes = is_source ? dims.each(&Dim::source) : dims.each(&Dim::target);
+        const Coordinates strides = is_source ? dims.each(&Dim::source_step) : Coordinates{1, 1, 1, 1};
+        Coordinates pitches = row_major_pitches(sizes, operand.channels);
+        for (int i = 0; i < kAxes; ++i) pitches[i] *= strides[i];
+        for_each_row(next.extents, [&](const Coordinates& at) {
+          lookahead.add({operand.data, bytes_of(operand.type),
+                         dot(next.origin, pitches) + dot(at, pitches) + channels.first, channels.count,
+                         next.extents.back(), pitches.back()});
+        });
+      };
+      lookahead.clear();
+      add(of_.source_, sources_, true);
+      add(of_.target_, targets_, false);
+      lookahead.spread_over(steps);
+    }
+
+    Lookahead lookahead;
+
     const List<int64_t>& rows() const { return rows_; }
 
     Tile<Acc> tile_for(const Panel& panel) const {
@@ -232,19 +255,24 @@ class Gradient {
         stage.multiply_on_amx(piece, totals, i > 0);
         continue;
       }
+      if (tiling_.prefetches && next < regions.size()) {
+        const int64_t tiles = std::ssize(piece.panels) * ceil_div(piece.rows, tiling_.rows);
+        stage.look_ahead(regions[next], tiles * volume(regions[i].extents));
+      }
       Acc* sums = totals;
       for (const Panel& panel : piece.panels) {
         Tile<Acc> tile = stage.tile_for(panel);
         tile.sums = sums;
         tile.resume = i > 0;
-        multiply_panel(tile, stage.rows(), panel.vectors);
+        multiply_panel(tile, stage, panel.vectors);
         sums = tile.sums;
       }
     }
   }
 
   // The panel stays in L1 while the halo and the sums stream past from L2. Advances tile.sums.
-  void multiply_panel(Tile<Acc>& tile, const List<int64_t>& rows, int vectors) const {
+  void multiply_panel(Tile<Acc>& tile, Stage& stage, int vectors) const {
+    const List<int64_t>& rows = stage.rows();
     const auto& kernels = kernels_.multiply[static_cast<int>(tiling_.lanes)][vectors];
     const auto count = static_cast<int64_t>(rows.size());
     for (int64_t row = 0; row < count;) {
@@ -254,6 +282,7 @@ class Gradient {
           left <= tiling_.rows ? left : std::min<int64_t>(tiling_.rows, ceil_div(left, 2));
       tile.rows = &rows[row];
       tile.tiles = std::max<int64_t>(left / tiling_.rows - (left % tiling_.rows > 0), 1);
+      tile.ahead = stage.lookahead.take(tile.depth, tile.tiles);
       kernels[height](tile);
       tile.sums += tile.tiles * height * vectors * tiling_.lane_count;
       row += tile.tiles * height;

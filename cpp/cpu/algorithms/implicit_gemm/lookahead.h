@@ -1,44 +1,43 @@
-// The part of w that a thread will need next, as pieces for its tiles to fetch meanwhile.
+// The memory that a thread will need next, in pieces for its tiles to fetch meanwhile.
 //
-// At a small batch each weight serves few positions, and comes from main memory. Fetching it then
-// takes about as long as multiplying, so the two must overlap.
+// At a small batch each weight serves few positions, and in a short sum each pixel serves few
+// products. Fetching them from main memory then takes about as long as multiplying, so the two must
+// overlap. Many prefetches in a row would stall the core as the loads do.
 #pragma once
 
 #include <algorithm>
-#include <span>
 #include <utility>
 
 #include "cpu/kernels/kernels.h"
-#include "cpu/support/correlation.h"
+#include "cpu/support/ranges.h"
 
 namespace jaxconv::cpu {
 
 class Lookahead {
  public:
-  Lookahead(const Call& call, const Correlation& correlation)
-      : correlation_(correlation),
-        w_(static_cast<const char*>(call.b)),
-        element_bytes_(bytes_of(call.problem.type)) {}
-
   void clear() { count_ = taken_ = 0; }
 
-  // `columns` count over all groups.
-  void add(int64_t tap, Range sources, Range columns) {
-    const bool sources_last = correlation_.sources_last;
-    const int64_t span = sources.size() * correlation_.source_pitch;
-    const int64_t first = correlation_.filter_offset(tap) +
-                          correlation_.column_offset(columns.begin) +
-                          sources.begin * correlation_.source_pitch;
-    const int64_t rows = sources_last ? std::min(columns.size(), correlation_.targets)
-                                      : span / correlation_.row_pitch;
-    const int64_t row_bytes = (sources_last ? span : columns.size()) * element_bytes_;
-    add(w_ + first * element_bytes_, row_bytes, rows, correlation_.row_pitch * element_bytes_);
-  }
+  // That many rows of `array`, from element `first` on.
+  struct Rows {
+    const void* array;
+    int64_t element_bytes;
+    int64_t first;
+    int64_t length;
+    int64_t count = 1;
+    int64_t pitch = 0;
+  };
 
-  // Of weights that are packed already.
-  template <class Acc>
-  void add(std::span<const Acc> weights) {
-    add(reinterpret_cast<const char*>(weights.data()), std::ssize(std::as_bytes(weights)), 1, 0);
+  void add(Rows rows) {
+    if (rows.pitch == rows.length) rows.length *= std::exchange(rows.count, 1);
+    const int64_t in_a_row = ceil_div(rows.length * rows.element_bytes, kPrefetchBytes);
+    const int64_t end = count_ + rows.count * in_a_row;
+    pieces_.resize(std::max(std::ssize(pieces_), end));
+    const char** next = pieces_.data() + std::exchange(count_, end);
+    for (int64_t row = 0; row < rows.count; ++row) {
+      const char* const start =
+          static_cast<const char*>(rows.array) + (rows.first + row * rows.pitch) * rows.element_bytes;
+      for (int64_t n = 0; n < in_a_row; ++n) *next++ = start + n * kPrefetchBytes;
+    }
   }
 
   // Over this many steps of the tiles' loops.
@@ -55,18 +54,6 @@ class Lookahead {
   }
 
  private:
-  void add(const char* start, int64_t row_bytes, int64_t rows, int64_t pitch) {
-    const int64_t in_a_row = ceil_div(row_bytes, kPrefetchBytes);
-    pieces_.resize(std::max(std::ssize(pieces_), count_ + rows * in_a_row));
-    const char** next = pieces_.data() + std::exchange(count_, count_ + rows * in_a_row);
-    for (int64_t row = 0; row < rows; ++row, start += pitch) {
-      for (int64_t n = 0; n < in_a_row; ++n) *next++ = start + n * kPrefetchBytes;
-    }
-  }
-
-  const Correlation& correlation_;
-  const char* w_;
-  int64_t element_bytes_;
   List<const char*> pieces_;
   int64_t count_ = 0;
   int64_t taken_ = 0;

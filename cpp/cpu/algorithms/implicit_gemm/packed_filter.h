@@ -8,6 +8,7 @@
 #include <span>
 #include <utility>
 
+#include "cpu/algorithms/implicit_gemm/lookahead.h"
 #include "cpu/algorithms/implicit_gemm/plan.h"
 #include "cpu/algorithms/staged_filter.h"
 #include "cpu/support/parallel.h"
@@ -46,6 +47,22 @@ class PackedFilter {
 
   const Acc* weights(const Panel& panel, Range sources, int64_t tap) const {
     return data_ + offset(panel, sources, tap);
+  }
+
+  // Where w itself holds a tap's weights. `columns` count over all groups.
+  Lookahead::Rows rows_in_w(int64_t tap, Range sources, Range columns) const {
+    const Correlation& correlation = tiling_.correlation;
+    const bool sources_last = correlation.sources_last;
+    const int64_t span = sources.size() * correlation.source_pitch;
+    return {.array = call_.b,
+            .element_bytes = bytes_of(call_.problem.type),
+            .first = correlation.filter_offset(taps_[tap].index) +
+                     correlation.column_offset(columns.begin) +
+                     sources.begin * correlation.source_pitch,
+            .length = sources_last ? span : columns.size(),
+            .count = sources_last ? std::min(columns.size(), correlation.targets)
+                                  : span / correlation.row_pitch,
+            .pitch = correlation.row_pitch};
   }
 
   // Packs some taps of neighbouring panels as [panel][tap][step][vector], `pitch` apart. It takes a

@@ -20,6 +20,7 @@ constexpr int64_t kPanelBytes = 8 << 10;        // wgrad: a region of a narrow p
 constexpr int64_t kDepthwiseBytes = 12 << 10;   // a block of depthwise weights, likewise
 constexpr int64_t kFewWeightsBytes = 32 << 10;  // which stay in L1 from region to region
 constexpr double kNewRowBytes = 2048;           // starting a row costs as much as copying this
+constexpr double kLeastFetchedBytes = 1 << 20;
 constexpr double kRaggedRowCycles = 8;          // its epilogue goes through memory, in pieces
 constexpr double kCopyCallCycles = 30;
 constexpr double kNearly = 1.04;  // as fast as the best register tile
@@ -173,6 +174,7 @@ class Blocker {
       return hardware_.has_many_threads() && pieces() * possible_splits() < wanted / 2 &&
              volume(tiling_.region) > 32;
     });
+    tiling_.prefetches = has_distant_pixels() && correlation_.taps == 1;
     const int64_t most_splits = possible_splits();
     tiling_.splits = std::min(most_splits, ceil_div(wanted, pieces()));
     while (pieces() * tiling_.splits % hardware_.threads != 0 && hardware_.grain == 1 &&
@@ -213,13 +215,18 @@ class Blocker {
     tiling_ = best;
   }
 
-  // A stack's sources and results stay in L1. Prefetches go by the stack, and many at once stall.
+  // The images of a training step seldom stay in a cache, since it has so many others.
+  bool has_distant_pixels() const {
+    const bool may_train = problem_.batch > 1 || problem_.pass != Pass::kFprop;
+    return !tiling_.on_amx && (may_train ? image_bytes(problem_) > kLeastFetchedBytes
+                                         : outgrows_the_caches(problem_));
+  }
+
+  // A stack's sources and results stay in L1.
   void choose_stack() {
     const int64_t depth = correlation_.taps * tiling_.steps(tiling_.slice);
-    const int64_t stored_bytes = tiling_.vector_columns() * bytes_of(problem_.type);
-    tiling_.prefetches = outgrows_the_caches(problem_) &&
-                         (tiling_.in_place || prefetches_results(correlation_, stored_bytes));
-    if (tiling_.on_amx || tiling_.prefetches || depth > kMaxPiecewiseTerms) return;
+    tiling_.prefetches = has_distant_pixels() && !tiling_.packs_in_cache();
+    if (tiling_.on_amx || depth > kMaxPiecewiseTerms) return;
     const int64_t row = tiling_.halo_channels() + tiling_.block_sums(1) / tiling_.rows;
     tiling_.stack = std::max<int64_t>(kStackBytes / element_bytes_ / (row * tiling_.rows), 1);
   }

@@ -65,7 +65,7 @@ struct Tiling {
   int64_t pixel_pitch = 1;        // of the halo, in elements
   int64_t panels_pitch = 1;       // wgrad: likewise, of the copy of the target
   bool in_place = false;          // the source needs no padding or conversion, and is its own halo
-  bool prefetches = false;        // the pixels, which are too many to be in any cache
+  bool prefetches = false;        // the pixels, which are unlikely to be in any cache
   bool blocks_outermost = false;  // keeps a block's weights in cache, rather than a region's pixels
   // If set, no packed copy of the filter is shared. A thread packs its block's weights as it goes,
   // this many taps of a slice at a time, and uses them while they are in its cache.

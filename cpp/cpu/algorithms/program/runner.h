@@ -6,6 +6,7 @@
 
 #include <optional>
 #include <span>
+#include <utility>
 
 #include "cpu/algorithms/program/interpreter.h"
 #include "cpu/algorithms/program/ledger.h"
@@ -30,6 +31,9 @@ class Runner {
 
   // Those need not wait if they are many.
   void add(int64_t offset, int64_t count);
+
+  // The operands that come from memory, for a caller that will prefetch them itself.
+  List<const Array*> hand_over_prefetching() { return std::exchange(streamed_, {}); }
 
   // It must follow the last pixel of a piece.
   void finish();
