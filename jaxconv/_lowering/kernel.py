@@ -28,13 +28,14 @@ class Kernel:
     program: Program | None
     route: Route
     has_front: bool = False  # x lacks its first frames, which come as the last operand
+    waits: bool = False  # for one more operand, which it does not read
     overwrites: int | None = None  # the operand in whose memory a lone program puts its result
 
     @property
     def is_plain(self) -> bool:
         """Whether it is a pass as the public functions make them."""
         is_pass = isinstance(self.head, Task) and self.head.form is FilterForm.plain
-        return is_pass and self.program is None and not self.has_front
+        return is_pass and self.program is None and not self.has_front and not self.waits
 
     @property
     def is_generated(self) -> bool:

@@ -33,6 +33,7 @@ _FEW_SAMPLES = 64
 _LEAST_PER_MODEL = 1 << 20  # products of a layer, below which groups share one set-up
 _LEAST_UPSAMPLED = 320  # pixels, below which adding the weights takes longer than it saves
 _LEAST_DENSE_ROWS = 24  # with fewer, packing the matrix takes longer than XLA's whole product
+_LEAST_UNCOPIED = 1 << 14  # weights. Smaller layers may as well run both gradients at once.
 _SMALL_MATRIX = 1 << 14
 _LEAST_JOINED, _LEAST_JOINED_BYTES = 1 << 14, 64
 _MOST_STREAMED_ROWS, _LEAST_STREAMED_COLUMNS, _LEAST_STREAMED_MATRIX = 2, 64, 1 << 17
@@ -208,6 +209,11 @@ def streams_dense(product: Any, setting: Setting) -> bool:
 def joins_channels(values: int, narrowest_bytes: int) -> bool:
     """Of a concatenation between our kernels, whose parts are copied a vector at a time."""
     return values >= _LEAST_JOINED and narrowest_bytes >= _LEAST_JOINED_BYTES
+
+
+def spares_a_copy(weights: int) -> bool:
+    """Whether a wgrad should wait for its dgrad."""
+    return weights >= _LEAST_UNCOPIED
 
 
 def pays_alone(program: Program, is_contested: bool, links_kernels: bool) -> bool:

@@ -54,6 +54,7 @@ class Rule(enum.Enum):
     pinned = "a value is stored so that XLA and a kernel see the same bits"
     tail = "a program follows a pass on the CPU"
     program = "a program runs by itself"
+    wgrad_last = "a wgrad waits for its layer's dgrad"
     overwritten = "such a program overwrites one of its operands"
     generated = "a program is compiled into a CUDA kernel"
     row = "a CUDA kernel sums over the channels of a pixel, and goes on"

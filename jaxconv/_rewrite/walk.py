@@ -9,7 +9,15 @@ from jaxconv import _compat
 from jaxconv._compat import ClosedJaxpr, Jaxpr, Var
 from jaxconv._lowering.layout import ProgramLayout
 from jaxconv._rewrite import constants, equations, fused, log, opening, steady
-from jaxconv._rewrite.emit import audit, concatenations, filters, frames, hoisting, overwriting
+from jaxconv._rewrite.emit import (
+    audit,
+    concatenations,
+    filters,
+    frames,
+    hoisting,
+    ordering,
+    overwriting,
+)
 from jaxconv._rewrite.emit import stage as emit
 from jaxconv._rewrite.equations import Body, Names
 from jaxconv._rewrite.groups import stage as groups
@@ -78,6 +86,8 @@ class _Walk:
                 body = frames.apart(body)
             with log.attempt("take the concatenations", "XLA runs them"):
                 body = concatenations.taken(body, given)
+            with log.attempt("order the gradients", "XLA orders them"):
+                body = ordering.wgrads_last(body)
             with log.attempt("overwrite operands", "each program writes a new array"):
                 body = overwriting.in_place(body)
         if invariants:

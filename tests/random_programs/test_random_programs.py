@@ -61,6 +61,7 @@ def test_the_programs_lie_on_both_sides_of_every_limit(monkeypatch):
             "streams_dense",
             "joins_channels",
             "folds_upsampling",
+            "spares_a_copy",
             "pays_alone",
             "pays_as_tail",
         ):

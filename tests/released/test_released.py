@@ -19,7 +19,14 @@ from jaxconv._tools import reference
 from jaxconv._tools.case import Case
 
 RELEASES = [each.parent for each in Path(__file__).parent.glob("*/autotune.json")]
-NEVER_EXPORTED = ("cached_fprop", "cached_wgrad", "concatenate", "threads", "prepare")
+NEVER_EXPORTED = (
+    "cached_fprop",
+    "cached_wgrad",
+    "fused_wgrad",
+    "concatenate",
+    "threads",
+    "prepare",
+)
 CASE = Case.parse(PROBLEM)
 every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda each: each.name)
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import assert_trees_exact, integers, lowered
+from checks import assert_trees_close, assert_trees_exact, integers, lowered
 from programs import conv, with_gradients
 
 import jaxconv
@@ -101,6 +101,28 @@ def test_a_gate_between_kernels_overwrites_only_an_image_that_is_dead(isa, dtype
     (call,) = re.findall("jaxconv_program.*", lowered(accelerate(block), *arrays))[:1]
     assert ("output_operand_alias<" in call) != keeps
     assert_trees_exact(jax.jit(accelerate(block))(*arrays), jax.jit(block)(*arrays))
+
+
+@pytest.mark.parametrize(("outputs", "copies"), [(64, 0), (28, 1)])
+def test_a_large_filter_is_updated_without_a_copy(outputs, copies):
+    def step(w, x, dy):
+        dx, dw = jax.vjp(conv, x, w)[1](dy)
+        return w - dw, dx
+
+    arrays = integers(0, (3, 3, 64, outputs), (2, 8, 8, 64), (2, 8, 8, outputs))
+    ours = jax.jit(accelerate(step), donate_argnums=0)
+    assert ours.lower(*arrays).compile().as_text().count(" copy(") == copies
+    assert_trees_close(ours(*map(jnp.asarray, arrays)), jax.jit(step)(*arrays))
+
+
+def test_a_wgrad_waits_for_no_dgrad_that_needs_it():
+    def step(w, x, dy):
+        gradients = jax.vjp(conv, x, w)[1]
+        return gradients(dy)[0] * gradients(dy)[1].max()
+
+    arrays = integers(0, (1, 1, 128, 128), (2, 8, 8, 128), (2, 8, 8, 128))
+    assert "fused_wgrad" not in lowered(accelerate(step), *arrays)
+    assert_trees_exact(jax.jit(accelerate(step))(*arrays), jax.jit(step)(*arrays))
 
 
 @pytest.mark.parametrize(

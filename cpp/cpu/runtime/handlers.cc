@@ -133,6 +133,7 @@ std::vector<Target> targets() {
                           {"program", 1, handle<interpret>},
                           {"fused_fprop", 1, handle<convolve_with_tail<Pass::kFprop>>},
                           {"fused_dgrad", 1, handle<convolve_with_tail<Pass::kDgrad>>},
+                          {"fused_wgrad", 1, handle<convolve_with_tail<Pass::kWgrad>>},
                           {"cached_fprop", 1, handle<convolve_with_tail<Pass::kFprop, true>>},
                           {"cached_wgrad", 1, handle<convolve_with_tail<Pass::kWgrad, true>>},
                           {"moments", 1, handle<normalize<decode_moments>>},

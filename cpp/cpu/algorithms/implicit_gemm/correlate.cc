@@ -423,8 +423,8 @@ class Worker {
       for (int64_t begin = some.begin, end = begin; begin < some.end; begin = end) {
         while (++end < some.end && offsets[end] == offsets[end - 1] + row.length) {
         }
-        lookahead_.add({row.array, row.element_bytes, row.first + offsets[begin],
-                        (end - begin) * row.length});
+        lookahead_.add(
+            {row.array, row.element_bytes, row.first + offsets[begin], (end - begin) * row.length});
       }
     };
     lookahead_.clear();

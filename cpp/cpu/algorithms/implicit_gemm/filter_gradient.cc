@@ -142,13 +142,14 @@ class Gradient {
       const Dims& dims = of_.correlation_.dims;
       const auto add = [&](const Operand& operand, const Channels& channels, bool is_source) {
         const Coordinates sizes = is_source ? dims.each(&Dim::source) : dims.each(&Dim::target);
-        const Coordinates strides = is_source ? dims.each(&Dim::source_step) : Coordinates{1, 1, 1, 1};
+        const Coordinates strides =
+            is_source ? dims.each(&Dim::source_step) : Coordinates{1, 1, 1, 1};
         Coordinates pitches = row_major_pitches(sizes, operand.channels);
         for (int i = 0; i < kAxes; ++i) pitches[i] *= strides[i];
         for_each_row(next.extents, [&](const Coordinates& at) {
           lookahead.add({operand.data, bytes_of(operand.type),
-                         dot(next.origin, pitches) + dot(at, pitches) + channels.first, channels.count,
-                         next.extents.back(), pitches.back()});
+                         dot(next.origin, pitches) + dot(at, pitches) + channels.first,
+                         channels.count, next.extents.back(), pitches.back()});
         });
       };
       lookahead.clear();

@@ -34,8 +34,8 @@ class Lookahead {
     pieces_.resize(std::max(std::ssize(pieces_), end));
     const char** next = pieces_.data() + std::exchange(count_, end);
     for (int64_t row = 0; row < rows.count; ++row) {
-      const char* const start =
-          static_cast<const char*>(rows.array) + (rows.first + row * rows.pitch) * rows.element_bytes;
+      const char* const start = static_cast<const char*>(rows.array) +
+                                (rows.first + row * rows.pitch) * rows.element_bytes;
       for (int64_t n = 0; n < in_a_row; ++n) *next++ = start + n * kPrefetchBytes;
     }
   }

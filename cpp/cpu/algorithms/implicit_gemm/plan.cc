@@ -21,7 +21,7 @@ constexpr int64_t kDepthwiseBytes = 12 << 10;   // a block of depthwise weights,
 constexpr int64_t kFewWeightsBytes = 32 << 10;  // which stay in L1 from region to region
 constexpr double kNewRowBytes = 2048;           // starting a row costs as much as copying this
 constexpr double kLeastFetchedBytes = 1 << 20;
-constexpr double kRaggedRowCycles = 8;          // its epilogue goes through memory, in pieces
+constexpr double kRaggedRowCycles = 8;  // its epilogue goes through memory, in pieces
 constexpr double kCopyCallCycles = 30;
 constexpr double kNearly = 1.04;  // as fast as the best register tile
 
@@ -218,8 +218,8 @@ class Blocker {
   // The images of a training step seldom stay in a cache, since it has so many others.
   bool has_distant_pixels() const {
     const bool may_train = problem_.batch > 1 || problem_.pass != Pass::kFprop;
-    return !tiling_.on_amx && (may_train ? image_bytes(problem_) > kLeastFetchedBytes
-                                         : outgrows_the_caches(problem_));
+    return !tiling_.on_amx &&
+           (may_train ? image_bytes(problem_) > kLeastFetchedBytes : outgrows_the_caches(problem_));
   }
 
   // A stack's sources and results stay in L1.
