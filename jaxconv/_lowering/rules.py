@@ -58,8 +58,8 @@ def _lower_kernel(ctx: Any, *operands: Any, kernel: Kernel, **_: Any) -> Any:
     if not isinstance(task, Task):
         assert program is not None
         with labels.describing(ctx, program):
-            run = functools.partial(custom_call.program, program, overwrites=kernel.overwrites)
-            return _inline(run, ctx, operands)
+            alone = functools.partial(custom_call.program, program, overwrites=kernel.overwrites)
+            return _inline(alone, ctx, operands)
     if not kernel.is_plain:
         function = functools.partial(
             custom_call.fused, decided, task, program, has_front=kernel.has_front

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from checks import assert_trees_close, assert_trees_exact, integers, lowered
-from programs import conv, with_gradients
+from programs import conv, kernels_in, with_gradients
 
 import jaxconv
 from jaxconv import accelerate
@@ -115,13 +115,14 @@ def test_a_large_filter_is_updated_without_a_copy(outputs, copies):
     assert_trees_close(ours(*map(jnp.asarray, arrays)), jax.jit(step)(*arrays))
 
 
-def test_a_wgrad_waits_for_no_dgrad_that_needs_it():
+def test_no_wgrad_waits_for_a_dgrad_that_follows_from_one():
     def step(w, x, dy):
         gradients = jax.vjp(conv, x, w)[1]
-        return gradients(dy)[0] * gradients(dy)[1].max()
+        dx, dw = gradients(dy)
+        return dx, gradients(dy * jnp.sign(dw.max()))
 
     arrays = integers(0, (1, 1, 128, 128), (2, 8, 8, 128), (2, 8, 8, 128))
-    assert "fused_wgrad" not in lowered(accelerate(step), *arrays)
+    assert kernels_in(accelerate(step), *arrays) == {"dgrad": 2, "fused_wgrad": 1, "wgrad": 1}
     assert_trees_exact(jax.jit(accelerate(step))(*arrays), jax.jit(step)(*arrays))
 
 

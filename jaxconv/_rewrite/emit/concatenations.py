@@ -1,7 +1,7 @@
 """Has our own threads join images that lie between our kernels.
 
 They are awake, and each finds its pixels in its own cache. XLA would have to wake its threads, and
-the next kernel ours. A part that was upsampled by the nearest neighbour is read from the small image.
+the next kernel ours. A part that repeats the pixels of a smaller image is read from that image.
 """
 
 from typing import Any
@@ -50,7 +50,7 @@ def _joins_channels(eqn: Any) -> bool:
 
 
 def _written_part(part: Atom, near: Neighbours, moves: Moves) -> tuple[Atom, Shape] | None:
-    """The result of a kernel that it is or that it repeats, with the factors of rows and columns."""
+    """The kernel's result that it is or that it repeats, and the factors of rows and columns."""
     if _is_ours(near.producer(part)):
         return part, (1, 1)
     for array, strides in moves.sources(part):

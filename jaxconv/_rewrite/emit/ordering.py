@@ -23,7 +23,7 @@ def wgrads_last(body: Body) -> Body:
     def source(array: Atom) -> Var | None:
         while (eqn := equations.producer(array, producers)) and equations.only_moves(eqn):
             array = eqn.invars[0]
-        return array if isinstance(array, Var) else None
+        return next(iter(equations.variables([array])), None)
 
     dgrads: dict[Var | None, Any] = {}  # by their dy
     for eqn in body.eqns:
