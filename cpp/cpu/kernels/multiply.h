@@ -151,7 +151,8 @@ JAXCONV_INLINE void multiply_tile(const Tile<Acc>& tile, Place place, Prefetches
     }
     // A step of one vector is so short that the loop's own instructions would count.
     if constexpr (kVectors == 1 && broadcasts(kKind)) {
-      while (pause - step >= 4 * kSteps) take_step(), take_step(), take_step(), take_step();
+      while (pause - step >= int64_t{4} * kSteps)
+        take_step(), take_step(), take_step(), take_step();
     }
     while (step < pause) take_step();
   }

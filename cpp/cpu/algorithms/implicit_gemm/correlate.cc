@@ -420,9 +420,9 @@ class Worker {
     const auto [rows, height] = stacks_[n];
     const Range next = n + 1 < stacks_.size() ? stacks_[n + 1].rows : Range{};
     const auto add = [&](Lookahead::Rows row, const List<int64_t>& offsets, Range some) {
-      for (int64_t begin = some.begin, end = begin; begin < some.end; begin = end) {
-        while (++end < some.end && offsets[end] == offsets[end - 1] + row.length) {
-        }
+      for (int64_t begin = some.begin, end = 0; begin < some.end; begin = end) {
+        end = begin + 1;
+        while (end < some.end && offsets[end] == offsets[end - 1] + row.length) ++end;
         lookahead_.add(
             {row.array, row.element_bytes, row.first + offsets[begin], (end - begin) * row.length});
       }

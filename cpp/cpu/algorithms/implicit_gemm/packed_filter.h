@@ -190,7 +190,7 @@ class PackedFilter {
   void halve(const Panel& panel, Acc* rows, int64_t steps) const {
     if (panel.halves == 0) return;
     const int64_t width = panel.vectors * tiling_.lane_count;
-    Acc both[2 * kMaxVectors * (kMaxVectorBytes / sizeof(Acc))];
+    Acc both[kMaxVectorBytes / sizeof(Acc) * kMaxVectors * 2];
     for (; steps > 0; steps -= 2, rows += 2 * width) {
       for (int64_t column = 0; column < width; ++column) {
         both[2 * column] = rows[column];

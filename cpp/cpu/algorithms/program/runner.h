@@ -32,8 +32,11 @@ class Runner {
   // Those need not wait if they are many.
   void add(int64_t offset, int64_t count);
 
-  // The operands that come from memory, for a caller that will prefetch them itself.
-  List<const Array*> hand_over_prefetching() { return std::exchange(streamed_, {}); }
+  // The operands that are as large as the result, for a caller that will prefetch them itself.
+  List<const Array*> hand_over_prefetching() {
+    std::erase_if(streamed_, [](const Array* each) { return each->sample_pitch == 0; });
+    return std::exchange(streamed_, {});
+  }
 
   // It must follow the last pixel of a piece.
   void finish();

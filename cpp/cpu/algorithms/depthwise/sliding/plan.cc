@@ -79,7 +79,7 @@ Sliding Sliding::cheapest(const Problem& problem, const Hardware& hardware) {
     plan.splits = std::min(plan.regions(), ceil_div(wanted, plan.blocks));
   } else {
     const int64_t tile_bytes =
-        plan.lines * kMaxRows * plan.channels() * bytes_of(accumulator_of(problem.type));
+        plan.channels() * plan.lines * kMaxRows * bytes_of(accumulator_of(problem.type));
     plan.stack =
         std::clamp<int64_t>(kStackBytes / tile_bytes, 1, ceil_div(plan.region.back(), kMaxRows));
   }
@@ -110,7 +110,8 @@ void Sliding::choose_height(const Hardware& hardware) {
   int64_t& height = region[kAxes - 2];
   if (height == rows) return;
   if (regions() > kManyRegions || hardware.has_many_threads()) {
-    height += height > 2 ? -(height % 2) : height % 2 * (regions() > 2 * hardware.wanted_items(2));
+    const bool has_regions_to_spare = regions() > 2 * hardware.wanted_items(2);
+    if (height > 1 || has_regions_to_spare) height = std::max<int64_t>(height / 2 * 2, 2);
     return;
   }
   const auto cycles = [&](int64_t tried) {
