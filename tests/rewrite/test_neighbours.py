@@ -103,15 +103,17 @@ def test_a_gate_between_kernels_overwrites_only_an_image_that_is_dead(isa, dtype
     assert_trees_exact(jax.jit(accelerate(block))(*arrays), jax.jit(block)(*arrays))
 
 
-@pytest.mark.parametrize(("outputs", "copies"), [(64, 0), (28, 1)])
-def test_a_large_filter_is_updated_without_a_copy(outputs, copies):
+@pytest.mark.parametrize(("outputs", "waits"), [(29, True), (28, False)])
+def test_a_large_filter_is_updated_without_a_copy(outputs, waits):
     def step(w, x, dy):
         dx, dw = jax.vjp(conv, x, w)[1](dy)
         return w - dw, dx
 
     arrays = integers(0, (3, 3, 64, outputs), (2, 8, 8, 64), (2, 8, 8, outputs))
     ours = jax.jit(accelerate(step), donate_argnums=0)
-    assert ours.lower(*arrays).compile().as_text().count(" copy(") == copies
+    compiled = ours.lower(*arrays).compile().as_text()
+    assert ("jaxconv_fused_wgrad" in compiled) == waits
+    assert not (waits and " copy(" in compiled)
     assert_trees_close(ours(*map(jnp.asarray, arrays)), jax.jit(step)(*arrays))
 
 

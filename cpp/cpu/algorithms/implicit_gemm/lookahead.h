@@ -31,7 +31,7 @@ class Lookahead {
     if (rows.pitch == rows.length) rows.length *= std::exchange(rows.count, 1);
     const int64_t in_a_row = ceil_div(rows.length * rows.element_bytes, kPrefetchBytes);
     const int64_t end = count_ + rows.count * in_a_row;
-    pieces_.resize(std::max(std::ssize(pieces_), end));
+    pieces_.resize(std::max<int64_t>(std::ssize(pieces_), end));
     const char** next = pieces_.data() + std::exchange(count_, end);
     for (int64_t row = 0; row < rows.count; ++row) {
       const char* const start = static_cast<const char*>(rows.array) +

@@ -204,7 +204,8 @@ class Walker {
     if (element_bytes_ == 1) return 0;  // the target has another type
     for (int64_t n = 0; n < job.lines && prefetches_target_ && phase.at.back() == 0; ++n)
       add(target_ + (pixel + n * row_.target()) * pixel_bytes_, job.positions * row_.target_step());
-    const int64_t fresh = std::min(job.lines * dims_[2].source_step(), std::ssize(fresh_rows_));
+    const int64_t fresh =
+        std::min<int64_t>(job.lines * dims_[2].source_step(), std::ssize(fresh_rows_));
     for (int64_t i = 0; i < fresh && phase.at == Coordinates{}; ++i) {
       add(fresh_rows_.rbegin()[i] + job.at * pixel_bytes_, job.positions * stride_);
     }
