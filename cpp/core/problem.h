@@ -155,6 +155,7 @@ struct Problem {
 };
 
 struct Program;
+struct Rescaling;
 
 inline constexpr double kUsualLeak = 0.01;
 
@@ -169,9 +170,10 @@ struct Epilogue {
   double alpha = 1;
   double beta = 0;
   Activation activation = Activation::kNone;
-  DType type = DType::kFloat32;   // of the result: the operands', the accumulator's, or float32
-  const Program* tail = nullptr;  // which then runs on the result
-  double leak = kUsualLeak;       // the slope of kLeakyRelu below zero
+  DType type = DType::kFloat32;  // of the result: the operands', the accumulator's, or float32
+  const Rescaling* rescaling = nullptr;  // of int32 sums, after all the above. Only the CPU has it.
+  const Program* tail = nullptr;         // which then runs on the result
+  double leak = kUsualLeak;              // the slope of kLeakyRelu below zero
 
   // Nothing but a bias and ReLU.
   bool is_simple() const {

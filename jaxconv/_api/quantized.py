@@ -1,5 +1,6 @@
 """`quantized_conv`: 8-bit operands, exact 32-bit sums, and a scale."""
 
+import math
 from typing import Any
 
 import jax
@@ -19,6 +20,7 @@ from jaxconv._core.epilogue import ACTIVATIONS
 from jaxconv._core.problem import Pads, Problem, inverse
 
 _BYTES = (np.int8, np.uint8)
+_EXACT_TERMS = 2**24 // 128
 
 
 def quantized_conv(
@@ -138,7 +140,7 @@ def _quantized_conv(
     x = (x ^ 128).view(np.int8) if x.dtype == np.uint8 else x
     if x_zero is not None:  # once the padding holds it too, it adds the same to all of a channel
         x, options["padding"] = _padded(x, x_zero, problem)
-        offset = -x_zero * w.sum(tuple(range(w.ndim - 1)), np.int32)
+        offset = -x_zero * _sums_by_output(w)
         bias = offset if bias is None else offset + bias.astype(np.int32)
 
     real = np.float64 if result == np.float64 else np.float32
@@ -162,6 +164,14 @@ def _check_channelwise(scales: dict[str, Array | None], bias: Array | None, chan
         check_shape("bias", bias, (channels,), "one value per output channel")
         if not jnp.issubdtype(bias.dtype, jnp.integer):
             raise TypeError(f"bias must be int32, in the units of the sums; got {bias.dtype}")
+
+
+def _sums_by_output(w: Array) -> Array:
+    """XLA's CPU adds float32 several times as fast as integers, and few bytes add up exactly."""
+    terms = math.prod(w.shape[:-1])
+    is_exact = isinstance(terms, int) and terms <= _EXACT_TERMS
+    rows = w.reshape(terms, w.shape[-1]).astype(np.float32 if is_exact else np.int32)
+    return rows.sum(0, rows.dtype).astype(np.int32)
 
 
 def _padded(x: Array, value: Array, problem: Problem) -> tuple[Array, Pads]:

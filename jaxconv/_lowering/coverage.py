@@ -137,8 +137,11 @@ def is_one_call(task: Task, route: Route) -> bool:
 
 
 def takes_a_tail(task: Task, route: Route) -> bool:
-    """Whether it runs a program on its result while that is in cache."""
-    return is_one_call(task, route) and holds("runs_a_tail", task, route)
+    """Whether it runs a program on its result while that is in cache.
+
+    Every kernel's epilogue can rescale the sums of int8, which is what most of their programs do.
+    """
+    return is_one_call(task, route) and (task.dtype == np.int8 or holds("runs_a_tail", task, route))
 
 
 def with_kernel(platform: str, target: str) -> Backend | None:

@@ -1,9 +1,11 @@
-// A call's scale, bias and centre, where kernels can read them in whole vectors.
+// What a call's epilogue has for each channel, where kernels can read it in whole vectors.
 #pragma once
 
 #include <algorithm>
+#include <type_traits>
 
 #include "core/problem.h"
+#include "core/rescaling.h"
 #include "cpu/kernels/kernels.h"
 #include "cpu/support/scratch.h"
 
@@ -19,7 +21,8 @@ class ChannelTable {
   // With all the channels, once. They are read in runs of that many, and need no copy if those are
   // whole vectors.
   ChannelTable(const Call& call, Run run)
-      : ChannelTable(call, run.channels * int64_t{sizeof(Acc)} % kMaxVectorBytes == 0
+      : ChannelTable(call, run.channels * int64_t{sizeof(Acc)} % kMaxVectorBytes == 0 &&
+                                   !call.epilogue.rescaling
                                ? 0
                                : call.problem.result_channels()) {
     if (size_ > 0) fill(0, size_);
@@ -31,38 +34,59 @@ class ChannelTable {
       : given_{static_cast<const Acc*>(call.epilogue.scale),
                static_cast<const Acc*>(call.epilogue.bias),
                static_cast<const Acc*>(call.epilogue.centre)},
+        rescaling_(call.epilogue.rescaling),
+        rescales_(std::is_integral_v<Acc> && call.epilogue.type != DType::kInt32),
         size_(size),
-        pitch_(size + kMaxVectorBytes / int64_t{sizeof(Acc)}),
-        memory_((given_.scale || given_.bias) && size > 0 ? AlignedArray<Acc>(3 * pitch_)
-                                                          : AlignedArray<Acc>()) {}
+        pitch_(size + kMaxVectorBytes / int64_t{sizeof(Acc)}) {
+    if ((given_.scale || given_.bias) && size > 0) memory_ = AlignedArray<Acc>(3 * pitch_);
+    if (!rescaling_) return;
+    factors_ = AlignedArray<float>(4 * pitch_);
+    rescaler_.activation = rescaling_->activation;
+    rescaler_.leak = rescaling_->leak;
+    rescaler_.gives_bytes = call.epilogue.type == DType::kInt8;
+    rescaler_.least = rescaling_->least;
+    rescaler_.most = rescaling_->most;
+  }
 
   // With `count` channels from `first` on, again and again.
   void fill(int64_t first, int64_t count) {
-    const auto repeat = [&](const Acc* from, Acc* to) {
-      std::copy_n(from + first, count, to);
+    const auto repeat = [&]<class T>(const auto& from, T* to) -> const T* {
+      if (!from) return nullptr;
+      for (int64_t i = 0; i < count; ++i) to[i] = from[first + i];
       for (int64_t done = count; done < size_; done *= 2) {
         std::copy_n(to, std::min(done, size_ - done), to + done);
       }
-      std::fill(to + size_, to + pitch_, Acc{0});
+      std::fill(to + size_, to + pitch_, T{0});
+      return to;
     };
-    if (given_.scale) repeat(given_.scale, memory_.data());
-    if (given_.bias) repeat(given_.bias, memory_.data() + pitch_);
-    if (given_.centre) repeat(given_.centre, memory_.data() + 2 * pitch_);
+    if (Acc* const rows = memory_.data()) {
+      copies_ = {repeat(given_.scale, rows), repeat(given_.bias, rows + pitch_),
+                 repeat(given_.centre, rows + 2 * pitch_)};
+    }
+    if (!rescaling_) return;
+    rescaler_.scale = repeat(rescaling_->scale, factors_.data());
+    rescaler_.shift = repeat(rescaling_->shift, factors_.data() + pitch_);
+    rescaler_.step = repeat(rescaling_->step, factors_.data() + 2 * pitch_);
+    rescaler_.zero = repeat(rescaling_->zero, factors_.data() + 3 * pitch_);
   }
 
   PerChannel<Acc> from(int64_t index) const {
-    const auto of = [&](const Acc* given, int row) -> const Acc* {
-      if (!given) return nullptr;
-      return (size_ == 0 ? given : memory_.data() + row * pitch_) + index;
-    };
-    return {of(given_.scale, 0), of(given_.bias, 1), of(given_.centre, 2)};
+    const PerChannel<Acc>& rows = size_ == 0 ? given_ : copies_;
+    const auto of = [&](const Acc* row) { return row ? row + index : nullptr; };
+    return {of(rows.scale), of(rows.bias), of(rows.centre), rescales_ ? &rescaler_ : nullptr,
+            index};
   }
 
  private:
   PerChannel<Acc> given_;
+  const Rescaling* rescaling_;
+  bool rescales_;  // if only by converting
   int64_t size_;
   int64_t pitch_;
   AlignedArray<Acc> memory_;
+  PerChannel<Acc> copies_;
+  AlignedArray<float> factors_;
+  Rescaler rescaler_;
 };
 
 }  // namespace jaxconv::cpu

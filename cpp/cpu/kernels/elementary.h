@@ -14,8 +14,16 @@ JAXCONV_INLINE Floats with_sign_of(Floats sign, Floats positive) {
 }
 
 JAXCONV_INLINE Floats nearest_integer(Floats z) {
+#if defined(__AVX512F__) && JAXCONV_VECTOR_BYTES == 64
+  return _mm512_maskz_roundscale_ps(0xffff, z, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+#elif defined(__AVX2__) && JAXCONV_VECTOR_BYTES == 32
+  return _mm256_round_ps(z, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+#elif defined(JAXCONV_NEON)
+  return vrndnq_f32(z);
+#else
   const Floats size = magnitude(z);
   return size < 0x1p23F ? with_sign_of(z, size + 0x1p23F - 0x1p23F) : z;
+#endif
 }
 
 JAXCONV_INLINE Floats square_root(Floats z) {

@@ -3,6 +3,7 @@
 
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/nonlinearity.h"
+#include "cpu/kernels/rescale.h"
 #include "cpu/kernels/vector.h"
 
 namespace jaxconv::cpu::JAXCONV_ISA {
@@ -31,12 +32,16 @@ void apply_epilogue_with(const Store<Acc>& description) {
       move(job.first + job.result_rows[r] + column, (sums - centre) * scale + bias);
     }
   };
-  const auto put = [&](Vector<Acc> value, const Result* addend, Result* to)
+  const Rescaler* const given = job.per_channel.rescaler;
+  const Rescaler rescaler = given ? *given : Rescaler{};
+  const auto put = [&](Vector<Acc> value, int64_t column, const Result* addend, Result* to)
                        __attribute__((always_inline)) {
-                         if constexpr (std::is_integral_v<Result> == std::is_integral_v<Acc>) {
-                           if (c) value += beta * load(addend);
+                         if (c) value += beta * load(addend);
+                         Vector<Acc> finished[1][1] = {{apply(kActivation, value, epilogue.leak)}};
+                         if constexpr (std::is_integral_v<Acc>) {
+                           if (given) rescale(finished, rescaler, job.per_channel.first + column);
                          }
-                         store(to, apply(kActivation, value, epilogue.leak));
+                         store(to, finished[0][0]);
                        };
 
   constexpr int64_t kRows = 8;  // whose lines then stay in L1, whatever their pitch
@@ -47,8 +52,9 @@ void apply_epilogue_with(const Store<Acc>& description) {
     const int64_t end = row + kRows < job.rows ? row + kRows : job.rows;
     for (int64_t column = 0; column < whole; column += kWidth) {
       finish_column(row, end, column,
-                    [&](int64_t at, Vector<Acc> value)
-                        __attribute__((always_inline)) { put(value, addends + at, result + at); });
+                    [&](int64_t at, Vector<Acc> value) __attribute__((always_inline)) {
+                      put(value, column, addends + at, result + at);
+                    });
     }
     if (ragged == 0) continue;
     finish_column(row, end, whole,
@@ -56,7 +62,7 @@ void apply_epilogue_with(const Store<Acc>& description) {
                     using Last = Bits<Result, kWidth>;
                     Result last[kWidth];
                     write(last, c ? read_first<Last>(c + at, ragged) : Last{});
-                    put(value, last, last);
+                    put(value, whole, last, last);
                     write_first(result + at, read<Last>(last), ragged);
                   });
   }
@@ -81,7 +87,7 @@ void apply_epilogue(const Store<Acc>& job) {
     if (job.epilogue->type == DType::kFloat16) return apply_epilogue_as<Float16>(job);
   }
   if constexpr (std::is_integral_v<Acc>) {
-    if (job.epilogue->type == DType::kFloat32) return apply_epilogue_as<float>(job);
+    if (job.epilogue->type == DType::kInt8) return apply_epilogue_as<int8_t>(job);
   }
   apply_epilogue_as<Acc>(job);
 }

@@ -44,12 +44,27 @@ static constexpr bool fits_a_tile(const Epilogue& epilogue) {
           activation == kLeakyRelu);
 }
 
+// A Rescaling, with a row for each factor that it has. As it stands here, it only converts.
+struct Rescaler {
+  const float* scale = nullptr;
+  const float* shift = nullptr;
+  Activation activation = Activation::kNone;
+  float leak = 0;
+  bool gives_bytes = false;
+  const float* step = nullptr;
+  const float* zero = nullptr;
+  float least = 0;
+  float most = 0;
+};
+
 // What the epilogue has for each result channel, from some channel on. Any may be null.
 template <class Acc>
 struct PerChannel {
   const Acc* scale = nullptr;
   const Acc* bias = nullptr;
   const Acc* centre = nullptr;
+  const Rescaler* rescaler = nullptr;  // for int32 sums whose result has another type
+  int64_t first = 0;                   // in its rows
 };
 
 inline constexpr int kPrefetchBytes = 256;
@@ -82,7 +97,7 @@ struct Tile {
   // instead of to `sums`. For kPositions its vectors land `plane_pitch` apart.
   void* result;
   const Acc* residual;  // for kOutputs, if set: added before the activation, from the same offsets
-  bool converts;        // to bfloat16 on a CPU with pairs, or for kPacked from int32 to float32
+  bool rounds;          // to bfloat16, on a CPU with pairs
   const int64_t* result_rows;
   int64_t plane_pitch;
   PerChannel<Acc> per_channel;
@@ -296,7 +311,6 @@ struct Sweep {
   Activation activation;
   Acc leak;
   bool has_pairs;  // as the CPU has
-  bool converts;   // int32 sums to float32
   const Stream* streams;
   int stream_count;
 

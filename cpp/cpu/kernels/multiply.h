@@ -4,6 +4,7 @@
 #include "cpu/kernels/dot_products.h"
 #include "cpu/kernels/finish.h"
 #include "cpu/kernels/kernels.h"
+#include "cpu/kernels/rescale.h"
 #include "cpu/kernels/vector.h"
 
 namespace jaxconv::cpu::JAXCONV_ISA {
@@ -24,7 +25,7 @@ struct Place {
   int64_t panel;
 };
 
-// `Result` is the accumulator's type, unless the tile converts.
+// `Result` is the accumulator's type, unless the tile rounds or gives bytes.
 template <Lanes kKind, class Result, class Acc, class Sum, int kRows, int kVectors>
 JAXCONV_INLINE void write_tile(const Tile<Acc>& tile, Sum (&sums)[kRows][kVectors],
                                const int64_t* offsets, int64_t column) {
@@ -88,9 +89,13 @@ JAXCONV_INLINE void store_tile(const Tile<Acc>& tile, Sum (&sums)[kRows][kVector
     }
   }
   activate(sums, tile.activation, tile.leak);
-  if constexpr (kKind == Lanes::kPacked || (kKind == Lanes::kOutputs && kRoundsInOneStep<Acc>)) {
-    using Other = std::conditional_t<std::is_integral_v<Acc>, float, BFloat16>;
-    if (tile.converts) return write_tile<kKind, Other>(tile, sums, offsets, column);
+  if constexpr (broadcasts(kKind) && kRoundsInOneStep<Acc>) {
+    if (tile.rounds) return write_tile<kKind, BFloat16>(tile, sums, offsets, column);
+  } else if constexpr (broadcasts(kKind) && std::is_integral_v<Acc>) {
+    if (const Rescaler* rescaler = tile.per_channel.rescaler) {
+      rescale(sums, *rescaler, tile.per_channel.first + column);
+      if (rescaler->gives_bytes) return write_tile<kKind, int8_t>(tile, sums, offsets, column);
+    }
   }
   write_tile<kKind, Acc>(tile, sums, offsets, column);
 }

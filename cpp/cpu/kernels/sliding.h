@@ -3,6 +3,7 @@
 
 #include "cpu/kernels/finish.h"
 #include "cpu/kernels/kernels.h"
+#include "cpu/kernels/rescale.h"
 #include "cpu/kernels/vector.h"
 
 namespace jaxconv::cpu::JAXCONV_ISA {
@@ -145,7 +146,10 @@ JAXCONV_INLINE void finish_tile(const Sweep<Acc>& job, Vector<Acc> (&sums)[kSums
   normalise(column, job.per_channel, channel);
   activate(column, job.activation, job.leak);
   if constexpr (std::is_integral_v<Acc>) {
-    if (job.converts) return store_all(static_cast<float*>(job.target), plainly);
+    if (const Rescaler* rescaler = job.per_channel.rescaler) {
+      rescale(column, *rescaler, job.per_channel.first + channel);
+      if (rescaler->gives_bytes) return store_all(static_cast<int8_t*>(job.target), plainly);
+    }
   }
   auto* const target = static_cast<Result*>(job.target);
   if (!std::is_same_v<Result, BFloat16> || !job.has_pairs) return store_all(target, plainly);

@@ -201,9 +201,7 @@ JAXCONV_INLINE void store(Float16* to, Floats value) {
 #endif
 }
 
-JAXCONV_INLINE void store(float* to, Vector<int32_t> value) {
-  write(to, __builtin_convertvector(value, Floats));
-}
+JAXCONV_INLINE void store(int8_t* to, Vector<int32_t> value) { store_low_parts(to, value); }
 
 // For a CPU with bfloat16 dot products, which also rounds to that type in one instruction.
 JAXCONV_INLINE void store_as_with_pairs(auto* to, auto value) { store(to, value); }
@@ -272,8 +270,10 @@ JAXCONV_INLINE V read_first(const T* from, int64_t count) {
 
 template <class V, class T>
 JAXCONV_INLINE void write_first(T* to, V value, int64_t count) {
-  const uint32_t mask = (uint64_t{1} << count * sizeof(T) / 2) - 1;
-  if constexpr (sizeof(V) == 32) {
+  const uint32_t mask = (uint64_t{1} << (sizeof(T) == 1 ? count : count * sizeof(T) / 2)) - 1;
+  if constexpr (sizeof(T) == 1) {
+    _mm_mask_storeu_epi8(to, mask, read<__m128i>(&value));
+  } else if constexpr (sizeof(V) == 32) {
     _mm256_mask_storeu_epi16(to, mask, read<__m256i>(&value));
   } else {
     _mm512_mask_storeu_epi16(to, mask, read<__m512i>(&value));

@@ -25,14 +25,16 @@ PassSite PassSite::fused(Pass pass, bool has_front, const Frame& frame) {
   }
   if (!options.has_tail) return site;
   site.tail_ = decode_tail_program(frame, first, site.problem());
-  // Replicas absorb their own shares of it.
-  site.has_absorbed_ = site.problem().replicas == 1 && absorb_tail(site.call_, site.tail_);
+  if (site.problem().replicas > 1) return site;  // They absorb their own shares of it.
+  site.rescaling_ = absorb_rescaling(site.call_, site.tail_);
+  site.has_absorbed_ = site.rescaling_ || absorb_tail(site.call_, site.tail_);
   return site;
 }
 
 void PassSite::run(const Pool& pool) {
   Call call = call_;
   if (!tail_.code.empty()) call.epilogue.tail = &tail_;
+  if (rescaling_) call.epilogue.rescaling = &*rescaling_;
   if (has_absorbed_) count_one(absorbed_tails);
   const std::shared_ptr<HeldForm> held = held_form();
   if (form_bytes_ > 0 && problem().replicas == 1 && !problem().empty()) {

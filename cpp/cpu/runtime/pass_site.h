@@ -2,9 +2,11 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "core/program.h"
+#include "core/rescaling.h"
 #include "cpu/runtime/preparation.h"
 #include "cpu/support/isa.h"
 #include "ffi/decode.h"
@@ -27,6 +29,7 @@ class PassSite {
     }
     visit(epilogue.result);
     tail_.for_each_address(visit);
+    if (rescaling_) rescaling_->for_each_address(visit);
   }
 
   const Problem& problem() const { return call_.problem; }
@@ -46,6 +49,7 @@ class PassSite {
   std::string algorithm_;
   bool insists_;
   Program tail_;  // without what the epilogue has absorbed, so its code may be empty
+  std::optional<Rescaling> rescaling_;
   bool has_absorbed_ = false;
   Planned plans_[2];  // for the plain filter, and for its form
 

@@ -3,6 +3,7 @@
 
 #include "core/direct_sum.h"
 #include "cpu/algorithms/algorithms.h"
+#include "cpu/algorithms/channel_table.h"
 #include "cpu/support/ranges.h"
 
 namespace jaxconv::cpu {
@@ -11,28 +12,19 @@ namespace {
 constexpr int64_t kMaxPiece = 64;  // whole vectors of any instruction set
 
 template <class T, int kRank, class Acc>
-void sum_piece(const Call& call, const Kernels<Acc>& kernels, Range piece) {
+void sum_piece(const Call& call, const Kernels<Acc>& kernels, const ChannelTable<Acc>& table,
+               Range piece) {
   const Problem& problem = call.problem;
-  const auto* scale = static_cast<const Acc*>(call.epilogue.scale);
-  const auto* bias = static_cast<const Acc*>(call.epilogue.bias);
-  const auto* centre = static_cast<const Acc*>(call.epilogue.centre);
   Acc sums[kMaxPiece] = {};
-  Acc centres[kMaxPiece] = {};
-  Acc scales[kMaxPiece] = {};
-  Acc biases[kMaxPiece] = {};
   for (int64_t index = piece.begin; index < piece.end; ++index) {
     sums[index - piece.begin] = problem.pass == Pass::kWgrad
                                     ? pixel_sum<T, kRank>(call, index, 0, problem.output_pixels())
                                     : window_sum<T, kRank>(call, index);
-    if (scale) scales[index - piece.begin] = scale[index % problem.result_channels()];
-    if (bias) biases[index - piece.begin] = bias[index % problem.result_channels()];
-    if (centre) centres[index - piece.begin] = centre[index % problem.result_channels()];
   }
   kernels.apply_epilogue({.epilogue = &call.epilogue,
                           .sums = sums,
                           .sums_pitch = 0,
-                          .per_channel = {scale ? scales : nullptr, bias ? biases : nullptr,
-                                          centre ? centres : nullptr},
+                          .per_channel = table.from(piece.begin % problem.result_channels()),
                           .first = 0,
                           .result_rows = &piece.begin,
                           .rows = 1,
@@ -45,11 +37,13 @@ template <class Acc>
 void direct(const Call& call, const Kernels<Acc>& kernels, const Pool& pool) {
   const int64_t size = call.problem.result_size();
   const int64_t piece = std::clamp<int64_t>(size / 256, 1, kMaxPiece);  // few sums may be long ones
+  ChannelTable<Acc> table(call, call.problem.result_channels() + piece);
+  table.fill(0, call.problem.result_channels());
   with_type_and_rank(call.problem, [&]<class T, int kRank>() {
     if constexpr (std::is_same_v<Accumulator<T>, Acc>) {
       parallel_for(pool, ceil_div(size, piece), [&](int64_t begin, int64_t end) {
         for (int64_t n = begin; n < end; ++n) {
-          sum_piece<T, kRank>(call, kernels, nth_piece(n, piece, size));
+          sum_piece<T, kRank>(call, kernels, table, nth_piece(n, piece, size));
         }
       });
     }

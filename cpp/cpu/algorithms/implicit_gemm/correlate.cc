@@ -46,6 +46,8 @@ struct Shared {
         filter(call, tiling, kernels, pool),
         result_bytes(bytes_of(call.epilogue.type)),
         target_pitches(row_major_pitches(dims.each(&Dim::target), call.problem.result_channels())) {
+    source.front_pixels /= tiling.joined_pixels;
+    source.sample_pixels /= tiling.joined_pixels;
     List<int64_t> tap_offsets;
     tap_offsets.reserve(filter.taps().size());
     for (const Tap& tap : filter.taps()) tap_offsets.push_back(halo.tap_offset(tap.at));
@@ -60,9 +62,9 @@ struct Shared {
 
     const Epilogue& epilogue = call.epilogue;
     tile_converts = epilogue.type != accumulator_of(call.problem.type);
-    const bool tile_can_convert = tiling.lanes == Lanes::kPacked ||
-                                  (tiling.lanes == Lanes::kOutputs &&
-                                   epilogue.type == DType::kBFloat16 && current_isa().has_pairs);
+    const bool tile_can_convert =
+        tiling.broadcasts() &&
+        (std::is_integral_v<Acc> || (epilogue.type == DType::kBFloat16 && current_isa().has_pairs));
     tile_can_store = !tiling.on_amx && fits_a_tile(epilogue) &&
                      (!tile_converts || tile_can_convert) &&
                      (!epilogue.c || (tiling.lanes == Lanes::kOutputs && !tile_converts));
@@ -260,7 +262,7 @@ class Worker {
           .resume = sources.begin > 0 || round.begin > 0,
           .result = nullptr,
           .residual = nullptr,
-          .converts = shared_.tile_converts,
+          .rounds = shared_.tile_converts,
           .result_rows = nullptr,
           .plane_pitch = 0,
           .per_channel = shared_.table.from(band.panel.column),

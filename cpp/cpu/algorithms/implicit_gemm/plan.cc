@@ -74,6 +74,22 @@ void join_rows(const Problem& problem, Correlation& correlation) {
   }
 }
 
+// Patches do not overlap, so a row of a patch is also one pixel with more channels. That fills the
+// words of packed terms, which the three channels of a picture do not.
+void join_patch_rows(Problem problem, Tiling& tiling) {
+  Axis& row = problem.axes[kTunedRank - 1];
+  const bool is_in_patches = row.kernel == row.stride && row.dilation == 1 && row.pad == 0 &&
+                             row.input == row.output * row.kernel;
+  if (!is_in_patches || problem.pass != Pass::kFprop || problem.groups > 1 || problem.flip ||
+      problem.transposed_filter || problem.group_inputs % packed_terms(problem.type) == 0) {
+    return;
+  }
+  tiling.joined_pixels = row.kernel;
+  problem.group_inputs *= row.kernel;
+  row = {.input = row.output, .output = row.output};
+  tiling.correlation = Correlation(problem, false);
+}
+
 // Adding the halves takes as long as a few steps do.
 bool gains_from_halves(const Tiling& tiling, const Problem& problem) {
   constexpr int64_t kLeastDepth = 16;
@@ -344,6 +360,7 @@ Tiling Tiling::cheapest(const Problem& problem, const Hardware& hardware, const 
                 .step_run = form.on_amx && problem.pass != Pass::kWgrad ? kAmxSide : 1,
                 .lane_count = hardware.lanes(problem.type)};
   if (form.lanes == Lanes::kPacked && problem.pass != Pass::kWgrad) {
+    join_patch_rows(problem, tiling);
     const int64_t channels = tiling.correlation.sources;
     tiling.correlation.sources = ceil_div(channels, packed_terms(problem.type));
     tiling.missing_terms = tiling.correlation.sources * packed_terms(problem.type) - channels;

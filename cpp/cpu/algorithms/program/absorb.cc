@@ -2,9 +2,12 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <optional>
 #include <utility>
 #include <vector>
+
+#include "cpu/kernels/kernels.h"
 
 namespace jaxconv::cpu {
 namespace {
@@ -61,6 +64,31 @@ class Peeler {
     }
   }
 
+  // The steps from a real value to a byte. Of those, the rounding must be there.
+  bool quantisation(Rescaling& rescaling) {
+    const Instruction& last = program_.code[value_];
+    const auto [z, same, kept, otherwise] = last.operands;
+    if (last.op != Op::kIfEqual || same != z || kept != z ||
+        !is_number(program_.code[otherwise], 0))
+      return false;
+    value_ = z;
+    limits(rescaling);
+    peel_factor(Op::kAdd, rescaling.zero);
+    if (program_.code[value_].op != Op::kRound) return false;
+    value_ = program_.code[value_].operands[0];
+    if (!rescaling.zero) limits(rescaling);
+    const Instruction& quotient = program_.code[value_];
+    if (quotient.op == Op::kDivide) rescaling.step = factor(program_.code[quotient.operands[1]]);
+    if (rescaling.step) value_ = quotient.operands[0];
+    return true;
+  }
+
+  void affine(Rescaling& rescaling) {
+    const Instruction& last = program_.code[value_];
+    if (last.op == Op::kMultiplyAdd) rescaling.shift = factor(program_.code[last.operands[2]]);
+    peel_factor(rescaling.shift ? Op::kMultiplyAdd : Op::kMultiply, rescaling.scale);
+  }
+
   bool has_reached_the_sums() const {
     const Instruction& left = program_.code[value_];
     return left.op == Op::kLoad && left.immediate == program_.operands;
@@ -73,6 +101,20 @@ class Peeler {
 
   bool bound(Op op, float limit) {
     return peel(op, [&](const Instruction& other) { return is_number(other, limit); });
+  }
+
+  // Only whole numbers, which may limit a value before it is rounded or after.
+  void limits(Rescaling& rescaling) {
+    const auto limit = [&](Op op, float& kept) {
+      return peel(op, [&](const Instruction& other) {
+        const float number = factor(other).constant.value_or(NAN);
+        if (number != std::round(number)) return false;
+        kept = std::clamp(number, rescaling.least, rescaling.most);
+        return true;
+      });
+    };
+    while (limit(Op::kMax, rescaling.least) || limit(Op::kMin, rescaling.most)) {
+    }
   }
 
   // z >= 0 ? z : leak * z
@@ -103,18 +145,39 @@ class Peeler {
     return false;
   }
 
-  // Null, unless it loads one value for each channel.
-  const void* table(const Instruction& each) const {
-    if (each.op != Op::kLoad) return nullptr;
+  void peel_factor(Op op, Factor& found) {
+    peel(op, [&](const Instruction& other) { return static_cast<bool>(found = factor(other)); });
+  }
+
+  // It is left out unless the value is the same for all pixels.
+  Factor factor(const Instruction& each) const {
+    if (each.op == Op::kConstant)
+      return {.constant = std::bit_cast<float>(static_cast<uint32_t>(each.immediate))};
+    if (each.op != Op::kLoad) return {};
     const Array& array = program_.arrays[each.immediate];
     const bool has_one_row =
         array.pixel_pitch == 0 && (array.sample_pitch == 0 || program_.samples == 1);
-    return has_one_row && array.channel_pitch == 1 ? array.data : nullptr;
+    return has_one_row ? Factor{array.data, array.channel_pitch} : Factor{};
+  }
+
+  // Null, unless it loads one value for each channel.
+  const void* table(const Instruction& each) const {
+    const Factor found = factor(each);
+    return found.pitch == 1 ? found.values : nullptr;
   }
 
   const Program& program_;
   int64_t value_;
 };
+
+bool is_an_end(const Instruction& each) { return each.op >= Op::kStore && each.op < Op::kAdd; }
+
+// Of the pass's own result. It is the end of the code if there is none.
+auto store_over_the_sums(const Program& tail) {
+  return std::ranges::find_if(tail.code, [&](const Instruction& each) {
+    return each.op == Op::kStore && each.immediate == tail.operands;
+  });
+}
 
 // The program without that store, and with its value loaded in place of the sums. There is none if
 // something else needs the sums.
@@ -124,7 +187,7 @@ std::optional<Program> after_store(const Program& program, int64_t store) {
   std::vector<bool> is_needed(program.code.size());
   for (int64_t i = std::ssize(program.code) - 1; i >= 0; --i) {
     const Instruction& each = program.code[i];
-    if (each.op >= Op::kStore && each.op < Op::kAdd) is_needed[i] = i != store;
+    if (is_an_end(each)) is_needed[i] = i != store;
     if (!is_needed[i] || i == stored) continue;
     if (each.op == load.op && each.immediate == load.immediate) return {};
     for (const int64_t operand : each.used()) is_needed[operand] = true;
@@ -149,9 +212,7 @@ bool absorb_tail(Call& call, Program& tail) {
   const bool is_plain = epilogue.type == DType::kFloat32 && call.problem.type != DType::kInt8 &&
                         epilogue.alpha == 1 && !epilogue.bias && !epilogue.scale && !epilogue.c &&
                         epilogue.activation == Activation::kNone;
-  const auto store = std::ranges::find_if(tail.code, [&](const Instruction& each) {
-    return each.op == Op::kStore && each.immediate == tail.operands;
-  });
+  const auto store = store_over_the_sums(tail);
   if (!is_plain || store == tail.code.end()) return false;
 
   Peeler peeler(tail, store->operands[0]);
@@ -164,6 +225,35 @@ bool absorb_tail(Call& call, Program& tail) {
   tail = std::move(*rest);
   call.epilogue = epilogue;
   return true;
+}
+
+std::optional<Rescaling> absorb_rescaling(Call& call, Program& tail) {
+  if (call.problem.type != DType::kInt8 || call.epilogue.type != DType::kFloat32) return {};
+  auto store = store_over_the_sums(tail);
+  // Sums in float32 are only for the tail, so they need not be written if it writes only bytes.
+  const bool gives_bytes = store == tail.code.end();
+  if (gives_bytes) {
+    if (std::ranges::count_if(tail.code, is_an_end) != 1) return {};
+    store = std::ranges::find_if(tail.code, is_an_end);
+    if (bytes_of(tail.arrays[store->immediate].type) != 1) return {};
+  }
+
+  Peeler peeler(tail, store->operands[0]);
+  Rescaling rescaling;
+  Epilogue real;
+  if (gives_bytes && !peeler.quantisation(rescaling)) return {};
+  if (!peeler.activation(real) || !fits_a_tile(real)) return {};
+  rescaling.activation = real.activation;
+  rescaling.leak = static_cast<float>(real.leak);
+  peeler.affine(rescaling);
+  auto rest = after_store(tail, store - tail.code.begin());
+  if (!peeler.has_reached_the_sums() || !rest) return {};
+  if (gives_bytes) {
+    call.epilogue.result = tail.arrays[store->immediate].data;
+    call.epilogue.type = DType::kInt8;
+  }
+  tail = std::move(*rest);
+  return rescaling;
 }
 
 }  // namespace jaxconv::cpu

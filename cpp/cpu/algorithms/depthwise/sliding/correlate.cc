@@ -110,7 +110,6 @@ void correlate(const Call& call, const Sliding& plan, const Kernels<Acc>& kernel
       job.activation = epilogue.activation;
       job.leak = static_cast<Acc>(epilogue.leak);
       job.has_pairs = current_isa().has_pairs;
-      job.converts = epilogue.type == DType::kFloat32;
       job.sums = tile_can_store ? nullptr : sums.data();
       job.target_pitch = tile_can_store ? rows[1] : channels;
       job.line_pitch = tile_can_store ? row.target() * channels : line_sums;
