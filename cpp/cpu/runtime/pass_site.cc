@@ -1,6 +1,7 @@
 #include "cpu/runtime/pass_site.h"
 
 #include "cpu/algorithms/program/absorb.h"
+#include "cpu/runtime/preparation.h"
 #include "cpu/runtime/run.h"
 #include "cpu/support/counters.h"
 #include "ffi/decode_program.h"
@@ -36,7 +37,9 @@ void PassSite::run(const Pool& pool) {
   if (!tail_.code.empty()) call.epilogue.tail = &tail_;
   if (rescaling_) call.epilogue.rescaling = &*rescaling_;
   if (has_absorbed_) count_one(absorbed_tails);
-  const std::shared_ptr<HeldForm> held = held_form();
+  const std::shared_ptr<HeldForm> held =
+      form_bytes_ == kDigestBytes ? find_form({static_cast<const char*>(form_), form_bytes_})
+                                  : nullptr;
   if (form_bytes_ > 0 && problem().replicas == 1 && !problem().empty()) {
     const std::span given(static_cast<const std::byte*>(form_), form_bytes_);
     adopt(call, held ? held->content() : given, plan(true, pool.threads));
@@ -52,15 +55,6 @@ const Plan& PassSite::plan(bool is_prepared, int threads) {
     latest = {&isa, threads, plan_for(wanted, isa, threads, algorithm_)};
   }
   return latest.plan;
-}
-
-std::shared_ptr<HeldForm> PassSite::held_form() {
-  if (form_bytes_ != kDigestBytes) return nullptr;
-  const std::string_view digest(static_cast<const char*>(form_), form_bytes_);
-  if (auto held = held_.lock(); held && digest == digest_) return held;
-  auto held = find_form(digest_ = digest);
-  held_ = held;
-  return held;
 }
 
 }  // namespace jaxconv::cpu

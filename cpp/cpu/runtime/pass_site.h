@@ -1,14 +1,14 @@
 // What all calls of a pass from one place in a program have in common. See ffi/sites.h.
 #pragma once
 
-#include <memory>
 #include <optional>
 #include <string>
 
 #include "core/program.h"
 #include "core/rescaling.h"
-#include "cpu/runtime/preparation.h"
+#include "cpu/planning/plan.h"
 #include "cpu/support/isa.h"
+#include "cpu/support/parallel.h"
 #include "ffi/decode.h"
 
 namespace jaxconv::cpu {
@@ -43,7 +43,6 @@ class PassSite {
   };
 
   const Plan& plan(bool is_prepared, int threads);
-  std::shared_ptr<HeldForm> held_form();
 
   Call call_;
   std::string algorithm_;
@@ -55,8 +54,6 @@ class PassSite {
 
   const void* form_ = nullptr;  // of a prepared filter, or its digest
   size_t form_bytes_ = 0;
-  std::string digest_;  // of the latest form that was looked up
-  std::weak_ptr<HeldForm> held_;
 };
 
 }  // namespace jaxconv::cpu

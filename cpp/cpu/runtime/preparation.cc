@@ -6,6 +6,7 @@
 #include <mutex>
 #include <string>
 
+#include "core/recent.h"
 #include "cpu/algorithms/algorithms.h"
 #include "cpu/runtime/run.h"
 
@@ -36,9 +37,14 @@ std::shared_ptr<HeldForm> hold_form(std::string_view digest, std::span<const std
 }
 
 std::shared_ptr<HeldForm> find_form(std::string_view digest) {
+  thread_local std::string key;
+  thread_local Recent<std::string, std::weak_ptr<HeldForm>> own;  // which needs no lock
+  std::weak_ptr<HeldForm>& known = own.get(key = digest, [] { return std::weak_ptr<HeldForm>(); });
+  if (auto held = known.lock()) return held;
   const std::scoped_lock lock(shelf().mutex);
-  const auto found = shelf().forms.find(digest);
-  return found == shelf().forms.end() ? nullptr : found->second.lock();
+  if (const auto found = shelf().forms.find(digest); found != shelf().forms.end())
+    known = found->second;
+  return known.lock();
 }
 
 void prepare(const Call& call, std::string_view algorithm, std::span<std::byte> form,

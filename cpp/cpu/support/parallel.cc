@@ -29,6 +29,23 @@ void wait_a_moment(Clock::duration waited) {
 #endif
 }
 
+#ifdef __x86_64__
+// The whole environment includes the x87's, which takes a hundred times as long to exchange.
+using FloatMode = unsigned;
+FloatMode float_mode() { return __builtin_ia32_stmxcsr(); }
+void set_float_mode(FloatMode mode) { __builtin_ia32_ldmxcsr(mode); }
+#else
+using FloatMode = std::fenv_t;
+
+FloatMode float_mode() {
+  FloatMode mode;
+  std::fegetenv(&mode);
+  return mode;
+}
+
+void set_float_mode(const FloatMode& mode) { std::fesetenv(&mode); }
+#endif
+
 // One thread's part of a loop's items. The same thread usually has the same part of the next loop,
 // and so finds the pixels that it wrote in its own cache.
 struct alignas(2 * kLineBytes) Part {
@@ -50,7 +67,6 @@ class SharedLoop {
  public:
   SharedLoop(std::span<Part> parts, int64_t count, const std::function<void(const Share&)>& work)
       : parts_(parts), work_(work) {
-    std::fegetenv(&environment_);
     for (int i = 0; i < threads(); ++i) {
       const Range own = nth_share(i, threads(), count);
       parts[i].next.store(own.begin, std::memory_order_relaxed);
@@ -93,11 +109,10 @@ class SharedLoop {
 
   // Whether subnormals are flushed is set per thread, and must not depend on who takes an item.
   void help(int thread) {
-    std::fenv_t own;
-    std::fegetenv(&own);
-    std::fesetenv(&environment_);
+    const FloatMode own = float_mode();
+    set_float_mode(mode_);
     drain(thread);
-    std::fesetenv(&own);
+    set_float_mode(own);
   }
 
   void pass_on_failure() const {
@@ -107,7 +122,7 @@ class SharedLoop {
  private:
   std::span<Part> parts_;
   const std::function<void(const Share&)>& work_;
-  std::fenv_t environment_{};
+  FloatMode mode_ = float_mode();
   std::atomic<bool> failed_ = false;
   std::exception_ptr error_;
 };

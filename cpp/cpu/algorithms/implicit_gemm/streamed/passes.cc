@@ -56,16 +56,22 @@ void correlate(const Call& call, const Streamed& plan, const Kernels<Acc>& kerne
       std::fill_n(sums, size, Acc{0});
       Combination<Acc> job{
           .factors = {}, .rows = {}, .columns = outputs, .sums = sums, .resume = true};
-      for (int64_t row = rows.begin, terms = 0; row < rows.end; row += terms) {
-        const int64_t channel = row % inputs;
-        terms = std::min({int64_t{kMaxCombined}, inputs - channel, rows.end - row});
-        for (int64_t i = 0; i < terms; ++i) job.rows[i] = w + (row + i) * outputs;
+      const auto add = [&](int64_t row, int64_t step, int64_t terms) {
+        for (int64_t i = 0; i < terms; ++i) job.rows[i] = w + (row + i * step) * outputs;
         for (const auto [position, pixel] : meetings[row / inputs]) {
           for (int64_t i = 0; i < terms; ++i)
-            job.factors[i] = widen(x[pixel * inputs + channel + i]);
+            job.factors[i] = widen(x[pixel * inputs + row % inputs + i * step]);
           job.sums = sums + position * plan.pitch;
           combine[terms](job);
         }
+      };
+      // The hardware fetches ahead along a few long streams, so the rows that are combined lie far
+      // apart.
+      for (int64_t first = rows.begin, count = 0; first < rows.end; first += count) {
+        count = std::min(inputs - first % inputs, rows.end - first);
+        const int64_t step = count / kMaxCombined;
+        for (int64_t row = first; row < first + step; ++row) add(row, step, kMaxCombined);
+        if (const int64_t left = count % kMaxCombined) add(first + count - left, 1, left);
       }
     };
     parallel_for(pool, plan.shares, [&](int64_t begin, int64_t end) {
