@@ -223,9 +223,14 @@ def pays_alone(program: Program, is_contested: bool, links_kernels: bool) -> boo
     `links_kernels`, our threads are awake, and each has its pixels in its own cache.
     """
     has_long_rows = program.domain.sizes[-1] >= _LEAST_SUMMED_CHANNELS
+    quantises = any(dtype.kind in "iu" for _, dtype in program.results)
     gains = (
         is_contested
-        or (links_kernels and has_long_rows and math.prod(program.domain.shape) >= _LEAST_JOINED)
+        or (
+            links_kernels
+            and (has_long_rows or quantises)
+            and math.prod(program.domain.shape) >= _LEAST_JOINED
+        )
         or _has(program, "sum_pixels")
         or (_has(program, "sum_channels") and has_long_rows)
         or any(dtype.itemsize == 2 for _, dtype in program.results)

@@ -134,6 +134,9 @@ class Drawing:
         chosen += [self.cached_layer] * (self.program.rank == 3 and self.chance(0.15))
         chosen += [self.long_run] * (self.program.seed % 20 == 3)
         chosen += [self.top_down] * (self.program.seed % 20 == 11 and not self.program.for_cuda)
+        chosen += [self.quantised_layers] * (
+            self.program.seed % 10 == 7 and self.kind is Kind.whole
+        )
         if self.program.for_cuda and self.chance(0.6):
             blocks = [self.rows, self.rows, self.many_sums, self.pooled_layer, self.pooled_layer]
             chosen.insert(self.rng.integers(len(chosen) + 1), self.pick(blocks))
@@ -276,6 +279,28 @@ class Drawing:
             return self.convolution(x)
         width = x.shape[-1]
         return x @ self.array((width, self.pick(self.program.widths)), width**-0.5)
+
+    def quantised_layers(self, x):
+        """They stand beside x, since no gradient passes through bytes."""
+        y = jnp.moveaxis(x, self.channel, -1)
+        rank, width = self.program.rank, y.shape[-1]
+        image, kernel = (0, rank + 1, *range(1, rank + 1)), (rank + 1, rank, *range(rank))
+        for _ in range(2):
+            y = y / self.pick([1, 2, np.float32(2) ** (np.arange(width) % 3)])
+            y = self.pick([jnp.round, jnp.round, lambda y: jnp.round(y) + 3, jnp.floor])(y)
+            y = jnp.clip(y, self.pick([-128, -127, 0]), 127).astype(np.int8)
+            taps, groups = self.pick([(0, 1), (1, 1), (3, 1), (3, width)])
+            w = self.array((*[taps] * rank * (taps > 0), width // groups, width)).astype(np.int8)
+            if taps == 0:
+                y = jnp.dot(y, w, preferred_element_type=np.int32)
+            else:
+                y = lax.conv_general_dilated(
+                    y, w, [1] * rank, "SAME", None, None, lax.ConvDimensionNumbers(image, kernel, image),
+                    groups, preferred_element_type=np.int32,
+                )  # fmt: skip
+            y = y.astype(np.float32) * self.pick([0.25, lax.stop_gradient(self.array([width])) / 8])
+            y = self.activation(y) if self.chance(0.6) else y
+        return x + jnp.moveaxis(jnp.clip(jnp.round(y), -4, 4), -1, self.channel)
 
     def pooling(self, x):
         extents = [min(self.pick([1, 2, 2, 3, 3]), x.shape[axis]) for axis in self.pixels]

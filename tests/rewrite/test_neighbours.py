@@ -146,3 +146,35 @@ def test_a_classifiers_last_layer(isa, rows, inputs, outputs, is_ours):
     assert ("dot_general" not in lowered(accelerate(classify), *arrays)) == is_ours
     assert_trees_exact(jax.jit(accelerate(classify))(*arrays), jax.jit(classify)(*arrays))
     assert "dot_general" in lowered(accelerate(jnp.matmul), np.ones((rows, inputs)), arrays[2])
+
+
+@pytest.mark.parametrize(
+    ("rows", "outputs", "result", "is_ours"),
+    [
+        ((1,), 1030, np.int32, True),
+        ((3,), 1030, np.int32, False),
+        ((2, 8, 8), 24, np.int32, True),
+        ((2, 8, 8), 24, np.int8, False),
+    ],
+)
+def test_a_dense_layer_in_int8(isa, rows, outputs, result, is_ours):
+    def layers(x, w, a, matrix):
+        return conv(x, w), jnp.dot(a, matrix, preferred_element_type=result)
+
+    rng = np.random.default_rng(0)
+    bytes_ = (rng.integers(-128, 128, each, np.int8) for each in ((*rows, 130), (130, outputs)))
+    arrays = *integers(0, (2, 8, 8, 16), (1, 1, 16, 16)), *bytes_
+    assert ("dot_general" not in lowered(accelerate(layers), *arrays)) == is_ours
+    assert_trees_exact(jax.jit(accelerate(layers))(*arrays), jax.jit(layers)(*arrays))
+
+
+@pytest.mark.parametrize(("side", "is_ours"), [(32, True), (31, False)])
+def test_a_narrow_image_is_quantised_between_kernels(side, is_ours):
+    def layers(x, w):
+        y = conv(x, w)
+        y = jnp.round(y * (127 / jnp.abs(y).max())).astype(np.int8)
+        return jaxconv.conv(y, w.astype(np.int8))
+
+    arrays = integers(0, (1, side, side, 16), (1, 1, 16, 16))
+    assert ("program" in kernels_in(accelerate(layers), *arrays)) == is_ours
+    assert_trees_exact(jax.jit(accelerate(layers))(*arrays), jax.jit(layers)(*arrays))

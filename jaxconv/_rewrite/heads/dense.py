@@ -27,7 +27,14 @@ def replacement(eqn: Any, ranks: set[int]) -> Callable[..., Array] | None:
     (left, right), (batch, _) = (map(tuple, each) for each in eqn.params["dimension_numbers"])
     is_plain = isinstance(eqn.params["precision"], tuple | None)  # and not an algorithm
     has_one_type = a.dtype == b.dtype == result.dtype and a.dtype.name in TYPES
-    if batch or not ranks or not is_plain or not has_one_type or 0 in (a.size, b.size):
+    is_quantised = a.dtype == b.dtype == jnp.int8 and result.dtype == jnp.int32 and b.ndim == 2
+    if (
+        batch
+        or not ranks
+        or not is_plain
+        or not (has_one_type or is_quantised)
+        or 0 in (a.size, b.size)
+    ):
         return None
     if not has_an_image(eqn):
         is_by_rows = (left, right, b.ndim) == ((a.ndim - 1,), (0,), 2) and a.shape[-1] > 1
@@ -44,8 +51,8 @@ def has_an_image(product: Any) -> bool:
     return bool(max(product.invars[0].aval.shape[1:-1], default=1) > 1)
 
 
-def is_layer(eqn: Any, ranks: set[int]) -> bool:
-    return replacement(eqn, ranks) is _layer
+def is_float_layer(eqn: Any, ranks: set[int]) -> bool:
+    return replacement(eqn, ranks) is _layer and eqn.outvars[0].aval.dtype.name in TYPES
 
 
 def _layer(x: Array, w: Array, *, dimension_numbers: Any, **params: Any) -> Array:
@@ -71,5 +78,5 @@ def _pointwise(a: Array, b: Array, specs: Any, params: dict[str, Any]) -> Array:
         a, b, window_strides=ones, padding=((0, 0),) * len(ones), lhs_dilation=ones,
         rhs_dilation=ones, dimension_numbers=lax.ConvDimensionNumbers(*specs),
         feature_group_count=1, batch_group_count=1, precision=params["precision"],
-        preferred_element_type=None, out_sharding=None, algorithm=params["algorithm"],
+        preferred_element_type=jnp.int32 if a.dtype == jnp.int8 else None, out_sharding=None, algorithm=params["algorithm"],
     )  # fmt: skip

@@ -126,7 +126,7 @@ class _Finder:
         algorithm = self._setting.algorithm_of(eqn)
         if not algorithm or not (pointwise := dense.replacement(eqn, ranks)):
             return None
-        if not self._setting.is_for_cpu and not dense.is_layer(eqn, ranks):
+        if not self._setting.is_for_cpu and not dense.is_float_layer(eqn, ranks):
             return None
         if not dense.has_an_image(eqn):
             if not choice.streams_dense(eqn, self._setting):
