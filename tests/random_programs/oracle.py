@@ -31,7 +31,7 @@ def windows(x, value, extents, strides, padding, gaps=None, dilation=None):
 
 def convolution(x, w, *, dimension_numbers, feature_group_count, batch_group_count, **p):
     lhs, rhs, out = dimension_numbers
-    x, w = x.transpose(lhs), w.transpose(rhs)
+    x, w = x.transpose(lhs).astype(float), w.transpose(rhs).astype(float)  # Bytes would wrap.
     met = windows(
         x, 0, (1, 1, *w.shape[2:]), (1, 1, *p["window_strides"]), ((0, 0), (0, 0), *p["padding"]),
         (1, 1, *p["lhs_dilation"]), (1, 1, *p["rhs_dilation"]),
@@ -67,7 +67,7 @@ def product(a, b, *, dimension_numbers, **_):
     for i, j in zip((*a_summed, *a_batch), (*b_summed, *b_batch), strict=True):
         right[j] = i
     free = [each for each in left + right if (each in left) != (each in right)]
-    return np.einsum(a, left, b, right, [*a_batch, *free], optimize=True)
+    return np.einsum(a.astype(float), left, b.astype(float), right, [*a_batch, *free], optimize=True)
 
 
 def broadcast(x, *, shape, broadcast_dimensions, **_):
