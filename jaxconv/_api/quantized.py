@@ -17,6 +17,7 @@ from jaxconv._api.signature import by_signature
 from jaxconv._compat import Tracer
 from jaxconv._core import marks
 from jaxconv._core.epilogue import ACTIVATIONS
+from jaxconv._core.padding import as_int8
 from jaxconv._core.problem import Pads, Problem, inverse
 
 _BYTES = (np.int8, np.uint8)
@@ -137,7 +138,7 @@ def _quantized_conv(
     x, w = x.transpose(order), w.transpose(axes.filter_order)
     _check_channelwise({"scale": scale, "out_scale": out_scale}, bias, w.shape[-1])
 
-    x = (x ^ 128).view(np.int8) if x.dtype == np.uint8 else x
+    x = as_int8(x)
     if x_zero is not None:  # once the padding holds it too, it adds the same to all of a channel
         x, options["padding"] = _padded(x, x_zero, problem)
         offset = -x_zero * _sums_by_output(w)

@@ -206,8 +206,8 @@ def streams_dense(product: Any, setting: Setting) -> bool:
     return bool(is_large and has_few_rows and setting.devices == 1)
 
 
-def joins_channels(values: int, narrowest_bytes: int) -> bool:
-    """Of a concatenation between our kernels, whose parts are copied a vector at a time."""
+def copies_on_our_threads(values: int, narrowest_bytes: int) -> bool:
+    """Of a concatenation or a padding before a kernel, whose runs are copied a vector at a time."""
     return values >= _LEAST_JOINED and narrowest_bytes >= _LEAST_JOINED_BYTES
 
 

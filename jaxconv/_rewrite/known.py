@@ -8,6 +8,7 @@ _WINDOW = "window_dimensions window_strides padding"
 _PARAMETERS = {
     name: frozenset(parameters.split())
     for name, parameters in {
+        "bitcast_convert_type": "new_dtype",
         "broadcast_in_dim": "shape broadcast_dimensions sharding",
         "concatenate": "dimension",
         "conv_general_dilated": "window_strides padding lhs_dilation rhs_dilation "

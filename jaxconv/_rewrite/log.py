@@ -64,6 +64,7 @@ class Rule(enum.Enum):
     cached_frames = "a pass reads the frames in front of a clip where they lie"
     concatenation = "a concatenation between two kernels is ours"
     upsampled_part = "such a concatenation upsamples one of its parts itself"
+    zero_point = "the padding of a quantised image is ours"
     prepared = "a filter is prepared"
     hoisted = "a filter is prepared before its loop"
     constant = "a constant filter is prepared while compiling"

@@ -17,6 +17,7 @@ from jaxconv._rewrite.emit import (
     hoisting,
     ordering,
     overwriting,
+    zero_points,
 )
 from jaxconv._rewrite.emit import stage as emit
 from jaxconv._rewrite.equations import Body, Names
@@ -86,6 +87,8 @@ class _Walk:
                 body = frames.apart(body)
             with log.attempt("take the concatenations", "XLA runs them"):
                 body = concatenations.taken(body, given)
+            with log.attempt("pad with zero points", "XLA does that"):
+                body = zero_points.taken(body)
             with log.attempt("order the gradients", "XLA orders them"):
                 body = ordering.wgrads_last(body)
             with log.attempt("overwrite operands", "each program writes a new array"):

@@ -283,24 +283,34 @@ class Drawing:
     def quantised_layers(self, x):
         """They stand beside x, since no gradient passes through bytes."""
         y = jnp.moveaxis(x, self.channel, -1)
-        rank, width = self.program.rank, y.shape[-1]
-        image, kernel = (0, rank + 1, *range(1, rank + 1)), (rank + 1, rank, *range(rank))
-        for _ in range(2):
-            y = y / self.pick([1, 2, np.float32(2) ** (np.arange(width) % 3)])
-            y = self.pick([jnp.round, jnp.round, lambda y: jnp.round(y) + 3, jnp.floor])(y)
-            y = jnp.clip(y, self.pick([-128, -127, 0]), 127).astype(np.int8)
-            taps, groups = self.pick([(0, 1), (1, 1), (3, 1), (3, width)])
-            w = self.array((*[taps] * rank * (taps > 0), width // groups, width)).astype(np.int8)
-            if taps == 0:
-                y = jnp.dot(y, w, preferred_element_type=np.int32)
-            else:
-                y = lax.conv_general_dilated(
-                    y, w, [1] * rank, "SAME", None, None, lax.ConvDimensionNumbers(image, kernel, image),
-                    groups, preferred_element_type=np.int32,
-                )  # fmt: skip
-            y = y.astype(np.float32) * self.pick([0.25, lax.stop_gradient(self.array([width])) / 8])
+        copies = -(-self.pick([1, 1 << 14, 1 << 15]) // y.size)  # Some rules need a large image.
+        y = jnp.tile(y, (copies, *[1] * (y.ndim - 1)))
+        for _ in range(3):
+            y = self.quantised_layer(y).astype(np.float32)
+            y *= self.pick([0.25, lax.stop_gradient(self.array([y.shape[-1]])) / 8])
             y = self.activation(y) if self.chance(0.6) else y
-        return x + jnp.moveaxis(jnp.clip(jnp.round(y), -4, 4), -1, self.channel)
+        return x + jnp.moveaxis(jnp.clip(jnp.round(y[: len(x)]), -4, 4), -1, self.channel)
+
+    def quantised_layer(self, x):
+        rank, width = self.program.rank, x.shape[-1]
+        x = x / self.pick([1, 2, np.float32(2) ** (np.arange(width) % 3)])
+        x = self.pick([jnp.round, jnp.round, lambda x: jnp.round(x) + 3, jnp.floor])(x)
+        if self.chance(0.4):
+            x = (jnp.clip(x + 128, 0, 255).astype(np.uint8) ^ self.pick([128, 128, 129])).view(
+                np.int8
+            )
+        else:
+            x = jnp.clip(x, self.pick([-128, -127, 0]), 127).astype(np.int8)
+        taps, groups = self.pick([(0, 1), (1, 1), (3, 1), (3, width)])
+        w = self.array((*[taps] * rank * (taps > 0), width // groups, width)).astype(np.int8)
+        if taps == 0:
+            return jnp.dot(x, w, preferred_element_type=np.int32)
+        pads = [(0, 0, 0), *[(taps // 2, taps // 2, 0)] * rank, (0, 0, 0)]
+        image, kernel = (0, rank + 1, *range(1, rank + 1)), (rank + 1, rank, *range(rank))
+        return lax.conv_general_dilated(
+            lax.pad(x, np.int8(self.pick([0, -3, 2, 1])), pads), w, [1] * rank, "VALID", None, None,
+            lax.ConvDimensionNumbers(image, kernel, image), groups, preferred_element_type=np.int32,
+        )  # fmt: skip
 
     def pooling(self, x):
         extents = [min(self.pick([1, 2, 2, 3, 3]), x.shape[axis]) for axis in self.pixels]

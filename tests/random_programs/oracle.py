@@ -67,7 +67,9 @@ def product(a, b, *, dimension_numbers, **_):
     for i, j in zip((*a_summed, *a_batch), (*b_summed, *b_batch), strict=True):
         right[j] = i
     free = [each for each in left + right if (each in left) != (each in right)]
-    return np.einsum(a.astype(float), left, b.astype(float), right, [*a_batch, *free], optimize=True)
+    return np.einsum(
+        a.astype(float), left, b.astype(float), right, [*a_batch, *free], optimize=True
+    )
 
 
 def broadcast(x, *, shape, broadcast_dimensions, **_):
@@ -125,7 +127,7 @@ ELEMENTWISE = {
     "neg": np.negative, "max": maximum, "min": minimum, "round": np.rint,
     "eq": np.equal, "ne": np.not_equal, "gt": np.greater, "ge": np.greater_equal,
     "lt": np.less, "le": np.less_equal, "is_finite": np.isfinite,
-    "and": np.bitwise_and, "or": np.bitwise_or, "not": np.invert,
+    "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert,
     "logistic": scipy.special.expit, "erf": scipy.special.erf, "erfc": scipy.special.erfc,
     "one_minus_square": lambda x: 1 - x * x,
     "rsqrt": lambda x: 1 / np.sqrt(x), "select_n": lambda i, *each: np.choose(i.astype(int), each),
@@ -142,6 +144,7 @@ OTHERS = {
     "gather": gather,
     "scatter-add": scatter_add,
     "iota": lambda *, shape, **_: np.arange(*shape),
+    "tile": lambda x, *, reps: np.tile(x, reps),
     "integer_pow": lambda x, *, y: x ** float(y),
     "pad": lambda x, value, *, padding_config: pad(x, value, padding_config),
     "polynomial": lambda x, *factors, **_: sum(each * x**n for n, each in enumerate(factors)),

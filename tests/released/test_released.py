@@ -24,6 +24,7 @@ NEVER_EXPORTED = (
     "cached_wgrad",
     "fused_wgrad",
     "concatenate",
+    "pad",
     "threads",
     "prepare",
 )

@@ -13,6 +13,7 @@
 #include "ffi/decode_causal.h"
 #include "ffi/decode_concatenation.h"
 #include "ffi/decode_logical.h"
+#include "ffi/decode_padding.h"
 #include "ffi/decode_pooling.h"
 #include "ffi/decode_program.h"
 #include "ffi/legacy/normalization.h"
@@ -76,6 +77,10 @@ void combine(const Pool& pool, const XLA_FFI_CallFrame& call) {
 
 void join_channels(const Pool& pool, const XLA_FFI_CallFrame& call) {
   concatenate(decoded_once<decode_concatenation>(call), pool);
+}
+
+void pad_bytes(const Pool& pool, const XLA_FFI_CallFrame& call) {
+  pad(decoded_once<decode_padding>(call), pool);
 }
 
 template <auto kDecode, bool kIsGradient>
@@ -142,6 +147,7 @@ std::vector<Target> targets() {
                           {"max_pool", 1, handle<pool_maxima<false>>},
                           {"max_pool_gradient", 1, handle<pool_maxima<true>>},
                           {"concatenate", 1, handle<join_channels>},
+                          {"pad", 1, handle<pad_bytes>},
                           {"causal", 1, handle<filter_stream<false>>},
                           {"causal_gradient", 1, handle<filter_stream<true>>},
                           {"threads", 1, handle<count_threads>}};

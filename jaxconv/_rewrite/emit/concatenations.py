@@ -46,7 +46,7 @@ def _joins_channels(eqn: Any) -> bool:
         return False
     widths = [each.aval.shape[-1] * result.dtype.itemsize for each in eqn.invars]
     is_in_words = all(each % _WORD_BYTES == 0 for each in widths)
-    return is_in_words and choice.joins_channels(result.size, min(widths))
+    return is_in_words and choice.copies_on_our_threads(result.size, min(widths))
 
 
 def _written_part(part: Atom, near: Neighbours, moves: Moves) -> tuple[Atom, Shape] | None:
