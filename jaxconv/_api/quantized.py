@@ -171,8 +171,7 @@ def _sums_by_output(w: Array) -> Array:
     """XLA's CPU adds float32 several times as fast as integers, and few bytes add up exactly."""
     terms = math.prod(w.shape[:-1])
     is_exact = isinstance(terms, int) and terms <= _EXACT_TERMS
-    rows = w.reshape(terms, w.shape[-1]).astype(np.float32 if is_exact else np.int32)
-    return rows.sum(0, rows.dtype).astype(np.int32)
+    return w.sum(tuple(range(w.ndim - 1)), np.float32 if is_exact else np.int32).astype(np.int32)
 
 
 def _padded(x: Array, value: Array, problem: Problem) -> tuple[Array, Pads]:

@@ -46,6 +46,12 @@ def test_it_follows_its_formula(backend, text, x_type, zero, out_dtype, out_zero
     assert calls_in(lowered(run, zero)) == {"fprop": 1}
 
 
+@pytest.mark.parametrize("terms", [2**17, 140_001])
+def test_a_zero_point_cancels_in_a_long_sum(terms):
+    x, w = np.ones((1, terms), np.int8), np.full((1, terms, 2), [127, -128], np.int8)
+    assert quantized_conv(x, w, 1, x_zero_point=1).tolist() == [[0, 0]]
+
+
 def test_ties_go_to_even():
     x, w = np.int8([[1], [3], [5], [-1], [-3]]), np.int8([[[1]]])
     y = quantized_conv(x, w, 0.5, out_zero_point=1, out_dtype=np.int8)

@@ -30,7 +30,7 @@ void wait_a_moment(Clock::duration waited) {
 }
 
 #ifdef __x86_64__
-// The whole environment includes the x87's, which takes a hundred times as long to exchange.
+// The whole environment includes the x87's, which is slow to exchange and which no kernel uses.
 using FloatMode = unsigned;
 FloatMode float_mode() { return __builtin_ia32_stmxcsr(); }
 void set_float_mode(FloatMode mode) { __builtin_ia32_ldmxcsr(mode); }
