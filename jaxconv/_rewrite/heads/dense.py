@@ -78,5 +78,6 @@ def _pointwise(a: Array, b: Array, specs: Any, params: dict[str, Any]) -> Array:
         a, b, window_strides=ones, padding=((0, 0),) * len(ones), lhs_dilation=ones,
         rhs_dilation=ones, dimension_numbers=lax.ConvDimensionNumbers(*specs),
         feature_group_count=1, batch_group_count=1, precision=params["precision"],
-        preferred_element_type=jnp.int32 if a.dtype == jnp.int8 else None, out_sharding=None, algorithm=params["algorithm"],
+        preferred_element_type=jnp.int32 if a.dtype == jnp.int8 else None, out_sharding=None,
+        algorithm=params["algorithm"],
     )  # fmt: skip
