@@ -197,6 +197,14 @@ def keeping_types(avals: Iterable[Any]) -> Iterator[None]:
         yield
 
 
+def is_in_eager_shard_map() -> bool:
+    """One that no `jit` surrounds. It refuses a `custom_vjp` with symbolic zeros."""
+    trace = _core.trace_ctx.trace
+    while trace is not None and type(trace).__name__ != "ShardMapTrace":
+        trace = getattr(trace, "parent_trace", None)
+    return trace is not None
+
+
 def is_readable(constant: Any) -> bool:
     """Whether this process can have its values on the host."""
     if isinstance(constant, jax.Array):

@@ -8,6 +8,7 @@ from jax import Array
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxconv import _compat
 from jaxconv._api import arguments, call, geometry
 from jaxconv._api.arguments import Activation, Algorithm, LayoutName, Padding, PaddingMode, PerAxis
 from jaxconv._api.arrays import Layout, as_array, as_optional
@@ -148,12 +149,18 @@ def _conv(
 ) -> Array:
     axes = Layout.named(layout, w.shape)
     problem = geometry.describe("x", x.shape, w.shape, axes, transposed=transposed, **options)
-    bind = primitives.bind if arguments.flag("forward_mode", forward_mode) else _with_vjp
+    bind = primitives.bind if arguments.flag("forward_mode", forward_mode) else _bind_with_vjp
     pass_ = Pass.dgrad if transposed else Pass.fprop
     addends = {"bias": bias, "residual": residual}
     return call.run(
         pass_, problem, axes, x, w, addends, activation=activation, out_dtype=out_dtype, bind=bind
     )
+
+
+def _bind_with_vjp(task: Task, *operands: Array) -> Array:
+    bound = functools.partial(_with_vjp, task)
+    result: Array = (jax.jit(bound) if _compat.is_in_eager_shard_map() else bound)(*operands)
+    return result
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

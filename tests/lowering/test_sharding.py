@@ -135,6 +135,16 @@ def test_accelerate_reaches_into_shard_map():
         assert_trees_exact(jax.jit(step)(PARAMS, x), expected)
 
 
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize("name", MODELS)
+def test_a_shard_map_needs_no_jit(name):
+    (x,) = integers(1, X)
+    specs = {"in_specs": (P(), P("data")), "out_specs": P("data")}
+    model = jax.shard_map(MODELS[name], mesh=mesh_of(AxisType.Auto, data=2), **specs)
+    assert_exact(model(PARAMS, x), MODELS[name](PARAMS, x))
+    assert_trees_exact(step_of(model)(PARAMS, x), step_of(MODELS[name])(PARAMS, x))
+
+
 def test_out_sharding():
     x, w = integers(0, (8, 4, 9), (4, 4, 3))
     expected = lax.conv_general_dilated(x, w, (1,), "SAME")
