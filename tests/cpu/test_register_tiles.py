@@ -36,15 +36,19 @@ def main_loops(objdump, file, products):
 
 @pytest.mark.needs("x86_symbols")
 def test_a_tile_keeps_its_sums_in_registers():
-    loops = main_loops("objdump", backends.CPU.module.__file__, "vfmadd|vdpbf")
-    assert len(loops) > 400
+    loops = main_loops(
+        "objdump", backends.CPU.module.__file__, "vfmadd|vdpbf|vpdpbusd|vpmaddwd|vpmulld"
+    )
+    # AVX2 has no integer multiply-add, so its tallest tiles lack a register for the product.
+    loops = {name: loop for name, loop in loops.items() if not re.match(r"avx2::\w+<int", name)}
+    assert len(loops) > 600
     spills = re.compile(r"%[yz]mm\d+,\S*\(%rsp\)")
     assert not [name for name, loop in loops.items() if spills.search(loop)]
 
 
 @pytest.fixture(scope="module")
 def neon():
-    return main_loops("aarch64-linux-gnu-objdump", ARM_BUILD, "fmla|bfdot|sdot")
+    return main_loops("aarch64-linux-gnu-objdump", ARM_BUILD, "mla|bfdot|sdot")
 
 
 @pytest.mark.needs("arm_build")
