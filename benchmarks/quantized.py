@@ -1,9 +1,10 @@
-"""Times int8 inference beside float32: single layers, and models that Qwix has quantised."""
+"""Times narrow types beside float32: single layers, and models that Qwix has quantised."""
 
 import functools
 import statistics
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import qwix
 
@@ -14,21 +15,28 @@ from jaxconv._tools.bench.models import in_flax
 from jaxconv._tools.bench.models.networks import NETWORKS, Network
 from jaxconv._tools.case import Case
 
-FAMILIES = ("dense3x3", "pointwise", "strided", "depthwise")
+FAMILIES = ("dense3x3", "pointwise", "strided", "few_channels", "depthwise")
+FORMS = ("bfloat16", "int8", "rescaled to int8", "uint8 with zero points")
 MODELS = ("resnet18", "resnet50", "mobilenet_v2")
 
 
 def speedups(case: Case) -> list[float]:
-    """Of int32 sums, and of results that are scaled to int8."""
+    """Of fprop, in each of the forms."""
     plain = functools.partial(jaxconv.conv, **case.options)
-    scaled = functools.partial(
-        jaxconv.quantized_conv, scale=0.01, out_dtype=np.int8, **case.options
-    )
-    floats, integers = (jax.device_put(each[:2]) for each in (case.floats(), case.integers("int8")))
-    contenders = [(plain, floats), (plain, integers), (scaled, integers)]
-    calls = [functools.partial(jax.jit(function), *arrays) for function, arrays in contenders]
-    in_floats, *in_integers = median_seconds(*calls, rounds=7, repeat=3)
-    return [in_floats / each for each in in_integers]
+    scaled = functools.partial(jaxconv.quantized_conv, scale=0.01, **case.options)
+    to_int8 = functools.partial(scaled, out_dtype=np.int8)
+    to_uint8 = functools.partial(scaled, out_dtype=np.uint8, x_zero_point=3, out_zero_point=3)
+    x, w, _ = case.integers("int8")
+    contenders = [
+        (plain, case.floats()[:2]),
+        (plain, case.floats(jnp.bfloat16)[:2]),
+        (plain, (x, w)),
+        (to_int8, (x, w)),
+        (to_uint8, (x.view(np.uint8), w)),
+    ]
+    calls = [functools.partial(jax.jit(f), *jax.device_put(arrays)) for f, arrays in contenders]
+    in_float32, *others = median_seconds(*calls, rounds=9, repeat=5)
+    return [in_float32 / each for each in others]
 
 
 def model_seconds(network: Network) -> list[float]:
@@ -53,9 +61,9 @@ if __name__ == "__main__":
     listed = layers.read(layers.DEFAULT_FILE, gpu=False)
     for family in FAMILIES:
         rows = [speedups(each.case) for each in listed if each.family == family]
-        for name, column in zip(("conv", "quantized_conv"), zip(*rows, strict=True), strict=True):
+        for name, column in zip(FORMS, zip(*rows, strict=True), strict=True):
             mean = statistics.geometric_mean(column)
-            print(f"{family}, {name}: {mean:.2f}x, from {min(column):.1f} to {max(column):.1f}")
+            print(f"{family}, {name}: {mean:.2f}x, from {min(column):.2f} to {max(column):.2f}")
     for name in MODELS:
         floats, integers = model_seconds(NETWORKS[name])
         print(
