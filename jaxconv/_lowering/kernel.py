@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxconv._compat import Primitive, ShapedArray
-from jaxconv._core.operation import Operation, Spec
+from jaxconv._core.operation import OPERATION, Operation, Spec
 from jaxconv._core.program import Program
 from jaxconv._core.task import FilterForm, Task
 from jaxconv._lowering.decision import Route
@@ -57,6 +57,10 @@ KERNEL.def_abstract_eval(lambda *_, kernel, results: results)
 
 PREPARE = Primitive("jaxconv_prepare")  # gives the bytes of FilterForm.prepared, from w
 PREPARE.def_abstract_eval(lambda _, *, size, **__: ShapedArray((size,), np.uint8))
+
+
+def is_our_call(eqn: Any) -> bool:
+    return eqn is not None and eqn.primitive in (KERNEL, OPERATION)
 
 
 def kernel_of(eqn: Any) -> Kernel | None:

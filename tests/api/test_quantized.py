@@ -4,18 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import assert_exact, calls_in, lowered, one_pass
+from checks import anything, assert_exact, calls_in, lowered, one_pass
 
 import jaxconv
 from jaxconv import quantized_conv
 from jaxconv._core.epilogue import ACTIVATIONS
 from jaxconv._tools import reference
 from jaxconv._tools.case import Case
-
-
-def anything(seed, shape, dtype):
-    limits = np.iinfo(dtype)
-    return np.random.default_rng(seed).integers(limits.min, limits.max, shape, dtype, endpoint=True)
 
 
 @pytest.mark.sampled(1, emulator=3)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import assert_exact, assert_trees_exact
+from checks import anything, assert_exact, assert_trees_exact
 from jax import lax
 from programs import kernels_in
 
@@ -12,10 +12,6 @@ import jaxconv
 from jaxconv import accelerate
 from jaxconv._tools import reference
 from jaxconv._tools.case import Case
-
-
-def anything(shape, dtype):
-    return np.random.default_rng(0).integers(0, 256, shape, np.uint8).view(dtype)
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8])
@@ -35,7 +31,7 @@ def anything(shape, dtype):
 )
 def test_a_layer(text, is_ours, dtype):
     case = Case.parse(text)
-    x, w = anything(case.x, dtype), anything(case.w, np.int8)
+    x, w = anything(0, case.x, dtype), anything(0, case.w, np.int8)
 
     def layer(x, w, zero):
         return jaxconv.quantized_conv(x, w, 1, x_zero_point=zero, **case.options)
@@ -54,7 +50,7 @@ def test_without_a_padding_only_uint8_is_copied(dtype, copies):
             x = jaxconv.quantized_conv(x, w, 1, **options)
         return x
 
-    x, w = anything((1, 40, 40, 16), dtype), np.eye(16, dtype=np.int8)[None, None]
+    x, w = anything(0, (1, 40, 40, 16), dtype), np.eye(16, dtype=np.int8)[None, None]
     assert kernels_in(layers, x, w)["pad"] == copies
     assert_exact(jax.jit(layers)(x, w), x, dtype)
 
@@ -78,6 +74,6 @@ def test_xla_keeps_the_near_misses(prepare):
     def layer(x, w):
         return jaxconv.conv(prepare(x), w)
 
-    arrays = anything((1, 40, 40, 16), np.uint8), anything((3, 3, 16, 8), np.int8)
+    arrays = anything(0, (1, 40, 40, 16), np.uint8), anything(0, (3, 3, 16, 8), np.int8)
     assert "pad" not in kernels_in(accelerate(layer), *arrays)
     assert_trees_exact(jax.jit(accelerate(layer))(*arrays), jax.jit(layer)(*arrays))

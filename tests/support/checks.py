@@ -52,6 +52,12 @@ def assert_trees_close(actual, expected, tolerance=1e-5):
     assert np.max(errors) <= tolerance, errors
 
 
+def anything(seed, shape, dtype):
+    """Integers from the whole range of that type."""
+    limits = np.iinfo(dtype)
+    return np.random.default_rng(seed).integers(limits.min, limits.max, shape, dtype, endpoint=True)
+
+
 def integers(seed, *shapes, dtype=np.float32):
     rng = np.random.default_rng(seed)
     return [rng.choice([-2, -1, 1, 2], shape).astype(dtype) for shape in shapes]

@@ -11,7 +11,7 @@ from jax import lax
 from jaxconv._core.concatenation import Concatenation
 from jaxconv._core.operation import OPERATION, TYPES
 from jaxconv._core.problem import Shape
-from jaxconv._lowering.kernel import KERNEL
+from jaxconv._lowering.kernel import is_our_call
 from jaxconv._rewrite import choice, constants, equations, known, log
 from jaxconv._rewrite.equations import Atom, Body
 from jaxconv._rewrite.heads.folding import Neighbours
@@ -26,7 +26,7 @@ def taken(body: Body, given: constants.Values) -> Body:
     near, eqns = Neighbours(body), []
     moves = Moves(body, near, given)
     for eqn in body.eqns:
-        if _joins_channels(eqn) and any(map(_is_ours, near.users[eqn.outvars[0]])):
+        if _joins_channels(eqn) and any(map(is_our_call, near.users[eqn.outvars[0]])):
             parts = [_written_part(each, near, moves) for each in eqn.invars]
             if all(parts):
                 log.note(log.Rule.concatenation)
@@ -51,17 +51,13 @@ def _joins_channels(eqn: Any) -> bool:
 
 def _written_part(part: Atom, near: Neighbours, moves: Moves) -> tuple[Atom, Shape] | None:
     """The kernel's result that it is or that it repeats, and the factors of rows and columns."""
-    if _is_ours(near.producer(part)):
+    if is_our_call(near.producer(part)):
         return part, (1, 1)
     for array, strides in moves.sources(part):
         small, counts = strides.without_repeats() or (None, ())
-        if _is_ours(near.producer(array)) and small == Strides.of(array.aval.shape):
+        if is_our_call(near.producer(array)) and small == Strides.of(array.aval.shape):
             *outer, rows, columns, channels = 1, 1, *counts
             if max([*outer, channels]) == 1:
                 log.note(log.Rule.upsampled_part)
                 return array, (rows, columns)
     return None
-
-
-def _is_ours(eqn: Any) -> bool:
-    return eqn is not None and eqn.primitive in (KERNEL, OPERATION)

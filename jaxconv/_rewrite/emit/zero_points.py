@@ -13,7 +13,7 @@ from jax import lax
 from jaxconv._compat import Literal, ShapedArray
 from jaxconv._core.operation import OPERATION
 from jaxconv._core.padding import BytePadding
-from jaxconv._lowering.kernel import KERNEL
+from jaxconv._lowering.kernel import KERNEL, is_our_call
 from jaxconv._rewrite import choice, equations, known, log
 from jaxconv._rewrite.equations import Atom, Body
 from jaxconv._rewrite.heads.folding import Neighbours
@@ -41,7 +41,7 @@ def _as_ours(eqn: Any, near: Neighbours) -> Any:
     config = eqn.params["padding_config"] if is_a_pad else [(0, 0, 0)] * result.aval.ndim
     image = _unsigned(padded, near) or padded
     producer = near.producer(image)
-    if producer and producer.primitive not in (KERNEL, OPERATION):
+    if producer and not is_our_call(producer):
         return None
     if any(low < 0 or high < 0 or gap for low, high, gap in config):
         return None
