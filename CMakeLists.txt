@@ -32,7 +32,6 @@ add_subdirectory(cpp/cpu)
 add_extension(cpu cpp/cpu/runtime/handlers.cc cpp/cpu/runtime/large_blocks.cc
                   cpp/cpu/runtime/module.cc
                   cpp/ffi/legacy/normalization.cc cpp/ffi/decode_concatenation.cc
-                  cpp/ffi/decode_padding.cc
                   cpp/ffi/decode_program.cc cpp/cpu/runtime/pass_site.cc)
 target_link_libraries(cpu PRIVATE cpu_kernels ${CMAKE_DL_LIBS})
 

@@ -16,8 +16,8 @@ inline constexpr std::string_view kPassNames[] = {"fprop", "dgrad", "wgrad"};
 inline constexpr std::string_view kTypeNames[] = {"float32", "float64", "bfloat16", "float16",
                                                   "int8"};
 inline constexpr std::string_view kHeadNames[] = {"", "pass", "max_pool_gradient", "nothing"};
-inline constexpr std::string_view kBorderNames[] = {"zeros", "circular", "reflect", "replicate",
-                                                    "symmetric"};
+inline constexpr std::string_view kBorderNames[] = {"zeros",     "circular",  "reflect",
+                                                    "replicate", "symmetric", "constant"};
 inline constexpr std::string_view kActivationNames[] = {
     "none", "relu", "silu", "gelu", "relu6", "leaky_relu", "hard_swish", "gelu_exact"};
 inline constexpr Names kCudaActivationNames = Names(kActivationNames).first(4);

@@ -25,8 +25,8 @@ inline constexpr int64_t kMaxExtent = INT32_MAX;
 
 enum class Pass : uint8_t { kFprop, kDgrad, kWgrad };
 enum class DType : uint8_t { kFloat32, kFloat64, kBFloat16, kFloat16, kInt8, kInt32 };
-// The padding modes, as numpy.pad has them.
-enum class Border : uint8_t { kZeros, kCircular, kReflect, kReplicate, kSymmetric };
+// The padding modes, as numpy.pad has them. The constant is the call's Fill.
+enum class Border : uint8_t { kZeros, kCircular, kReflect, kReplicate, kSymmetric, kConstant };
 
 enum class Activation : uint8_t {
   kNone,
@@ -188,6 +188,13 @@ struct Front {
   int64_t frames = 0;
 };
 
+// How a quantised image is read. Its padding stands for its zero point.
+struct Fill {
+  const void* value = nullptr;  // one int8, or none for zero
+  bool is_unsigned = false;     // x is uint8, and counts as 128 less
+  bool is_subtracted = false;   // from x and its padding
+};
+
 struct Call {
   Problem problem;
   const void* a = nullptr;
@@ -195,6 +202,7 @@ struct Call {
   Epilogue epilogue;
   const void* prepared = nullptr;
   Front front = {};  // only on the CPU
+  Fill fill = {};    // likewise
 };
 
 }  // namespace jaxconv

@@ -25,10 +25,13 @@ void set_borders(const Request& request, Problem& problem) {
           "borders must have one entry for each of at most 3 axes, of arrays that are not empty");
   for (size_t i = kTunedRank - rank; i < kTunedRank; ++i) {
     const int64_t number = request.borders[i + rank - kTunedRank];
-    require(number >= 0 && number <= static_cast<int64_t>(Border::kSymmetric),
+    require(number >= 0 && number <= static_cast<int64_t>(Border::kConstant),
             "a border is unknown");
     Axis& axis = problem.axes[i];
     axis.border = static_cast<Border>(number);
+    require(axis.border != Border::kConstant ||
+                (problem.pass == Pass::kFprop && problem.type == DType::kInt8),
+            "a constant border needs fprop in int8");
     const bool dy_wraps =
         axis.border == Border::kCircular && axis.input == axis.output * axis.stride;
     require(problem.pass != Pass::kDgrad || axis.border == Border::kZeros || dy_wraps,

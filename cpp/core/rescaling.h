@@ -21,21 +21,22 @@ struct Factor {
   std::optional<float> constant = {};
 
   explicit operator bool() const { return values || constant; }
-  float operator[](int64_t channel) const {
-    return constant ? *constant : static_cast<const float*>(values)[channel * pitch];
-  }
 };
 
+// As it stands here, it only converts.
 struct Rescaling {
   Factor scale;
   Factor shift;
   Activation activation = Activation::kNone;  // one that `fits_a_tile`
   float leak = 0;
 
+  bool gives_bytes = false;
   Factor step;
   Factor zero;
   float least = -HUGE_VALF;
   float most = HUGE_VALF;
+  // If set, all channels have one step, and the limits are those of the real value.
+  float inverse_step = 0;
 
   void for_each_address(const auto& visit) {
     for (Factor* each : {&scale, &shift, &step, &zero}) visit(each->values);

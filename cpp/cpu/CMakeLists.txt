@@ -12,7 +12,7 @@ add_library(cpu_kernels STATIC
   algorithms/implicit_gemm/plan.cc algorithms/implicit_gemm/tiling.cc
   algorithms/implicit_gemm/streamed/passes.cc algorithms/implicit_gemm/streamed/plan.cc
   algorithms/logical/logical.cc
-  algorithms/padding/pad.cc algorithms/pooling/max_pool.cc
+  algorithms/pooling/max_pool.cc
   algorithms/program/absorb.cc algorithms/program/alone.cc algorithms/program/interpreter.cc
   algorithms/program/ledger.cc algorithms/program/loops.cc algorithms/program/runner.cc
   algorithms/winograd/correlate.cc algorithms/winograd/exactness.cc

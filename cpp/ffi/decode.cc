@@ -45,6 +45,25 @@ std::vector<int64_t> with_front(ffi::AnyBuffer x, ffi::AnyBuffer front) {
   return shape;
 }
 
+bool pads_with_zeros(const Axis& axis) {
+  const bool overhangs = (axis.output - 1) * axis.stride + axis.reach() - axis.pad >= axis.input;
+  return axis.border == Border::kZeros && (axis.pad > 0 || overhangs);
+}
+
+void add_fill(Fill fill, ffi::AnyBuffer value, Call& call) {
+  const Problem& problem = call.problem;
+  require(
+      problem.type == DType::kInt8 && value.element_type() == ffi::S8 && value.element_count() == 1,
+      "a fill must be one int8, for operands of 8 bits");
+  require(!problem.empty() && std::ranges::none_of(problem.axes, pads_with_zeros),
+          "with a fill, no array may be empty, and no axis may be padded with zeros");
+  require(!fill.is_unsigned || !problem.pads_with_zeros(), "x in uint8 needs a constant border");
+  require(!fill.is_subtracted || (!problem.transposed_filter && call.epilogue.alpha == 1),
+          "a zero point needs a plain filter, and no alpha");
+  fill.value = value.untyped_data();
+  call.fill = fill;
+}
+
 void add(const Addend& addend, ffi::AnyBuffer buffer, const Frame& frame, Call& call) {
   const Problem& problem = call.problem;
   Epilogue& epilogue = call.epilogue;
@@ -125,10 +144,13 @@ DecodedCall decode(Pass pass, const Frame& frame, const Options& options, Names 
   const ffi::AnyBuffer a = frame.operand(0);
   const ffi::AnyBuffer b = frame.operand(1);
   const ffi::AnyBuffer result = frame.result(0);
-  require(type_of(a) == type_of(b), "the first two operands must have the same type");
+  const bool has_fill = options.extra == Extra::kFill || options.extra == Extra::kZeroPoint;
+  const bool is_unsigned = has_fill && a.element_type() == ffi::U8;
+  require((is_unsigned ? DType::kInt8 : type_of(a)) == type_of(b),
+          "the first two operands must have the same type");
   const ffi::AnyBuffer dy = pass == Pass::kDgrad ? a : b;
   Request request = with_geometry({.pass = pass,
-                                   .type = type_of(a),
+                                   .type = type_of(b),
                                    .x = shape_of(pass == Pass::kDgrad ? result : a),
                                    .w = shape_of(pass == Pass::kWgrad ? result : b),
                                    .y = shape_of(pass == Pass::kFprop ? result : dy)},
@@ -139,8 +161,9 @@ DecodedCall decode(Pass pass, const Frame& frame, const Options& options, Names 
   std::vector<int64_t> x;
   std::vector<int64_t> y;
   Front front;
-  if (options.has_front) {
-    const ffi::AnyBuffer frames = frame.operand(frame.operands.size() - options.other_operands);
+  const size_t extra = frame.operands.size() - options.other_operands;
+  if (options.extra == Extra::kFront) {
+    const ffi::AnyBuffer frames = frame.operand(extra);
     require(request.stride.size() == 3 && request.w.size() == 5 && !request.channels_first,
             "a front needs three spatial axes, one filter, and the channels last");
     request.x = x = with_front(a, frames);
@@ -156,9 +179,14 @@ DecodedCall decode(Pass pass, const Frame& frame, const Options& options, Names 
   if (request.transposed_filter) request.w = w = with_channels_exchanged(request.w);
   const auto algorithm = frame.get<std::string_view>("algorithm");
   Call call{checked_problem(request), a.untyped_data(), b.untyped_data(), {}};
-  require(!options.has_front || !call.problem.empty(), "a pass with a front must not be empty");
+  require(options.extra != Extra::kFront || !call.problem.empty(),
+          "a pass with a front must not be empty");
   call.front = front;
   decode_epilogue(call, frame, options, activations);
+  if (has_fill) {
+    add_fill({.is_unsigned = is_unsigned, .is_subtracted = options.extra == Extra::kZeroPoint},
+             frame.operand(extra), call);
+  }
   return {call, algorithm, options.insists};
 }
 

@@ -14,6 +14,9 @@ struct DecodedCall {
   bool insists;  // the user named it; a measured winner gives way to keep a promise
 };
 
+// What a pass takes after its addends, to complete x.
+enum class Extra : uint8_t { kNone, kFront, kFill, kZeroPoint };
+
 // The attributes in which the versions and the kinds of a pass's target differ.
 struct Options {
   std::string_view addends = {};  // the names of what follows the two operands, between spaces
@@ -24,8 +27,8 @@ struct Options {
   bool transposed_filter = false;
 
   // Only the fused targets have these.
-  size_t other_operands = 0;  // the last ones, which `decode` leaves alone
-  bool has_front = false;     // which is the first of those
+  size_t other_operands = 0;   // the last ones, which `decode` leaves alone
+  Extra extra = Extra::kNone;  // which is the first of those
   bool taps_last = false;
   bool has_tail = false;  // which may have the sums of int8 in float32, as it would read them
 };

@@ -11,6 +11,8 @@
 // operands; see decode_program.h. `taps_last` is as in Problem.
 //
 // `cached_fprop` and `cached_wgrad` are like those, and take the Front of x after the addends.
+// `filled_fprop` takes the value of its Fill there, and its x may be uint8. So does
+// `centred_fprop`, whose fill `is_subtracted`.
 #pragma once
 
 #include <string_view>

@@ -17,11 +17,9 @@ from jaxconv._api.signature import by_signature
 from jaxconv._compat import Tracer
 from jaxconv._core import marks
 from jaxconv._core.epilogue import ACTIVATIONS
-from jaxconv._core.padding import as_int8
-from jaxconv._core.problem import Pads, Problem, inverse
+from jaxconv._core.problem import EXACT_BYTE_TERMS, Pads, Problem, inverse
 
 _BYTES = (np.int8, np.uint8)
-_EXACT_TERMS = 2**24 // 128
 
 
 def quantized_conv(
@@ -138,11 +136,12 @@ def _quantized_conv(
     x, w = x.transpose(order), w.transpose(axes.filter_order)
     _check_channelwise({"scale": scale, "out_scale": out_scale}, bias, w.shape[-1])
 
-    x = as_int8(x)
+    x = (x ^ 128).view(np.int8) if x.dtype == np.uint8 else x
     if x_zero is not None:  # once the padding holds it too, it adds the same to all of a channel
-        x, options["padding"] = _padded(x, x_zero, problem)
-        offset = -x_zero * _sums_by_output(w)
-        bias = offset if bias is None else offset + bias.astype(np.int32)
+        zero = x_zero.astype(np.int8)
+        x, options["padding"] = _padded(x, zero, problem)
+        given = np.zeros(w.shape[-1], np.int32) if bias is None else bias.astype(np.int32)
+        bias = given - zero.astype(np.int32) * _sums_by_output(w)
 
     real = np.float64 if result == np.float64 else np.float32
     with marks.marked():  # so that the arithmetic becomes the pass's tail
@@ -170,7 +169,7 @@ def _check_channelwise(scales: dict[str, Array | None], bias: Array | None, chan
 def _sums_by_output(w: Array) -> Array:
     """XLA's CPU adds float32 several times as fast as integers, and few bytes add up exactly."""
     terms = math.prod(w.shape[:-1])
-    is_exact = isinstance(terms, int) and terms <= _EXACT_TERMS
+    is_exact = isinstance(terms, int) and terms <= EXACT_BYTE_TERMS
     return w.sum(tuple(range(w.ndim - 1)), np.float32 if is_exact else np.int32).astype(np.int32)
 
 
@@ -180,4 +179,4 @@ def _padded(x: Array, value: Array, problem: Problem) -> tuple[Array, Pads]:
     now = [(*pair, 0) if mode == "zeros" else (0, 0, 0) for pair, mode in axes]
     config = [*[(0, 0, 0)] * (x.ndim - len(now) - 1), *now, (0, 0, 0)]
     left = tuple((0, 0) if mode == "zeros" else pair for pair, mode in axes)
-    return lax.pad(x, value.astype(np.int8), config), left
+    return lax.pad(x, value, config), left

@@ -21,6 +21,8 @@ from jax import lax
 Shape = tuple[Any, ...]  # in an export, batch and spatial axes may be symbolic
 Pads = tuple[tuple[Any, Any], ...]  # and so may the padding
 
+EXACT_BYTE_TERMS = 2**24 // 128  # of int8, whose sum float32 holds exactly
+
 
 class Pass(enum.Enum):
     """The arrays that each pass takes, and the one it gives."""

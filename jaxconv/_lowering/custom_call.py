@@ -22,6 +22,7 @@ from jaxconv._lowering import coverage, ffi
 from jaxconv._lowering.decision import Basis, Route
 from jaxconv._lowering.generated import causal
 from jaxconv._lowering.generated.work import Work
+from jaxconv._lowering.kernel import Extra
 from jaxconv._runtime import backends
 from jaxconv._runtime.backend import Backend
 
@@ -31,11 +32,11 @@ def _call(
     devices: int,
     task: Task,
     operands: Sequence[Array],
-    extra: Sequence[Spec],
+    others: Sequence[Spec],
     tail: dict[str, Any] | None = None,
-    front: Sequence[Array] = (),
+    prefix: str = "",
 ) -> list[Array]:
-    """The result, and then the `extra` ones."""
+    """The result, and then the `others`."""
     assert route.backend is not None
     planar = task.may_be_planar and coverage.holds("planar", task, route)
     fact = "reads_transposed_filter"
@@ -44,17 +45,16 @@ def _call(
     # XLA cancels these transposes against those around the primitive.
     arrays, shape = list(operands), task.result.shape
     if planar:
-        arrays = list(map(task.to_planar, task.operands, arrays))
+        arrays[: len(task.operands)] = map(task.to_planar, task.operands, operands)
         shape = task.planar_shape(task.result)
     if task.form is FilterForm.taps_last:
         transposed = True
     elif transposed:
         arrays[1] = arrays[1].swapaxes(-1, -2)
-    kind = "cached_" if front else "fused_" if tail else ""
     result, *rest = ffi.call(
-        route.backend.target(kind + task.pass_.name),
-        [*arrays[: len(task.operands)], *front, *arrays[len(task.operands) :]],
-        [(shape, task.result.dtype), *extra],
+        route.backend.target(prefix + task.pass_.name),
+        arrays,
+        [(shape, task.result.dtype), *others],
         attributes(task, route)
         | {"channels_first": planar, "transposed_filter": transposed}
         | (tail or {}),
@@ -75,17 +75,19 @@ def _fused_attributes(task: Task, program: Program | None, operands: int) -> dic
 
 
 def fused(
-    route: Route, task: Task, program: Program | None, *operands: Array, has_front: bool = False
+    route: Route, task: Task, program: Program | None, *operands: Array, extra: Extra | None = None
 ) -> list[Array]:
     """On one device."""
-    operands, front = (operands[:-1], operands[-1:]) if has_front else (operands, ())
-    options = _fused_attributes(task, program, len(operands))
+    options = _fused_attributes(task, program, len(operands) - bool(extra))
+    prefix, count = extra.value if extra else "fused_", len(task.operands)
+    if extra:
+        operands = (*operands[:count], operands[-1], *operands[count:-1])
     if program is None:
-        return _call(route, 1, task, operands, (), options, front)
+        return _call(route, 1, task, operands, (), options, prefix)
     first = len(operands) - len(program.operands)
     arrays, results = _flat(program, operands[first:])
     return _unflat(
-        program, _call(route, 1, task, [*operands[:first], *arrays], results[1:], options, front)
+        program, _call(route, 1, task, [*operands[:first], *arrays], results[1:], options, prefix)
     )
 
 

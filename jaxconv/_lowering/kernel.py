@@ -4,6 +4,7 @@ Only the rewrite makes these primitives, after every transformation, so they nee
 """
 
 import dataclasses
+import enum
 from collections.abc import Iterable
 from typing import Any
 
@@ -17,6 +18,14 @@ from jaxconv._core.task import FilterForm, Task
 from jaxconv._lowering.decision import Route
 
 
+class Extra(enum.Enum):
+    """A last operand that completes x. Each value begins the names of its targets."""
+
+    front = "cached_"  # the first frames, which x lacks
+    fill = "filled_"  # the constant of its borders. x may then be uint8, and counts as 128 less.
+    zero_point = "centred_"  # a fill that is also subtracted from x
+
+
 @dataclasses.dataclass(frozen=True)
 class Kernel:
     """It takes the head's operands, then any prepared filter, and then the program's operands.
@@ -27,7 +36,7 @@ class Kernel:
     head: Task | Operation | None
     program: Program | None
     route: Route
-    has_front: bool = False  # x lacks its first frames, which come as the last operand
+    extra: Extra | None = None
     waits: bool = False  # for one more operand, which it does not read
     overwrites: int | None = None  # the operand in whose memory a lone program puts its result
 
@@ -35,7 +44,7 @@ class Kernel:
     def is_plain(self) -> bool:
         """Whether it is a pass as the public functions make them."""
         is_pass = isinstance(self.head, Task) and self.head.form is FilterForm.plain
-        return is_pass and self.program is None and not self.has_front and not self.waits
+        return is_pass and self.program is None and not self.extra and not self.waits
 
     @property
     def is_generated(self) -> bool:

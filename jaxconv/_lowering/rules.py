@@ -61,9 +61,7 @@ def _lower_kernel(ctx: Any, *operands: Any, kernel: Kernel, **_: Any) -> Any:
             alone = functools.partial(custom_call.program, program, overwrites=kernel.overwrites)
             return _inline(alone, ctx, operands)
     if not kernel.is_plain:
-        function = functools.partial(
-            custom_call.fused, decided, task, program, has_front=kernel.has_front
-        )
+        function = functools.partial(custom_call.fused, decided, task, program, extra=kernel.extra)
         with labels.describing(ctx, task, program):
             return _inline(function, ctx, operands)
     run = execution.function(task, decided, _partitioned_devices(ctx))

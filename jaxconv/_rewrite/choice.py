@@ -207,7 +207,7 @@ def streams_dense(product: Any, setting: Setting) -> bool:
 
 
 def copies_on_our_threads(values: int, narrowest_bytes: int) -> bool:
-    """Of a concatenation or a padding before a kernel, whose runs are copied a vector at a time."""
+    """Of a concatenation before a kernel, whose runs are copied a vector at a time."""
     return values >= _LEAST_JOINED and narrowest_bytes >= _LEAST_JOINED_BYTES
 
 

@@ -81,14 +81,14 @@ class _Walk:
         lasting = [*given, *(v for i, v in enumerate(inputs) if i in setting.lasting_inputs)]
         body, has_hoisted = self._emitted(body, setting, steady.values(body.eqns, lasting))
         if setting.is_alone_on_cpu and (has_ours or has_hoisted):
+            with log.attempt("read quantised images in place", "XLA copies them"):
+                body = zero_points.taken(body, steady.values(body.eqns, lasting))
             with log.attempt("prepare the filters", "each call packs its own"):
                 body = hoisting.with_constants(filters.as_they_lie(body), given, setting)
             with log.attempt("read cached frames apart", "they are joined to their clip"):
                 body = frames.apart(body)
             with log.attempt("take the concatenations", "XLA runs them"):
                 body = concatenations.taken(body, given)
-            with log.attempt("pad with zero points", "XLA does that"):
-                body = zero_points.taken(body)
             with log.attempt("order the gradients", "XLA orders them"):
                 body = ordering.wgrads_last(body)
             with log.attempt("overwrite operands", "each program writes a new array"):

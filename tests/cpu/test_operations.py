@@ -111,7 +111,6 @@ def test_activations_are_jaxs_at_kinks_and_extremes(isa, number, name):
 
 
 X, COLUMNS, POOLED = (np.ones(shape, np.float32) for shape in [(2, 6, 4), (2, 3, 4), (2, 3, 4)])
-BYTES, NO_PADDING = X.astype(np.int8), {"low": np.zeros(3, np.int64)}
 AFFINE = {"activation": "relu", "has_rows": False, "has_residual": False}
 POOL = {
     name: np.array([n]) for name, n in (("window", 2), ("stride", 2), ("dilation", 1), ("pad", 0))
@@ -157,13 +156,6 @@ COPY = ("load", 0), ("store", 1, (0,))
         ("concatenate", [X[:0]], [X], {}, "must divide"),
         ("concatenate", [np.int8(X[..., :3])], [np.int8(X[..., :3])], {}, "whole words"),
         ("concatenate", [X[:0]], [X[0, 0, 0]], {}, "channels and pixels"),
-        ("pad", [BYTES], [BYTES], NO_PADDING, "two operands"),
-        ("pad", [X, np.int8(1)], [BYTES], NO_PADDING, "takes int8 or uint8"),
-        ("pad", [BYTES, BYTES], [BYTES], NO_PADDING, "one int8"),
-        ("pad", [BYTES[0], np.int8(1)], [BYTES], NO_PADDING, "same axes"),
-        ("pad", [BYTES[:0], np.int8(1)], [BYTES], NO_PADDING, "not be empty"),
-        ("pad", [BYTES, np.int8(1)], [BYTES], {"low": np.array([0, 1, 0])}, "within the result"),
-        ("pad", [BYTES, np.int8(1)], [BYTES], {"low": np.array([0, -1, 0])}, "within the result"),
         ("max_pool", [X], [POOLED[:1]], POOL, "same batch"),
         ("max_pool", [X], [POOLED[..., :2]], POOL, "groups must"),
         ("max_pool", [X], [POOLED], POOL | {"stride": np.array([0])}, "stride must be"),

@@ -1,4 +1,4 @@
-"""Packed terms take a row of a patch as one pixel."""
+"""Packed terms take the pixels under a row of taps as one."""
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,7 @@ from checks import assert_exact, check_exact, integers
 from jax import lax
 from programs import kernels_in
 
+import jaxconv
 from jaxconv import accelerate
 
 
@@ -23,10 +24,27 @@ from jaxconv import accelerate
         "2x30x3 k3 s3 o32",
         "2x12x18x3 k4 s4 o40",
         "2x12x16x3 k4 s4 o40 flip",
+        "3x9x28x1 k3 o32 p1",
+        "1x15x37x3 k7 s2 o64 p3",
+        "1x5x2x3 k3x7 o64 p1,6:9",
+        "2x9x30x2 k3x5 o48 p1,-2:1",
+        "2x900x1 k81 s5 o32 p40",
+        "1x3000x1 k1500 s700 o64",
+        "1x300x3 k3 s70 o16 p100",
+        "1x4x9x9x5 k3 o64 p1 circular,reflect,zeros",
     ],
 )
-def test_the_rows_of_patches_fill_words(isa, text, dtype):
+def test_rows_of_taps_fill_words(isa, text, dtype):
     check_exact(text, dtype)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_nan_reaches_only_its_own_windows(isa, stride):
+    x, w = np.ones((1, 6, 40, 3), jnp.bfloat16), np.ones((3, 3, 3, 64), jnp.bfloat16)
+    x[0, 2, 20] = x[0, 4, 0] = np.nan
+    options = {"stride": stride, "padding": 1}
+    expected = jaxconv.conv(x, w, **options, algorithm="direct")
+    assert_exact(jaxconv.conv(x, w, **options, algorithm="implicit_gemm"), expected)
 
 
 @pytest.mark.parametrize("order", ["HWIO", "OIHW"])

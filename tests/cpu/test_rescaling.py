@@ -121,6 +121,30 @@ def test_nan_becomes_zero_and_infinity_saturates(isa, groups):
     assert_exact(y, np.broadcast_to([0, 0, 127, -128, 127, -128, 9, 0] * 4, x.shape), np.int8)
 
 
+@pytest.mark.parametrize("activation", [None, "relu", "relu6"])
+def test_one_step_for_all_channels_rounds_as_a_division_does(isa, activation):
+    """The sums are multiples of about half a step, so half of them are near a tie."""
+    x = np.arange(-128, 128).astype(np.int8).reshape(1, 256, 1)
+    w = np.ones((1, 1, 64), np.int8)
+    activate = {None: lambda y: y, "relu": jax.nn.relu, "relu6": jax.nn.relu6}[activation]
+
+    @jax.jit
+    def layer(scale, step, zero):
+        options = {"out_scale": step, "out_zero_point": zero, "out_dtype": np.int8}
+        return jaxconv.quantized_conv(x, w, scale, activation=activation, **options)
+
+    limits = [
+        np.nextafter(2.0**n, each, dtype=np.float32) for n in (-60, 60) for each in (0, np.inf)
+    ]
+    steps = [*np.exp(np.random.default_rng(0).uniform(-6, 3, 60)), 1 - 2.0**-24, *limits]
+    for n, step in enumerate(np.float32(steps)):
+        near = step * np.float32([0.5, 1.5, 3 / 14, 1e9]).repeat(16)
+        scale = (near.view(np.int32) + np.arange(64, dtype=np.int32) % 16 - 8).view(np.float32)
+        zero = n * 4 % 256 - 128 + n % 2
+        expected = np.round(np.asarray(activate(x * scale)) / step) + zero
+        assert_exact(layer(scale, step, zero), expected.clip(-128, 127), np.int8, str(step))
+
+
 def test_a_place_in_a_program_reads_its_factors_anew():
     x, w = np.ones((1, 20, 20, 16), np.int8), np.ones((1, 1, 16, 16), np.int8)
 

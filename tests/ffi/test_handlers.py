@@ -105,6 +105,7 @@ def test_fprop_fits_any_workspace(target, algorithm):
         ({"addends": "bias"}, "operand is missing"),
         ({"extension": np.array([1])}, "two widths per spatial axis"),
         ({"borders": np.array([1, 1])}, "borders must have one entry"),
+        ({"borders": np.array([5])}, "constant border needs fprop in int8"),
         ({"borders": np.array([9])}, "border is unknown"),
         ({"transposed_filter": True}, "w must end in"),
         ({"transposed_filter": True, "operands": (X, W[0, 0])}, "two channel axes"),
@@ -146,3 +147,59 @@ def test_invalid_moments_are_errors(pass_, operands, results, message):
         pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=f"jaxconv: .*{message}"),
     ):
         jax.block_until_ready(function(*operands, **ATTRIBUTES, **BY_VERSION[2]))
+
+
+FUSED = {"has_tail": False, "tail_operands": np.int64(0), "is_prepared": False, "taps_last": False}
+BYTES, ZERO, SUMS = (X.astype(np.int8), W.astype(np.int8)), np.int8(3), Y.astype(np.int32)
+CONSTANT = {"borders": np.array([5])}
+CLIP, FILTER = np.ones((1, 2, 3, 3, 4), np.float32), np.ones((3, 1, 1, 4, 4), np.float32)
+VIDEO = {"stride": np.ones(3, int), "dilation": np.ones(3, int), "pad": np.zeros(3, int)}
+
+
+def call_fused(name, operands, result, changes):
+    spec = jax.ShapeDtypeStruct(result.shape, result.dtype)
+    function = jax.ffi.ffi_call(backends.CPU.target(name), spec, has_side_effect=True)
+    with jax.default_device(jax.devices("cpu")[0]):
+        return np.asarray(function(*operands, **ATTRIBUTES | BY_VERSION[2] | FUSED | changes))
+
+
+@pytest.mark.parametrize(
+    ("name", "operands", "changes", "expected"),
+    [
+        ("filled_fprop", (*BYTES, ZERO), CONSTANT | {"pad": np.array([1])}, [20, 12, 12]),
+        ("centred_fprop", (*BYTES, ZERO), CONSTANT | {"pad": np.array([1])}, [-16, -24, -24]),
+        ("filled_fprop", (np.uint8(X), BYTES[1], ZERO), CONSTANT, [-127 * 12] * 3),
+    ],
+)
+def test_a_valid_call_with_a_fill(name, operands, changes, expected):
+    assert_exact(call_fused(name, operands, SUMS, changes)[0, :, 0], expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "operands", "result", "changes", "message"),
+    [
+        ("filled_fprop", BYTES, SUMS, {}, "more operands than"),
+        ("filled_fprop", (X, W, ZERO), Y, {}, "for operands of 8 bits"),
+        ("filled_fprop", (*BYTES, np.int32(3)), SUMS, {}, "one int8"),
+        ("filled_fprop", (*BYTES, np.int8([])), SUMS, {}, "one int8"),
+        ("filled_fprop", (*BYTES, ZERO), SUMS, {"pad": np.array([1])}, "padded with zeros"),
+        ("filled_fprop", (*BYTES, ZERO), SUMS, {"pad": np.array([-1])}, "padded with zeros"),
+        ("filled_fprop", (BYTES[0][:0], BYTES[1], ZERO), SUMS[:0], {}, "may be empty"),
+        ("filled_fprop", (np.uint8(X), BYTES[1], ZERO), SUMS, {}, "needs a constant border"),
+        ("filled_fprop", (np.uint8(X), np.uint8(W), ZERO), SUMS, CONSTANT, "must be float32"),
+        ("filled_fprop", (*BYTES, ZERO), SUMS, CONSTANT | {"algorithm": "direct"}, "cannot run"),
+        ("centred_fprop", (*BYTES, ZERO), SUMS, {"alpha": np.float64(2)}, "no alpha"),
+        ("fused_fprop", (np.uint8(X), BYTES[1]), SUMS, CONSTANT, "must be float32"),
+        ("fused_wgrad", (X, Y), W, {"is_prepared": True}, "wgrad takes no tail"),
+        ("fused_wgrad", (X, Y), W, {"tail_operands": np.int64(-1)}, "more operands than"),
+        ("cached_fprop", (X, W, X), Y, {}, "three spatial axes"),
+        ("cached_fprop", (CLIP, FILTER), CLIP, VIDEO, "must be frames of x"),
+        ("cached_fprop", (CLIP, FILTER, CLIP[..., :2]), CLIP, VIDEO, "must be frames of x"),
+        ("cached_fprop", (CLIP, FILTER, np.float16(CLIP)), CLIP, VIDEO, "must be frames of x"),
+        ("cached_wgrad", (CLIP, CLIP, CLIP[:0]), FILTER, VIDEO, "must be frames of x"),
+        ("cached_fprop", (CLIP[:0], FILTER, CLIP[:0]), CLIP[:0], VIDEO, "must not be empty"),
+    ],
+)
+def test_invalid_fused_calls_are_errors(name, operands, result, changes, message):
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=f"jaxconv: .*{message}"):
+        call_fused(name, operands, result, changes)

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+import jaxconv
+
 
 class Kind(enum.Enum):
     ordinary = enum.auto()  # normal values, with smooth functions and kinks
@@ -306,9 +308,15 @@ class Drawing:
         if taps == 0:
             return jnp.dot(x, w, preferred_element_type=np.int32)
         pads = [(0, 0, 0), *[(taps // 2, taps // 2, 0)] * rank, (0, 0, 0)]
+        zero = self.pick([0, -3, 2, 1])
+        x = lax.pad(x, np.int8(zero), pads)
+        if self.chance(0.4):  # lax has no bias, so only our own layers can hold a zero point's.
+            excess = self.pick([zero, zero, 1]) * jnp.sum(w, range(rank + 1), np.int32)
+            bias = np.arange(width, dtype=np.int32) - excess
+            return jaxconv.conv(x, w, bias, padding="VALID", groups=groups)
         image, kernel = (0, rank + 1, *range(1, rank + 1)), (rank + 1, rank, *range(rank))
         return lax.conv_general_dilated(
-            lax.pad(x, np.int8(self.pick([0, -3, 2, 1])), pads), w, [1] * rank, "VALID", None, None,
+            x, w, [1] * rank, "VALID", None, None,
             lax.ConvDimensionNumbers(image, kernel, image), groups, preferred_element_type=np.int32,
         )  # fmt: skip
 

@@ -45,6 +45,20 @@ def convolution(x, w, *, dimension_numbers, feature_group_count, batch_group_cou
     return np.moveaxis(y, -1, 1).transpose(np.argsort(out))
 
 
+def layer_of_ours(x, w, bias, *, task):
+    """The programs give it no padding, and no option but its groups."""
+    rank = task.problem.rank
+    if w.ndim > rank + 2:
+        return np.stack([layer_of_ours(*each, task=task) for each in zip(x, w, bias, strict=True)])
+    image, kernel = (0, rank + 1, *range(1, rank + 1)), (rank + 1, rank, *range(rank))
+    y = convolution(
+        x.reshape(-1, *x.shape[-rank - 1 :]), w, dimension_numbers=(image, kernel, image),
+        feature_group_count=task.problem.groups, batch_group_count=1, padding=[(0, 0)] * rank,
+        **dict.fromkeys(("window_strides", "lhs_dilation", "rhs_dilation"), (1,) * rank),
+    )  # fmt: skip
+    return y.reshape(*x.shape[: -rank - 1], *y.shape[1:]) + bias
+
+
 def pooling(reduce, start, x, *, window_dimensions, window_strides, padding, **p):
     geometry = window_dimensions, window_strides, padding, p["base_dilation"], p["window_dilation"]
     return reduce(windows(x, start, *geometry), tuple(range(x.ndim, 2 * x.ndim)))
@@ -146,6 +160,7 @@ OTHERS = {
     "iota": lambda *, shape, **_: np.arange(*shape),
     "tile": lambda x, *, reps: np.tile(x, reps),
     "integer_pow": lambda x, *, y: x ** float(y),
+    "jaxconv_fprop": layer_of_ours,
     "pad": lambda x, value, *, padding_config: pad(x, value, padding_config),
     "polynomial": lambda x, *factors, **_: sum(each * x**n for n, each in enumerate(factors)),
     "reduce_max": lambda x, *, axes, **_: x.max(tuple(axes)),

@@ -24,7 +24,8 @@ NEVER_EXPORTED = (
     "cached_wgrad",
     "fused_wgrad",
     "concatenate",
-    "pad",
+    "filled_fprop",
+    "centred_fprop",
     "threads",
     "prepare",
 )

@@ -214,7 +214,9 @@ def calls_in(text):
     """Counts our passes and masks, and fails on any of XLA's convolutions."""
     assert "stablehlo.convolution" not in text
     return collections.Counter(
-        re.findall(r"custom_call @jaxconv_(?:fused_)?(fprop|dgrad|wgrad|logical)_v", text)
+        re.findall(
+            r"custom_call @jaxconv_(?:fused_|filled_|centred_)?(fprop|dgrad|wgrad|logical)_v", text
+        )
     )
 
 

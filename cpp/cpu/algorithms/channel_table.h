@@ -2,10 +2,11 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 #include <type_traits>
 
 #include "core/problem.h"
-#include "core/rescaling.h"
+#include "cpu/algorithms/rescaling_table.h"
 #include "cpu/kernels/kernels.h"
 #include "cpu/support/scratch.h"
 
@@ -21,8 +22,7 @@ class ChannelTable {
   // With all the channels, once. They are read in runs of that many, and need no copy if those are
   // whole vectors.
   ChannelTable(const Call& call, Run run)
-      : ChannelTable(call, run.channels * int64_t{sizeof(Acc)} % kMaxVectorBytes == 0 &&
-                                   !call.epilogue.rescaling
+      : ChannelTable(call, run.channels * int64_t{sizeof(Acc)} % kMaxVectorBytes == 0
                                ? 0
                                : call.problem.result_channels()) {
     if (size_ > 0) fill(0, size_);
@@ -34,25 +34,18 @@ class ChannelTable {
       : given_{static_cast<const Acc*>(call.epilogue.scale),
                static_cast<const Acc*>(call.epilogue.bias),
                static_cast<const Acc*>(call.epilogue.centre)},
-        rescaling_(call.epilogue.rescaling),
-        rescales_(std::is_integral_v<Acc> && call.epilogue.type != DType::kInt32),
         size_(size),
         pitch_(size + kMaxVectorBytes / int64_t{sizeof(Acc)}) {
     if ((given_.scale || given_.bias) && size > 0) memory_ = AlignedArray<Acc>(3 * pitch_);
-    if (!rescaling_) return;
-    factors_ = AlignedArray<float>(4 * pitch_);
-    rescaler_.activation = rescaling_->activation;
-    rescaler_.leak = rescaling_->leak;
-    rescaler_.gives_bytes = call.epilogue.type == DType::kInt8;
-    rescaler_.least = rescaling_->least;
-    rescaler_.most = rescaling_->most;
+    if (std::is_integral_v<Acc> && call.epilogue.type != DType::kInt32)
+      rescaling_.emplace(call.epilogue.rescaling, size);
   }
 
   // With `count` channels from `first` on, again and again.
   void fill(int64_t first, int64_t count) {
-    const auto repeat = [&]<class T>(const auto& from, T* to) -> const T* {
+    const auto repeat = [&]<class T>(const T* from, T* to) -> const T* {
       if (!from) return nullptr;
-      for (int64_t i = 0; i < count; ++i) to[i] = from[first + i];
+      std::copy_n(from + first, count, to);
       for (int64_t done = count; done < size_; done *= 2) {
         std::copy_n(to, std::min(done, size_ - done), to + done);
       }
@@ -63,30 +56,23 @@ class ChannelTable {
       copies_ = {repeat(given_.scale, rows), repeat(given_.bias, rows + pitch_),
                  repeat(given_.centre, rows + 2 * pitch_)};
     }
-    if (!rescaling_) return;
-    rescaler_.scale = repeat(rescaling_->scale, factors_.data());
-    rescaler_.shift = repeat(rescaling_->shift, factors_.data() + pitch_);
-    rescaler_.step = repeat(rescaling_->step, factors_.data() + 2 * pitch_);
-    rescaler_.zero = repeat(rescaling_->zero, factors_.data() + 3 * pitch_);
+    if (rescaling_) rescaling_->copy_rows(repeat);
   }
 
   PerChannel<Acc> from(int64_t index) const {
     const PerChannel<Acc>& rows = size_ == 0 ? given_ : copies_;
     const auto of = [&](const Acc* row) { return row ? row + index : nullptr; };
-    return {of(rows.scale), of(rows.bias), of(rows.centre), rescales_ ? &rescaler_ : nullptr,
-            index};
+    return {of(rows.scale), of(rows.bias), of(rows.centre),
+            rescaling_ ? &rescaling_->rescaling() : nullptr, index};
   }
 
  private:
   PerChannel<Acc> given_;
-  const Rescaling* rescaling_;
-  bool rescales_;  // if only by converting
   int64_t size_;
   int64_t pitch_;
   AlignedArray<Acc> memory_;
   PerChannel<Acc> copies_;
-  AlignedArray<float> factors_;
-  Rescaler rescaler_;
+  std::optional<RescalingTable> rescaling_;
 };
 
 }  // namespace jaxconv::cpu

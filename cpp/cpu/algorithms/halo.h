@@ -4,8 +4,8 @@
 #pragma once
 
 #include <algorithm>
-#include <cstring>
 
+#include "cpu/algorithms/byte_runs.h"
 #include "cpu/algorithms/operand.h"
 #include "cpu/kernels/kernels.h"
 #include "cpu/support/correlation.h"
@@ -77,6 +77,7 @@ class Halo {
   void fill(const Kernels<Acc>& kernels, const Operand& source, const Region& region,
             const Channels& channels, Acc* memory) const {
     Filler<Acc>(*this, kernels, source, region, channels, memory).template walk<0>(0, 0);
+    if (source.is_unsigned) kernels.flip_bits(memory, size_, source.element_of(INT8_MIN));
   }
 
  private:
@@ -114,10 +115,10 @@ class Halo {
           region_(region),
           channels_(channels),
           memory_(memory),
-          has_dense_rows_(
-              !halo.per_tap_.back() && halo.dims_.back().axis.border == Border::kZeros &&
-              channels.picks.empty() && source.missing_bytes == 0 &&
-              channels.count == source.channels && channels.count == halo.pitches_.back()) {
+          has_dense_rows_(!halo.per_tap_.back() && is_uniform(halo.dims_.back().axis.border) &&
+                          (source.runs.bytes > 0 ||
+                           (channels.picks.empty() && channels.count == source.channels &&
+                            channels.count == halo.pitches_.back()))) {
       for (int i = 0; i < kAxes; ++i) first_runs_[i] = halo.nth_run(i, region, 0);
     }
 
@@ -130,7 +131,7 @@ class Halo {
         const Run run = n == 0 ? first_runs_[kAxis] : halo_.nth_run(kAxis, region_, n);
         const int64_t slots = offset + n * halo_.region_[kAxis] * pitch;
         for (const Range outside : {Range{0, run.inside.begin}, Range{run.inside.end, run.count}}) {
-          if (dim.axis.border == Border::kZeros) {
+          if (is_uniform(dim.axis.border)) {
             clear(slots + outside.begin * pitch, outside.size() * pitch);
             continue;
           }
@@ -155,7 +156,8 @@ class Halo {
       const int64_t pitch = halo_.pitches_[kAxis];
       if constexpr (kAxis == kAxes - 1) {
         copy(offset, pitch, index, step, count, channels_.count, channels_.padded);
-      } else if (kAxis == kAxes - 2 && has_dense_rows_ && count > 1 && pitch <= kShortRow) {
+      } else if (kAxis == kAxes - 2 && has_dense_rows_ && count > 1 &&
+                 (pitch <= kShortRow || source_.runs.bytes > 0)) {
         fill_rectangle(offset, index, step, count);
       } else {
         for (int64_t i = 0; i < count; ++i) walk<kAxis + 1>(index + i * step, offset + i * pitch);
@@ -170,14 +172,18 @@ class Halo {
       const int64_t columns = run.inside.size() * channels_.count;
       if (run.inside.size() < run.count) clear(offset, rows * pitch);
       if (columns == 0) return;
-      copy(offset + run.inside.begin * channels_.count, pitch,
-           row * width + run.start + run.inside.begin, step * width, rows, columns, columns);
+      const int64_t pixel_pitch = halo_.pitches_.back();
+      const int64_t pixel = row * width + run.start + run.inside.begin;
+      offset += run.inside.begin * pixel_pitch;
+      if (source_.runs.bytes > 0)
+        return copy_runs(offset, pixel, {run.inside.size(), 1, pixel_pitch}, {rows, step, pitch});
+      copy(offset, pitch, pixel, step * width, rows, columns, columns);
     }
 
     void copy(int64_t offset, int64_t pitch, int64_t pixel, int64_t step, int64_t rows,
               int64_t columns, int64_t padded_columns) const {
       const Operand::Place place = source_.place_of(pixel);
-      if (source_.missing_bytes > 0) return copy_ragged(offset, pitch, place, step, rows);
+      if (source_.runs.bytes > 0) return copy_runs(offset, pixel, {rows, step, pitch}, {1, 0, 0});
       kernels_.copy({.source = place.array,
                      .type = source_.type,
                      .first = place.pixel * source_.channels + channels_.first,
@@ -191,36 +197,14 @@ class Halo {
                      .padded_columns = padded_columns});
     }
 
-    void copy_ragged(int64_t offset, int64_t pitch, Operand::Place place, int64_t step,
-                     int64_t rows) const {
-      constexpr int64_t kWord = sizeof(Acc);
-      const int64_t pixel_bytes = source_.channels * kWord - source_.missing_bytes;
-      const int64_t bytes =
-          std::min(channels_.count * kWord, pixel_bytes - channels_.first * kWord);
-      const char* from = static_cast<const char*>(place.array) + place.pixel * pixel_bytes +
-                         channels_.first * kWord;
-      clear(offset, (rows - 1) * pitch + channels_.padded);
-      // A call of memcpy for each pixel would cost more than its few bytes. Whole words are read
-      // where the pixels that follow make that safe.
-      const int64_t stride = step * pixel_bytes;
-      const int64_t safe_rows = std::max<int64_t>(rows - ceil_div(sizeof(uint32_t) - 1, stride), 0);
-      for (int64_t byte = 0; byte < bytes; byte += sizeof(uint32_t)) {
-        const auto count = std::min<size_t>(sizeof(uint32_t), bytes - byte);
-        const uint32_t mask = ~0U >> (32 - 8 * count);
-        char* const to = reinterpret_cast<char*>(memory_ + offset) + byte;
-        for (int64_t row = 0; row < safe_rows; ++row) {
-          uint32_t word = 0;
-          std::memcpy(&word, from + row * stride + byte, sizeof word);
-          word &= mask;
-          std::memcpy(to + row * pitch * kWord, &word, sizeof word);
-        }
-        for (int64_t row = safe_rows; row < rows; ++row)
-          std::memcpy(to + row * pitch * kWord, from + row * stride + byte, count);
-      }
+    void copy_runs(int64_t offset, int64_t pixel, Pieces runs, Pieces rows) const {
+      cpu::copy_runs(kernels_, source_, pixel, {channels_.first, channels_.first + channels_.count},
+                     runs, rows, memory_ + offset);
     }
 
     void clear(int64_t offset, int64_t count) const {
-      std::fill_n(memory_ + offset, count, Acc{0});
+      std::fill_n(memory_ + offset, count,
+                  std::is_integral_v<Acc> ? source_.element_of(source_.padding) : Acc{0});
     }
 
     const Halo& halo_;
@@ -229,8 +213,7 @@ class Halo {
     const Region& region_;
     const Channels& channels_;
     Acc* memory_;
-    bool
-        has_dense_rows_;  // a row of the halo is a piece of one of the source, with zeros around it
+    bool has_dense_rows_;  // a row of the halo is a padded piece of one of the source
     std::array<Run, kAxes> first_runs_{};
   };
 

@@ -3,7 +3,6 @@
 
 #include "core/causal.h"
 #include "core/concatenation.h"
-#include "core/padding.h"
 #include "core/pooling.h"
 #include "core/program.h"
 #include "cpu/support/isa.h"
@@ -15,7 +14,6 @@ void run_program(const Program& program, const Pool& pool);
 void max_pool(const MaxPool& job, const Pool& pool);
 void max_pool_gradient(const MaxPool& job, const Pool& pool);
 void concatenate(const Concatenation& job, const Pool& pool);
-void pad(const Padding& job, const Pool& pool);
 void causal(const Causal& job, const Pool& pool);  // or its gradient, if it has dy
 
 }  // namespace jaxconv::cpu

@@ -29,4 +29,23 @@ void combine(const Combination<Acc>& description) {
   });
 }
 
+inline void sum_columns(const int8_t* first, int64_t pitch, int64_t rows, int64_t columns,
+                        int32_t* sums) {
+  constexpr int64_t kRows = 16;  // whose lines then stay in L1
+  const int64_t whole = columns - columns % kLanes<int32_t>;
+  for (int64_t row = 0; row < rows; row += kRows) {
+    const int64_t end = row + kRows < rows ? row + kRows : rows;
+    for (int64_t c = 0; c < whole; c += kLanes<int32_t>) {
+      Vector<int32_t> sum = row == 0 ? Vector<int32_t>{} : load(sums + c);
+      for (int64_t r = row; r < end; ++r) sum += load(first + r * pitch + c);
+      store(sums + c, sum);
+    }
+    for (int64_t c = whole; c < columns; ++c) {
+      int32_t sum = row == 0 ? 0 : sums[c];
+      for (int64_t r = row; r < end; ++r) sum += first[r * pitch + c];
+      sums[c] = sum;
+    }
+  }
+}
+
 }  // namespace jaxconv::cpu::JAXCONV_ISA

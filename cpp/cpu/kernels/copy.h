@@ -166,6 +166,49 @@ void copy(const Copy<Acc>& job) {
   copy_from<Acc>(job);
 }
 
+inline void flip_bits(int32_t* values, int64_t count, int32_t mask) {
+  int64_t i = 0;
+  for (; i + kLanes<int32_t> <= count; i += kLanes<int32_t>)
+    store(values + i, load(values + i) ^ mask);
+  for (; i < count; ++i) values[i] ^= mask;
+}
+
+inline void pair_neighbours(int32_t* values, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes<int32_t>)
+    write(values + i, (read<Words>(values + i) & 0xffffU) | read<Words>(values + i + 1) << 16U);
+}
+
+// A word that straddles two of the source's is put together from both.
+template <class Acc>
+void spread_runs(const Spreading<Acc>& description) {
+  constexpr int kWidth = kLanes<Acc>;
+  const Spreading<Acc> job = description;  // a copy cannot alias the stores
+  Words starts{};
+  Words masks{};
+  int64_t runs = 0;  // in a vector
+  for (; (runs + 1) * job.pitch <= kWidth && runs * job.stride + job.bytes <= kVectorBytes;
+       ++runs) {
+    for (int64_t byte = 0, lane = runs * job.pitch; byte < job.bytes; byte += 4, ++lane) {
+      starts[lane] = runs * job.stride + byte;
+      masks[lane] = byte + 4 <= job.bytes ? ~0U : ~(~0U << 8 * (job.bytes - byte));
+    }
+  }
+  const Words order = starts / 4;
+  const Words shifts = starts % 4 * 8;
+  for (int64_t row = 0; row < job.rows; ++row) {
+    const int8_t* from = job.source + row * job.source_pitch;
+    Acc* to = job.target + row * job.target_pitch;
+    for (int64_t left = job.count * job.pitch; left > 0; left -= runs * job.pitch) {
+      const Words low = shuffle(read<Words>(from), order) >> shifts;
+      const Words high = shuffle(read<Words>(from + 3), order) << (24 - shifts);
+      const Words words = (low | high) & masks;
+      left < kWidth ? write_first(to, words, left) : write(to, words);
+      from += runs * job.stride;
+      to += runs * job.pitch;
+    }
+  }
+}
+
 template <class Acc>
 void push_terms(const Acc* terms, Acc* packed, int64_t count) {
   for (int64_t i = 0; i < count; i += kLanes<Acc>) {

@@ -32,14 +32,14 @@ void apply_epilogue_with(const Store<Acc>& description) {
       move(job.first + job.result_rows[r] + column, (sums - centre) * scale + bias);
     }
   };
-  const Rescaler* const given = job.per_channel.rescaler;
-  const Rescaler rescaler = given ? *given : Rescaler{};
+  const Rescaling* const given = job.per_channel.rescaling;
+  const Rescaling rescaling = given ? *given : Rescaling{};
   const auto put = [&](Vector<Acc> value, int64_t column, const Result* addend, Result* to)
                        __attribute__((always_inline)) {
                          if (c) value += beta * load(addend);
                          Vector<Acc> finished[1][1] = {{apply(kActivation, value, epilogue.leak)}};
                          if constexpr (std::is_integral_v<Acc>) {
-                           if (given) rescale(finished, rescaler, job.per_channel.first + column);
+                           if (given) rescale(finished, rescaling, job.per_channel.first + column);
                          }
                          store(to, finished[0][0]);
                        };

@@ -72,13 +72,14 @@ constexpr void enter_sliding(Kernels<Acc>& kernels) {
 
 template <class T, int kType, class Acc, int kTaps = 3, int kStride = 1>
 constexpr void enter_two_lines(Kernels<Acc>& kernels) {
-  if constexpr (has_two_line_tile(JAXCONV_REGISTERS, kStride, kTaps)) {
+  if constexpr (has_two_line_tile(JAXCONV_REGISTERS, kStride, kTaps, std::is_same_v<T, FourRows>)) {
     static_assert(kMinTwoLineRows + 1 == kMaxRows);
     auto& by_rows = kernels.sliding_two_lines[kTaps / 2 - 1][kType][kStride - 1];
     by_rows[kMinTwoLineRows] = sliding_two_lines<T, Acc, kStride, kMinTwoLineRows, kTaps>;
     by_rows[kMaxRows] = sliding_two_lines<T, Acc, kStride, kMaxRows, kTaps>;
-    enter_two_lines<T, kType, Acc, kTaps + 2 * (kStride - 1), kStride % 2 + 1>(kernels);
   }
+  if constexpr (kTaps < kMaxSegmentTaps)
+    enter_two_lines<T, kType, Acc, kTaps + 2 * (kStride - 1), kStride % 2 + 1>(kernels);
 }
 
 template <class T, int kType, class Acc, int kTerms = 0>
@@ -105,8 +106,16 @@ consteval Kernels<Acc> kernels_for() noexcept {
     enter_sliding<Acc, 0>(kernels);
     enter_combinations<Acc, 0>(kernels);
   } else {
-    enter_sliding<int8_t, 0>(kernels);
-    enter_two_lines<int8_t, 0>(kernels);
+    enter_sliding<int8_t, static_cast<int>(Bytes::kSigned)>(kernels);
+    enter_sliding<uint8_t, static_cast<int>(Bytes::kUnsigned)>(kernels);
+    if constexpr (kPacksTerms<Acc> && has_four_row_tile(JAXCONV_REGISTERS)) {
+      enter_sliding<FourRows, static_cast<int>(Bytes::kFourRows)>(kernels);
+      enter_two_lines<FourRows, static_cast<int>(Bytes::kFourRows)>(kernels);
+      kernels.pack_rows = pack_rows;
+    }
+    if constexpr (kMultipliesHalves) kernels.pair_neighbours = pair_neighbours;
+    kernels.flip_bits = flip_bits;
+    kernels.sum_columns = sum_columns;
   }
   if constexpr (std::is_same_v<Acc, float>) {
     enter_sliding<BFloat16, 1>(kernels);
@@ -116,7 +125,11 @@ consteval Kernels<Acc> kernels_for() noexcept {
     enter_combinations<BFloat16, 1>(kernels);
     enter_combinations<Float16, 2>(kernels);
   }
-  if constexpr (kPacksTerms<Acc>) kernels.push_terms = push_terms<Acc>;
+  if constexpr (kPacksTerms<Acc>) {
+    kernels.push_terms = push_terms<Acc>;
+    kernels.spread_runs = spread_runs<Acc>;
+  }
+  kernels.vector_bytes = kVectorBytes;
   kernels.offsets_bytes = kOffsetsBytes;
   kernels.masks_lanes = kHasMasks;
 #if JAXCONV_VECTOR_BYTES == 64

@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "core/problem.h"
+#include "core/rescaling.h"
 
 namespace jaxconv::cpu {
 
@@ -44,27 +45,16 @@ static constexpr bool fits_a_tile(const Epilogue& epilogue) {
           activation == kLeakyRelu);
 }
 
-// A Rescaling, with a row for each factor that it has. As it stands here, it only converts.
-struct Rescaler {
-  const float* scale = nullptr;
-  const float* shift = nullptr;
-  Activation activation = Activation::kNone;
-  float leak = 0;
-  bool gives_bytes = false;
-  const float* step = nullptr;
-  const float* zero = nullptr;
-  float least = 0;
-  float most = 0;
-};
-
 // What the epilogue has for each result channel, from some channel on. Any may be null.
 template <class Acc>
 struct PerChannel {
   const Acc* scale = nullptr;
   const Acc* bias = nullptr;
   const Acc* centre = nullptr;
-  const Rescaler* rescaler = nullptr;  // for int32 sums whose result has another type
-  int64_t first = 0;                   // in its rows
+  // For int32 sums whose result has another type. Each of its factors has values, which fill a
+  // panel if their pitch is 0.
+  const Rescaling* rescaling = nullptr;
+  int64_t first = 0;  // channel of those
 };
 
 inline constexpr int kPrefetchBytes = 256;
@@ -293,6 +283,10 @@ struct Stream {
 //
 // A kernel for two lines loads each source row once for both. The segments from `lower_begin` on
 // also serve the lower line, with earlier taps, and those from `upper_end` on serve only that.
+//
+// With dot products of bytes, a segment stands for *four rows* of taps, and each lane of a weight
+// holds those of one column. All segments then serve both lines, which have a filter each. The
+// last vector of a turn is what the sums start from.
 template <class Acc>
 struct Sweep {
   const Segment* segments;
@@ -319,9 +313,25 @@ struct Sweep {
   const Segment* upper_end;
   int64_t lower_taps;  // how much earlier
   int64_t line_pitch;  // in the target
+
+  int64_t row_slots;     // with four rows, from the `pixels` of one to those of the next
+  int32_t flipped_bits;  // of their bytes
 };
 
-// Tables go by the operands' type: the accumulator's, bfloat16 or float16.
+// Makes the filter for a Sweep with four rows. Word i of a channel holds its weights from the four
+// `taps` that begin at 4 * i.
+struct RowPacking {
+  const void* const* taps;
+  int64_t words;
+  int64_t line_words;  // those of the first line
+  int64_t channels;    // as in Sweep
+  int32_t* target;
+};
+
+// Tables go by the operands' type: the accumulator's, bfloat16 or float16. Those for integers go by
+// how they read bytes.
+enum class Bytes : uint8_t { kSigned, kUnsigned, kFourRows };
+
 static constexpr int type_index(DType type) {
   return type == DType::kBFloat16 ? 1 : type == DType::kFloat16 ? 2 : 0;
 }
@@ -333,10 +343,15 @@ using SlidingTable = void (*[3][2][kMaxRows + 1])(const Sweep<Acc>&);
 // With tiles of two lines, the sums, a row of taps for each line and a pixel all stay in registers.
 inline constexpr int kMinTwoLineRows = 7;
 
-static constexpr bool has_two_line_tile(int registers, int64_t stride, int64_t taps) {
-  return 2 * (kMaxRows + taps) < registers &&
-         (taps == 3 || taps == 5 || (taps == 7 && stride == 1));
+static constexpr bool has_two_line_tile(int registers, int64_t stride, int64_t taps,
+                                        bool has_four_rows) {
+  if (2 * (kMaxRows + taps) >= registers) return false;
+  if (has_four_rows) return stride == 1 && (taps == 3 || taps == 5);
+  return taps == 3 || taps == 5 || (taps == 7 && stride == 1);
 }
+
+// AVX2 has no dot product of bytes, and gains nothing from what stands in for one.
+static constexpr bool has_four_row_tile(int registers) { return registers >= 32; }
 
 inline constexpr int kMaxCombined = 4;
 
@@ -370,6 +385,22 @@ struct Copy {
   int64_t padded_columns;
 };
 
+// Each row of the source has `count` runs of bytes, which begin `stride` bytes apart. Each becomes
+// `pitch` words that end in zeros. Neither a run nor those words may be longer than a vector, and
+// the source must be readable for two vectors past its end.
+template <class Acc>
+struct Spreading {
+  const int8_t* source;
+  int64_t source_pitch;
+  Acc* target;
+  int64_t target_pitch;
+  int64_t rows;
+  int64_t count;
+  int64_t bytes;
+  int64_t stride;
+  int64_t pitch;
+};
+
 // result[first + result_rows[r] + c] = epilogue(sums[r * sums_pitch + c]). `sums` and `per_channel`
 // go by c, and must be readable up to a vector past their ends.
 template <class Acc>
@@ -401,19 +432,27 @@ struct Kernels {
   SlidingTable<Acc> sliding;
   SlidingTable<Acc> sliding_gradient;
   SlidingTable<Acc> sliding_two_lines[kMaxSegmentTaps / 2];  // by half the taps of a row, less one
+  void (*pack_rows)(const RowPacking&);
   // By the type and the terms.
   void (*combine[3][kMaxCombined + 1])(const Combination<Acc>&);
   void (*im2col)(const Windows<Acc>&);  // unfolds the halo
   void (*col2im)(const Windows<Acc>&);  // adds to the halo
   void (*copy)(const Copy<Acc>&);
   void (*apply_epilogue)(const Store<Acc>&);
-  void (*add)(const Acc* terms, Acc* sums, int64_t count);  // whole vectors
+  void (*add)(const Acc* terms, Acc* sums, int64_t count);      // whole vectors
+  void (*flip_bits)(Acc* values, int64_t count, int32_t mask);  // of integers
+  void (*sum_columns)(const int8_t* first, int64_t pitch, int64_t rows, int64_t columns, Acc* sums);
 
   // Makes elements for Lanes::kPacked, in whole vectors: moves the terms of `packed` down by one,
   // and puts the widened `terms` on top. A bfloat16 that was widened is on top already.
   void (*push_terms)(const Acc* terms, Acc* packed, int64_t count);
+  void (*spread_runs)(const Spreading<Acc>&);
+  // If set, the tiles of Lanes::kPositions multiply both 16-bit halves of an integer, and add the
+  // products. This gives each value the next one as its upper half, in whole vectors.
+  void (*pair_neighbours)(Acc* values, int64_t count);
   bool offsets_bytes;  // whether a tile counts the packed int8 terms of a as 128 more than they are
-  bool masks_lanes;    // whether a tile that broadcasts can store a part of its last vector
+  int vector_bytes;
+  bool masks_lanes;  // whether a tile that broadcasts can store a part of its last vector
 
   AmxKernels<Acc> amx;
 };

@@ -92,9 +92,9 @@ JAXCONV_INLINE void store_tile(const Tile<Acc>& tile, Sum (&sums)[kRows][kVector
   if constexpr (broadcasts(kKind) && kRoundsInOneStep<Acc>) {
     if (tile.rounds) return write_tile<kKind, BFloat16>(tile, sums, offsets, column);
   } else if constexpr (broadcasts(kKind) && std::is_integral_v<Acc>) {
-    if (const Rescaler* rescaler = tile.per_channel.rescaler) {
-      rescale(sums, *rescaler, tile.per_channel.first + column);
-      if (rescaler->gives_bytes) return write_tile<kKind, int8_t>(tile, sums, offsets, column);
+    if (const Rescaling* rescaling = tile.per_channel.rescaling) {
+      rescale(sums, *rescaling, tile.per_channel.first + column);
+      if (rescaling->gives_bytes) return write_tile<kKind, int8_t>(tile, sums, offsets, column);
     }
   }
   write_tile<kKind, Acc>(tile, sums, offsets, column);
@@ -137,6 +137,8 @@ JAXCONV_INLINE void multiply_tile(const Tile<Acc>& tile, Place place, Prefetches
         if constexpr (kKind == Lanes::kPacked) {
           sums[m][n] =
               add_dot_products(sums[m][n], packed_words<kSteps>(rows[m] + *step), weights[n]);
+        } else if constexpr (kKind == Lanes::kPositions) {
+          sums[m][n] = add_product(sums[m][n], load(rows[m] + *step), weights[n]);
         } else {
           sums[m][n] += operand<kKind, kSteps>(rows[m] + *step, n) * weights[n];
         }

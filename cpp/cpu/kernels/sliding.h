@@ -1,6 +1,7 @@
 // The depthwise tile that loads each source vector once for all the taps of a segment. See Sweep.
 #pragma once
 
+#include "cpu/kernels/dot_products.h"
 #include "cpu/kernels/finish.h"
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/rescale.h"
@@ -8,46 +9,73 @@
 
 namespace jaxconv::cpu::JAXCONV_ISA {
 
-// x86 multiplies 16-bit halves far sooner than whole lanes. A weight's upper half is then zero.
-#if defined(__AVX2__)
-JAXCONV_INLINE Vector<int32_t> as_factor(Vector<int32_t> weights) { return weights & 0xffff; }
+// How a tile reads pixels of the type T, and multiplies them.
+template <class T>
+struct Terms {
+  JAXCONV_INLINE static auto start(const auto& /*job*/, const auto* filter) {
+    return decltype(load(filter)){};
+  }
+  JAXCONV_INLINE static auto pixel(const auto& /*job*/, const void* const* at, int64_t channel) {
+    if constexpr (std::is_same_v<T, uint8_t>) {
+      return load(static_cast<const int8_t*>(*at) + channel) ^ INT8_MIN;  // See Fill.
+    } else {
+      return load(static_cast<const T*>(*at) + channel);
+    }
+  }
+  JAXCONV_INLINE static auto weight(const auto* at) {
+    if constexpr (std::is_integral_v<T> && kMultipliesHalves) {
+      return load(at) & 0xffff;  // The upper half of a pixel must not count.
+    } else {
+      return load(at);
+    }
+  }
+  JAXCONV_INLINE static auto add(auto sums, auto a, auto b) { return add_product(sums, a, b); }
+};
 
-JAXCONV_INLINE Vector<int32_t> add_product(Vector<int32_t> sums, Vector<int32_t> a,
-                                           Vector<int32_t> b) {
-#if JAXCONV_VECTOR_BYTES == 64
-  return sums + reinterpret<Vector<int32_t>>(
-                    _mm512_madd_epi16(reinterpret<__m512i>(a), reinterpret<__m512i>(b)));
-#else
-  return sums + reinterpret<Vector<int32_t>>(
-                    _mm256_madd_epi16(reinterpret<__m256i>(a), reinterpret<__m256i>(b)));
-#endif
+struct FourRows;
+
+template <>
+struct Terms<FourRows> {
+  using Sums = Vector<int32_t>;
+
+  JAXCONV_INLINE static Sums start(const Sweep<int32_t>& job, const int32_t* filter) {
+    return load(filter + job.turn_pitch - kLanes<int32_t>);
+  }
+  JAXCONV_INLINE static Sums pixel(const Sweep<int32_t>& job, const void* const* at,
+                                   int64_t channel) {
+    return load_four_rows(at, job.row_slots, channel) ^ job.flipped_bits;
+  }
+  JAXCONV_INLINE static Sums weight(const int32_t* at) { return load(at); }
+  JAXCONV_INLINE static Sums add(Sums sums, Sums a, Sums b) { return add_dot_products(sums, a, b); }
+};
+
+inline void pack_rows(const RowPacking& description) {
+  const RowPacking job = description;  // a copy cannot alias the stores
+  const auto offset = reinterpret<Vector<int32_t>>(Words{} + (kOffsetsBytes ? 0x80808080 : 0));
+  int32_t* to = job.target;
+  for (int64_t next = 0; next < job.channels; next += kLanes<int32_t>) {
+    const int64_t channel =
+        next + kLanes<int32_t> <= job.channels ? next : job.channels - kLanes<int32_t>;
+    Vector<int32_t> excess{};
+    for (int64_t word = 0; word < job.words; ++word, to += kLanes<int32_t>) {
+      const Vector<int32_t> weights = load_four_rows(job.taps + 4 * word, 1, channel);
+      if (word < job.line_words) excess = add_dot_products(excess, offset, weights);
+      store(to, weights);
+    }
+    store(to, -excess);
+    to += kLanes<int32_t>;
+  }
 }
-#endif
-
-JAXCONV_INLINE auto as_factor(auto weights) { return weights; }
-JAXCONV_INLINE auto add_product(auto sums, auto a, auto b) { return sums + a * b; }
-
-// For the kernels that run int8 only where the CPU has dot products of bytes.
-JAXCONV_INLINE auto add_product_with_quads(auto sums, auto a, auto b) {
-  return add_product(sums, a, b);
-}
-
-#if defined(__AVX512VNNI__) && JAXCONV_VECTOR_BYTES == 64
-JAXCONV_INLINE Vector<int32_t> add_product_with_quads(Vector<int32_t> sums, Vector<int32_t> a,
-                                                      Vector<int32_t> b) {
-  const auto raw = [](Vector<int32_t> v) { return reinterpret<__m512i>(v); };
-  return reinterpret<Vector<int32_t>>(_mm512_dpwssd_epi32(raw(sums), raw(a), raw(b)));
-}
-#endif
 
 // Calls term(position, tap, source vector) for every term of a segment.
 template <class T, int kStride, int kRows, int kWidth, class Term>
-JAXCONV_INLINE void for_each_term(const void* const* pixels, int64_t channel, const Term& term) {
+JAXCONV_INLINE void for_each_term(const auto& job, const void* const* pixels, int64_t channel,
+                                  const Term& term) {
   pixels = opaque(pixels);  // or the loads that all widths share are hoisted, and spill
   JAXCONV_UNROLL
   for (int i = 0; i < (kRows - 1) * kStride + kWidth; ++i) {
     if (i % kStride >= kWidth) continue;
-    const auto value = in_register(load(static_cast<const T*>(pixels[i]) + channel));
+    const auto value = in_register(Terms<T>::pixel(job, pixels + i, channel));
     JAXCONV_UNROLL
     for (int tap = 0; tap < kWidth; ++tap) {
       if (i >= tap && (i - tap) % kStride == 0 && (i - tap) / kStride < kRows) {
@@ -114,11 +142,11 @@ JAXCONV_INLINE Indices<Acc> next_in_group(int64_t group) {
   return (lanes & ~mask) | ((lanes + 1) & mask);
 }
 
-template <int kWidth, class Acc>
+template <class T, int kWidth, class Acc>
 JAXCONV_INLINE void load_taps(const Acc* taps, Vector<Acc> (&weights)[kWidth]) {
   taps = opaque(taps);
   JAXCONV_UNROLL
-  for (int tap = 0; tap < kWidth; ++tap) weights[tap] = as_factor(load(taps + tap * kLanes<Acc>));
+  for (int tap = 0; tap < kWidth; ++tap) weights[tap] = Terms<T>::weight(taps + tap * kLanes<Acc>);
 }
 
 // The sums are those of each line in turn. Only a tile that `kMayBeLow` gets fewer positions than
@@ -146,9 +174,9 @@ JAXCONV_INLINE void finish_tile(const Sweep<Acc>& job, Vector<Acc> (&sums)[kSums
   normalise(column, job.per_channel, channel);
   activate(column, job.activation, job.leak);
   if constexpr (std::is_integral_v<Acc>) {
-    if (const Rescaler* rescaler = job.per_channel.rescaler) {
-      rescale(column, *rescaler, job.per_channel.first + channel);
-      if (rescaler->gives_bytes) return store_all(static_cast<int8_t*>(job.target), plainly);
+    if (const Rescaling* rescaling = job.per_channel.rescaling) {
+      rescale(column, *rescaling, job.per_channel.first + channel);
+      if (rescaling->gives_bytes) return store_all(static_cast<int8_t*>(job.target), plainly);
     }
   }
   auto* const target = static_cast<Result*>(job.target);
@@ -162,14 +190,14 @@ JAXCONV_INLINE void slide_tile(const Sweep<Acc>& job, const Indices<Acc>& order,
   for_each_vector(job, tile, [&](int64_t channel, Acc* filters) {
     Vector<Acc> sums[kRows];
     JAXCONV_UNROLL
-    for (int m = 0; m < kRows; ++m) sums[m] = Vector<Acc>{};
+    for (int m = 0; m < kRows; ++m) sums[m] = Terms<T>::start(job, filters);
     for_each_turn(job, &order, filters, sums, [&](const Acc* filter) {
       for_each_segment<kStride, kRows>(job, at, [&]<int kWidth>(const Segment& segment) {
         Vector<Acc> weights[kWidth];
-        load_taps(filter + segment.tap * kLanes<Acc>, weights);
+        load_taps<T>(filter + segment.tap * kLanes<Acc>, weights);
         for_each_term<T, kStride, kRows, kWidth>(
-            segment.pixels + at, channel, [&](int m, int tap, Vector<Acc> value) {
-              sums[m] = in_register(add_product(sums[m], value, weights[tap]));
+            job, segment.pixels + at, channel, [&](int m, int tap, Vector<Acc> value) {
+              sums[m] = in_register(Terms<T>::add(sums[m], value, weights[tap]));
             });
       });
     });
@@ -183,25 +211,27 @@ JAXCONV_INLINE void slide_two_lines(const Sweep<Acc>& job, int64_t tile) {
   for_each_vector(job, tile, [&](int64_t channel, const Acc* filter) {
     Vector<Acc> sums[2 * kRows];
     JAXCONV_UNROLL
-    for (int m = 0; m < 2 * kRows; ++m) sums[m] = Vector<Acc>{};
+    for (int m = 0; m < 2 * kRows; ++m) sums[m] = Terms<T>::start(job, filter);
     const Segment* segment = job.segments;
     const auto add_until = [&]<int... kLine>(const Segment* end) {
       for (; segment != end; ++segment) {
         Vector<Acc> weights[2][kWidth];
-        (load_taps(filter + (segment->tap - kLine * job.lower_taps) * kLanes<Acc>, weights[kLine]),
+        (load_taps<T>(filter + (segment->tap - kLine * job.lower_taps) * kLanes<Acc>,
+                      weights[kLine]),
          ...);
         for_each_term<T, kStride, kRows, kWidth>(
-            segment->pixels + at, channel, [&](int m, int tap, Vector<Acc> value) {
+            job, segment->pixels + at, channel, [&](int m, int tap, Vector<Acc> value) {
               const auto add = [&](Vector<Acc>& sum, Vector<Acc> weight) {
-                sum = in_register(add_product_with_quads(sum, value, weight));
+                sum = in_register(Terms<T>::add(sum, value, weight));
               };
               (add(sums[kLine * kRows + m], weights[kLine][tap]), ...);
             });
       }
     };
-    add_until.template operator()<0>(job.lower_begin);
+    constexpr bool kSharesAll = std::is_same_v<T, FourRows>;
+    if constexpr (!kSharesAll) add_until.template operator()<0>(job.lower_begin);
     add_until.template operator()<0, 1>(job.upper_end);
-    add_until.template operator()<1>(job.segments_end);
+    if constexpr (!kSharesAll) add_until.template operator()<1>(job.segments_end);
     finish_tile<T, kRows, kRows == kMinTwoLineRows>(job, sums, tile, channel);
   });
 }
@@ -240,7 +270,7 @@ template <class T, class Acc, int kStride, int kRows>
         JAXCONV_UNROLL
         for (int tap = 0; tap < kWidth; ++tap) sums[tap] = load(taps + tap * kLanes<Acc>);
         for_each_term<T, kStride, kRows, kWidth>(
-            segment.pixels + job.at, channel, [&](int m, int tap, Vector<Acc> value) {
+            job, segment.pixels + job.at, channel, [&](int m, int tap, Vector<Acc> value) {
               sums[tap] = in_register(sums[tap] + value * dy[m]);
             });
         JAXCONV_UNROLL

@@ -180,7 +180,7 @@ void describe_prepared_form(Plan& plan, const Problem& problem) {
                   tiling->on_amx,  tiling->may_halve};
   } else if (const auto* sliding = std::get_if<Sliding>(&plan.method)) {
     elements = sliding->only_scales(problem) ? 0 : sliding->vectors() * sliding->filter_pitch();
-    plan.stamp = {kVersion, -sliding->lanes};
+    plan.stamp = {kVersion, -sliding->lanes, sliding->has_four_rows ? sliding->lines : 0};
   } else if (const auto* winograd = std::get_if<Winograd>(&plan.method)) {
     const Coordinates& tile = winograd->tile;
     elements = problem.groups * winograd->filter_size(bytes_of(accumulator_of(problem.type)));

@@ -13,7 +13,6 @@
 #include "ffi/decode_causal.h"
 #include "ffi/decode_concatenation.h"
 #include "ffi/decode_logical.h"
-#include "ffi/decode_padding.h"
 #include "ffi/decode_pooling.h"
 #include "ffi/decode_program.h"
 #include "ffi/legacy/normalization.h"
@@ -46,14 +45,14 @@ std::span<std::byte> bytes_in(ffi::AnyBuffer buffer) {
   return {static_cast<std::byte*>(buffer.untyped_data()), buffer.size_bytes()};
 }
 
-template <Pass kPass, bool kHasFront>
+template <Pass kPass, Extra kExtra>
 PassSite decode_fused(const Frame& frame) {
-  return PassSite::fused(kPass, kHasFront, frame);
+  return PassSite::fused(kPass, kExtra, frame);
 }
 
-template <Pass kPass, bool kHasFront = false>
+template <Pass kPass, Extra kExtra = Extra::kNone>
 void convolve_with_tail(const Pool& pool, const XLA_FFI_CallFrame& call) {
-  decoded_once<decode_fused<kPass, kHasFront>>(call).run(pool);
+  decoded_once<decode_fused<kPass, kExtra>>(call).run(pool);
 }
 
 void prepare_filter(const Pool& pool, const XLA_FFI_CallFrame& call) {
@@ -77,10 +76,6 @@ void combine(const Pool& pool, const XLA_FFI_CallFrame& call) {
 
 void join_channels(const Pool& pool, const XLA_FFI_CallFrame& call) {
   concatenate(decoded_once<decode_concatenation>(call), pool);
-}
-
-void pad_bytes(const Pool& pool, const XLA_FFI_CallFrame& call) {
-  pad(decoded_once<decode_padding>(call), pool);
 }
 
 template <auto kDecode, bool kIsGradient>
@@ -133,24 +128,26 @@ XLA_FFI_Error* handle(XLA_FFI_CallFrame* call_frame) {
 void limit_threads(int most) { most_threads = std::max(most, 1); }
 
 std::vector<Target> targets() {
-  std::vector<Target> all{{"logical", 1, handle<combine>},
-                          {"prepare", 1, handle<prepare_filter>},
-                          {"program", 1, handle<interpret>},
-                          {"fused_fprop", 1, handle<convolve_with_tail<Pass::kFprop>>},
-                          {"fused_dgrad", 1, handle<convolve_with_tail<Pass::kDgrad>>},
-                          {"fused_wgrad", 1, handle<convolve_with_tail<Pass::kWgrad>>},
-                          {"cached_fprop", 1, handle<convolve_with_tail<Pass::kFprop, true>>},
-                          {"cached_wgrad", 1, handle<convolve_with_tail<Pass::kWgrad, true>>},
-                          {"moments", 1, handle<normalize<decode_moments>>},
-                          {"affine", 1, handle<normalize<decode_affine>>},
-                          {"affine_gradient", 1, handle<normalize<decode_affine_gradient>>},
-                          {"max_pool", 1, handle<pool_maxima<false>>},
-                          {"max_pool_gradient", 1, handle<pool_maxima<true>>},
-                          {"concatenate", 1, handle<join_channels>},
-                          {"pad", 1, handle<pad_bytes>},
-                          {"causal", 1, handle<filter_stream<false>>},
-                          {"causal_gradient", 1, handle<filter_stream<true>>},
-                          {"threads", 1, handle<count_threads>}};
+  std::vector<Target> all{
+      {"logical", 1, handle<combine>},
+      {"prepare", 1, handle<prepare_filter>},
+      {"program", 1, handle<interpret>},
+      {"fused_fprop", 1, handle<convolve_with_tail<Pass::kFprop>>},
+      {"fused_dgrad", 1, handle<convolve_with_tail<Pass::kDgrad>>},
+      {"fused_wgrad", 1, handle<convolve_with_tail<Pass::kWgrad>>},
+      {"cached_fprop", 1, handle<convolve_with_tail<Pass::kFprop, Extra::kFront>>},
+      {"cached_wgrad", 1, handle<convolve_with_tail<Pass::kWgrad, Extra::kFront>>},
+      {"filled_fprop", 1, handle<convolve_with_tail<Pass::kFprop, Extra::kFill>>},
+      {"centred_fprop", 1, handle<convolve_with_tail<Pass::kFprop, Extra::kZeroPoint>>},
+      {"moments", 1, handle<normalize<decode_moments>>},
+      {"affine", 1, handle<normalize<decode_affine>>},
+      {"affine_gradient", 1, handle<normalize<decode_affine_gradient>>},
+      {"max_pool", 1, handle<pool_maxima<false>>},
+      {"max_pool_gradient", 1, handle<pool_maxima<true>>},
+      {"concatenate", 1, handle<join_channels>},
+      {"causal", 1, handle<filter_stream<false>>},
+      {"causal_gradient", 1, handle<filter_stream<true>>},
+      {"threads", 1, handle<count_threads>}};
   add_passes(all, []<Pass kPass, auto kOptionsOf>(std::string_view name, int version) {
     return Target{name, version, handle<convolve<kPass, kOptionsOf>>};
   });

@@ -8,12 +8,12 @@
 
 namespace jaxconv::cpu {
 
-PassSite PassSite::fused(Pass pass, bool has_front, const Frame& frame) {
+PassSite PassSite::fused(Pass pass, Extra extra, const Frame& frame) {
   const auto others = static_cast<size_t>(frame.get<int64_t>("tail_operands"));
   const bool is_prepared = frame.get<bool>("is_prepared");
   Options options = options_of(frame);
-  options.other_operands = others + is_prepared + has_front;
-  options.has_front = has_front;
+  options.other_operands = others + is_prepared + (extra != Extra::kNone);
+  options.extra = extra;
   options.taps_last = frame.get<bool>("taps_last");
   options.has_tail = frame.get<bool>("has_tail");
   require(pass != Pass::kWgrad || !(is_prepared || options.has_tail || options.taps_last),

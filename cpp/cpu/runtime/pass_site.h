@@ -18,13 +18,13 @@ class PassSite {
   explicit PassSite(const DecodedCall& decoded)
       : call_(decoded.call), algorithm_(decoded.algorithm), insists_(decoded.insists) {}
 
-  // For the `fused_` targets, and the `cached_` ones, each of which `has_front`.
-  static PassSite fused(Pass pass, bool has_front, const Frame& frame);
+  // For the `fused_` targets, and those with an extra operand.
+  static PassSite fused(Pass pass, Extra extra, const Frame& frame);
 
   void for_each_address(const auto& visit) {
     Epilogue& epilogue = call_.epilogue;
     for (const void** each : {&call_.a, &call_.b, &epilogue.bias, &epilogue.scale, &epilogue.centre,
-                              &epilogue.c, &call_.front.data, &form_}) {
+                              &epilogue.c, &call_.front.data, &call_.fill.value, &form_}) {
       visit(*each);
     }
     visit(epilogue.result);

@@ -94,12 +94,35 @@ Memory join_front(Call& call) {
   return joined;
 }
 
+// A zero point adds the same to all sums of a channel, so the call's bias loses that. The new bias
+// lives as long as the result does.
+AlignedArray<int32_t> centre(Call& call, const Kernels<int32_t>& kernels, const Pool& pool) {
+  const Problem& problem = call.problem;
+  const int64_t outputs = problem.outputs();
+  const auto* const given = static_cast<const int32_t*>(call.epilogue.bias);
+  const int32_t zero = *static_cast<const int8_t*>(call.fill.value);
+  AlignedArray<int32_t> bias(outputs);
+  parallel_for(pool.for_streaming(problem.w_size() / 4), ceil_div(outputs, kLineBytes),
+               [&](int64_t begin, int64_t end) {
+                 const Range own{begin * kLineBytes, std::min(end * kLineBytes, outputs)};
+                 kernels.sum_columns(static_cast<const int8_t*>(call.b) + own.begin, outputs,
+                                     problem.w_size() / outputs, own.size(),
+                                     bias.data() + own.begin);
+                 for (int64_t i = own.begin; i < own.end; ++i)
+                   bias.data()[i] = (given ? given[i] : 0) - zero * bias.data()[i];
+               });
+  call.epilogue.bias = bias.data();
+  return bias;
+}
+
 void run_replica(Call call, const Plan& plan, const Isa& isa, const Pool& all) {
   const Memory joined = call.front.frames > 0 && !plan.reads_a_front() ? join_front(call) : nullptr;
   const bool is_apart =
       call.epilogue.tail && (!plan.runs_a_tail() || sums_over_channels(*call.epilogue.tail));
   const Program* afterwards = is_apart ? std::exchange(call.epilogue.tail, nullptr) : nullptr;
   const Pool pool{plan.threads, all.schedule, plan.wakes};
+  const auto bias =
+      call.fill.is_subtracted ? centre(call, isa.kernels->int32, pool) : AlignedArray<int32_t>();
   std::visit(
       [&](const auto& method) {
         with_kernels(*isa.kernels, call.problem.type,

@@ -10,7 +10,7 @@ from jaxconv._compat import Var
 from jaxconv._core.problem import Pass
 from jaxconv._core.task import FilterForm, Task
 from jaxconv._lowering import coverage
-from jaxconv._lowering.kernel import kernel_of
+from jaxconv._lowering.kernel import Extra, kernel_of
 from jaxconv._rewrite import equations, known, log
 from jaxconv._rewrite.equations import Body
 
@@ -56,5 +56,5 @@ def _reads_frames_apart(eqn: Any, clip: Var) -> bool:
 
 def _with_front(eqn: Any, parts: Sequence[Var]) -> Any:
     front, rest = parts
-    kernel = dataclasses.replace(eqn.params["kernel"], has_front=True)
+    kernel = dataclasses.replace(eqn.params["kernel"], extra=Extra.front)
     return kernel.in_place_of(eqn.replace(invars=[rest, *eqn.invars[1:], front]))

@@ -1,64 +1,86 @@
-"""Has our own threads prepare an image that is quantised with a zero point, for its kernel.
+"""Has a pass read an image that is quantised with a zero point where it lies.
 
-Its padding must hold that zero point, and uint8 must move down into int8. XLA would wake its own
-threads for that, which takes as long as a narrow layer does.
+Its padding must hold that zero point, uint8 must move down into int8, and the bias must lose what
+the zero point adds to the sums. In XLA, each of those takes as long as a narrow layer does.
 """
 
+import dataclasses
 import math
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 from jax import lax
 
-from jaxconv._compat import Literal, ShapedArray
-from jaxconv._core.operation import OPERATION
-from jaxconv._core.padding import BytePadding
-from jaxconv._lowering.kernel import KERNEL, is_our_call
-from jaxconv._rewrite import choice, equations, known, log
+from jaxconv._compat import Literal, ShapedArray, Var
+from jaxconv._core.problem import EXACT_BYTE_TERMS, Pads, Pass
+from jaxconv._core.task import Task
+from jaxconv._lowering import coverage
+from jaxconv._lowering.kernel import Extra, kernel_of
+from jaxconv._rewrite import equations, known, log
 from jaxconv._rewrite.equations import Atom, Body
 from jaxconv._rewrite.heads.folding import Neighbours
 
 _ZERO = Literal(np.int8(0), ShapedArray((), np.dtype(np.int8)))
 
 
-def taken(body: Body) -> Body:
+def taken(body: Body, steady: Collection[Var]) -> Body:
     near = Neighbours(body)
-    eqns = [_as_ours(each, near) or each for each in body.eqns]
+    eqns = [_with_fill(each, near, steady) or each for each in body.eqns]
     return body.with_equations(equations.live(eqns, body.outputs))
 
 
-def _as_ours(eqn: Any, near: Neighbours) -> Any:
-    """None unless it lies between a kernel and an image that XLA has no loop of its own for."""
-    is_a_pad = known.is_a(eqn, lax.pad_p)
-    if not (is_a_pad or known.is_a(eqn, lax.bitcast_convert_type_p)):
+def _with_fill(eqn: Any, near: Neighbours, steady: Collection[Var]) -> Any:
+    if not (kernel := kernel_of(eqn)) or not isinstance(task := kernel.head, Task):
         return None
-    (result,) = eqn.outvars
-    is_an_operand = any(user.primitive is KERNEL for user in near.users[result])
-    if result.aval.dtype != np.int8 or not is_an_operand or not equations.has_known_shapes(eqn):
+    if task.pass_ is not Pass.fprop or task.dtype != np.int8 or kernel.extra:
         return None
+    padded, w, *rest = eqn.invars
+    image, fill, pads = _unpadded(padded, task, near)
+    image, extra = _unsigned(image, near) or image, Extra.fill
+    if image.aval != padded.aval or any(map(any, pads)):
+        task = _with_borders(task, image.aval.shape, pads)
+    if _has_a_plain_bias(task) and not (isinstance(rest[0], Var) and rest[0] in steady):
+        if bias := _before_centring(rest[0], w, fill, near):
+            task, rest[0], extra = task.with_plain_filter(), bias, Extra.zero_point
+    if task is kernel.head or not coverage.is_one_call(task, kernel.route):
+        return None
+    log.note(log.Rule.zero_point if extra is Extra.zero_point else log.Rule.fill)
+    kernel = dataclasses.replace(kernel, head=task, extra=extra)
+    return kernel.in_place_of(eqn.replace(invars=[image, w, *rest, fill]))
 
-    padded, value = eqn.invars if is_a_pad else (result, _ZERO)
-    config = eqn.params["padding_config"] if is_a_pad else [(0, 0, 0)] * result.aval.ndim
-    image = _unsigned(padded, near) or padded
-    producer = near.producer(image)
-    if producer and not is_our_call(producer):
-        return None
-    if any(low < 0 or high < 0 or gap for low, high, gap in config):
-        return None
-    pads = tuple((low, high) for low, high, _ in config)
-    if image.aval == result.aval:  # XLA drops a padding that adds nothing.
-        return None
-    last = max((axis for axis, pair in enumerate(pads) if any(pair)), default=0)
-    if not choice.copies_on_our_threads(image.aval.size, math.prod(image.aval.shape[last:])):
-        return None
-    log.note(log.Rule.zero_point)
-    return eqn.replace(
-        primitive=OPERATION, invars=[image, value], params={"operation": BytePadding(pads)}
+
+def _unpadded(image: Atom, task: Task, near: Neighbours) -> tuple[Atom, Atom, Pads]:
+    """With the value and the widths of its padding, if the pass's borders can stand for that."""
+    problem, pad = task.problem, near.producer(image)
+    as_it_is = image, _ZERO, ((0, 0),) * problem.rank
+    if not known.is_a(pad, lax.pad_p):
+        return as_it_is
+    config = list(pad.params["padding_config"])
+    pixels = slice(-problem.rank - 1, -1)
+    pads = tuple((low, high) for low, high, _ in config[pixels])
+    config[pixels] = [(gap,) for _, _, gap in config[pixels]]
+    # A border cannot hold both a constant and something else.
+    is_mixed = any(
+        max(own) > 0 if mode == "zeros" else any(pair)
+        for mode, own, pair in zip(problem.modes, problem.pads, pads, strict=True)
     )
+    return as_it_is if is_mixed or any(map(any, config)) else (pad.invars[0], pad.invars[1], pads)
+
+
+def _with_borders(task: Task, shape: tuple[int, ...], pads: Pads) -> Task:
+    problem = task.problem
+    problem = dataclasses.replace(
+        problem,
+        input=shape[-problem.rank - 1 : -1],
+        pads=tuple((a + c, b + d) for (a, b), (c, d) in zip(problem.pads, pads, strict=True)),
+        padding_mode=problem.padding_mode.replace("zeros", "constant"),
+    )
+    return dataclasses.replace(task, problem=problem, x=shape)
 
 
 def _unsigned(image: Atom, near: Neighbours) -> Atom | None:
-    """The uint8 of which it is `as_int8`."""
+    """The uint8 that it is 128 less than."""
     cast = near.producer(image)
     if not cast or not known.is_a(cast, lax.bitcast_convert_type_p):
         return None
@@ -67,4 +89,38 @@ def _unsigned(image: Atom, near: Neighbours) -> Atom | None:
         return None
     source, mask = flip.invars
     is_the_sign = isinstance(mask, Literal) and np.ndim(mask.val) == 0 and mask.val == 128
-    return source if is_the_sign and source.aval.dtype == np.uint8 else None
+    is_whole = source.aval.dtype == np.uint8 and source.aval.shape == image.aval.shape
+    return source if is_the_sign and is_whole else None
+
+
+def _has_a_plain_bias(task: Task) -> bool:
+    names = [each.name for each in task.epilogue.addends]
+    return names[:1] == ["bias"] and task.epilogue.alpha == 1 and not task.replicas
+
+
+def _before_centring(bias: Atom, w: Atom, fill: Atom, near: Neighbours) -> Atom | None:
+    """The b for which `bias` is b - fill * (the sum of w for each output)."""
+    difference = near.producer(bias)
+    if not known.is_a(difference, lax.sub_p):
+        return None
+    given, excess = difference.invars
+    product = near.producer(excess)
+    if not known.is_a(product, lax.mul_p) or given.aval.shape != bias.aval.shape:
+        return None
+    zero, sums = (_unconverted(each, near) for each in product.invars)
+    total = near.producer(sums)
+    if not known.is_a(total, lax.reduce_sum_p) or _unconverted(total.invars[0], near) is not w:
+        return None
+    *terms, _ = w.aval.shape
+    is_exact = sums.aval.dtype == np.int32 or (
+        sums.aval.dtype == np.float32 and math.prod(terms) <= EXACT_BYTE_TERMS
+    )
+    is_by_output = sorted(total.params["axes"]) == list(range(len(terms)))
+    are_numbers = isinstance(zero, Literal) and isinstance(fill, Literal)
+    is_the_fill = np.array_equal(zero.val, fill.val) if are_numbers else zero is fill
+    return given if is_exact and is_by_output and is_the_fill else None
+
+
+def _unconverted(value: Atom, near: Neighbours) -> Atom:
+    conversion = near.producer(value)
+    return conversion.invars[0] if known.is_a(conversion, lax.convert_element_type_p) else value

@@ -38,16 +38,13 @@ struct Shared {
         source(Operand{
             call.a,
             tiling.lanes == Lanes::kPacked ? accumulator_of(call.problem.type) : call.problem.type,
-            tiling.correlation.groups * tiling.correlation.sources,
-            tiling.missing_terms * bytes_of(call.problem.type)}
-                   .with_front_of(call)),
+            tiling.correlation.groups * tiling.correlation.sources, tiling.runs}
+                   .completed_by(call, dims.back().source())),
         halo(dims, tiling.region, tiling.in_place ? source.channels : tiling.pixel_pitch,
              tiling.in_place),
         filter(call, tiling, kernels, pool),
         result_bytes(bytes_of(call.epilogue.type)),
         target_pitches(row_major_pitches(dims.each(&Dim::target), call.problem.result_channels())) {
-    source.front_pixels /= tiling.joined_pixels;
-    source.sample_pixels /= tiling.joined_pixels;
     List<int64_t> tap_offsets;
     tap_offsets.reserve(filter.taps().size());
     for (const Tap& tap : filter.taps()) tap_offsets.push_back(halo.tap_offset(tap.at));

@@ -55,7 +55,7 @@ class Gradient {
     target_ = {transposed ? call.a : call.b, call.problem.type,
                correlation_.groups * correlation_.targets};
     Operand& x = transposed ? target_ : source_;
-    x = x.with_front_of(call);
+    x = x.completed_by(call);
     for_each_point(correlation_.dims.each(&Dim::taps),
                    [&](const Coordinates& tap) { tap_offsets_.push_back(halo_.tap_offset(tap)); });
   }

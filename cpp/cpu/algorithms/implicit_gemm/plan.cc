@@ -23,7 +23,8 @@ constexpr double kNewRowBytes = 2048;           // starting a row costs as much 
 constexpr double kLeastFetchedBytes = 1 << 20;
 constexpr double kRaggedRowCycles = 8;  // its epilogue goes through memory, in pieces
 constexpr double kCopyCallCycles = 30;
-constexpr double kNearly = 1.04;  // as fast as the best register tile
+constexpr double kWordCycles = 0.5;  // to copy one of a run of bytes
+constexpr double kNearly = 1.04;     // as fast as the best register tile
 
 int64_t taps_used(const Tiling& tiling, Pass pass) {
   const Correlation& correlation = tiling.correlation;
@@ -74,20 +75,46 @@ void join_rows(const Problem& problem, Correlation& correlation) {
   }
 }
 
-// Patches do not overlap, so a row of a patch is also one pixel with more channels. That fills the
-// words of packed terms, which the three channels of a picture do not.
-void join_patch_rows(Problem problem, Tiling& tiling) {
-  Axis& row = problem.axes[kTunedRank - 1];
-  const bool is_in_patches = row.kernel == row.stride && row.dilation == 1 && row.pad == 0 &&
-                             row.input == row.output * row.kernel;
-  if (!is_in_patches || problem.pass != Pass::kFprop || problem.groups > 1 || problem.flip ||
-      problem.transposed_filter || problem.group_inputs % packed_terms(problem.type) == 0) {
-    return;
+// The pixels under a row of taps can count as one pixel with more channels. That fills the words of
+// packed terms, which the few channels of a picture do not. But where windows overlap, each is then
+// copied apart.
+bool gains_from_joined_taps(const Problem& problem, const Tiling& tiling) {
+  const Axis& row = problem.axes[kTunedRank - 1];
+  if (problem.pass != Pass::kFprop || problem.groups > 1 || problem.flip ||
+      problem.transposed_filter || row.dilation > 1 || !is_uniform(row.border)) {
+    return false;
   }
-  tiling.joined_pixels = row.kernel;
-  problem.group_inputs *= row.kernel;
-  row = {.input = row.output, .output = row.output};
-  tiling.correlation = Correlation(problem, false);
+  const double words = real(ceil_div(problem.group_inputs, packed_terms(problem.type)));
+  const double joined =
+      real(ceil_div(row.kernel * problem.group_inputs, packed_terms(problem.type)));
+  const double steps = (real(row.kernel) * words - joined) * real(problem.taps() / row.kernel);
+  const double step = tiling.on_amx ? 0 : real(ceil_div(problem.outputs(), tiling.lane_count)) / 2;
+  const Axis& column = problem.axes[kTunedRank - 2];
+  const double copies = (joined - real(std::min(row.stride, row.kernel)) * words) *
+                        real(std::min(column.stride, column.kernel));
+  return steps > 0 && steps * step >= kWordCycles * copies;
+}
+
+void pack_terms(Problem problem, Tiling& tiling) {
+  const int64_t terms = packed_terms(problem.type);
+  Correlation& correlation = tiling.correlation;
+  const int64_t width = correlation.dims.back().source();
+  const int64_t pixel = correlation.sources * bytes_of(problem.type);
+  ByteRuns runs{pixel, pixel, 0, width, width * pixel};
+  if (gains_from_joined_taps(problem, tiling)) {
+    Axis& row = problem.axes[kTunedRank - 1];
+    runs = {row.kernel * pixel, row.stride * pixel, -row.pad * pixel, row.output, runs.row_bytes};
+    problem.group_inputs *= row.kernel;
+    row = {.input = row.output, .output = row.output};
+    correlation = Correlation(problem, false);
+  }
+  const int64_t channels = correlation.sources;
+  correlation.sources = ceil_div(channels, terms);
+  correlation.source_pitch *= terms;
+  tiling.missing_terms = correlation.sources * terms - channels;
+  const bool is_dense =
+      runs.step == runs.bytes && runs.first == 0 && runs.row_bytes == runs.per_row * runs.bytes;
+  if (tiling.missing_terms > 0 || !is_dense) tiling.runs = runs;
 }
 
 // Adding the halves takes as long as a few steps do.
@@ -312,7 +339,7 @@ class Blocker {
         tiling_.broadcasts() ||
         (tiling_.lanes == Lanes::kReduction && correlation_.sources % tiling_.lane_count == 0);
     return (problem_.type == accumulator_of(problem_.type) || tiling_.lanes == Lanes::kPacked) &&
-           whole_vectors && tiling_.missing_terms == 0 &&
+           whole_vectors && tiling_.runs.bytes == 0 && problem_.pads_with_zeros() &&
            std::ranges::none_of(correlation_.dims, &Dim::reads_padding);
   }
 
@@ -359,15 +386,9 @@ Tiling Tiling::cheapest(const Problem& problem, const Hardware& hardware, const 
                 .on_amx = form.on_amx,
                 .step_run = form.on_amx && problem.pass != Pass::kWgrad ? kAmxSide : 1,
                 .lane_count = hardware.lanes(problem.type)};
-  if (form.lanes == Lanes::kPacked && problem.pass != Pass::kWgrad) {
-    join_patch_rows(problem, tiling);
-    const int64_t channels = tiling.correlation.sources;
-    tiling.correlation.sources = ceil_div(channels, packed_terms(problem.type));
-    tiling.missing_terms = tiling.correlation.sources * packed_terms(problem.type) - channels;
-    tiling.correlation.source_pitch *= packed_terms(problem.type);
-  }
-  tiling.may_halve = gains_from_halves(tiling, problem);
   join_rows(problem, tiling.correlation);
+  if (form.lanes == Lanes::kPacked && problem.pass != Pass::kWgrad) pack_terms(problem, tiling);
+  tiling.may_halve = gains_from_halves(tiling, problem);
   tiling.region = tiling.correlation.positions;
   using Option = std::pair<double, Tiling>;
   List<Option> options;
@@ -449,7 +470,7 @@ Work Tiling::work(const Problem& problem) const {
   if (problem.is_prepared) work.filter = 0;
   double pixels = real(regions());
   for (int i = 0; i < kAxes; ++i) pixels *= real(slots_for(correlation.dims[i], region[i]));
-  const double bytewise = missing_terms > 0 ? real(correlation.sources * sizeof(int32_t)) : 0;
+  const double bytewise = runs.bytes > 0 ? kWordCycles * real(correlation.sources) : 0;
   work.images += in_place ? 0 : copies * pixels * (pixel + bytewise + 1);
   return work;
 }

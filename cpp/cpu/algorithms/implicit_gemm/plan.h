@@ -53,7 +53,7 @@ struct Tiling {
   bool may_halve = false;     // narrow panels; see kernels.h
   int64_t step_run = 1;       // a tap's steps are filled up with zeros to a multiple of this
   int64_t missing_terms = 0;  // that the last packed source lacks, which count as zeros
-  int64_t joined_pixels = 1;  // along a row of the source, which count as one with more channels
+  ByteRuns runs = {};         // of the source
   int64_t lane_count = 1;
   int rows = 1;
   int vectors = 1;

@@ -240,6 +240,7 @@ std::optional<Rescaling> absorb_rescaling(Call& call, Program& tail) {
 
   Peeler peeler(tail, store->operands[0]);
   Rescaling rescaling;
+  rescaling.gives_bytes = gives_bytes;
   Epilogue real;
   if (gives_bytes && !peeler.quantisation(rescaling)) return {};
   if (!peeler.activation(real) || !fits_a_tile(real)) return {};

@@ -224,7 +224,7 @@ class TileFinder {
 // x, or in dgrad dy.
 inline Operand source_of(const Call& call, const Winograd& plan) {
   const int64_t channels = plan.correlation.groups * plan.correlation.sources;
-  return Operand{call.a, call.problem.type, channels}.with_front_of(call);
+  return Operand{call.a, call.problem.type, channels}.completed_by(call);
 }
 
 // Brings one tap's weights for fprop or dgrad into rows of whole vectors, one for each source.

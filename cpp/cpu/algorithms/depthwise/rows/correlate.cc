@@ -1,6 +1,7 @@
 // fprop and dgrad along rows. A tile's rows are vectors of positions, and its columns are target
 // channels.
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "cpu/algorithms/algorithms.h"
@@ -39,6 +40,7 @@ class Correlator {
 
   void run(int64_t image, const Region& region) {
     planes_.fill(image, region);
+    if (kernels_.pair_neighbours) kernels_.pair_neighbours(planes_.data(), plan_.halo_size());
     const int64_t first_group = image % problem_.groups;
     const Acc* filter =
         filter_ + first_group * std::ssize(taps_) * correlation_.sources * correlation_.targets;
@@ -135,13 +137,48 @@ class Correlator {
   Scratch<Acc> interleaved_;  // [position][phase along the row][channel of a pixel]
 };
 
+// Joins each tap with the one that reads the next element of its plane, whose weights become the
+// upper halves of its own. Returns the taps that are left, and moves their weights together.
+List<Tap> pair_taps(const AlongRows& plan, const List<Tap>& taps, int64_t groups, int32_t* filter) {
+  const Halo halo = plan.halo();
+  List<Tap> left;
+  List<std::pair<int64_t, int64_t>>
+      halves;  // the numbers of the taps, of which the second may lack
+  for (int64_t i = 0; i < std::ssize(taps); ++i) {
+    const bool joins = i > 0 && halves.back().second < 0 && taps[i].phase == left.back().phase &&
+                       halo.tap_offset(taps[i].at) ==
+                           halo.tap_offset(left.back().at) + halo.position_offset({0, 0, 0, 1});
+    if (joins) {
+      halves.back().second = i;
+    } else {
+      left.push_back(taps[i]);
+      halves.emplace_back(i, -1);
+    }
+  }
+  const int64_t size = plan.correlation.sources * plan.correlation.targets;
+  int32_t* to = filter;
+  for (int64_t group = 0; group < groups; ++group, filter += std::ssize(taps) * size) {
+    for (const auto& [low, high] : halves) {
+      for (int64_t i = 0; i < size; ++i)
+        *to++ = (filter[low * size + i] & 0xffff) | (high < 0 ? 0 : filter[high * size + i] << 16);
+    }
+  }
+  return left;
+}
+
 }  // namespace
 
 template <class Acc>
 void correlate(const Call& call, const AlongRows& plan, const Kernels<Acc>& kernels,
                const Pool& pool) {
   const Correlation& correlation = plan.correlation;
-  const List<Tap> taps = taps_by_phase(correlation.dims);
+  List<Tap> taps = taps_by_phase(correlation.dims);
+  if (kernels.pair_neighbours) {  // Those that are neighbours in a plane follow each other.
+    std::ranges::sort(taps, {}, [&, halo = plan.halo()](const Tap& tap) {
+      const int64_t offset = halo.tap_offset(tap.at);
+      return std::tuple(tap.phase, offset % halo.position_offset({0, 0, 0, 1}), offset);
+    });
+  }
   const Scratch<Acc> filter(Use::kShared, call.problem.w_size());
   Acc* packed = filter.data();
   for (const Tap& tap : taps) {
@@ -160,6 +197,9 @@ void correlate(const Call& call, const AlongRows& plan, const Kernels<Acc>& kern
            .padded_columns = correlation.targets});
       packed += correlation.targets;
     }
+  }
+  if constexpr (std::is_integral_v<Acc>) {
+    if (kernels.pair_neighbours) taps = pair_taps(plan, taps, call.problem.groups, filter.data());
   }
   share_out(pool, plan.regions(), [&](const Share& share) {
     Correlator<Acc> correlator(call, plan, kernels, taps, filter.data());

@@ -18,7 +18,8 @@ class Planes {
   Planes(const Call& call, const AlongRows& plan, const Kernels<Acc>& kernels)
       : plan_(plan),
         kernels_(kernels),
-        source_{call.a, call.problem.type, plan.side_by_side(plan.source_channels())},
+        source_(Operand{call.a, call.problem.type, plan.side_by_side(plan.source_channels())}
+                    .completed_by(call)),
         halo_(plan.halo()),
         count_(halo_.position_offset({0, 0, 0, 1})),
         plane_size_(halo_.size() / count_),
@@ -26,7 +27,7 @@ class Planes {
         interleaved_(Use::kHalo, plan.halo_size()),
         planes_(Use::kUnfolded, count_ == 1 ? 0 : plan.halo_size()) {}
 
-  const Acc* data() const { return count_ == 1 ? interleaved_.data() : planes_.data(); }
+  Acc* data() const { return count_ == 1 ? interleaved_.data() : planes_.data(); }
   const List<int64_t>& vectors() const { return vectors_; }
 
   // The region's own number for the first position of each vector, in row-major order.

@@ -11,10 +11,31 @@
 namespace jaxconv::cpu {
 namespace {
 
-// One block of it. The last vector may overlap the one before, so it is copied apart.
+// The lower line's filter begins one row later than the upper one's.
+void pack_four_rows(const Call& call, const Sliding& plan, const Kernels<int32_t>& kernels,
+                    const List<Tap>& taps, Range block, int32_t* filter) {
+  const auto [job, first] = sweep_of(plan, block, filter);
+  const List<int8_t> zeros(job.channels);
+  List<const void*> words(4 * plan.lines * plan.line_words(), zeros.data());
+  for (int64_t line = 0; line < plan.lines; ++line) {
+    for (int64_t tap = 0; tap < std::ssize(taps); ++tap) {
+      const int64_t row = tap / plan.row_taps() + line;
+      const int64_t word =
+          line * plan.line_words() + row / 4 * plan.row_taps() + tap % plan.row_taps();
+      words[4 * word + row % 4] = static_cast<const int8_t*>(call.b) +
+                                  plan.correlation.filter_offset(taps[tap].index) + first;
+    }
+  }
+  kernels.pack_rows({words.data(), std::ssize(words) / 4, plan.line_words(), job.channels, filter});
+}
+
+// One block of the filter. The last vector may overlap the one before, so it is copied apart.
 template <class Acc>
 void pack_block(const Call& call, const Sliding& plan, const Kernels<Acc>& kernels,
                 const List<Tap>& taps, Range block, Acc* filter) {
+  if constexpr (std::is_integral_v<Acc>) {
+    if (plan.has_four_rows) return pack_four_rows(call, plan, kernels, taps, block, filter);
+  }
   const Correlation& correlation = plan.correlation;
   const int64_t whole = std::min(block.end, plan.channels() / plan.lanes);
   List<int64_t> picks(plan.turns() > 1 ? plan.lanes : 0);
@@ -110,6 +131,7 @@ void correlate(const Call& call, const Sliding& plan, const Kernels<Acc>& kernel
       job.activation = epilogue.activation;
       job.leak = static_cast<Acc>(epilogue.leak);
       job.has_pairs = current_isa().has_pairs;
+      job.flipped_bits = kernels.offsets_bytes == call.fill.is_unsigned ? 0 : four_times(INT8_MIN);
       job.sums = tile_can_store ? nullptr : sums.data();
       job.target_pitch = tile_can_store ? rows[1] : channels;
       job.line_pitch = tile_can_store ? row.target() * channels : line_sums;

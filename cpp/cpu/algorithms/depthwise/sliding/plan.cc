@@ -36,7 +36,7 @@ std::string_view Sliding::refusal(const Problem& problem, const Hardware& hardwa
   }
   if (problem.type == DType::kInt8 && problem.pass == Pass::kWgrad)
     return "its wgrad needs a floating-point type";
-  if (problem.taps() * problem.group_inputs > kMaxSerialTerms)
+  if (problem.type != DType::kInt8 && problem.taps() * problem.group_inputs > kMaxSerialTerms)
     return "it needs sums of at most 384 terms";
   const bool small_strides =
       std::ranges::all_of(problem.axes, [](const Axis& axis) { return axis.stride <= 2; });
@@ -46,6 +46,7 @@ std::string_view Sliding::refusal(const Problem& problem, const Hardware& hardwa
 Sliding Sliding::cheapest(const Problem& problem, const Hardware& hardware) {
   Sliding plan{Correlation(problem, problem.pass == Pass::kDgrad), hardware.lanes(problem.type)};
   plan.prefetches = outgrows_the_caches(problem);
+  plan.has_four_rows = plan.gains_from_four_rows(problem, hardware);
   plan.lines = plan.gains_from_two_lines(problem, hardware) ? 2 : 1;
   const Coordinates& positions = plan.correlation.positions;
   const int64_t wanted = hardware.wanted_items(kItemsPerThread);
@@ -86,12 +87,19 @@ Sliding Sliding::cheapest(const Problem& problem, const Hardware& hardware) {
   return plan;
 }
 
+bool Sliding::gains_from_four_rows(const Problem& problem, const Hardware& hardware) const {
+  return problem.type == DType::kInt8 && hardware.has_quads &&
+         has_four_row_tile(hardware.registers) && turns() == 1 &&
+         volume(correlation.dims.each(&Dim::target_step)) == 1 && correlation.taps > 2 * row_taps();
+}
+
 bool Sliding::gains_from_two_lines(const Problem& problem, const Hardware& hardware) const {
   const auto& [batch, depth, height, row] = static_cast<const Dims::array&>(correlation.dims);
-  const bool has_kernel = problem.pass != Pass::kWgrad && problem.type != DType::kFloat64 &&
-                          problem.type != DType::kFloat16 && turns() == 1 &&
-                          (problem.type != DType::kInt8 || hardware.has_quads) &&
-                          has_two_line_tile(hardware.registers, row.source_step(), row.taps());
+  const bool has_kernel =
+      problem.pass != Pass::kWgrad && problem.type != DType::kFloat64 &&
+      problem.type != DType::kFloat16 && turns() == 1 &&
+      (problem.type != DType::kInt8 || (has_four_rows && height.source_step() == 1)) &&
+      has_two_line_tile(hardware.registers, row.source_step(), row.taps(), has_four_rows);
   const bool shares_rows = correlation.phases == 1 &&
                            height.target_step() * row.target_step() == 1 &&
                            depth.taps() * depth.target_step() == 1 && height.axis.dilation == 1 &&
@@ -152,7 +160,9 @@ Work Sliding::work(const Problem& problem) const {
       correlation.dims[1].live_taps().size() * correlation.dims[2].live_taps().size();
   const int64_t lower_rows = (lines - 1) * correlation.dims[2].source_step();
   const double tap_rows = real(live_rows * row.phases() + lower_rows) / lines;
-  const double tile = real(live_rows * row.taps()) * height * (row.taps() > 2 ? 0.55 : 0.9);
+  // Gathering a word of four rows takes about as long as its product, and rescaling as three.
+  const int64_t terms = has_four_rows ? 2 * line_words() + 3 : live_rows * row.taps();
+  const double tile = real(terms) * height * (row.taps() > 2 ? 0.55 : 0.9);
   const double all_tiles = all_lines * real(vectors() * turns()) * tiles;
   const double tables =
       real(blocks) * (tap_rows * (real(line + row.taps()) + 20) + phases * (60 + 40 * tiles));
@@ -170,9 +180,9 @@ int64_t Sliding::scratch_elements(const Problem& problem, int threads) const {
 }
 
 std::string Sliding::describe() const {
-  return (lines == 2 ? "sliding along two rows, " : "sliding along rows, ") +
-         std::to_string(regions()) + " regions of " + to_string(region) + ", " +
-         std::to_string(blocks) + " blocks" +
+  return std::string(lines == 2 ? "sliding along two rows, " : "sliding along rows, ") +
+         (has_four_rows ? "with packed terms, " : "") + std::to_string(regions()) + " regions of " +
+         to_string(region) + ", " + std::to_string(blocks) + " blocks" +
          (splits > 1 ? ", " + std::to_string(splits) + " splits" : "");
 }
 

@@ -23,6 +23,7 @@ struct Sliding {
   int lines = 1;       // the most that a tile takes
   int64_t splits = 1;  // wgrad: ranges of regions that are summed apart
   bool prefetches = false;
+  bool has_four_rows = false;  // see Sweep
 
   static std::string_view refusal(const Problem& problem, const Hardware& hardware);
   static Sliding cheapest(const Problem& problem, const Hardware& hardware);
@@ -40,7 +41,18 @@ struct Sliding {
   int64_t turns() const { return correlation.sources; }
   int64_t channels() const { return correlation.groups * turns(); }
   int64_t vectors() const { return ceil_div(channels(), lanes); }
-  int64_t turn_pitch() const { return correlation.taps * lanes; }
+  // For tiles with four rows, a filter of one row is folded into four.
+  bool is_one_row() const { return correlation.taps == correlation.dims.back().taps(); }
+  int64_t row_taps() const {
+    return ceil_div(correlation.dims.back().taps(), is_one_row() ? 4 : 1);
+  }
+  // The vectors of weights that each line then has.
+  int64_t line_words() const {
+    return ceil_div(ceil_div(correlation.taps, row_taps()) + lines - 1, 4) * row_taps();
+  }
+  int64_t turn_pitch() const {
+    return (has_four_rows ? lines * line_words() + 1 : correlation.taps) * lanes;
+  }
   int64_t filter_pitch() const { return turns() * turn_pitch(); }
   Range nth_block(int64_t n) const { return nth_share(n, blocks, vectors()); }
   // The elements of the filter in one block.
@@ -53,6 +65,7 @@ struct Sliding {
   bool blocks_overlap() const { return channels() % lanes != 0 && vectors() < 2 * blocks; }
 
  private:
+  bool gains_from_four_rows(const Problem& problem, const Hardware& hardware) const;
   bool gains_from_two_lines(const Problem& problem, const Hardware& hardware) const;
   void choose_height(const Hardware& hardware);
   double lines_in_l1(const Problem& problem) const;

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "cpu/algorithms/depthwise/sliding/plan.h"
+#include "cpu/algorithms/operand.h"
 #include "cpu/support/taps.h"
 
 namespace jaxconv::cpu {
@@ -38,7 +39,9 @@ class Walker {
         target_(static_cast<const char*>(target)),
         source_pitches_(row_major_pitches(dims_.each(&Dim::source), 1)),
         target_pitches_(row_major_pitches(dims_.each(&Dim::target), 1)),
-        zeros_(plan.channels()),
+        skips_padding_(!plan.has_four_rows && !call.fill.is_unsigned &&
+                       stored_padding(call.fill) == 0),
+        padding_(pixel_bytes_, stored_padding(call.fill)),
         phases_(plan.correlation.phases) {
     const Coordinates phases = dims_.each(&Dim::phases);
     for (int64_t index = 0; index < std::ssize(phases_); ++index)
@@ -127,7 +130,11 @@ class Walker {
     list_segments(at, positions, phase, first_channel);
     job.segments = segments_.data();
     job.segments_end = segments_.data() + segments_.size();
-    if (job.lines == 2) {
+    job.row_slots = row_slots_;
+    if (plan_.has_four_rows) {
+      job.lower_taps = -plan_.line_words();
+      job.upper_end = job.segments_end;
+    } else if (job.lines == 2) {
       const auto from_tap = [&](int64_t tap) {
         return std::ranges::lower_bound(job.segments, job.segments_end, tap, {}, &Segment::tap);
       };
@@ -161,35 +168,52 @@ class Walker {
       return std::min(used, ceil_div(std::max<int64_t>(pixel - start, 0), spacing_));
     };
     const Range inside{slots_before(0), slots_before(row_.source())};
-    const Range read = row_.axis.border == Border::kZeros ? inside : Range{0, used};
-    if (read.size() == 0) return;
-    const int64_t slots = used + (kMaxRows - 1) * stride_;  // the last tile may be too tall
-    const int64_t width = even_piece(taps, kMaxSegmentTaps);
+    const Range read = is_uniform(row_.axis.border) ? inside : Range{0, used};
+    const Range live = skips_padding_ ? read : Range{0, used};
+    if (live.size() == 0) return;
+    const bool is_folded = plan_.has_four_rows && plan_.is_one_row();
+    const int64_t columns = is_folded ? plan_.row_taps() : taps;
+    // The last tile may be too tall, and the last fold too long.
+    const int64_t slots = used + (kMaxRows - 1) * stride_ + (is_folded ? 3 : 0);
+    const int64_t width = even_piece(columns, kMaxSegmentTaps);
+    row_slots_ = is_folded ? columns : slots;
     const int64_t step = std::min(spacing_, row_.source()) * pixel_bytes_;
-    pixels_.resize(phase.rows.size() * slots);
+    const int64_t joined = plan_.has_four_rows && !is_folded ? 4 : 1;  // rows in a segment
+    const int64_t rows = round_up(std::ssize(phase.rows), joined);
+    pixels_.resize(rows * slots);
 
     const void** table = pixels_.data();
-    for (const TapRow& row : phase.rows) {
-      const int64_t d = dims_[1].pixel_at(at[1] * dims_[1].source_step() + row.offset[1]);
-      const int64_t h = dims_[2].pixel_at(at[2] * dims_[2].source_step() + row.offset[2]);
-      if (d == kZeroPixel || h == kZeroPixel) continue;
-      const char* origin = source_ + dot({at[0], d, h, 0}, source_pitches_) * pixel_bytes_ +
+    const auto list_pixels = [&](const Coordinates& source_row) {
+      const char* origin = source_ + dot(source_row, source_pitches_) * pixel_bytes_ +
                            first_channel * element_bytes_;
       const auto address = [&](int64_t slot) {
         return origin + row_.pixel_at(start + slot * spacing_) * pixel_bytes_;
       };
       const char* first = address(inside.begin);
-      std::fill(table, table + read.begin, zeros_.data());
+      std::fill(table, table + read.begin, padding_.data());
       for (int64_t i = read.begin; i < inside.begin; ++i) table[i] = address(i);
       for (int64_t i = 0; i < inside.size(); ++i) table[inside.begin + i] = first + i * step;
       for (int64_t i = inside.end; i < read.end; ++i) table[i] = address(i);
-      std::fill(table + read.end, table + slots, zeros_.data());
-      for (int64_t tap = 0; tap < taps; tap += width) {
-        const int64_t count = std::min(width, taps - tap);
-        segments_.push_back(
-            {table + tap, row.first + tap, count, read.begin - tap - count + 1, read.end - tap});
-      }
+      std::fill(table + read.end, table + slots, padding_.data());
       fresh_rows_.push_back(first + (taps - inside.begin) * step);
+    };
+    for (int64_t n = 0; n < rows; ++n) {
+      const auto source_row = [&](int i) {
+        return dims_[i].pixel_at(at[i] * dims_[i].source_step() + phase.rows[n].offset[i]);
+      };
+      const int64_t d = n < std::ssize(phase.rows) ? source_row(1) : kZeroPixel;
+      if (const int64_t h = d == kZeroPixel ? kZeroPixel : source_row(2); h != kZeroPixel) {
+        list_pixels({at[0], d, h, 0});
+      } else if (skips_padding_) {
+        continue;
+      } else {
+        std::fill_n(table, slots, padding_.data());
+      }
+      for (int64_t tap = 0; tap < columns && n % joined == 0; tap += width) {
+        const int64_t count = std::min(width, columns - tap);
+        segments_.push_back({table + tap, phase.rows[n / joined].first + tap, count,
+                             live.begin - tap - count + 1, live.end - tap});
+      }
       table += slots;
     }
   }
@@ -226,10 +250,12 @@ class Walker {
   const char* target_;
   Coordinates source_pitches_;  // in pixels
   Coordinates target_pitches_;
-  List<Acc> zeros_;
+  bool skips_padding_;    // since it is zeros
+  List<int8_t> padding_;  // the bytes of one pixel
   List<Phase> phases_;
   Phase two_lines_;
   List<const void*> pixels_;
+  int64_t row_slots_ = 0;  // in pixels_
   List<Segment> segments_;
   List<const char*> fresh_rows_;
   Stream streams_[kMaxStreams]{};
@@ -249,7 +275,12 @@ std::pair<Sweep<Acc>, int64_t> sweep_of(const Sliding& plan, Range vectors, Acc*
 
 template <class Table>
 auto kernels_for(const Table& table, const Call& call, const Sliding& plan) {
-  return table[type_index(call.problem.type)][plan.correlation.dims.back().source_step() - 1];
+  const Bytes bytes = plan.has_four_rows      ? Bytes::kFourRows
+                      : call.fill.is_unsigned ? Bytes::kUnsigned
+                                              : Bytes::kSigned;
+  const int type =
+      call.problem.type == DType::kInt8 ? static_cast<int>(bytes) : type_index(call.problem.type);
+  return table[type][plan.correlation.dims.back().source_step() - 1];
 }
 
 // The lane that ends up with the sum that `lane` holds in this turn.
