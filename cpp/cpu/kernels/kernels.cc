@@ -99,7 +99,7 @@ consteval Kernels<Acc> kernels_for() noexcept {
   enter_tiles(kernels);
   if constexpr (std::is_floating_point_v<Acc>) {
     enter_transforms(kernels);
-    kernels.largest = largest<Acc>;
+    kernels.largest[0] = largest<Acc>;
     kernels.weigh = weigh<Acc>;
     kernels.find_shares = find_shares<Acc>;
     kernels.outweighs = outweighs<Acc>;
@@ -118,6 +118,7 @@ consteval Kernels<Acc> kernels_for() noexcept {
     kernels.sum_columns = sum_columns;
   }
   if constexpr (std::is_same_v<Acc, float>) {
+    kernels.largest[1] = largest<BFloat16>;
     enter_sliding<BFloat16, 1>(kernels);
     enter_sliding<Float16, 2>(kernels);
     enter_two_lines<float, 0>(kernels);

@@ -183,8 +183,9 @@ struct Comb {
 // [outer][output][inner]. Each row has `columns` elements, in whole vectors.
 template <class Acc>
 struct Transform {
-  const Acc* const* sources;
-  int64_t shift;  // added to each of `sources`
+  const void* const* sources;
+  bool is_bfloat16;  // instead of Acc. Only the matrices that read images take that.
+  int64_t shift;     // the first column of `sources`
   Acc* target;
   int64_t target_pitch;
   int64_t outer;
@@ -424,8 +425,8 @@ struct Kernels {
   // By the matrix, m and r.
   void (*transform[kMatrices][kMaxWinogradTile + 1][kMaxWinogradPoints + 1])(const Transform<Acc>&);
   // The greatest magnitude in these rows, or NaN if they hold one. It writes that of each column to
-  // `by_column`, and reads and writes whole vectors.
-  Acc (*largest)(const Acc* const* rows, int64_t count, int64_t columns, Acc* by_column);
+  // `by_column`, and reads and writes whole vectors. The second is for rows of bfloat16.
+  Acc (*largest[2])(const void* const* rows, int64_t count, int64_t first, int64_t columns, Acc* by_column);
   void (*weigh)(const Weighing<Acc>&);
   void (*find_shares)(const Shares<Acc>&);
   bool (*outweighs)(const Comparison<Acc>&);

@@ -32,35 +32,47 @@ JAXCONV_INLINE Acc largest_lane(Indices<Acc> bits) {
   return largest_lane<Acc>(bits, std::make_integer_sequence<int, kLanes<Acc>>{});
 }
 
+JAXCONV_INLINE auto magnitude_bits(const BFloat16* from) {
+  return read<Vector<int16_t, kLanes<float>>>(from) & INT16_MAX;
+}
+
+JAXCONV_INLINE auto widened_bits(auto bits) {
+  if constexpr (sizeof bits == kVectorBytes) {
+    return bits;
+  } else {
+    return reinterpret<Indices<float>>(load_words(&bits) << 16U);
+  }
+}
+
 // The vectors share the loads of the rows' addresses.
-template <int kVectors, class Acc>
-JAXCONV_INLINE Indices<Acc> largest_of_columns(const Acc* const* rows, int64_t count, int64_t first,
+template <int kVectors, class T, class Acc>
+JAXCONV_INLINE Indices<Acc> largest_of_columns(const void* const* rows, int64_t count, int64_t first,
                                                Acc* by_column) {
-  Indices<Acc> bits[kVectors] = {};
+  decltype(magnitude_bits(static_cast<const T*>(*rows))) bits[kVectors] = {};
 #pragma GCC unroll 2
   for (int64_t r = 0; r < count; ++r) {
+    const T* const row = static_cast<const T*>(rows[r]) + first;
     JAXCONV_UNROLL
-    for (int n = 0; n < kVectors; ++n)
-      bits[n] = larger(bits[n], magnitude_bits(rows[r] + first + n * kLanes<Acc>));
+    for (int n = 0; n < kVectors; ++n) bits[n] = larger(bits[n], magnitude_bits(row + n * kLanes<Acc>));
   }
   JAXCONV_UNROLL
   for (int n = 0; n < kVectors; ++n) {
-    write(by_column + first + n * kLanes<Acc>, bits[n]);
+    write(by_column + n * kLanes<Acc>, widened_bits(bits[n]));
     bits[0] = larger(bits[0], bits[n]);
   }
-  return bits[0];
+  return widened_bits(bits[0]);
 }
 
-template <class Acc>
-Acc largest(const Acc* const* rows, int64_t count, int64_t columns, Acc* by_column) {
+template <class T, class Acc>
+Acc largest(const void* const* rows, int64_t count, int64_t first, int64_t columns, Acc* by_column) {
   constexpr int64_t kWidth = kLanes<Acc>;
   Indices<Acc> bits{};
   int64_t at = 0;
   for (; at + 3 * kWidth < columns; at += 4 * kWidth)
-    bits = larger(bits, largest_of_columns<4>(rows, count, at, by_column));
+    bits = larger(bits, largest_of_columns<4, T>(rows, count, first + at, by_column + at));
   for (; at + kWidth < columns; at += 2 * kWidth)
-    bits = larger(bits, largest_of_columns<2>(rows, count, at, by_column));
-  if (at < columns) bits = larger(bits, largest_of_columns<1>(rows, count, at, by_column));
+    bits = larger(bits, largest_of_columns<2, T>(rows, count, first + at, by_column + at));
+  if (at < columns) bits = larger(bits, largest_of_columns<1, T>(rows, count, first + at, by_column + at));
   return largest_lane<Acc>(bits);
 }
 

@@ -18,6 +18,9 @@ struct Scheme {
   int taps;
 
   constexpr int points() const { return tile + taps - 1; }
+  constexpr bool reads_an_image() const {
+    return matrix == Matrix::kSourceToPoints || matrix == Matrix::kTargetToPoints;
+  }
   constexpr int inputs() const {
     if (matrix == Matrix::kFilterToPoints) return taps;
     return matrix == Matrix::kTargetToPoints ? tile : points();
@@ -120,8 +123,8 @@ JAXCONV_INLINE void store_rows(Vector<Acc>* inputs, Acc* target, int64_t pitch, 
           kScheme.matrix == Matrix::kPointsToTarget && adds ? load(target) + rows[i] : rows[i]);
 }
 
-template <class Acc, Scheme kScheme>
-void transform(const Transform<Acc>& description) {
+template <class T, class Acc, Scheme kScheme>
+void transform_from(const Transform<Acc>& description) {
   constexpr int kInputs = kScheme.inputs();
   const Transform<Acc> job = description;  // a copy cannot alias the stores
   const int64_t input_pitch = job.inputs.step * job.inner;
@@ -130,10 +133,10 @@ void transform(const Transform<Acc>& description) {
     const int64_t first_input = (outer * job.inputs.extent + job.inputs.first) * job.inner;
     const int64_t first_output = (outer * job.outputs.extent + job.outputs.first) * job.inner;
     for (int64_t inner = 0; inner < job.inner; ++inner) {
-      const Acc* rows[kInputs];
+      const T* rows[kInputs];
       JAXCONV_UNROLL
       for (int i = 0; i < kInputs; ++i)
-        rows[i] = job.sources[first_input + i * input_pitch + inner];
+        rows[i] = static_cast<const T*>(job.sources[first_input + i * input_pitch + inner]);
       Acc* target = job.target + (first_output + inner) * job.target_pitch;
       for (int64_t at = job.shift; at < job.shift + job.columns; at += kLanes<Acc>) {
         Vector<Acc> inputs[kInputs];
@@ -145,6 +148,14 @@ void transform(const Transform<Acc>& description) {
       }
     }
   }
+}
+
+template <class Acc, Scheme kScheme>
+void transform(const Transform<Acc>& job) {
+  if constexpr (std::is_same_v<Acc, float> && kScheme.reads_an_image()) {
+    if (job.is_bfloat16) return transform_from<BFloat16, Acc, kScheme>(job);
+  }
+  transform_from<Acc, Acc, kScheme>(job);
 }
 
 }  // namespace jaxconv::cpu::JAXCONV_ISA

@@ -66,12 +66,12 @@ class SourceReader {
   explicit SourceReader(const SharedGroup<Acc>& shared)
       : shared_(shared),
         reader_(shared.source_reader()),
-        inspector_(shared.plan, shared.windows, shared.kernels) {}
+        inspector_(shared.plan, shared.windows, shared.kernels, shared.call.problem.type) {}
 
   void read(Batch<Acc>& batch, Range rows) {
     const int64_t first = batch.tiles.begin;
     Acc* const points = batch.points() + shared_.sources.offset(0, 0, rows.begin);
-    const auto inspect = [&](int64_t tile, const Acc* const* pixels) {
+    const auto inspect = [&](int64_t tile, const void* const* pixels) {
       batch.exceptions[tile - first] = inspector_.inspect(tile, pixels, batch.sizes(tile - first));
     };
     reader_.read({first + rows.begin, first + rows.end}, points, inspect);
@@ -153,7 +153,7 @@ class FilterReader {
   TileTransform<Acc> transform_;
   int64_t tap_pitch_;
   AlignedArray<Acc> staged_;
-  List<const Acc*> rows_;
+  List<const void*> rows_;
   FilterInspector<Acc> inspector_;
   StagedFilter<Acc> taps_last_;
 };
@@ -173,7 +173,7 @@ class BlockSums {
         outputs_(finder_.points() * plan_.block),
         offsets_(finder_.offsets()),
         tail_(shared.ledger, share),
-        inspector_(plan_, shared.windows, shared.kernels) {
+        inspector_(plan_, shared.windows, shared.kernels, shared.call.problem.type) {
     for (int64_t& each : offsets_) each *= shared.call.problem.result_channels();
   }
 
@@ -332,7 +332,7 @@ class BlockSums {
   TileFinder finder_;
   TileTransform<Acc> transform_;
   Scratch<Acc> sums_;
-  List<const Acc*> rows_;
+  List<const void*> rows_;
   AlignedArray<Acc> outputs_;  // of one tile
   List<int64_t> offsets_;      // in the result, of a whole tile's outputs
   Runner tail_;

@@ -90,7 +90,7 @@ bool is_mostly_rough(const Call& call, const Winograd& plan, const Kernels<Acc>&
   const TileWindows windows(plan);
   const Points layout(plan, 1, plan.slice, sizeof(Acc));
   TileReader<Acc> reader(plan, kernels, Matrix::kSourceToPoints, source_of(call, plan), 0, layout);
-  TileInspector<Acc> inspector(plan, windows, kernels);
+  TileInspector<Acc> inspector(plan, windows, kernels, call.problem.type);
   const int64_t samples = std::clamp<int64_t>(plan.tiles() / 32, 2, 24);
   const AlignedArray<Acc> sizes(plan.sizes_per_tile());
   int64_t rough = 0;

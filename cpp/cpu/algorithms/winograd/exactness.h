@@ -134,10 +134,11 @@ struct Exceptions {
 template <class Acc>
 class TileInspector {
  public:
-  TileInspector(const Winograd& plan, const TileWindows& windows, const Kernels<Acc>& kernels)
+  TileInspector(const Winograd& plan, const TileWindows& windows, const Kernels<Acc>& kernels, DType type)
       : plan_(plan),
         windows_(windows),
         kernels_(kernels),
+        largest_(kernels.largest[reads_bfloat16(plan, type, plan.correlation.sources)]),
         targets_(plan, false),
         pitch_(plan.sizes_pitch()),
         spare_(pitch_),
@@ -146,7 +147,7 @@ class TileInspector {
   // `pixels` points to the channels of each pixel that the tile reads. The rows of `sizes` get each
   // channel's largest magnitude in the tile, and for each probe a lower bound of that in the
   // windows that it serves.
-  Exceptions inspect(int64_t tile, const Acc* const* pixels, Acc* sizes) {
+  Exceptions inspect(int64_t tile, const void* const* pixels, Acc* sizes) {
     const Acc top = largest({pixels, pixels + windows_.pixels}, sizes);
     if (top == 0) return {.blank = windows_.all_outputs()};
     const bool is_safe = is_moderate(top);
@@ -199,22 +200,22 @@ class TileInspector {
                                .bound_weights = in_errors};
     if (outputs == 0 || kernels_.outweighs(comparison)) return 0;
 
-    const Acc* const* const pixels = find_pixels();
+    const void* const* const pixels = find_pixels();
     comparison.rows = spare_.data();
     comparison.count = 1;
     OutputMask rough = 0;
     for (; outputs != 0; outputs &= outputs - 1) {
       some_.clear();
-      for_each_pixel(outputs, [&](int64_t at) { some_.push_back(pixels[at] + sources.begin); });
-      kernels_.largest(some_.data(), std::ssize(some_), sources.size(), spare_.data());
+      for_each_pixel(outputs, [&](int64_t at) { some_.push_back(pixels[at]); });
+      largest_(some_.data(), std::ssize(some_), sources.begin, sources.size(), spare_.data());
       if (!kernels_.outweighs(comparison)) rough |= outputs & -outputs;
     }
     return rough;
   }
 
  private:
-  Acc largest(std::span<const Acc* const> pixels, Acc* by_channel) const {
-    return kernels_.largest(pixels.data(), std::ssize(pixels), plan_.correlation.sources,
+  Acc largest(std::span<const void* const> pixels, Acc* by_channel) const {
+    return largest_(pixels.data(), std::ssize(pixels), 0, plan_.correlation.sources,
                             by_channel);
   }
 
@@ -225,7 +226,7 @@ class TileInspector {
   }
 
   // Among the pixels that are in the windows of all those outputs. With none, it limits nothing.
-  Acc largest_in_common(OutputMask outputs, const Acc* const* pixels, Acc* by_channel) {
+  Acc largest_in_common(OutputMask outputs, const void* const* pixels, Acc* by_channel) {
     constexpr Acc kHuge = 0x1p60;
     if (outputs == 0) {
       std::fill_n(by_channel, pitch_, kHuge);
@@ -241,11 +242,12 @@ class TileInspector {
   const Winograd& plan_;
   const TileWindows& windows_;
   const Kernels<Acc>& kernels_;
+  std::decay_t<decltype(Kernels<Acc>::largest[0])> largest_;
   TileFinder targets_;
   int64_t pitch_;
   AlignedArray<Acc> spare_;  // one row of sizes
   List<Acc> by_pixel_;       // the largest magnitude of each
-  List<const Acc*> some_;
+  List<const void*> some_;
 };
 
 }  // namespace jaxconv::cpu

@@ -119,7 +119,7 @@ class GradientAtPoints {
 
     const GradientAtPoints& of;
     TileTransform<Acc> transform;
-    List<const Acc*> rows;
+    List<const void*> rows;
     Scratch<Acc> spare;
   };
 

@@ -43,19 +43,20 @@ class TileTransform {
     between_rows_ = rows_at(between_.data(), (std::ssize(stages_) - 1) * points_, width_);
   }
 
-  static List<const Acc*> rows_at(const Acc* first, int64_t count, int64_t pitch) {
-    List<const Acc*> rows(count);
+  static List<const void*> rows_at(const Acc* first, int64_t count, int64_t pitch) {
+    List<const void*> rows(count);
     for (int64_t i = 0; i < count; ++i) rows[i] = first + i * pitch;
     return rows;
   }
 
   // Transforms `columns` of the rows `sources` to rows that are `pitch` apart.
-  void operator()(const Acc* const* sources, Range columns, Acc* target, int64_t pitch) const {
+  void operator()(const void* const* sources, Range columns, Acc* target, int64_t pitch, bool is_bfloat16 = false) const {
     for (int64_t done = 0; done < columns.size(); done += width_) {
       for (int64_t i = 0; i < std::ssize(stages_); ++i) {
         const bool last = i + 1 == std::ssize(stages_);
         for (const Step& step : stages_[i].steps) {
           step.kernel({.sources = i == 0 ? sources : between_rows_.data() + (i - 1) * points_,
+                       .is_bfloat16 = i == 0 && is_bfloat16,
                        .shift = i == 0 ? columns.begin + done : 0,
                        .target = last ? target + done : between_.data() + i * points_ * width_,
                        .target_pitch = last ? pitch : width_,
@@ -102,7 +103,7 @@ class TileTransform {
   int64_t points_;
   List<Stage> stages_;
   AlignedArray<Acc> between_;
-  List<const Acc*> between_rows_;
+  List<const void*> between_rows_;
 };
 
 // Finds the pixels of a tile in the target, or of its window in the source. For one thread.
@@ -248,6 +249,11 @@ Copy<Acc> filter_copy(const Call& call, const Winograd& plan, int64_t group, int
           .padded_columns = width};
 }
 
+// Whether the first transform widens the pixels itself, where they lie.
+inline bool reads_bfloat16(const Winograd& plan, DType type, int64_t channels) {
+  return type == DType::kBFloat16 && channels % plan.gemm.lanes == 0;
+}
+
 // Transforms one group's channels of an operand, a tile at a time. For one thread.
 template <class Acc>
 class TileReader {
@@ -262,11 +268,13 @@ class TileReader {
         channels_(operand.channels / plan.correlation.groups),
         first_(group * channels_),
         padded_(round_up(channels_, plan.gemm.lanes)),
-        in_place_(operand.type == accumulator_of(operand.type) && padded_ == channels_),
+        is_bfloat16_(reads_bfloat16(plan, operand.type, channels_)),
+        in_place_(is_bfloat16_ || (operand.type == accumulator_of(operand.type) && padded_ == channels_)),
+        element_bytes_(bytes_of(operand.type)),
         staged_(((in_place_ ? 0 : finder_.points()) + 1) * padded_),
         rows_(finder_.points()),
         offsets_(finder_.offsets()) {
-    for (int64_t& each : offsets_) each *= operand.channels;
+    for (int64_t& each : offsets_) each *= operand.channels * element_bytes_;
     std::fill_n(staged_.data(), padded_, Acc{0});  // the row that stands for padding
   }
 
@@ -274,12 +282,12 @@ class TileReader {
   const Operand& operand() const { return operand_; }
 
   // Points to the channels of each, in whole vectors.
-  const Acc* const* pixels_of(int64_t tile) {
+  const void* const* pixels_of(int64_t tile) {
     const int64_t whole = in_place_ ? finder_.whole(tile) : -1;
     // A tile that starts in the front may end beyond it.
     if (whole >= 0 && !operand_.is_in_front(whole)) {
       const int64_t at = operand_.place_of(whole).pixel * operand_.channels + first_;
-      const Acc* first = static_cast<const Acc*>(operand_.data) + at;
+      const char* first = static_cast<const char*>(operand_.data) + at * element_bytes_;
       std::ranges::transform(offsets_, rows_.begin(), [&](int64_t each) { return first + each; });
       return rows_.data();
     }
@@ -297,14 +305,14 @@ class TileReader {
       pixels_of(tile);
       for (int64_t part = 0; part * layout_.channels < channels_; ++part) {
         transform_(rows_.data(), nth_piece(part, layout_.channels, channels_),
-                   points + layout_.offset(part, 0), layout_.point_pitch);
+                   points + layout_.offset(part, 0), layout_.point_pitch, is_bfloat16_);
       }
       inspect(tile, rows_.data());
     }
   }
 
   void read(Range tiles, Acc* points) {
-    read(tiles, points, [](int64_t /*tile*/, const Acc* const* /*pixels*/) {});
+    read(tiles, points, [](int64_t /*tile*/, const void* const* /*pixels*/) {});
   }
 
  private:
@@ -312,8 +320,8 @@ class TileReader {
     const int64_t first = place.pixel * operand_.channels + first_;
     const int64_t pitch = finder_.pixel_step() * operand_.channels;
     if (in_place_) {
-      const Acc* line = static_cast<const Acc*>(place.array) + first;
-      for (int64_t i = 0; i < count; ++i) rows_[point + i] = line + i * pitch;
+      const char* line = static_cast<const char*>(place.array) + first * element_bytes_;
+      for (int64_t i = 0; i < count; ++i) rows_[point + i] = line + i * pitch * element_bytes_;
       return;
     }
     Acc* line = staged_.data() + (point + 1) * padded_;
@@ -339,10 +347,12 @@ class TileReader {
   int64_t channels_;
   int64_t first_;
   int64_t padded_;
+  bool is_bfloat16_;
   bool in_place_;
+  int64_t element_bytes_;
   AlignedArray<Acc> staged_;
-  List<const Acc*> rows_;
-  List<int64_t> offsets_;  // of a whole tile's pixels
+  List<const void*> rows_;
+  List<int64_t> offsets_;  // of a whole tile's pixels, in bytes
 };
 
 }  // namespace jaxconv::cpu
