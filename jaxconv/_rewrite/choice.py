@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 
 from jax import lax
 
+from jaxconv._core.operation import TYPES
 from jaxconv._core.problem import permuted
 from jaxconv._core.program import Program
+from jaxconv._rewrite import equations, known
 from jaxconv._rewrite.heads import convolution
 from jaxconv._rewrite.setting import Setting
 from jaxconv._runtime import backends
@@ -35,7 +37,8 @@ _LEAST_UPSAMPLED = 320  # pixels, below which adding the weights takes longer th
 _LEAST_DENSE_ROWS = 24  # with fewer, packing the matrix takes longer than XLA's whole product
 _LEAST_UNCOPIED = 1 << 14  # weights. Smaller layers may as well run both gradients at once.
 _SMALL_MATRIX = 1 << 14
-_LEAST_JOINED, _LEAST_JOINED_BYTES = 1 << 14, 64
+_LEAST_JOINED, _LEAST_JOINED_BYTES = 1 << 14, 32
+_WORD_BYTES = 4
 _MOST_STREAMED_ROWS, _LEAST_STREAMED_COLUMNS, _LEAST_STREAMED_MATRIX = 2, 64, 1 << 17
 
 _FEW_CHANNELS = 8
@@ -206,9 +209,16 @@ def streams_dense(product: Any, setting: Setting) -> bool:
     return bool(is_large and has_few_rows and setting.devices == 1)
 
 
-def copies_on_our_threads(values: int, narrowest_bytes: int) -> bool:
-    """Of a concatenation before a kernel, whose runs are copied a vector at a time."""
-    return values >= _LEAST_JOINED and narrowest_bytes >= _LEAST_JOINED_BYTES
+def joins_on_our_threads(eqn: Any) -> bool:
+    """Of a concatenation between our kernels, whose parts are copied a vector at a time."""
+    if not known.is_a(eqn, lax.concatenate_p) or not equations.has_known_shapes(eqn):
+        return False
+    result = eqn.outvars[0].aval
+    if eqn.params["dimension"] != result.ndim - 1 or result.dtype.name not in TYPES:
+        return False
+    widths = [each.aval.shape[-1] * result.dtype.itemsize for each in eqn.invars]
+    is_in_words = all(each % _WORD_BYTES == 0 for each in widths)
+    return is_in_words and result.size >= _LEAST_JOINED and min(widths) >= _LEAST_JOINED_BYTES
 
 
 def spares_a_copy(weights: int) -> bool:

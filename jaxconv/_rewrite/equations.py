@@ -277,6 +277,19 @@ def producer(atom: Atom, producers: Mapping[Var, Any]) -> Any:
     return None if isinstance(atom, Literal) else producers.get(atom)
 
 
+def joined_parts(value: Atom, producers: Mapping[Var, Any]) -> list[Atom]:
+    """The arrays that it is joined from, through any number of concatenations."""
+    parts, left, seen = [], [value], set()
+    while left:
+        source = producer(part := left.pop(), producers)
+        if not known.is_a(source, lax.concatenate_p):
+            parts.append(part)
+        elif id(source) not in seen:
+            seen.add(id(source))
+            left += source.invars
+    return parts
+
+
 def producers_in(eqns: Iterable[Any]) -> dict[Var, Any]:
     return {each: eqn for eqn in eqns for each in eqn.outvars}
 

@@ -26,7 +26,7 @@ def arrays_for(widths, pixels=(2, 15, 17), dtype=np.float32):
 
 @pytest.mark.parametrize(
     ("widths", "dtype"),
-    [((16, 32), np.float32), ((17, 70, 23), np.float32), ((32, 46), jnp.bfloat16)],
+    [((8, 32), np.float32), ((17, 70, 23), np.float32), ((32, 46), jnp.bfloat16)],
 )
 def test_a_concatenation_between_kernels_is_ours(isa, widths, dtype):
     arrays = arrays_for(widths, dtype=dtype)
@@ -47,13 +47,31 @@ def test_its_gradients_and_its_row_in_a_report():
     "arrays",
     [
         arrays_for((16, 32), pixels=(1, 15, 17)),
-        arrays_for((12, 36)),
+        arrays_for((7, 41)),
         arrays_for((33, 45), dtype=jnp.bfloat16),
     ],
     ids=["small", "narrow", "half a word"],
 )
 def test_xla_keeps_the_other_concatenations(arrays):
     assert "stablehlo.concatenate" in lowered(accelerate(branches), *arrays)
+
+
+@pytest.mark.uses_lax
+def test_a_dense_block_stays_on_our_threads_once_it_is_large(isa):
+    """Its first concatenation is too small for them."""
+
+    def block(x, first, *layers):
+        x = conv(x, first)
+        for w in layers:
+            y = conv(jax.nn.relu(x - np.arange(x.shape[-1], dtype=np.float32)), w)
+            x = jnp.concatenate([x, jnp.clip(y, -3, 3)], -1)
+        return x
+
+    widths = 48, 60, 72, 84
+    arrays = integers(0, (1, 16, 16, 16), (1, 1, 16, 48), *((1, 1, each, 12) for each in widths))
+    found = kernels_in(accelerate(block), *arrays)
+    assert (found["concatenate"], found["program"]) == (2, 2)
+    assert_trees_exact(jax.jit(accelerate(block))(*arrays), jax.jit(block)(*arrays))
 
 
 def test_xla_keeps_one_that_it_could_fuse_with_its_own_work():

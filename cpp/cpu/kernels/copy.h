@@ -44,6 +44,8 @@ void copy_rows(const T* source, Copy<Acc> job) {
     }
     if (last >= 0) {
       store(to + last, load(from + last));  // it may overlap the vector before
+    } else if constexpr (std::is_same_v<T, Acc> && kHasMasks) {
+      write_first(to, read_first<Vector<Acc>>(from, job.columns), job.columns);
     } else {
       for (int64_t c = 0; c < job.columns; ++c) to[c] = widen(from[c]);
     }

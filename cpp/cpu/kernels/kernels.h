@@ -426,7 +426,8 @@ struct Kernels {
   void (*transform[kMatrices][kMaxWinogradTile + 1][kMaxWinogradPoints + 1])(const Transform<Acc>&);
   // The greatest magnitude in these rows, or NaN if they hold one. It writes that of each column to
   // `by_column`, and reads and writes whole vectors. The second is for rows of bfloat16.
-  Acc (*largest[2])(const void* const* rows, int64_t count, int64_t first, int64_t columns, Acc* by_column);
+  Acc (*largest[2])(const void* const* rows, int64_t count, int64_t first, int64_t columns,
+                    Acc* by_column);
   void (*weigh)(const Weighing<Acc>&);
   void (*find_shares)(const Shares<Acc>&);
   bool (*outweighs)(const Comparison<Acc>&);

@@ -46,14 +46,15 @@ JAXCONV_INLINE auto widened_bits(auto bits) {
 
 // The vectors share the loads of the rows' addresses.
 template <int kVectors, class T, class Acc>
-JAXCONV_INLINE Indices<Acc> largest_of_columns(const void* const* rows, int64_t count, int64_t first,
-                                               Acc* by_column) {
+JAXCONV_INLINE Indices<Acc> largest_of_columns(const void* const* rows, int64_t count,
+                                               int64_t first, Acc* by_column) {
   decltype(magnitude_bits(static_cast<const T*>(*rows))) bits[kVectors] = {};
 #pragma GCC unroll 2
   for (int64_t r = 0; r < count; ++r) {
     const T* const row = static_cast<const T*>(rows[r]) + first;
     JAXCONV_UNROLL
-    for (int n = 0; n < kVectors; ++n) bits[n] = larger(bits[n], magnitude_bits(row + n * kLanes<Acc>));
+    for (int n = 0; n < kVectors; ++n)
+      bits[n] = larger(bits[n], magnitude_bits(row + n * kLanes<Acc>));
   }
   JAXCONV_UNROLL
   for (int n = 0; n < kVectors; ++n) {
@@ -64,7 +65,8 @@ JAXCONV_INLINE Indices<Acc> largest_of_columns(const void* const* rows, int64_t 
 }
 
 template <class T, class Acc>
-Acc largest(const void* const* rows, int64_t count, int64_t first, int64_t columns, Acc* by_column) {
+Acc largest(const void* const* rows, int64_t count, int64_t first, int64_t columns,
+            Acc* by_column) {
   constexpr int64_t kWidth = kLanes<Acc>;
   Indices<Acc> bits{};
   int64_t at = 0;
@@ -72,7 +74,8 @@ Acc largest(const void* const* rows, int64_t count, int64_t first, int64_t colum
     bits = larger(bits, largest_of_columns<4, T>(rows, count, first + at, by_column + at));
   for (; at + kWidth < columns; at += 2 * kWidth)
     bits = larger(bits, largest_of_columns<2, T>(rows, count, first + at, by_column + at));
-  if (at < columns) bits = larger(bits, largest_of_columns<1, T>(rows, count, first + at, by_column + at));
+  if (at < columns)
+    bits = larger(bits, largest_of_columns<1, T>(rows, count, first + at, by_column + at));
   return largest_lane<Acc>(bits);
 }
 

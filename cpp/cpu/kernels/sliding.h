@@ -206,32 +206,35 @@ JAXCONV_INLINE void slide_tile(const Sweep<Acc>& job, const Indices<Acc>& order,
 }
 
 template <class T, class Acc, int kStride, int kRows, int kWidth>
-JAXCONV_INLINE void slide_two_lines(const Sweep<Acc>& job, int64_t tile) {
+JAXCONV_INLINE void slide_two_lines(const Sweep<Acc>& job, const Indices<Acc>& order,
+                                    int64_t tile) {
   const int64_t at = job.at + tile * job.positions * kStride;
-  for_each_vector(job, tile, [&](int64_t channel, const Acc* filter) {
+  for_each_vector(job, tile, [&](int64_t channel, Acc* filters) {
     Vector<Acc> sums[2 * kRows];
     JAXCONV_UNROLL
-    for (int m = 0; m < 2 * kRows; ++m) sums[m] = Terms<T>::start(job, filter);
-    const Segment* segment = job.segments;
-    const auto add_until = [&]<int... kLine>(const Segment* end) {
-      for (; segment != end; ++segment) {
-        Vector<Acc> weights[2][kWidth];
-        (load_taps<T>(filter + (segment->tap - kLine * job.lower_taps) * kLanes<Acc>,
-                      weights[kLine]),
-         ...);
-        for_each_term<T, kStride, kRows, kWidth>(
-            job, segment->pixels + at, channel, [&](int m, int tap, Vector<Acc> value) {
-              const auto add = [&](Vector<Acc>& sum, Vector<Acc> weight) {
-                sum = in_register(Terms<T>::add(sum, value, weight));
-              };
-              (add(sums[kLine * kRows + m], weights[kLine][tap]), ...);
-            });
-      }
-    };
-    constexpr bool kSharesAll = std::is_same_v<T, FourRows>;
-    if constexpr (!kSharesAll) add_until.template operator()<0>(job.lower_begin);
-    add_until.template operator()<0, 1>(job.upper_end);
-    if constexpr (!kSharesAll) add_until.template operator()<1>(job.segments_end);
+    for (int m = 0; m < 2 * kRows; ++m) sums[m] = Terms<T>::start(job, filters);
+    for_each_turn(job, &order, filters, sums, [&](const Acc* filter) {
+      const Segment* segment = job.segments;
+      const auto add_until = [&]<int... kLine>(const Segment* end) {
+        for (; segment != end; ++segment) {
+          Vector<Acc> weights[2][kWidth];
+          (load_taps<T>(filter + (segment->tap - kLine * job.lower_taps) * kLanes<Acc>,
+                        weights[kLine]),
+           ...);
+          for_each_term<T, kStride, kRows, kWidth>(
+              job, segment->pixels + at, channel, [&](int m, int tap, Vector<Acc> value) {
+                const auto add = [&](Vector<Acc>& sum, Vector<Acc> weight) {
+                  sum = in_register(Terms<T>::add(sum, value, weight));
+                };
+                (add(sums[kLine * kRows + m], weights[kLine][tap]), ...);
+              });
+        }
+      };
+      constexpr bool kSharesAll = std::is_same_v<T, FourRows>;
+      if constexpr (!kSharesAll) add_until.template operator()<0>(job.lower_begin);
+      add_until.template operator()<0, 1>(job.upper_end);
+      if constexpr (!kSharesAll) add_until.template operator()<1>(job.segments_end);
+    });
     finish_tile<T, kRows, kRows == kMinTwoLineRows>(job, sums, tile, channel);
   });
 }
@@ -239,8 +242,9 @@ JAXCONV_INLINE void slide_two_lines(const Sweep<Acc>& job, int64_t tile) {
 template <class T, class Acc, int kStride, int kRows, int kWidth>
 [[gnu::flatten]] void sliding_two_lines(const Sweep<Acc>& description) {
   const Sweep<Acc> job = description;  // a copy cannot alias the stores
+  const Indices<Acc> order = next_in_group<Acc>(job.turns);
   for (int64_t tile = 0; tile < job.tiles; ++tile)
-    slide_two_lines<T, Acc, kStride, kRows, kWidth>(job, tile);
+    slide_two_lines<T, Acc, kStride, kRows, kWidth>(job, order, tile);
 }
 
 template <class T, class Acc, int kStride, int kRows>

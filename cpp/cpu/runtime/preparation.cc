@@ -54,16 +54,17 @@ void prepare(const Call& call, std::string_view algorithm, std::span<std::byte> 
   std::ranges::fill(form, std::byte{0});
   if (plan.prepared_bytes == 0 || plan.prepared_bytes != std::ssize(form)) return;
   std::memcpy(form.data(), plan.stamp.data(), sizeof plan.stamp);
-  with_kernels(*isa.kernels, call.problem.type, [&]<class Acc>(const Kernels<Acc>& kernels) {
-    auto* const memory = reinterpret_cast<Acc*>(form.data() + sizeof plan.stamp);
-    if (const auto* tiling = std::get_if<Tiling>(&plan.method)) {
-      pack_filter(call, *tiling, kernels, pool, memory);
-    } else if (const auto* sliding = std::get_if<Sliding>(&plan.method)) {
-      pack_filter(call, *sliding, kernels, memory);
-    } else if constexpr (!std::is_integral_v<Acc>) {
-      transform_filter(call, std::get<Winograd>(plan.method), kernels, pool, memory);
-    }
-  });
+  with_kernels(kernels_of(plan, isa), call.problem.type,
+               [&]<class Acc>(const Kernels<Acc>& kernels) {
+                 auto* const memory = reinterpret_cast<Acc*>(form.data() + sizeof plan.stamp);
+                 if (const auto* tiling = std::get_if<Tiling>(&plan.method)) {
+                   pack_filter(call, *tiling, kernels, pool, memory);
+                 } else if (const auto* sliding = std::get_if<Sliding>(&plan.method)) {
+                   pack_filter(call, *sliding, kernels, memory);
+                 } else if constexpr (!std::is_integral_v<Acc>) {
+                   transform_filter(call, std::get<Winograd>(plan.method), kernels, pool, memory);
+                 }
+               });
 }
 
 void adopt(Call& call, std::span<const std::byte> form, const Plan& plan) {

@@ -125,7 +125,7 @@ void run_replica(Call call, const Plan& plan, const Isa& isa, const Pool& all) {
       call.fill.is_subtracted ? centre(call, isa.kernels->int32, pool) : AlignedArray<int32_t>();
   std::visit(
       [&](const auto& method) {
-        with_kernels(*isa.kernels, call.problem.type,
+        with_kernels(kernels_of(plan, isa), call.problem.type,
                      [&](const auto& kernels) { run_method(call, method, kernels, pool); });
       },
       plan.method);
@@ -177,6 +177,11 @@ Plan plan_for(const Problem& problem, const Isa& isa, int threads, std::string_v
   });
 }
 
+const KernelSet& kernels_of(const Plan& plan, const Isa& isa) {
+  const auto* sliding = std::get_if<Sliding>(&plan.method);
+  return *(sliding && sliding->has_half_vectors ? isa.half_kernels : isa.kernels);
+}
+
 Hardware this_hardware(const Isa& isa, int threads) {
   static const int64_t l2 = l2_bytes();
   return {isa.kernels->vector_bytes,
@@ -187,7 +192,8 @@ Hardware this_hardware(const Isa& isa, int threads) {
           isa.has_quads,
           isa.pair_cost,
           isa.fma_cost,
-          isa.has_amx};
+          isa.has_amx,
+          isa.half_kernels ? isa.half_kernels->registers : 0};
 }
 
 void run(const Call& call, const Plan& plan, std::string_view algorithm, bool insists,

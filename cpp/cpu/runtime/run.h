@@ -10,6 +10,7 @@
 
 namespace jaxconv::cpu {
 
+const KernelSet& kernels_of(const Plan& plan, const Isa& isa);
 Hardware this_hardware(const Isa& isa, int threads);
 
 Plan plan_for(const Problem& problem, const Isa& isa, int threads, std::string_view algorithm);

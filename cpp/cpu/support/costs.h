@@ -25,7 +25,8 @@ struct Hardware {
   int pair_cost;     // FMAs that take as long as a bfloat16 dot product: 3 on Intel, but 1 on AMD
   int fma_cost;      // 2 where a vector runs in halves, as AVX-512's do on a Zen 4
   bool has_amx;
-  double grain = 1;  // scales the number of items that plans aim for
+  int half_registers;  // of the kernels for vectors of half the width, or 0 if there are none
+  double grain = 1;    // scales the number of items that plans aim for
 
   // Many threads make pieces small and their number telling, so planners then try more cuts.
   bool has_many_threads() const { return threads > 4; }
@@ -62,6 +63,14 @@ struct Hardware {
   }
   int64_t lanes(DType type) const { return vector_bytes / bytes_of(accumulator_of(type)); }
   int64_t l2_elements(DType type) const { return l2_bytes / bytes_of(accumulator_of(type)); }
+
+  Hardware with_half_vectors() const {
+    Hardware half = *this;
+    if (half_registers == 0) return half;
+    half.vector_bytes /= 2;
+    half.registers = half_registers;
+    return half;
+  }
 
   // Without the threads that would take longer to wake than to do their share.
   Hardware worth_using(double cycles) const {

@@ -105,7 +105,7 @@ std::span<const Isa> built_isas() {
       {"avx512", &avx512::kKernels, &avx512::kStreaming, &avx512::kProgram, has_avx512(),
        __builtin_cpu_supports("avx512bf16") != 0, __builtin_cpu_supports("avx512vnni") != 0,
        __builtin_cpu_is("intel") ? 3 : 1, __builtin_cpu_is("amdfam19h") ? 2 : 1, has_amx(),
-       is_amx_granted},
+       is_amx_granted, &avx2::kKernels},
       {"avx2", &avx2::kKernels, &avx2::kStreaming, &avx2::kProgram, has_avx2(), false, true},
 #elif defined(__aarch64__)
       this_neon(),

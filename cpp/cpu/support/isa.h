@@ -24,6 +24,7 @@ struct Isa {
   // Linux gives a process AMX only on request, and refuses if a thread has a small signal stack.
   // It may be called only with `has_amx`.
   bool (*is_amx_granted)() = nullptr;
+  const KernelSet* half_kernels = nullptr;  // for vectors of half the width
 
   bool runs_loops() const { return name.starts_with("avx"); }  // see program/loops.h
 };

@@ -4,21 +4,15 @@ They are awake, and each finds its pixels in its own cache. XLA would have to wa
 the next kernel ours. A part that repeats the pixels of a smaller image is read from that image.
 """
 
-from typing import Any
-
-from jax import lax
-
 from jaxconv._core.concatenation import Concatenation
-from jaxconv._core.operation import OPERATION, TYPES
+from jaxconv._core.operation import OPERATION
 from jaxconv._core.problem import Shape
 from jaxconv._lowering.kernel import is_our_call
-from jaxconv._rewrite import choice, constants, equations, known, log
+from jaxconv._rewrite import choice, constants, equations, log
 from jaxconv._rewrite.equations import Atom, Body
 from jaxconv._rewrite.heads.folding import Neighbours
 from jaxconv._rewrite.heads.moves import Moves
 from jaxconv._rewrite.heads.strides import Strides
-
-_WORD_BYTES = 4
 
 
 def taken(body: Body, given: constants.Values) -> Body:
@@ -26,7 +20,7 @@ def taken(body: Body, given: constants.Values) -> Body:
     near, eqns = Neighbours(body), []
     moves = Moves(body, near, given)
     for eqn in body.eqns:
-        if _joins_channels(eqn) and any(map(is_our_call, near.users[eqn.outvars[0]])):
+        if choice.joins_on_our_threads(eqn) and any(map(is_our_call, near.users[eqn.outvars[0]])):
             parts = [_written_part(each, near, moves) for each in eqn.invars]
             if all(parts):
                 log.note(log.Rule.concatenation)
@@ -38,20 +32,11 @@ def taken(body: Body, given: constants.Values) -> Body:
     return body.with_equations(equations.live(eqns, body.outputs))
 
 
-def _joins_channels(eqn: Any) -> bool:
-    if not known.is_a(eqn, lax.concatenate_p) or not equations.has_known_shapes(eqn):
-        return False
-    result = eqn.outvars[0].aval
-    if eqn.params["dimension"] != result.ndim - 1 or result.dtype.name not in TYPES:
-        return False
-    widths = [each.aval.shape[-1] * result.dtype.itemsize for each in eqn.invars]
-    is_in_words = all(each % _WORD_BYTES == 0 for each in widths)
-    return is_in_words and choice.copies_on_our_threads(result.size, min(widths))
-
-
 def _written_part(part: Atom, near: Neighbours, moves: Moves) -> tuple[Atom, Shape] | None:
     """The kernel's result that it is or that it repeats, and the factors of rows and columns."""
-    if is_our_call(near.producer(part)):
+    if all(
+        is_our_call(near.producer(each)) for each in equations.joined_parts(part, near.producers)
+    ):
         return part, (1, 1)
     for array, strides in moves.sources(part):
         small, counts = strides.without_repeats() or (None, ())

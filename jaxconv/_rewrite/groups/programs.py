@@ -56,11 +56,18 @@ class Programs:
         flow, (inputs, _, outputs) = self._flow, call.original
         size = max(each.aval.size for each in outputs)
         images = [each for each in equations.variables(inputs) if each.aval.size >= size]
-        are_ours = (
-            head_in(flow.producers.get(v)) or flow.groups.get(v) in flow.passes for v in images
-        )
         is_operand = any(head_in(user) for each in outputs for user in flow.users[each])
-        return is_operand and bool(images) and all(are_ours)
+        return is_operand and bool(images) and all(map(self._is_written_by_us, images))
+
+    def _is_written_by_us(self, image: Var) -> bool:
+        flow = self._flow
+        is_joined = choice.joins_on_our_threads(flow.producers.get(image))
+        parts = equations.joined_parts(image, flow.producers) if is_joined else [image]
+        return all(
+            isinstance(v, Var)
+            and (head_in(flow.producers.get(v)) or flow.groups.get(v) in flow.passes)
+            for v in parts
+        )
 
     def _build(self, pinned: frozenset[Var]) -> list[tuple[Any, Fused]]:
         """A call for each group that can have one, with the equation that gives it its name."""

@@ -177,7 +177,7 @@ class Blocker {
     const auto too_few = [&](int64_t per_thread) {
       return tiling_.regions() * tiling_.blocks() < hardware_.wanted_items(per_thread);
     };
-    const int64_t items = tiling_.packs_in_cache() ? 2 : kItemsPerThread;
+    const int64_t items = tiling_.packs_in_cache() ? 2 : items_per_thread();
     const bool has_few_weights = problem_.w_size() * element_bytes_ <= kFewWeightsBytes;
     const int64_t least = tiling_.packs_in_cache() ? kFewPositions : has_few_weights ? 48 : 128;
     shrink_region_while([&] { return too_few(items) && volume(tiling_.region) > least; });
@@ -228,6 +228,14 @@ class Blocker {
 
  private:
   int64_t vector_elements() const { return tiling_.vectors * tiling_.lane_count; }
+
+  // Each item has a halo and tables of its own, which a short one cannot pay for.
+  int64_t items_per_thread() const {
+    constexpr double kLeastItemProducts = 60000;  // of vectors
+    const double products = problem_.multiplies() / real(tiling_.lane_count * hardware_.threads);
+    return static_cast<int64_t>(
+        std::clamp(products / kLeastItemProducts, 2.0, real(kItemsPerThread)));
+  }
 
   // Few items seldom share out evenly, so it tries a few finer cuts.
   void balance() {

@@ -134,7 +134,8 @@ struct Exceptions {
 template <class Acc>
 class TileInspector {
  public:
-  TileInspector(const Winograd& plan, const TileWindows& windows, const Kernels<Acc>& kernels, DType type)
+  TileInspector(const Winograd& plan, const TileWindows& windows, const Kernels<Acc>& kernels,
+                DType type)
       : plan_(plan),
         windows_(windows),
         kernels_(kernels),
@@ -215,8 +216,7 @@ class TileInspector {
 
  private:
   Acc largest(std::span<const void* const> pixels, Acc* by_channel) const {
-    return largest_(pixels.data(), std::ssize(pixels), 0, plan_.correlation.sources,
-                            by_channel);
+    return largest_(pixels.data(), std::ssize(pixels), 0, plan_.correlation.sources, by_channel);
   }
 
   // Of the first output's window.

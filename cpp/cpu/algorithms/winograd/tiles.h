@@ -50,7 +50,8 @@ class TileTransform {
   }
 
   // Transforms `columns` of the rows `sources` to rows that are `pitch` apart.
-  void operator()(const void* const* sources, Range columns, Acc* target, int64_t pitch, bool is_bfloat16 = false) const {
+  void operator()(const void* const* sources, Range columns, Acc* target, int64_t pitch,
+                  bool is_bfloat16 = false) const {
     for (int64_t done = 0; done < columns.size(); done += width_) {
       for (int64_t i = 0; i < std::ssize(stages_); ++i) {
         const bool last = i + 1 == std::ssize(stages_);
@@ -269,7 +270,8 @@ class TileReader {
         first_(group * channels_),
         padded_(round_up(channels_, plan.gemm.lanes)),
         is_bfloat16_(reads_bfloat16(plan, operand.type, channels_)),
-        in_place_(is_bfloat16_ || (operand.type == accumulator_of(operand.type) && padded_ == channels_)),
+        in_place_(is_bfloat16_ ||
+                  (operand.type == accumulator_of(operand.type) && padded_ == channels_)),
         element_bytes_(bytes_of(operand.type)),
         staged_(((in_place_ ? 0 : finder_.points()) + 1) * padded_),
         rows_(finder_.points()),

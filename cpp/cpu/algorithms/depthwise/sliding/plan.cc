@@ -11,6 +11,11 @@ namespace {
 constexpr int64_t kMaxRegionWidth = 256;
 constexpr double kMissCycles = 3;  // of a load from L2, among many
 
+// Channels that do not fill a vector may fill half of one.
+Hardware hardware_for(const Problem& problem, const Hardware& hardware) {
+  return problem.inputs() < hardware.lanes(problem.type) ? hardware.with_half_vectors() : hardware;
+}
+
 }  // namespace
 
 bool Sliding::only_scales(const Problem& problem) const {
@@ -29,7 +34,7 @@ int64_t Sliding::tap_spacing() const {
 }
 
 std::string_view Sliding::refusal(const Problem& problem, const Hardware& hardware) {
-  const int64_t lanes = hardware.lanes(problem.type);
+  const int64_t lanes = hardware_for(problem, hardware).lanes(problem.type);
   if (problem.group_inputs != problem.group_outputs || problem.inputs() < lanes ||
       lanes % problem.group_inputs != 0) {
     return "it needs as many outputs as inputs, in groups that fill whole vectors";
@@ -43,8 +48,10 @@ std::string_view Sliding::refusal(const Problem& problem, const Hardware& hardwa
   return small_strides ? "" : "it needs strides of at most 2";
 }
 
-Sliding Sliding::cheapest(const Problem& problem, const Hardware& hardware) {
+Sliding Sliding::cheapest(const Problem& problem, const Hardware& whole) {
+  const Hardware hardware = hardware_for(problem, whole);
   Sliding plan{Correlation(problem, problem.pass == Pass::kDgrad), hardware.lanes(problem.type)};
+  plan.has_half_vectors = hardware.vector_bytes < whole.vector_bytes;
   plan.prefetches = outgrows_the_caches(problem);
   plan.has_four_rows = plan.gains_from_four_rows(problem, hardware);
   plan.lines = plan.gains_from_two_lines(problem, hardware) ? 2 : 1;
@@ -97,7 +104,7 @@ bool Sliding::gains_from_two_lines(const Problem& problem, const Hardware& hardw
   const auto& [batch, depth, height, row] = static_cast<const Dims::array&>(correlation.dims);
   const bool has_kernel =
       problem.pass != Pass::kWgrad && problem.type != DType::kFloat64 &&
-      problem.type != DType::kFloat16 && turns() == 1 &&
+      problem.type != DType::kFloat16 &&
       (problem.type != DType::kInt8 || (has_four_rows && height.source_step() == 1)) &&
       has_two_line_tile(hardware.registers, row.source_step(), row.taps(), has_four_rows);
   const bool shares_rows = correlation.phases == 1 &&

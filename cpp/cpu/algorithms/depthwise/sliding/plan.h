@@ -23,6 +23,7 @@ struct Sliding {
   int lines = 1;       // the most that a tile takes
   int64_t splits = 1;  // wgrad: ranges of regions that are summed apart
   bool prefetches = false;
+  bool has_half_vectors = false;
   bool has_four_rows = false;  // see Sweep
 
   static std::string_view refusal(const Problem& problem, const Hardware& hardware);

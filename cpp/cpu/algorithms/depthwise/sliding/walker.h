@@ -156,6 +156,12 @@ class Walker {
     }
   }
 
+  // The compiler vectorises it, since nothing that it stores can change its arguments.
+  static void list_evenly(const void** table, int64_t count, const char* pixel, int64_t step) {
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < count; ++i) table[i] = pixel + i * step;
+  }
+
   void list_segments(const Coordinates& at, int64_t positions, const Phase& phase,
                      int64_t first_channel) {
     segments_.clear();
@@ -192,7 +198,7 @@ class Walker {
       const char* first = address(inside.begin);
       std::fill(table, table + read.begin, padding_.data());
       for (int64_t i = read.begin; i < inside.begin; ++i) table[i] = address(i);
-      for (int64_t i = 0; i < inside.size(); ++i) table[inside.begin + i] = first + i * step;
+      list_evenly(table + inside.begin, inside.size(), first, step);
       for (int64_t i = inside.end; i < read.end; ++i) table[i] = address(i);
       std::fill(table + read.end, table + slots, padding_.data());
       fresh_rows_.push_back(first + (taps - inside.begin) * step);
