@@ -135,6 +135,10 @@ def leave_to_the_long_run(items):
 def pytest_collection_modifyitems(config, items):
     def can_run(item):
         needs = {mark.args[0] for mark in item.iter_markers("needs")}
+        # These kernels differ from AVX2's usual ones only in int8.
+        is_in_int8 = "int8" in item.name or item.get_closest_marker("in_int8")
+        if target_of(item).variant == "avx2_without_vnni" and not is_in_int8:
+            return False
         return needs | {target_of(item).backend} <= equipment() | {"cpu"}
 
     config.hook.pytest_deselected(items=[item for item in items if not can_run(item)])

@@ -24,7 +24,10 @@ target_link_libraries(cpu_kernels PUBLIC settings)
 
 # Only these objects get instruction-set flags.
 function(add_isa name vector_bytes registers)
-  add_library(${name} OBJECT kernels/kernels.cc kernels/program.cc kernels/streaming.cc)
+  add_library(${name} OBJECT kernels/kernels.cc)
+  if(NOT -DJAXCONV_ONLY_INTEGERS IN_LIST ARGN)
+    target_sources(${name} PRIVATE kernels/program.cc kernels/streaming.cc)
+  endif()
   set_target_properties(${name} PROPERTIES UNITY_BUILD OFF)
   target_link_libraries(${name} PRIVATE settings)
   target_compile_definitions(${name} PRIVATE
@@ -37,6 +40,7 @@ endfunction()
 add_isa(baseline 16 15) # without FMA, one register holds the product
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_isa(avx2 32 16 -mavx2 -mfma -mf16c)
+  add_isa(avx_vnni 32 16 -mavx2 -mfma -mf16c -mavxvnni -DJAXCONV_ONLY_INTEGERS)
   # The dot products appear only in kernels that isa.cc offers where the CPU has them.
   add_isa(avx512 64 32 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16 -mavx512vnni
           -mfma -mf16c)

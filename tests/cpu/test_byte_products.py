@@ -6,6 +6,8 @@ from checks import anything, assert_exact, one_pass
 
 from jaxconv._tools.case import Case
 
+pytestmark = pytest.mark.in_int8
+
 
 def check(text, algorithm):
     """With every value of a byte, since a sign must not leak into its neighbour."""

@@ -208,3 +208,17 @@ def test_a_tile_rounds_a_scale_and_a_shift_as_a_program_does(isa, text, algorith
     in_a_tile = np.asarray(layer(x, w, scale, shift))
     assert backends.CPU.module.absorbed_tails() == before + 1
     np.testing.assert_array_equal(in_a_tile, in_a_program)
+
+
+@pytest.mark.parametrize("models", [2, 9])
+@pytest.mark.parametrize("shared", [None, 0, 1, 2], ids=["nothing", "mean", "scale", "shift"])
+def test_the_epilogue_takes_the_tail_of_an_ensemble_once(models, shared):
+    def layer(x, w, mean, scale, shift):
+        return jax.nn.relu((conv(x, w) - mean) * scale + shift + x)
+
+    shapes = [20 if n == shared else (models, 20) for n in range(3)]
+    arrays = integers(0, (models, 2, 24, 24, 20), (models, 1, 1, 20, 20), *shapes)
+    ensemble = jax.vmap(layer, (0, 0, *(None if n == shared else 0 for n in range(3))))
+    before = backends.CPU.module.absorbed_tails()
+    assert_trees_exact(jax.jit(accelerate(ensemble))(*arrays), jax.jit(ensemble)(*arrays))
+    assert backends.CPU.module.absorbed_tails() == before + 1

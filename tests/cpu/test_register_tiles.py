@@ -39,8 +39,9 @@ def test_a_tile_keeps_its_sums_in_registers():
     loops = main_loops(
         "objdump", backends.CPU.module.__file__, "vfmadd|vdpbf|vpdpbusd|vpmaddwd|vpmulld"
     )
-    # AVX2 has no integer multiply-add, so its tallest tiles lack a register for the product.
-    loops = {name: loop for name, loop in loops.items() if not re.match(r"avx2::\w+<int", name)}
+    # With 16 registers, the tallest tiles for integers lack one for a product or for a mask.
+    narrow = re.compile(r"(avx2|avx_vnni)::\w+<int")
+    loops = {name: loop for name, loop in loops.items() if not narrow.match(name)}
     assert len(loops) > 600
     spills = re.compile(r"%[yz]mm\d+,\S*\(%rsp\)")
     assert not [name for name, loop in loops.items() if spills.search(loop)]

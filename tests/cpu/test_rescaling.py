@@ -11,6 +11,8 @@ from jaxconv import accelerate
 from jaxconv._runtime import backends
 from jaxconv._tools.case import Case
 
+pytestmark = pytest.mark.in_int8
+
 PROBLEMS = {
     "ragged columns, odd in number": "2x17x15x8 k3 o37 p1",
     "halved panels": "2x9x11x64 o23",

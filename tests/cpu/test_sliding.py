@@ -1,5 +1,6 @@
 """The sliding kernels take narrow layers in half vectors, and small groups two lines at a time."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -21,7 +22,8 @@ from jaxconv._runtime import backends
     ],
 )
 def test_it_is_exact(isa, text, dtype):
-    check_exact(text, dtype)
+    with jax.enable_x64(dtype == np.float64):
+        check_exact(text, dtype)
 
 
 @pytest.mark.parametrize("isa_name", backends.CPU.module.built_isas())
@@ -30,5 +32,5 @@ def test_avx512_takes_what_avx2_does(isa_name, channels):
     text = f"1x9x30x{channels} k3 g{channels}"
     listed = candidates_for(backends.CPU, "fprop", text, [2, isa_name])
     (sliding,) = (each for each in listed if each.variant == "sliding")
-    least = {"avx512": 8, "avx2": 8, "wide": 16}.get(isa_name, 4)
+    least = 8 if isa_name.startswith("avx") else 16 if isa_name == "wide" else 4
     assert bool(sliding.refusal) == (channels < least)

@@ -122,6 +122,7 @@ counter.watch(*(ctypes.c_size_t(int(each, 16)) for each in code.split("-")))
 
 def network(nn, x):
     x = nn.max_pool(nn.activate("relu", nn.batch_norm(nn.conv(x, 32, 3))), 2)
+    x = nn.conv(x, 32, 3)  # The next has its shape, and so its place, but another prepared filter.
     x = nn.activate("silu", nn.batch_norm(nn.conv(nn.conv(x, 32, 3), 32, 5, 1, 32)))
     return nn.dense(nn.mean(nn.conv(nn.conv(x, 24, 3, 2), 160, 1)), 1000)
 
@@ -130,6 +131,12 @@ for trains in (False, True):
     step = in_flax.step(networks.Network(network, 0, 0, 0), x, trains, is_frozen=not trains)
     counts = [(step.run(), counter.take_requests())[1] for _ in range(100)]
     print(counts[0] > 0, min(counts))
+
+layer = lambda x, w, b: jax.numpy.tanh(jaxconv.conv(jax.nn.relu(jaxconv.conv(x, w) * b + b), w))
+ensemble = jax.jit(jax.vmap(layer))
+arrays = [np.ones(each, np.float32) for each in ((3, 1, 24, 24, 16), (3, 3, 3, 16, 16), (3, 16))]
+counts = [(ensemble(*arrays).block_until_ready(), counter.take_requests())[1] for _ in range(100)]
+print(counts[0] > 0, min(counts))
 """
 
 
@@ -138,7 +145,7 @@ def test_a_call_allocates_nothing_and_takes_no_lock(tmp_path):
     """Each thread does both when it first meets a place, so only the best run counts."""
     source, library = ROOT / "tests/native/allocation_counter.cpp", tmp_path / "counter.so"
     subprocess.run(["c++", "-std=c++20", "-shared", "-fPIC", source, "-o", library], check=True)
-    assert output_of("-c", COUNT_REQUESTS, LD_PRELOAD=str(library)) == "True 0\nTrue 0\n"
+    assert output_of("-c", COUNT_REQUESTS, LD_PRELOAD=str(library)) == "True 0\n" * 3
 
 
 def test_scratch_memory_does_not_grow_with_the_image():

@@ -13,6 +13,13 @@ inline constexpr bool kPacksTerms =
     std::is_integral_v<Acc> ? kVectorBytes >= 32 : std::is_same_v<Acc, float> && kVectorBytes == 64;
 #endif
 
+// AVX2 has no dot product of bytes, so it multiplies the even and the odd ones apart.
+#if JAXCONV_VECTOR_BYTES == 32 && !defined(__AVXVNNI__)
+inline constexpr bool kSplitsBytes = true;
+#else
+inline constexpr bool kSplitsBytes = false;
+#endif
+
 #ifdef JAXCONV_NEON
 
 inline constexpr bool kOffsetsBytes = false;
@@ -67,6 +74,9 @@ JAXCONV_INLINE Vector<int32_t> add_dot_products(Vector<int32_t> sums, Vector<int
 #if defined(__AVX512VNNI__) && JAXCONV_VECTOR_BYTES == 64
   const auto raw = [](Vector<int32_t> v) { return reinterpret<__m512i>(v); };
   return reinterpret<Vector<int32_t>>(_mm512_dpbusd_epi32(raw(sums), raw(a), raw(b)));
+#elif defined(__AVXVNNI__) && JAXCONV_VECTOR_BYTES == 32
+  const auto raw = [](Vector<int32_t> v) { return reinterpret<__m256i>(v); };
+  return reinterpret<Vector<int32_t>>(_mm256_dpbusd_avx_epi32(raw(sums), raw(a), raw(b)));
 #elif defined(__AVX2__) && JAXCONV_VECTOR_BYTES == 32
   const auto dot = [](auto u, auto v) {
     return reinterpret<Vector<int32_t>>(
@@ -97,6 +107,15 @@ JAXCONV_INLINE Vector<int32_t> load_four_rows(const void* const* rows, int64_t p
   for (int n = 1; n < 4; ++n)
     words = _mm512_mask_shuffle_epi8(words, 0x1111111111111111U << n, spread(n), order);
   return reinterpret<Vector<int32_t>>(words);
+#elif defined(__AVX2__) && JAXCONV_VECTOR_BYTES == 32
+  const auto pairs = [&](int n) {
+    return _mm256_unpacklo_epi8(_mm256_set1_epi64x(read<int64_t>(row(n))),
+                                _mm256_set1_epi64x(read<int64_t>(row(n + 1))));
+  };
+  const __m256i upper = pairs(0);
+  const __m256i lower = pairs(2);
+  return reinterpret<Vector<int32_t>>(_mm256_blend_epi32(
+      _mm256_unpacklo_epi16(upper, lower), _mm256_unpackhi_epi16(upper, lower), 0xf0));
 #elif defined(JAXCONV_NEON)
   const auto word = [&](int n) { return read<uint32_t>(row(n)); };
   const uint8x16_t order{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};

@@ -108,7 +108,7 @@ consteval Kernels<Acc> kernels_for() noexcept {
   } else {
     enter_sliding<int8_t, static_cast<int>(Bytes::kSigned)>(kernels);
     enter_sliding<uint8_t, static_cast<int>(Bytes::kUnsigned)>(kernels);
-    if constexpr (kPacksTerms<Acc> && has_four_row_tile(JAXCONV_REGISTERS)) {
+    if constexpr (kPacksTerms<Acc> && !kSplitsBytes) {
       enter_sliding<FourRows, static_cast<int>(Bytes::kFourRows)>(kernels);
       enter_two_lines<FourRows, static_cast<int>(Bytes::kFourRows)>(kernels);
       kernels.pack_rows = pack_rows;
@@ -142,7 +142,11 @@ consteval Kernels<Acc> kernels_for() noexcept {
 }  // namespace
 
 // constinit: no code of this instruction set may run while the library loads.
+#ifdef JAXCONV_ONLY_INTEGERS
+extern constinit const Kernels<int32_t> kIntegers = kernels_for<int32_t>();
+#else
 extern constinit const KernelSet kKernels{kVectorBytes, JAXCONV_REGISTERS, kernels_for<float>(),
                                           kernels_for<double>(), kernels_for<int32_t>()};
+#endif
 
 }  // namespace jaxconv::cpu::JAXCONV_ISA

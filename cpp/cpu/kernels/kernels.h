@@ -351,9 +351,6 @@ static constexpr bool has_two_line_tile(int registers, int64_t stride, int64_t t
   return taps == 3 || taps == 5 || (taps == 7 && stride == 1);
 }
 
-// AVX2 has no dot product of bytes, and gains nothing from what stands in for one.
-static constexpr bool has_four_row_tile(int registers) { return registers >= 32; }
-
 inline constexpr int kMaxCombined = 4;
 
 // sums[c] = sum over the kernel's terms i of factors[i] * rows[i][c]

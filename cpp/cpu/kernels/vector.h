@@ -125,10 +125,11 @@ template <class T>
 JAXCONV_INLINE void store_low_parts(T* to, Vector<int32_t> values) {
 #if defined(__AVX2__) && JAXCONV_VECTOR_BYTES == 32
   if constexpr (sizeof(T) == 1) {
-    const auto both = reinterpret<__m256i>(values & 0xff);
-    const auto words =
-        _mm_packus_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1));
-    return _mm_storeu_si64(to, _mm_packus_epi16(words, words));
+    const __m256i halves =
+        _mm256_shuffle_epi8(reinterpret<__m256i>(values), _mm256_set1_epi32(0x0c080400));
+    const __m256i joined =
+        _mm256_permutevar8x32_epi32(halves, _mm256_set1_epi64x(int64_t{4} << 32));
+    return _mm_storeu_si64(to, _mm256_castsi256_si128(joined));
   }
 #elif defined(JAXCONV_NEON)
   if constexpr (sizeof(T) == 1) {

@@ -26,8 +26,7 @@ PassSite PassSite::fused(Pass pass, Extra extra, const Frame& frame) {
   }
   if (!options.has_tail) return site;
   site.tail_ = decode_tail_program(frame, first, site.problem());
-  if (site.problem().replicas > 1) return site;  // They absorb their own shares of it.
-  site.rescaling_ = absorb_rescaling(site.call_, site.tail_);
+  if (site.problem().replicas == 1) site.rescaling_ = absorb_rescaling(site.call_, site.tail_);
   site.has_absorbed_ = site.rescaling_ || absorb_tail(site.call_, site.tail_);
   return site;
 }

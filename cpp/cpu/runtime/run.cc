@@ -11,7 +11,6 @@
 #include "core/recent.h"
 #include "cpu/algorithms/algorithms.h"
 #include "cpu/algorithms/operations.h"
-#include "cpu/algorithms/program/absorb.h"
 #include "cpu/algorithms/winograd/exactness.h"
 #include "cpu/support/scratch.h"
 
@@ -41,7 +40,7 @@ Call nth_replica(Call call, int64_t n) {
   problem.replicas = 1;
   call.a = advanced(call.a, n * problem.a_size(), problem.type);
   call.b = advanced(call.b, n * problem.b_size(), problem.type);
-  for (const void** each : {&epilogue.scale, &epilogue.bias}) {
+  for (const void** each : {&epilogue.scale, &epilogue.bias, &epilogue.centre}) {
     *each = advanced(*each, n * problem.result_channels(), accumulator_of(problem.type));
   }
   epilogue.c = advanced(epilogue.c, n * problem.result_size(), epilogue.type);
@@ -49,7 +48,10 @@ Call nth_replica(Call call, int64_t n) {
   return call;
 }
 
-Program nth_replica(Program program, int64_t n, int64_t replicas) {
+// It is this thread's, whose memory serves from call to call.
+const Program& nth_replica(const Program& all, int64_t n, int64_t replicas) {
+  thread_local Program program;
+  program = all;
   program.samples /= replicas;
   for (Array& array : program.arrays) array.data = array.sample(n * program.samples);
   return program;
@@ -193,7 +195,8 @@ Hardware this_hardware(const Isa& isa, int threads) {
           isa.pair_cost,
           isa.fma_cost,
           isa.has_amx,
-          isa.half_kernels ? isa.half_kernels->registers : 0};
+          isa.half_kernels ? isa.half_kernels->registers : 0,
+          isa.splits_bytes};
 }
 
 void run(const Call& call, const Plan& plan, std::string_view algorithm, bool insists,
@@ -217,12 +220,8 @@ void run(const Call& call, const Plan& plan, std::string_view algorithm, bool in
     share_out(sharers, replicas, [&](const Share& share) {
       share.for_each([&](int64_t n) {
         Call replica = nth_replica(call, n);
-        Program tail;
-        if (call.epilogue.tail && replicas > 1) {
-          tail = nth_replica(*call.epilogue.tail, n, replicas);
-          absorb_tail(replica, tail);
-          replica.epilogue.tail = tail.code.empty() ? nullptr : &tail;
-        }
+        if (call.epilogue.tail && replicas > 1)
+          replica.epilogue.tail = &nth_replica(*call.epilogue.tail, n, replicas);
         if (winograd && should_give_way(replica, *winograd, *isa.kernels)) {
           run_plainly(replica, isa, threads, pool);
         } else {

@@ -42,7 +42,10 @@ double Hardware::stretch(std::span<const double> sizes) const {
 
 Work fitted_rates(const Hardware& hardware, std::string_view kernel, Pass pass) {
   using Table = std::span<const Rates>;
-  for (const Rates& row : hardware.vector_bytes == 64 ? Table(kAvx512) : Table(kAvx2)) {
+  // AVX2's rates for int8 are those of its stand-in for a dot product.
+  const bool is_native = kernel == "quads" && !hardware.splits_bytes;
+  for (const Rates& row :
+       hardware.vector_bytes == 64 || is_native ? Table(kAvx512) : Table(kAvx2)) {
     if (row.kernel == kernel && row.pass == pass) return row.rates;
   }
   // A kernel that was not timed in this pass is a variant of the plain register tile.

@@ -26,6 +26,7 @@ struct Hardware {
   int fma_cost;      // 2 where a vector runs in halves, as AVX-512's do on a Zen 4
   bool has_amx;
   int half_registers;  // of the kernels for vectors of half the width, or 0 if there are none
+  bool splits_bytes;   // its int8 dot products are two of 16 bits, as in AVX2
   double grain = 1;    // scales the number of items that plans aim for
 
   // Many threads make pieces small and their number telling, so planners then try more cuts.
@@ -69,6 +70,7 @@ struct Hardware {
     if (half_registers == 0) return half;
     half.vector_bytes /= 2;
     half.registers = half_registers;
+    half.splits_bytes = true;
     return half;
   }
 

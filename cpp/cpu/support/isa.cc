@@ -6,9 +6,11 @@
 #include <stdexcept>
 #include <string>
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
 #if defined(__x86_64__) && defined(__linux__)
 #define JAXCONV_MAY_HAVE_AMX
-#include <cpuid.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 #elif defined(__aarch64__) && defined(__APPLE__)
@@ -26,6 +28,7 @@ namespace jaxconv::cpu {
   extern const ProgramKernels kProgram;
 namespace avx512 { JAXCONV_DECLARE_TABLES }
 namespace avx2 { JAXCONV_DECLARE_TABLES }
+namespace avx_vnni { extern const Kernels<int32_t> kIntegers; }
 namespace neon { JAXCONV_DECLARE_TABLES }
 namespace baseline { JAXCONV_DECLARE_TABLES }
 namespace wide { JAXCONV_DECLARE_TABLES }
@@ -40,6 +43,27 @@ bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_support
 bool has_avx512() {
   return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+}
+
+// Older compilers cannot ask about it either.
+bool has_avx_vnni() {
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;  // NOLINT(readability-isolate-declaration)
+  return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) != 0 && (eax >> 4U & 1U) != 0;
+}
+
+Isa avx2_isa(std::string_view name, bool has_vnni) {
+  static const KernelSet with_vnni = [] {
+    KernelSet kernels = avx2::kKernels;
+    kernels.int32 = avx_vnni::kIntegers;
+    return kernels;
+  }();
+  return {.name = name,
+          .kernels = has_vnni ? &with_vnni : &avx2::kKernels,
+          .streaming = &avx2::kStreaming,
+          .program = &avx2::kProgram,
+          .runs_here = has_avx2(),
+          .has_quads = true,
+          .splits_bytes = !has_vnni};
 }
 #endif
 
@@ -106,7 +130,8 @@ std::span<const Isa> built_isas() {
        __builtin_cpu_supports("avx512bf16") != 0, __builtin_cpu_supports("avx512vnni") != 0,
        __builtin_cpu_is("intel") ? 3 : 1, __builtin_cpu_is("amdfam19h") ? 2 : 1, has_amx(),
        is_amx_granted, &avx2::kKernels},
-      {"avx2", &avx2::kKernels, &avx2::kStreaming, &avx2::kProgram, has_avx2(), false, true},
+      avx2_isa("avx2", has_avx_vnni()),
+      avx2_isa("avx2_without_vnni", false),
 #elif defined(__aarch64__)
       this_neon(),
 #endif

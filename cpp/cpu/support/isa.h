@@ -25,6 +25,7 @@ struct Isa {
   // It may be called only with `has_amx`.
   bool (*is_amx_granted)() = nullptr;
   const KernelSet* half_kernels = nullptr;  // for vectors of half the width
+  bool splits_bytes = false;                // see Hardware
 
   bool runs_loops() const { return name.starts_with("avx"); }  // see program/loops.h
 };

@@ -4,21 +4,14 @@
 
 #include "cpu/algorithms/algorithms.h"
 #include "cpu/algorithms/amx/strips.h"
-#include "cpu/algorithms/channel_table.h"
-#include "cpu/algorithms/halo.h"
-#include "cpu/algorithms/im2col/unfolded.h"
+#include "cpu/algorithms/implicit_gemm/byte_offsets.h"
 #include "cpu/algorithms/implicit_gemm/lookahead.h"
-#include "cpu/algorithms/implicit_gemm/packed_filter.h"
-#include "cpu/algorithms/long_tile.h"
+#include "cpu/algorithms/implicit_gemm/shared_tiling.h"
 #include "cpu/algorithms/program/runner.h"
-#include "cpu/support/isa.h"
 #include "cpu/support/scratch.h"
 
 namespace jaxconv::cpu {
 namespace {
-
-// A bit per axis. The last position along an axis may lack its later phases.
-using AxisMask = unsigned;
 
 // Neighbouring tiles of one height, which one call of the kernel takes.
 struct Stack {
@@ -26,83 +19,11 @@ struct Stack {
   int64_t height;
 };
 
-// What the threads of one call share.
-template <class Acc>
-struct Shared {
-  Shared(const Call& call, const Tiling& tiling, const Kernels<Acc>& kernels, const Pool& pool)
-      : call(call),
-        tiling(tiling),
-        dims(tiling.correlation.dims),
-        kernels(kernels),
-        // Packed channels are copied as the bits of one element of the accumulator's type.
-        source(Operand{
-            call.a,
-            tiling.lanes == Lanes::kPacked ? accumulator_of(call.problem.type) : call.problem.type,
-            tiling.correlation.groups * tiling.correlation.sources, tiling.runs}
-                   .completed_by(call, dims.back().source())),
-        halo(dims, tiling.region, tiling.in_place ? source.channels : tiling.pixel_pitch,
-             tiling.in_place),
-        filter(call, tiling, kernels, pool),
-        result_bytes(bytes_of(call.epilogue.type)),
-        target_pitches(row_major_pitches(dims.each(&Dim::target), call.problem.result_channels())) {
-    List<int64_t> tap_offsets;
-    tap_offsets.reserve(filter.taps().size());
-    for (const Tap& tap : filter.taps()) tap_offsets.push_back(halo.tap_offset(tap.at));
-    const int64_t slices = tiling.slices();
-    last_steps = reduction_offsets(tiling, tap_offsets, tiling.nth_slice(slices - 1).size());
-    if (slices > 1) steps = reduction_offsets(tiling, tap_offsets, tiling.slice);
-    if (tiling.unfolds) {
-      unfolded.emplace(tap_offsets, tiling.slice, tiling.unfolded_pitch());
-      last_steps = multiples_of(1, std::ssize(last_steps));
-    }
-    for (int i = 0; i < kAxes; ++i) position_pitches[i] = target_pitches[i] * dims[i].phases();
-
-    const Epilogue& epilogue = call.epilogue;
-    tile_converts = epilogue.type != accumulator_of(call.problem.type);
-    const bool tile_can_convert =
-        tiling.broadcasts() &&
-        (std::is_integral_v<Acc> || (epilogue.type == DType::kBFloat16 && current_isa().has_pairs));
-    tile_can_store = !tiling.on_amx && fits_a_tile(epilogue) &&
-                     (!tile_converts || tile_can_convert) &&
-                     (!epilogue.c || (tiling.lanes == Lanes::kOutputs && !tile_converts));
-    tile_masks = kernels.masks_lanes && tiling.broadcasts();
-  }
-
-  const Call& call;
-  const Tiling& tiling;
-  const Dims& dims;
-  const Kernels<Acc>& kernels;
-  Operand source;
-  Halo halo;
-  PackedFilter<Acc> filter;
-  ChannelTable<Acc> table{call, {.channels = tiling.broadcasts() ? tiling.group_columns() : 1}};
-  std::optional<UnfoldedLayout> unfolded;
-  List<int64_t> steps;
-  List<int64_t> last_steps;  // of the last slice, which may be shorter
-  int64_t result_bytes;      // per element
-  Coordinates target_pitches;
-  Coordinates position_pitches{};  // in the target
-  bool tile_converts;
-  bool tile_can_store;  // the epilogue is simple enough to stay in registers
-  bool tile_masks;      // even in a panel whose last vector is not full
-};
-
-// One panel in one phase.
-template <class Acc>
-struct Band {
-  Panel panel;
-  Range taps;
-  int64_t target_offset;
-  AxisMask overhang;  // axes along which the last position lacks this phase
-  Tile<Acc> tile;     // for the current round
-  int64_t run = 1;    // of bands from this one on, which one call of the kernel can take
-};
-
 // One thread's state. Tables are rebuilt only when the block or the shape of the region changes.
 template <class Acc>
 class Worker {
  public:
-  Worker(const Shared<Acc>& shared, const Ledger& ledger, const Share& share)
+  Worker(const SharedTiling<Acc>& shared, const Ledger& ledger, const Share& share)
       : shared_(shared),
         tiling_(shared.tiling),
         slices_(tiling_.slices()),
@@ -226,7 +147,7 @@ class Worker {
       if (tiling_.broadcasts() && !amx_) join_bands();
       if constexpr (std::is_integral_v<Acc>) {
         if (tiling_.lanes == Lanes::kPacked && !amx_ && shared_.kernels.offsets_bytes)
-          cancel_offsets();
+          cancel_offsets(shared_, bands_, biases_);
       }
       run_round(region, halo,
                 sources.end == tiling_.correlation.sources && tap + round_taps >= most_taps_);
@@ -315,36 +236,6 @@ class Worker {
     lookahead_.spread_over(steps_of_all_bands() * ceil_div(std::ssize(halo_rows_), tiling_.rows));
   }
 
-  // Packed int8 terms count 128 too many. That adds what a window of zeros gives, so each band gets
-  // a bias of its own, with that taken off.
-  void cancel_offsets() {
-    static constexpr int64_t kNowhere[kMaxSerialTerms] = {};
-    static constexpr Acc kZeros[2] = {};
-    const auto alpha = static_cast<Acc>(shared_.call.epilogue.alpha);
-    biases_.resize(bands_.size() * tiling_.panel_columns());
-    Acc* bias = biases_.data();
-    for (Band<Acc>& band : bands_) {
-      Acc excess[kMaxVectors * (kMaxVectorBytes / sizeof(Acc))] = {};
-      Tile<Acc> zeros = band.tile;
-      zeros.a = kZeros;
-      zeros.rows = zeros.steps = kNowhere;
-      zeros.sums = excess;
-      zeros.resume = true;
-      for (int64_t step = 0; step < band.tile.depth; step += kMaxSerialTerms) {
-        zeros.depth = std::min(kMaxSerialTerms, band.tile.depth - step);
-        zeros.b = band.tile.b + step * band.tile.b_pitch;
-        multiply(zeros, band.panel, 1);
-      }
-      if (!band.tile.resume) {
-        std::fill_n(bias, band.panel.columns, 0);
-        if (const Acc* given = band.tile.per_channel.bias)
-          std::copy_n(given, band.panel.columns, bias);
-      }
-      for (int64_t i = 0; i < band.panel.columns; ++i) bias[i] -= alpha * excess[i];
-      band.tile.per_channel.bias = std::exchange(bias, bias + tiling_.panel_columns());
-    }
-  }
-
   void run_round(const Region& region, const Acc* halo, bool is_last) {
     const int64_t origin = dot(region.origin, shared_.position_pitches);
     const AxisMask region_edges = axes_where([&](int i) {
@@ -376,7 +267,7 @@ class Worker {
         tile.result_rows = &target_rows_[rows.begin];
         tile.ahead = lookahead_.take(tile.depth, tile.tiles * tile.panels);
         amx_ ? amx_->multiply(tile, strips_[n], band.panel.vectors)
-             : multiply(tile, band.panel, height);
+             : shared_.multiply(tile, band.panel, height);
         for (int64_t panel = 0; is_last && !stores && panel < band.run; ++panel)
           apply_epilogue(bands_[i + panel], tile.sums + panel * band_sums_, rows, origin, missing);
       }
@@ -447,14 +338,6 @@ class Worker {
     return steps;
   }
 
-  void multiply(const Tile<Acc>& tile, const Panel& panel, int64_t rows) const {
-    const Kernels<Acc>& kernels = shared_.kernels;
-    const auto by_rows =
-        panel.halves > 0 ? kernels.multiply_halved[tiling_.lanes == Lanes::kPacked][panel.halves]
-                         : kernels.multiply[static_cast<int>(tiling_.lanes)][panel.vectors];
-    multiply_long(by_rows[rows], tile, rows * panel.vectors * tiling_.vector_columns());
-  }
-
   void apply_epilogue(const Band<Acc>& band, const Acc* sums, Range rows, int64_t origin,
                       AxisMask missing) const {
     Store<Acc> job{.epilogue = &shared_.call.epilogue,
@@ -486,7 +369,7 @@ class Worker {
     return mask;
   }
 
-  const Shared<Acc>& shared_;
+  const SharedTiling<Acc>& shared_;
   const Tiling& tiling_;
   const int64_t slices_;
   const bool resumes_;
@@ -524,7 +407,7 @@ class Worker {
 template <class Acc>
 void correlate(const Call& call, const Tiling& tiling, const Kernels<Acc>& kernels,
                const Pool& pool) {
-  const Shared<Acc> shared(call, tiling, kernels, pool);
+  const SharedTiling<Acc> shared(call, tiling, kernels, pool);
   const Ledger ledger(call.epilogue.tail, pool);
   share_out(pool, tiling.items(call.problem.pass), [&](const Share& share) {
     Worker<Acc> worker(shared, ledger, share);

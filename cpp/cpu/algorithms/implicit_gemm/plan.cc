@@ -401,11 +401,13 @@ Tiling Tiling::cheapest(const Problem& problem, const Hardware& hardware, const 
   using Option = std::pair<double, Tiling>;
   List<Option> options;
   for (tiling.vectors = 1; tiling.vectors <= kMaxVectors; ++tiling.vectors) {
-    // AVX2 has no dot product of bytes, so each operand takes a second register for its odd ones.
-    const bool splits_bytes = form.lanes == Lanes::kPacked && hardware.vector_bytes == 32;
+    // Each operand then takes a second register for its odd bytes.
+    const bool splits_bytes = form.lanes == Lanes::kPacked && hardware.splits_bytes;
+    // With few registers, the mask that offsets the bytes costs a row.
+    const int reserved = splits_bytes ? tiling.vectors + 3
+                                      : form.lanes == Lanes::kPacked && hardware.registers == 16;
     tiling.rows = form.on_amx ? kAmxStrips * kAmxSide
-                              : max_rows(hardware.registers - splits_bytes * (tiling.vectors + 3),
-                                         tiling.vectors);
+                              : max_rows(hardware.registers - reserved, tiling.vectors);
     if ((splits_bytes && tiling.vectors > 2) || (form.on_amx && tiling.vectors > kAmxVectors))
       break;
     tiling.slice = tiling.correlation.sources;

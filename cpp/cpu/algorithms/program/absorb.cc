@@ -15,7 +15,8 @@ namespace {
 // Takes instructions off a value, from the last to the first.
 class Peeler {
  public:
-  Peeler(const Program& program, int64_t value) : program_(program), value_(value) {}
+  Peeler(const Program& program, int64_t value, int64_t replicas = 1)
+      : program_(program), value_(value), replicas_(replicas) {}
 
   // Whether the epilogue can do what it found.
   bool activation(Epilogue& epilogue) {
@@ -149,15 +150,15 @@ class Peeler {
     peel(op, [&](const Instruction& other) { return static_cast<bool>(found = factor(other)); });
   }
 
-  // It is left out unless the value is the same for all pixels.
+  // It is left out unless each replica has one row of it, for all its pixels.
   Factor factor(const Instruction& each) const {
     if (each.op == Op::kConstant)
       return {.constant = std::bit_cast<float>(static_cast<uint32_t>(each.immediate))};
     if (each.op != Op::kLoad) return {};
     const Array& array = program_.arrays[each.immediate];
-    const bool has_one_row =
-        array.pixel_pitch == 0 && (array.sample_pitch == 0 || program_.samples == 1);
-    return has_one_row ? Factor{array.data, array.channel_pitch} : Factor{};
+    const int64_t rows = array.sample_pitch == 0 ? 1 : program_.samples;
+    return array.pixel_pitch == 0 && rows == replicas_ ? Factor{array.data, array.channel_pitch}
+                                                       : Factor{};
   }
 
   // Null, unless it loads one value for each channel.
@@ -168,6 +169,7 @@ class Peeler {
 
   const Program& program_;
   int64_t value_;
+  int64_t replicas_;
 };
 
 bool is_an_end(const Instruction& each) { return each.op >= Op::kStore && each.op < Op::kAdd; }
@@ -215,7 +217,7 @@ bool absorb_tail(Call& call, Program& tail) {
   const auto store = store_over_the_sums(tail);
   if (!is_plain || store == tail.code.end()) return false;
 
-  Peeler peeler(tail, store->operands[0]);
+  Peeler peeler(tail, store->operands[0], call.problem.replicas);
   if (!peeler.activation(epilogue)) return false;
   peeler.residual(epilogue);
   peeler.affine(epilogue);

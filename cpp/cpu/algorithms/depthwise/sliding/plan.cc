@@ -95,9 +95,9 @@ Sliding Sliding::cheapest(const Problem& problem, const Hardware& whole) {
 }
 
 bool Sliding::gains_from_four_rows(const Problem& problem, const Hardware& hardware) const {
-  return problem.type == DType::kInt8 && hardware.has_quads &&
-         has_four_row_tile(hardware.registers) && turns() == 1 &&
-         volume(correlation.dims.each(&Dim::target_step)) == 1 && correlation.taps > 2 * row_taps();
+  return problem.type == DType::kInt8 && hardware.has_quads && !hardware.splits_bytes &&
+         turns() == 1 && volume(correlation.dims.each(&Dim::target_step)) == 1 &&
+         correlation.taps > 2 * row_taps();
 }
 
 bool Sliding::gains_from_two_lines(const Problem& problem, const Hardware& hardware) const {
