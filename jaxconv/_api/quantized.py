@@ -140,7 +140,7 @@ def _quantized_conv(
     if x_zero is not None:  # once the padding holds it too, it adds the same to all of a channel
         zero = x_zero.astype(np.int8)
         x, options["padding"] = _padded(x, zero, problem)
-        given = np.zeros(w.shape[-1], np.int32) if bias is None else bias.astype(np.int32)
+        given: Any = np.zeros(w.shape[-1], np.int32) if bias is None else bias.astype(np.int32)
         bias = given - zero.astype(np.int32) * _sums_by_output(w)
 
     real = np.float64 if result == np.float64 else np.float32

@@ -28,6 +28,7 @@ def notation(task: Task) -> str:
     words = [
         key + value for key, value in fields.items() if value not in ("", defaults.get(key, "1"))
     ]
-    words += ["flip"] * problem.flip + [problem.padding_mode] * (problem.padding_mode != "zeros")
+    mode = problem.padding_mode.replace("constant", "zeros")  # A zero point stands for zero.
+    words += ["flip"] * problem.flip + [mode] * (mode != "zeros")
     shape = (math.prod(task.batch_axes), *problem.input, task.x[-1])
     return " ".join(["x".join(map(str, shape)), *words])

@@ -40,9 +40,10 @@ def _with_fill(eqn: Any, near: Neighbours, steady: Collection[Var]) -> Any:
     image, extra = _unsigned(image, near) or image, Extra.fill
     if image.aval != padded.aval or any(map(any, pads)):
         task = _with_borders(task, image.aval.shape, pads)
-    if _has_a_plain_bias(task) and not (isinstance(rest[0], Var) and rest[0] in steady):
-        if bias := _before_centring(rest[0], w, fill, near):
-            task, rest[0], extra = task.with_plain_filter(), bias, Extra.zero_point
+    # XLA computes a steady bias only once.
+    varies = _has_a_plain_bias(task) and any(v not in steady for v in equations.variables(rest[:1]))
+    if varies and (bias := _before_centring(rest[0], w, fill, near)):
+        task, rest[0], extra = task.with_plain_filter(), bias, Extra.zero_point
     if task is kernel.head or not coverage.is_one_call(task, kernel.route):
         return None
     log.note(log.Rule.zero_point if extra is Extra.zero_point else log.Rule.fill)

@@ -64,9 +64,8 @@ class Programs:
         is_joined = choice.joins_on_our_threads(flow.producers.get(image))
         parts = equations.joined_parts(image, flow.producers) if is_joined else [image]
         return all(
-            isinstance(v, Var)
-            and (head_in(flow.producers.get(v)) or flow.groups.get(v) in flow.passes)
-            for v in parts
+            head_in(flow.producers.get(v)) or flow.groups.get(v) in flow.passes
+            for v in equations.variables(parts)
         )
 
     def _build(self, pinned: frozenset[Var]) -> list[tuple[Any, Fused]]:

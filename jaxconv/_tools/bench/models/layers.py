@@ -80,3 +80,8 @@ def similarity(blur: Callable[[Any], Any], a: Any, b: Any) -> Any:
     squares, product = mean_a**2 + mean_b**2, mean_a * mean_b
     variances, covariance = blur(a**2) + blur(b**2) - squares, blur(a * b) - product
     return (2 * product + 1e-4) * (2 * covariance + 9e-4) / ((squares + 1e-4) * (variances + 9e-4))
+
+
+def normed(nn: Layers, x: Any, *conv: int, then: str | None = None) -> Any:
+    x = nn.batch_norm(nn.conv(x, *conv))  # type: ignore[arg-type]
+    return nn.activate(then, x) if then else x

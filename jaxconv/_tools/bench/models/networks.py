@@ -3,52 +3,47 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from jaxconv._tools.bench.models import decoders
-from jaxconv._tools.bench.models.layers import Layers, diffusion_blocks
-
-
-def _normed(nn: Layers, x: Any, *conv: int, then: str | None = None) -> Any:
-    x = nn.batch_norm(nn.conv(x, *conv))  # type: ignore[arg-type]
-    return nn.activate(then, x) if then else x
+from jaxconv._tools.bench.models import decoders, narrow
+from jaxconv._tools.bench.models.layers import Layers, diffusion_blocks, normed
 
 
 def _resnet(nn: Layers, x: Any, depths: tuple[int, ...], branch: Callable[..., Any]) -> Any:
-    x = nn.max_pool(_normed(nn, x, 64, 7, 2, then="relu"), 3)
+    x = nn.max_pool(normed(nn, x, 64, 7, 2, then="relu"), 3)
     for stage, depth in enumerate(depths):
         for block in range(depth):
             stride = 2 if stage and not block else 1
             y = branch(x, 64 << stage, stride)
             if nn.channels(y) != nn.channels(x):
-                x = _normed(nn, x, nn.channels(y), 1, stride)
+                x = normed(nn, x, nn.channels(y), 1, stride)
             x = nn.activate("relu", y + x)
     return nn.dense(nn.mean(x), 1000)
 
 
 def resnet18(nn: Layers, x: Any) -> Any:
     def branch(x: Any, width: int, stride: int) -> Any:
-        return _normed(nn, _normed(nn, x, width, 3, stride, then="relu"), width, 3)
+        return normed(nn, normed(nn, x, width, 3, stride, then="relu"), width, 3)
 
     return _resnet(nn, x, (2, 2, 2, 2), branch)
 
 
 def resnet50(nn: Layers, x: Any) -> Any:
     def branch(x: Any, width: int, stride: int) -> Any:
-        x = _normed(nn, _normed(nn, x, width, 1, then="relu"), width, 3, stride, then="relu")
-        return _normed(nn, x, 4 * width, 1)
+        x = normed(nn, normed(nn, x, width, 1, then="relu"), width, 3, stride, then="relu")
+        return normed(nn, x, 4 * width, 1)
 
     return _resnet(nn, x, (3, 4, 6, 3), branch)
 
 
 def mobilenet_v2(nn: Layers, x: Any) -> Any:
-    x = _normed(nn, x, 32, 3, 2, then="relu6")
+    x = normed(nn, x, 32, 3, 2, then="relu6")
     stages = (16, 1, 1), (24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3, 1), (160, 3, 2), (320, 1, 1)
     for width, blocks, first_stride in stages:
         for block in range(blocks):
-            y = x if width == 16 else _normed(nn, x, 6 * nn.channels(x), 1, then="relu6")
+            y = x if width == 16 else normed(nn, x, 6 * nn.channels(x), 1, then="relu6")
             stride, wide = 1 if block else first_stride, nn.channels(y)
-            y = _normed(nn, _normed(nn, y, wide, 3, stride, wide, then="relu6"), width, 1)
+            y = normed(nn, normed(nn, y, wide, 3, stride, wide, then="relu6"), width, 1)
             x = x + y if block else y
-    return nn.dense(nn.mean(_normed(nn, x, 1280, 1, then="relu6")), 1000)
+    return nn.dense(nn.mean(normed(nn, x, 1280, 1, then="relu6")), 1000)
 
 
 def convnext(nn: Layers, x: Any) -> Any:
@@ -86,26 +81,24 @@ def vgg(nn: Layers, x: Any) -> Any:
 
 def darknet(nn: Layers, x: Any) -> Any:
     """A detector's: leaky ReLU and mish, residuals after the activation, and a top-down path."""
-    x, features = _normed(nn, x, 32, 3, then="mish"), []
+    x, features = normed(nn, x, 32, 3, then="mish"), []
     for width in (64, 128, 256):
-        x = _normed(nn, x, width, 3, 2, then="mish")
-        side, y = (_normed(nn, x, width // 2, 1, then="leaky") for _ in range(2))
-        y = y + _normed(
-            nn, _normed(nn, y, width // 2, 1, then="leaky"), width // 2, 3, then="leaky"
-        )
-        features.append(x := _normed(nn, nn.concatenate(side, y), width, 1, then="leaky"))
-    x = nn.concatenate(nn.repeat(_normed(nn, x, 128, 1, then="leaky")), features[1])
-    return nn.conv(_normed(nn, x, 128, 3, then="leaky"), 27, 1, bias=True)
+        x = normed(nn, x, width, 3, 2, then="mish")
+        side, y = (normed(nn, x, width // 2, 1, then="leaky") for _ in range(2))
+        y = y + normed(nn, normed(nn, y, width // 2, 1, then="leaky"), width // 2, 3, then="leaky")
+        features.append(x := normed(nn, nn.concatenate(side, y), width, 1, then="leaky"))
+    x = nn.concatenate(nn.repeat(normed(nn, x, 128, 1, then="leaky")), features[1])
+    return nn.conv(normed(nn, x, 128, 3, then="leaky"), 27, 1, bias=True)
 
 
 def squeeze_excite(nn: Layers, x: Any) -> Any:
     """Inverted blocks with 5x5 filters, SiLU, and a gate for each sample and channel."""
-    x = _normed(nn, x, 24, 3, 2, then="silu")
+    x = normed(nn, x, 24, 3, 2, then="silu")
     for width, stride in ((24, 1), (40, 2), (40, 1), (80, 2), (80, 1), (112, 2), (112, 1)):
         wide = 4 * nn.channels(x)
-        y = _normed(nn, _normed(nn, x, wide, 1, then="silu"), wide, 5, stride, wide, then="silu")
+        y = normed(nn, normed(nn, x, wide, 1, then="silu"), wide, 5, stride, wide, then="silu")
         squeezed = nn.activate("silu", nn.dense(nn.mean(y), wide // 16))
-        y = _normed(nn, nn.gate(y, nn.activate("sigmoid", nn.dense(squeezed, wide))), width, 1)
+        y = normed(nn, nn.gate(y, nn.activate("sigmoid", nn.dense(squeezed, wide))), width, 1)
         x = x + y if stride == 1 else y
     return nn.dense(nn.mean(x), 100)
 
@@ -164,11 +157,17 @@ NETWORKS = {
     "video_vae": Network(decoders.video_vae, 1, 12, 16, rank=3, channels=16),
     "world_model": Network(decoders.world_model, 16, 4, 512, channels=256),
     "ssim": Network(decoders.ssim, 4, 256, 64),
+    "resnet20": Network(narrow.resnet20, 64, 32, 1024),
+    "mobilenet_v1": Network(narrow.mobilenet_v1, 16, 224, 256),
+    "densenet": Network(narrow.densenet, 32, 32, 512),
+    "regnet": Network(narrow.regnet, 8, 224, 256),
+    "squeezenet": Network(narrow.squeezenet, 8, 224, 256),
 }
 FAMILIES = {
     "classic": list(NETWORKS)[:6],
     "others": list(NETWORKS)[6:10],
     "decoders": list(NETWORKS)[10:13],
+    "narrow": list(NETWORKS)[14:],
 }
 MODES = ("training", "inference")
 CPU_MODES = (*MODES, "serving")  # which is inference with the weights as constants
