@@ -11,6 +11,8 @@
 #include <thread>
 #include <vector>
 
+#include "cpu/support/cores.h"
+
 namespace jaxconv::cpu {
 namespace {
 
@@ -185,11 +187,14 @@ class Team {
     SharedLoop loop(std::span<Part>(parts_).first(threads), count, work);
     loop_ = &loop;
     pool_ = &pool;
-    const Clock::duration patience = forecast_.note_loop(count, Clock::now() - last_end_);
+    callers_core_.store(current_core(), std::memory_order_relaxed);
+    const Clock::time_point start = Clock::now();
+    const Clock::duration patience = forecast_.note_loop(count, start - last_end_);
     const bool lingers = patience > Clock::duration{};
     linger_until_ = lingers ? Clock::time_point::max() : Clock::time_point{};
     ++turn_;
     wake_helpers();
+    let_helpers_start(start);
     loop.drain(0);
     ++turn_;
     wait_for_helpers();
@@ -204,6 +209,7 @@ class Team {
 
  private:
   static constexpr int kFanOut = 8;  // helpers that one thread wakes, in a few microseconds each
+  static constexpr microseconds kLate{50};
 
   Team& next() {
     Team* known = next_.load();
@@ -218,15 +224,38 @@ class Team {
     int known = helpers_.load();
     for (int woken = 0; woken < kFanOut && known < loop_->threads() - 1;) {
       if (!helpers_.compare_exchange_weak(known, known + 1)) continue;
+      ++starting_;
       try {
         pool_->schedule([this, waker = std::this_thread::get_id()] { serve(waker); });
       } catch (const std::bad_alloc&) {  // Fewer helpers still finish.
         --helpers_;
+        --starting_;
         return;
       }
       ++woken;
       ++known;
     }
+  }
+
+  // Linux may wake a helper on the caller's core, and leave it there for milliseconds while another
+  // core is idle. The caller gives way to one that is late, so that it can move.
+  void let_helpers_start(Clock::time_point now) {
+    if (starting_.load(std::memory_order_relaxed) == 0) {
+      late_from_ = Clock::time_point::max();
+    } else if (late_from_ == Clock::time_point::max()) {
+      late_from_ = now + kLate;
+    } else if (now > late_from_) {
+      std::this_thread::yield();
+      late_from_ = now + kLongestYielding;
+    }
+  }
+
+  void avoid_the_caller(Clock::time_point now, Clock::time_point& moved) const {
+    const int core = current_core();
+    if (core == kUnknownCore || core != callers_core_.load(std::memory_order_relaxed)) return;
+    if (now - moved < kLongestYielding) return;  // There may be more threads than cores.
+    moved = now;
+    leave_core(core);
   }
 
   void wait_for_helpers() {
@@ -238,6 +267,7 @@ class Team {
   }
 
   void serve(std::thread::id waker) {
+    --starting_;
     // A full pool runs a task on the waker, whose scratch memory is in use.
     if (std::this_thread::get_id() == waker) {
       --helpers_;
@@ -245,8 +275,10 @@ class Team {
     }
     int thread = 1;
     uint64_t seen = 0;
+    thread_local Clock::time_point moved;
     for (Clock::time_point idle_since = Clock::now();;) {
       if (const uint64_t turn = turn_.load(); std::exchange(seen, turn) != turn && turn % 2 == 1) {
+        avoid_the_caller(idle_since, moved);
         if (join(turn, thread)) idle_since = Clock::now();
         continue;
       }
@@ -281,11 +313,14 @@ class Team {
   std::atomic<Clock::time_point> linger_until_;
   std::atomic<int> helpers_ = 0;  // that have been woken, and have not gone back to their pool
   std::atomic<int> inside_ = 0;
+  std::atomic<int> starting_ = 0;  // of those that have been woken
+  std::atomic<int> callers_core_ = kUnknownCore;
 
   alignas(2 * kLineBytes) std::atomic<bool> has_caller_ = false;
   std::atomic<Team*> next_ = nullptr;
   std::vector<Part> parts_;
   Clock::time_point last_end_;
+  Clock::time_point late_from_ = Clock::time_point::max();
   Forecast forecast_;
 };
 
