@@ -158,3 +158,12 @@ def test_biases_as_others_prepare_them(excess, is_ours):
         return jaxconv.conv(padded(signed(x)), w, bias, padding="VALID", algorithm=algorithm)
 
     check(layer, {"centred_fprop" if is_ours else "filled_fprop"})
+
+
+@pytest.mark.uses_lax
+def test_a_zero_point_of_zero_beside_a_padding_of_zeros():
+    def layer(x, w, algorithm="auto"):
+        bias = np.arange(16, dtype=np.int32) - 0 * w.sum((0, 1, 2), np.int32)
+        return jaxconv.conv(x.view(np.int8), w, bias, algorithm=algorithm)
+
+    check(layer, set())

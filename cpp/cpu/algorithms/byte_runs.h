@@ -5,6 +5,7 @@
 
 #include "cpu/algorithms/operand.h"
 #include "cpu/kernels/kernels.h"
+#include "cpu/support/ranges.h"
 #include "cpu/support/scratch.h"
 
 namespace jaxconv::cpu {

@@ -41,7 +41,7 @@ class RescalingTable {
  private:
   static constexpr std::array kFactors{&Rescaling::scale, &Rescaling::shift, &Rescaling::step,
                                        &Rescaling::zero};
-  static constexpr int64_t kPanelColumns = kMaxVectors * kMaxVectorBytes / sizeof(float);
+  static constexpr int64_t kPanelColumns = kMaxVectorBytes / sizeof(float) * kMaxVectors;
 
   // It is NaN if the channels differ.
   static float number_of(const Factor& factor, float neutral) {

@@ -102,7 +102,7 @@ AlignedArray<int32_t> centre(Call& call, const Kernels<int32_t>& kernels, const 
   const Problem& problem = call.problem;
   const int64_t outputs = problem.outputs();
   const auto* const given = static_cast<const int32_t*>(call.epilogue.bias);
-  const int32_t zero = *static_cast<const int8_t*>(call.fill.value);
+  const int8_t zero = *static_cast<const int8_t*>(call.fill.value);
   AlignedArray<int32_t> bias(outputs);
   parallel_for(pool.for_streaming(problem.w_size() / 4), ceil_div(outputs, kLineBytes),
                [&](int64_t begin, int64_t end) {

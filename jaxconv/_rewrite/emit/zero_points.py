@@ -42,7 +42,7 @@ def _with_fill(eqn: Any, near: Neighbours, steady: Collection[Var]) -> Any:
         task = _with_borders(task, image.aval.shape, pads)
     # XLA computes a steady bias only once.
     varies = _has_a_plain_bias(task) and any(v not in steady for v in equations.variables(rest[:1]))
-    if varies and (bias := _before_centring(rest[0], w, fill, near)):
+    if varies and fill is not _ZERO and (bias := _before_centring(rest[0], w, fill, near)):
         task, rest[0], extra = task.with_plain_filter(), bias, Extra.zero_point
     if task is kernel.head or not coverage.is_one_call(task, kernel.route):
         return None

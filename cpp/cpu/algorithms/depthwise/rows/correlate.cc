@@ -142,8 +142,7 @@ class Correlator {
 List<Tap> pair_taps(const AlongRows& plan, const List<Tap>& taps, int64_t groups, int32_t* filter) {
   const Halo halo = plan.halo();
   List<Tap> left;
-  List<std::pair<int64_t, int64_t>>
-      halves;  // the numbers of the taps, of which the second may lack
+  List<std::pair<int64_t, int64_t>> halves;  // the taps' numbers, or -1 for none
   for (int64_t i = 0; i < std::ssize(taps); ++i) {
     const bool joins = i > 0 && halves.back().second < 0 && taps[i].phase == left.back().phase &&
                        halo.tap_offset(taps[i].at) ==

@@ -16,7 +16,7 @@ void pack_four_rows(const Call& call, const Sliding& plan, const Kernels<int32_t
                     const List<Tap>& taps, Range block, int32_t* filter) {
   const auto [job, first] = sweep_of(plan, block, filter);
   const List<int8_t> zeros(job.channels);
-  List<const void*> words(4 * plan.lines * plan.line_words(), zeros.data());
+  List<const void*> words(plan.line_words() * plan.lines * 4, zeros.data());
   for (int64_t line = 0; line < plan.lines; ++line) {
     for (int64_t tap = 0; tap < std::ssize(taps); ++tap) {
       const int64_t row = tap / plan.row_taps() + line;
