@@ -59,7 +59,7 @@ def test_the_programs_lie_on_both_sides_of_every_limit(monkeypatch):
             "replicates",
             "takes_dense",
             "streams_dense",
-            "copies_on_our_threads",
+            "joins_on_our_threads",
             "folds_upsampling",
             "spares_a_copy",
             "pays_alone",
