@@ -38,7 +38,6 @@ _LEAST_DENSE_ROWS = 24  # with fewer, packing the matrix takes longer than XLA's
 _LEAST_UNCOPIED = 1 << 14  # weights. Smaller layers may as well run both gradients at once.
 _SMALL_MATRIX = 1 << 14
 _LEAST_JOINED, _LEAST_JOINED_BYTES = 1 << 14, 32
-_WORD_BYTES = 4
 _MOST_STREAMED_ROWS, _LEAST_STREAMED_COLUMNS, _LEAST_STREAMED_MATRIX = 2, 64, 1 << 17
 
 _FEW_CHANNELS = 8
@@ -217,7 +216,7 @@ def joins_on_our_threads(eqn: Any) -> bool:
     if eqn.params["dimension"] != result.ndim - 1 or result.dtype.name not in TYPES:
         return False
     widths = [each.aval.shape[-1] * result.dtype.itemsize for each in eqn.invars]
-    is_in_words = all(each % _WORD_BYTES == 0 for each in widths)
+    is_in_words = all(each % 4 == 0 for each in widths)
     return is_in_words and result.size >= _LEAST_JOINED and min(widths) >= _LEAST_JOINED_BYTES
 
 

@@ -69,7 +69,7 @@ def test_the_programs_lie_on_both_sides_of_every_limit(monkeypatch):
             spying.setattr(
                 choice, name, lambda *a, real=real: questions.append((real, a)) or real(*a)
             )
-        for seed in (*range(7, 4600, 8), *range(100)):
+        for seed in (*range(7, 4600, 8), *range(100), 332, 579, 611, 2044):  # These join slivers.
             case = runner.Case(seed)
             jaxconv.report(jaxconv.accelerate(case.function), *case.arguments)
 
