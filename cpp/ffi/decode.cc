@@ -45,7 +45,7 @@ std::vector<int64_t> with_front(ffi::AnyBuffer x, ffi::AnyBuffer front) {
   return shape;
 }
 
-bool pads_with_zeros(const Axis& axis) {
+bool meets_zeros(const Axis& axis) {
   const bool overhangs = (axis.output - 1) * axis.stride + axis.reach() - axis.pad >= axis.input;
   return axis.border == Border::kZeros && (axis.pad > 0 || overhangs);
 }
@@ -55,7 +55,7 @@ void add_fill(Fill fill, ffi::AnyBuffer value, Call& call) {
   require(
       problem.type == DType::kInt8 && value.element_type() == ffi::S8 && value.element_count() == 1,
       "a fill must be one int8, for operands of 8 bits");
-  require(!problem.empty() && std::ranges::none_of(problem.axes, pads_with_zeros),
+  require(!problem.empty() && std::ranges::none_of(problem.axes, meets_zeros),
           "with a fill, no array may be empty, and no axis may be padded with zeros");
   require(!fill.is_unsigned || !problem.pads_with_zeros(), "x in uint8 needs a constant border");
   require(!fill.is_subtracted || (!problem.transposed_filter && call.epilogue.alpha == 1),

@@ -82,7 +82,7 @@ class _Walk:
         body, has_hoisted = self._emitted(body, setting, steady.values(body.eqns, lasting))
         if setting.is_alone_on_cpu and (has_ours or has_hoisted):
             with log.attempt("read quantised images in place", "XLA copies them"):
-                body = zero_points.taken(body, steady.values(body.eqns, lasting))
+                body = zero_points.taken(body, lasting)
             with log.attempt("prepare the filters", "each call packs its own"):
                 body = hoisting.with_constants(filters.as_they_lie(body), given, setting)
             with log.attempt("read cached frames apart", "they are joined to their clip"):

@@ -5,6 +5,7 @@
 
 #include "cpu/algorithms/operand.h"
 #include "cpu/kernels/kernels.h"
+#include "cpu/support/isa.h"
 #include "cpu/support/ranges.h"
 #include "cpu/support/scratch.h"
 
@@ -36,7 +37,7 @@ void copy_runs(const Kernels<Acc>& kernels, const Operand& image, int64_t pixel,
                 to + (inside.begin - wanted.begin));
   };
 
-  if (std::max(stride, pixels.pitch * kWord) > kernels.vector_bytes) {
+  if (std::max(stride, pixels.pitch * kWord) > current_isa().kernels->vector_bytes) {
     for (int64_t row = 0; row < rows.count; ++row) {
       auto* to = reinterpret_cast<int8_t*>(target + row * rows.pitch);
       std::fill_n(to, pixels.count * pixels.pitch * kWord, image.padding);

@@ -130,7 +130,6 @@ consteval Kernels<Acc> kernels_for() noexcept {
     kernels.push_terms = push_terms<Acc>;
     kernels.spread_runs = spread_runs<Acc>;
   }
-  kernels.vector_bytes = kVectorBytes;
   kernels.offsets_bytes = kOffsetsBytes;
   kernels.masks_lanes = kHasMasks;
 #if JAXCONV_VECTOR_BYTES == 64

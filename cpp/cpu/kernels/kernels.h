@@ -450,8 +450,7 @@ struct Kernels {
   // products. This gives each value the next one as its upper half, in whole vectors.
   void (*pair_neighbours)(Acc* values, int64_t count);
   bool offsets_bytes;  // whether a tile counts the packed int8 terms of a as 128 more than they are
-  int vector_bytes;
-  bool masks_lanes;  // whether a tile that broadcasts can store a part of its last vector
+  bool masks_lanes;    // whether a tile that broadcasts can store a part of its last vector
 
   AmxKernels<Acc> amx;
 };

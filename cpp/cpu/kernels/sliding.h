@@ -49,13 +49,18 @@ struct Terms<FourRows> {
   JAXCONV_INLINE static Sums add(Sums sums, Sums a, Sums b) { return add_dot_products(sums, a, b); }
 };
 
+// The last vector overlaps the one before it, so that it ends with the channels.
+template <class Acc>
+JAXCONV_INLINE int64_t vector_start(int64_t next, int64_t channels) {
+  return next + kLanes<Acc> <= channels ? next : channels - kLanes<Acc>;
+}
+
 inline void pack_rows(const RowPacking& description) {
   const RowPacking job = description;  // a copy cannot alias the stores
   const auto offset = reinterpret<Vector<int32_t>>(Words{} + (kOffsetsBytes ? 0x80808080 : 0));
   int32_t* to = job.target;
   for (int64_t next = 0; next < job.channels; next += kLanes<int32_t>) {
-    const int64_t channel =
-        next + kLanes<int32_t> <= job.channels ? next : job.channels - kLanes<int32_t>;
+    const int64_t channel = vector_start<int32_t>(next, job.channels);
     Vector<int32_t> excess{};
     for (int64_t word = 0; word < job.words; ++word, to += kLanes<int32_t>) {
       const Vector<int32_t> weights = load_four_rows(job.taps + 4 * word, 1, channel);
@@ -114,7 +119,7 @@ JAXCONV_INLINE void for_each_vector(const Sweep<Acc>& job, int64_t tile, const B
       const char* const start = stream.start + tile * stream.tile_bytes + n * stream.bytes;
       for (int64_t byte = 0; byte < stream.bytes; byte += 64) __builtin_prefetch(start + byte);
     }
-    body(next + kLanes<Acc> <= job.channels ? next : job.channels - kLanes<Acc>, filter);
+    body(vector_start<Acc>(next, job.channels), filter);
     filter += job.turns * job.turn_pitch;
   }
 }

@@ -17,31 +17,37 @@ from jaxconv._core.problem import EXACT_BYTE_TERMS, Pads, Pass
 from jaxconv._core.task import Task
 from jaxconv._lowering import coverage
 from jaxconv._lowering.kernel import Extra, kernel_of
-from jaxconv._rewrite import equations, known, log
+from jaxconv._rewrite import equations, known, log, steady
 from jaxconv._rewrite.equations import Atom, Body
 from jaxconv._rewrite.heads.folding import Neighbours
 
 _ZERO = Literal(np.int8(0), ShapedArray((), np.dtype(np.int8)))
 
 
-def taken(body: Body, steady: Collection[Var]) -> Body:
-    near = Neighbours(body)
-    eqns = [_with_fill(each, near, steady) or each for each in body.eqns]
+def taken(body: Body, lasting: Collection[Var]) -> Body:
+    if not any(map(_is_fprop_of_bytes, body.eqns)):
+        return body
+    near, same = Neighbours(body), steady.values(body.eqns, lasting)
+    eqns = [(_is_fprop_of_bytes(e) and _with_fill(e, near, same)) or e for e in body.eqns]
     return body.with_equations(equations.live(eqns, body.outputs))
 
 
-def _with_fill(eqn: Any, near: Neighbours, steady: Collection[Var]) -> Any:
+def _is_fprop_of_bytes(eqn: Any) -> bool:
     if not (kernel := kernel_of(eqn)) or not isinstance(task := kernel.head, Task):
-        return None
-    if task.pass_ is not Pass.fprop or task.dtype != np.int8 or kernel.extra:
-        return None
+        return False
+    return task.pass_ is Pass.fprop and task.dtype == np.int8 and not kernel.extra
+
+
+def _with_fill(eqn: Any, near: Neighbours, same: Collection[Var]) -> Any:
+    kernel = eqn.params["kernel"]
+    task = kernel.head
     padded, w, *rest = eqn.invars
     image, fill, pads = _unpadded(padded, task, near)
     image, extra = _unsigned(image, near) or image, Extra.fill
     if image.aval != padded.aval or any(map(any, pads)):
         task = _with_borders(task, image.aval.shape, pads)
     # XLA computes a steady bias only once.
-    varies = _has_a_plain_bias(task) and any(v not in steady for v in equations.variables(rest[:1]))
+    varies = _has_a_plain_bias(task) and any(v not in same for v in equations.variables(rest[:1]))
     if varies and fill is not _ZERO and (bias := _before_centring(rest[0], w, fill, near)):
         task, rest[0], extra = task.with_plain_filter(), bias, Extra.zero_point
     if task is kernel.head or not coverage.is_one_call(task, kernel.route):

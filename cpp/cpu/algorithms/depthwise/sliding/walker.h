@@ -117,6 +117,15 @@ class Walker {
     List<TapRow> rows;
   };
 
+  // The places in a table of the pixels that one row of taps meets along a line.
+  struct Slots {
+    int64_t start;  // the column of the first
+    int64_t count;
+    Range inside;  // the image
+    Range read;    // from the image, with its borders. The others are padding.
+    Range live;    // whose terms count
+  };
+
   int64_t pixel_of(const Coordinates& at, const Phase& phase) const {
     int64_t pixel = 0;
     for (int i = 0; i < kAxes; ++i)
@@ -162,65 +171,78 @@ class Walker {
     for (int64_t i = 0; i < count; ++i) table[i] = pixel + i * step;
   }
 
-  void list_segments(const Coordinates& at, int64_t positions, const Phase& phase,
-                     int64_t first_channel) {
-    segments_.clear();
-    fresh_rows_.clear();
-    if (phase.rows.empty()) return;
-    const int64_t taps = phase.rows.front().taps;
-    const int64_t start = at.back() * stride_ + phase.rows.front().offset.back();
-    const int64_t used = (positions - 1) * stride_ + taps;
+  Slots slots_of(int64_t first, int64_t positions, const TapRow& row) const {
+    const int64_t start = first * stride_ + row.offset.back();
+    const int64_t used = (positions - 1) * stride_ + row.taps;
     const auto slots_before = [&](int64_t pixel) {
       return std::min(used, ceil_div(std::max<int64_t>(pixel - start, 0), spacing_));
     };
     const Range inside{slots_before(0), slots_before(row_.source())};
     const Range read = is_uniform(row_.axis.border) ? inside : Range{0, used};
-    const Range live = skips_padding_ ? read : Range{0, used};
-    if (live.size() == 0) return;
-    const bool is_folded = plan_.has_four_rows && plan_.is_one_row();
-    const int64_t columns = is_folded ? plan_.row_taps() : taps;
     // The last tile may be too tall, and the last fold too long.
-    const int64_t slots = used + (kMaxRows - 1) * stride_ + (is_folded ? 3 : 0);
-    const int64_t width = even_piece(columns, kMaxSegmentTaps);
-    row_slots_ = is_folded ? columns : slots;
+    const int64_t count = used + (kMaxRows - 1) * stride_ + (is_folded() ? 3 : 0);
+    return {start, count, inside, read, skips_padding_ ? read : Range{0, used}};
+  }
+
+  void list_pixels(const void** table, const Slots& slots, const char* origin, int64_t taps) {
+    const auto& [start, count, inside, read, live] = slots;
+    const auto address = [&](int64_t slot) {
+      return origin + row_.pixel_at(slots.start + slot * spacing_) * pixel_bytes_;
+    };
     const int64_t step = std::min(spacing_, row_.source()) * pixel_bytes_;
-    const int64_t joined = plan_.has_four_rows && !is_folded ? 4 : 1;  // rows in a segment
+    const char* first = address(inside.begin);
+    std::fill(table, table + read.begin, padding_.data());
+    for (int64_t i = read.begin; i < inside.begin; ++i) table[i] = address(i);
+    list_evenly(table + inside.begin, inside.size(), first, step);
+    for (int64_t i = inside.end; i < read.end; ++i) table[i] = address(i);
+    std::fill(table + read.end, table + count, padding_.data());
+    fresh_rows_.push_back(first + (taps - inside.begin) * step);
+  }
+
+  // It is null if that row of taps lies in the padding.
+  const char* source_row(const Coordinates& at, const TapRow& row, int64_t first_channel) const {
+    const auto along = [&](int i) {
+      return dims_[i].pixel_at(at[i] * dims_[i].source_step() + row.offset[i]);
+    };
+    const Coordinates start{at[0], along(1), along(2), 0};
+    if (start[1] == kZeroPixel || start[2] == kZeroPixel) return nullptr;
+    return source_ + dot(start, source_pitches_) * pixel_bytes_ + first_channel * element_bytes_;
+  }
+
+  // Whether the four terms of a dot product are pieces of one row of taps.
+  bool is_folded() const { return plan_.has_four_rows && plan_.is_one_row(); }
+
+  void list_segments(const Coordinates& at, int64_t positions, const Phase& phase,
+                     int64_t first_channel) {
+    segments_.clear();
+    fresh_rows_.clear();
+    if (phase.rows.empty()) return;
+    const Slots slots = slots_of(at.back(), positions, phase.rows.front());
+    if (slots.live.size() == 0) return;
+    const int64_t taps = phase.rows.front().taps;
+    const int64_t columns = is_folded() ? plan_.row_taps() : taps;
+    const int64_t width = even_piece(columns, kMaxSegmentTaps);
+    row_slots_ = is_folded() ? columns : slots.count;
+    const int64_t joined = plan_.has_four_rows && !is_folded() ? 4 : 1;  // rows in a segment
     const int64_t rows = round_up(std::ssize(phase.rows), joined);
-    pixels_.resize(rows * slots);
+    pixels_.resize(rows * slots.count);
 
     const void** table = pixels_.data();
-    const auto list_pixels = [&](const Coordinates& source_row) {
-      const char* origin = source_ + dot(source_row, source_pitches_) * pixel_bytes_ +
-                           first_channel * element_bytes_;
-      const auto address = [&](int64_t slot) {
-        return origin + row_.pixel_at(start + slot * spacing_) * pixel_bytes_;
-      };
-      const char* first = address(inside.begin);
-      std::fill(table, table + read.begin, padding_.data());
-      for (int64_t i = read.begin; i < inside.begin; ++i) table[i] = address(i);
-      list_evenly(table + inside.begin, inside.size(), first, step);
-      for (int64_t i = inside.end; i < read.end; ++i) table[i] = address(i);
-      std::fill(table + read.end, table + slots, padding_.data());
-      fresh_rows_.push_back(first + (taps - inside.begin) * step);
-    };
     for (int64_t n = 0; n < rows; ++n) {
-      const auto source_row = [&](int i) {
-        return dims_[i].pixel_at(at[i] * dims_[i].source_step() + phase.rows[n].offset[i]);
-      };
-      const int64_t d = n < std::ssize(phase.rows) ? source_row(1) : kZeroPixel;
-      if (const int64_t h = d == kZeroPixel ? kZeroPixel : source_row(2); h != kZeroPixel) {
-        list_pixels({at[0], d, h, 0});
+      const bool exists = n < std::ssize(phase.rows);
+      if (const char* origin = exists ? source_row(at, phase.rows[n], first_channel) : nullptr) {
+        list_pixels(table, slots, origin, taps);
       } else if (skips_padding_) {
         continue;
       } else {
-        std::fill_n(table, slots, padding_.data());
+        std::fill_n(table, slots.count, padding_.data());
       }
       for (int64_t tap = 0; tap < columns && n % joined == 0; tap += width) {
         const int64_t count = std::min(width, columns - tap);
         segments_.push_back({table + tap, phase.rows[n / joined].first + tap, count,
-                             live.begin - tap - count + 1, live.end - tap});
+                             slots.live.begin - tap - count + 1, slots.live.end - tap});
       }
-      table += slots;
+      table += slots.count;
     }
   }
 
