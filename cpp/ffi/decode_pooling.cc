@@ -36,17 +36,21 @@ Problem decode_windows(const Frame& frame, bool is_gradient) {
   return problem;
 }
 
+MaxPool max_pool_of(const Frame& frame, const Problem& windows) {
+  return {.type = windows.type,
+          .samples = windows.batch,
+          .channels = windows.groups,
+          .axes = {windows.axes[0], windows.axes[1], windows.axes[2]},
+          .x = frame.operand(0).untyped_data(),
+          .dy = windows.pass == Pass::kDgrad ? frame.operand(1).untyped_data() : nullptr,
+          .result = frame.result(0).untyped_data()};
+}
+
 MaxPool decode_max_pool(const Frame& frame, bool is_gradient) {
   const Problem problem = decode_windows(frame, is_gradient);
   require(frame.operands.size() == size_t{1} + is_gradient && frame.results.size() == 1,
           "there are more operands or results than the attributes call for");
-  return {.type = problem.type,
-          .samples = problem.batch,
-          .channels = problem.groups,
-          .axes = {problem.axes[0], problem.axes[1], problem.axes[2]},
-          .x = frame.operand(0).untyped_data(),
-          .dy = is_gradient ? frame.operand(1).untyped_data() : nullptr,
-          .result = frame.result(0).untyped_data()};
+  return max_pool_of(frame, problem);
 }
 
 }  // namespace jaxconv

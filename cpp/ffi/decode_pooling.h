@@ -11,5 +11,6 @@ MaxPool decode_max_pool(const Frame& frame, bool is_gradient);
 
 // The depthwise fprop, or dgrad, that has its geometry. More operands and results may follow.
 Problem decode_windows(const Frame& frame, bool is_gradient);
+MaxPool max_pool_of(const Frame& frame, const Problem& windows);
 
 }  // namespace jaxconv

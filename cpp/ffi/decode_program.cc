@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/names.h"
+#include "ffi/decode_pooling.h"
 
 namespace jaxconv {
 namespace {
@@ -120,6 +121,13 @@ Program decode_tail_program(const Frame& frame, size_t first_operand, const Prob
           "the domain must be that of the pass's result");
   require(domain[0] % problem.replicas == 0, "each replica must have samples of its own");
   return decode(frame, first_operand);
+}
+
+FusedMaxPool decode_fused_max_pool_gradient(const Frame& frame) {
+  const Problem problem = decode_windows(frame, true);
+  FusedMaxPool job{max_pool_of(frame, problem), decode_tail_program(frame, 2, problem)};
+  require(job.head.samples % job.tail.samples == 0, "the domain's samples must be whole images");
+  return job;
 }
 
 }  // namespace jaxconv

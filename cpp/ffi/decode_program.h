@@ -5,6 +5,7 @@
 // results have those three axes, each whole or of size 1, and are numbered in that order.
 #pragma once
 
+#include "core/pooling.h"
 #include "core/program.h"
 #include "ffi/frame.h"
 
@@ -17,5 +18,19 @@ Program decode_program(const Frame& frame);
 // Its operands follow those of the pass. The first result is the pass's, in its own shape, which
 // the program may load and then overwrite.
 Program decode_tail_program(const Frame& frame, size_t first_operand, const Problem& problem);
+
+struct FusedMaxPool {
+  MaxPool head;
+  Program tail;
+
+  void for_each_address(const auto& visit) {
+    head.for_each_address(visit);
+    tail.for_each_address(visit);
+  }
+};
+
+// Max pooling's gradient, with the operands, the results and the attributes of a tail after its
+// own.
+FusedMaxPool decode_fused_max_pool_gradient(const Frame& frame);
 
 }  // namespace jaxconv

@@ -91,6 +91,20 @@ def fused(
     )
 
 
+def fused_operation(operation: Operation, program: Program, *operands: Array) -> list[Array]:
+    """On one CPU device."""
+    first = len(operands) - len(program.operands)
+    arrays, results = _flat(program, operands[first:])
+    found = ffi.call(
+        backends.CPU.target(f"fused_{operation.target}"),
+        [*operands[:first], *arrays],
+        [*operation.results(*operands[:first]), *results[1:]],
+        operation.attributes() | program.attributes(),
+        split_axes=0,
+    )
+    return _unflat(program, found)
+
+
 def prepare(task: Task, algorithm: str, size: int, w: Array) -> list[Array]:
     shapes = {"pass": task.pass_.name, "x": task.x, "y": task.y, "algorithm": algorithm}
     target, result = backends.CPU.target("prepare"), ((size,), np.dtype(np.uint8))

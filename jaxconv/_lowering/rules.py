@@ -55,7 +55,12 @@ def _lower_kernel(ctx: Any, *operands: Any, kernel: Kernel, **_: Any) -> Any:
         function = functools.partial(work.call, decided.backend, decided.algorithm)
         with labels.describing(ctx, task or program, program if task else None, decided.algorithm):
             return _inline(function, ctx, operands)
-    if not isinstance(task, Task):
+    if isinstance(task, Operation):
+        assert program is not None
+        function = functools.partial(custom_call.fused_operation, task, program)
+        with labels.describing(ctx, task, program):
+            return _inline(function, ctx, operands)
+    if task is None:
         assert program is not None
         with labels.describing(ctx, program):
             alone = functools.partial(custom_call.program, program, overwrites=kernel.overwrites)
@@ -74,7 +79,9 @@ def _shared(kernel: Kernel, avals: Sequence[Any]) -> partitioner.Work | None:
     task, program, decided = kernel.head, kernel.program, kernel.route.bare()
     if isinstance(task, Operation) and program:
         specs = tuple(ShapedArray(each.shape, each.dtype) for each in avals[:2])
-        return SharedProgram(SharedOperation(None, task, "xla", specs), program, decided)
+        backend = decided.backend if decided.is_ours_on_cpu else None
+        alone = SharedOperation(backend, task, decided.algorithm if backend else "xla", specs)
+        return SharedProgram(alone, program, decided)
     head = SharedPass(task, decided) if isinstance(task, Task) else None
     if program:
         return SharedProgram(head, program, decided)

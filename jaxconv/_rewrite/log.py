@@ -53,6 +53,7 @@ class Rule(enum.Enum):
     contested = "a program runs by itself so that a value keeps its bits"
     pinned = "a value is stored so that XLA and a kernel see the same bits"
     tail = "a program follows a pass on the CPU"
+    pooling_tail = "a program follows a max pooling's gradient on the CPU"
     program = "a program runs by itself"
     wgrad_last = "a wgrad waits for its layer's dgrad"
     overwritten = "such a program overwrites one of its operands"

@@ -154,7 +154,7 @@ class _Describer:
 
     def _kernel(self, name: str, eqn: Any, kernel: Kernel) -> Row:
         head, program, reason = kernel.head, kernel.program, kernel.route.reason
-        if head and kernel.is_generated:
+        if head and (kernel.is_generated or not isinstance(head, Task)):
             kind, runs = labels.operation(head, program), kernel.route.algorithm.partition("/")[0]
         elif isinstance(head, Task):
             made = explain.described(head, kernel.route, self._device)

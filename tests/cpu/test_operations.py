@@ -123,6 +123,7 @@ def program(*code, domain=X.shape):
 
 
 COPY = ("load", 0), ("store", 1, (0,))
+FUSED_POOL = "fused_max_pool_gradient"
 
 
 @pytest.mark.parametrize(
@@ -160,6 +161,9 @@ COPY = ("load", 0), ("store", 1, (0,))
         ("max_pool", [X], [POOLED[..., :2]], POOL, "groups must"),
         ("max_pool", [X], [POOLED], POOL | {"stride": np.array([0])}, "stride must be"),
         ("max_pool_gradient", [X, POOLED], [POOLED], POOL, "shape and the type of x"),
+        (FUSED_POOL, [X, POOLED], [X], POOL | program(domain=(2, 6, 2)), "the pass's result"),
+        (FUSED_POOL, [X, POOLED], [X], POOL | program(domain=(4, 3, 4)), "whole images"),
+        (FUSED_POOL, [X, POOLED], [X], POOL | program(("load", 1)), "does not exist"),
     ],
 )
 def test_invalid_calls_are_errors(name, operands, results, attributes, message):

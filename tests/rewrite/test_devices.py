@@ -107,6 +107,21 @@ def test_sharded_parameters_do_not_make_the_images_move():
     assert gathered(program) <= gathered(compiled(step, (variables, x), specs)[0])
 
 
+@pytest.mark.parametrize("spec", [BATCH, ROWS, CHANNELS], ids=str)
+def test_the_tail_of_a_pooling_follows_its_shards(spec):
+    def loss(x, bias):
+        y = jax.nn.relu(x + bias)
+        return (
+            lax.reduce_window(y, -np.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), "SAME") ** 2
+        ).sum()
+
+    step, arrays = jax.grad(loss, (0, 1)), integers(0, (4, 10, 9, 16), 16)
+    program, results = compiled(native(step), arrays, [spec, P()])
+    assert_trees_exact(results, step(*arrays))
+    assert ("fused_max_pool_gradient" in kernels(program)) == (spec != ROWS)
+    assert not gathered(program)
+
+
 def test_pooling_follows_explicitly_sharded_channels():
     def pooled(x):
         return lax.reduce_window(x, -np.inf, lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")

@@ -326,7 +326,7 @@ def test_a_sharded_batch_is_not_gathered(kind):
         assert_close(ours(*arrays), theirs(*arrays))
         text = ours.lower(*arrays).compile().as_text()
     assert "all-gather" not in text
-    assert "jaxconv_max_pool_gradient" in text
+    assert "jaxconv_fused_max_pool_gradient" in text
     assert "jaxconv_fused_fprop" in text
 
 

@@ -15,7 +15,7 @@ from jaxconv._core.problem import permuted
 
 # x's shape, the window, the strides and the padding.
 GEOMETRIES = [
-    ((2, 9, 8, 35), (1, 3, 3, 1), (1, 2, 2, 1), [(0, 0), (1, 1), (1, 1), (0, 0)]),
+    ((2, 9, 8, 115), (1, 3, 3, 1), (1, 2, 2, 1), [(0, 0), (1, 1), (1, 1), (0, 0)]),
     ((1, 70, 40, 48), (1, 3, 2, 1), (1, 1, 2, 1), "SAME"),
     ((3, 16, 7, 9), (1, 1, 2, 2), (1, 1, 2, 2), "VALID"),
     ((2, 23, 3), (1, 2, 1), (1, 5, 1), "VALID"),
@@ -67,6 +67,47 @@ def test_values_and_gradients_with_many_ties(kind, geometry):
         assert kernels_in(ours, x) <= (
             {"max_pool", "max_pool_gradient"} if kind == "max" else {"fprop", "dgrad"}
         )
+
+
+def with_a_tail(function, axis):
+    """The gradient goes through a mask, and is then summed along that axis and the others."""
+
+    def run(x, mask):
+        dx = with_gradient(function)(x)[1]
+        dz = jnp.where(mask > 0, dx, 0)
+        others = tuple(each for each in range(x.ndim) if each != axis % x.ndim)
+        return dz, dz.sum(others, np.float32), dz.sum(axis, np.float32)
+
+    return run
+
+
+# Each has enough values for several threads, and the last two for prefetching.
+WITH_TAILS = [
+    ((17, 19, 18, 35), (1, 3, 3, 1), (1, 2, 2, 1), "SAME"),
+    ((1, 70, 40, 48), (1, 3, 2, 1), (1, 1, 2, 1), "SAME"),
+    ((17, 23, 21, 16), (1, 2, 2, 1), (1, 5, 3, 1), "VALID"),
+    ((17, 9, 30, 16), (1, 2, 2, 1), (1, 2, 2, 1), [(0, 0), (5, 7), (0, 0), (0, 0)]),
+    ((17, 7, 6, 5, 24), (1, 3, 3, 2, 1), (1, 2, 1, 2, 1), [(0, 0), (4, 4), (3, 3), (0, 1), (0, 0)]),
+    ((17, 500, 12), (1, 4, 1), (1, 3, 1), "SAME"),
+    ((17, 24, 24, 64), (1, 2, 2, 1), (1, 2, 2, 1), "VALID"),
+    ((4, 96, 96, 64), (1, 3, 3, 1), (1, 2, 2, 1), "SAME"),
+]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+@pytest.mark.parametrize("geometry", WITH_TAILS, ids=lambda each: str(each[0]))
+def test_a_gradient_runs_the_arithmetic_after_it(geometry, dtype):
+    function = with_a_tail(pool("max", geometry), -1)
+    arrays = [each.astype(dtype) for each in integers(0, geometry[0], geometry[0])]
+    assert_trees_exact(jax.jit(accelerate(function))(*arrays), jax.jit(function)(*arrays))
+    assert "jaxconv_fused_max_pool_gradient" in lowered(accelerate(function), *arrays)
+
+
+def test_a_gradient_of_planes_has_no_tail():
+    geometry = GEOMETRIES[7]
+    function, arrays = with_a_tail(pool("max", geometry), 1), integers(0, *[geometry[0]] * 2)
+    assert_trees_exact(jax.jit(accelerate(function))(*arrays), jax.jit(function)(*arrays))
+    assert "jaxconv_max_pool_gradient" in lowered(accelerate(function), *arrays)
 
 
 @pytest.mark.sampled(5)

@@ -12,7 +12,7 @@ namespace jaxconv::cpu {
 
 void run_program(const Program& program, const Pool& pool);
 void max_pool(const MaxPool& job, const Pool& pool);
-void max_pool_gradient(const MaxPool& job, const Pool& pool);
+void max_pool_gradient(const MaxPool& job, const Program* tail, const Pool& pool);
 void concatenate(const Concatenation& job, const Pool& pool);
 void causal(const Causal& job, const Pool& pool);  // or its gradient, if it has dy
 

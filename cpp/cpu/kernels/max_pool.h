@@ -48,6 +48,44 @@ JAXCONV_INLINE void for_each_run(const PoolRow& job, const Visit& visit) {
   }
 }
 
+// Calls visit<kCount>(part) for groups of neighbouring vectors, of which `part` is the first. They
+// share the walk through a window, which takes longer than their arithmetic.
+template <class Visit>
+JAXCONV_INLINE void in_groups(int64_t values, const Visit& visit) {
+  int64_t at = 0;
+  const auto take = [&]<int kCount>() {
+    constexpr int64_t kValues = int64_t{kCount} * kLanes<float>;
+    for (; at + kValues <= values; at += kValues)
+      visit.template operator()<kCount>(WholeVector{at});
+  };
+  take.template operator()<4>();
+  take.template operator()<2>();
+  take.template operator()<1>();
+  if (at < values) visit.template operator()<1>(LastVector{at, values - at});
+}
+
+// Prefetches what the next row of windows adds, at the pace at which this row's are computed.
+class Upcoming {
+ public:
+  JAXCONV_INLINE explicit Upcoming(const PoolRow& job) : next_(job.upcoming), pace_(job.pace) {}
+
+  template <int kVectors, class T, class... Others>
+  JAXCONV_INLINE void fetch(const T* x, const Others*... others) {
+    constexpr int kLineValues = 64 / sizeof(T);
+    for (int64_t i = 0; i < pace_; ++i, next_ += int64_t{kVectors} * kLanes<float>) {
+      JAXCONV_UNROLL
+      for (int at = 0; at < kVectors * kLanes<float>; at += kLineValues) {
+        __builtin_prefetch(x + next_ + at, 0, 2);
+        (__builtin_prefetch(others + next_ + at, 0, 2), ...);
+      }
+    }
+  }
+
+ private:
+  int64_t next_;
+  int64_t pace_;
+};
+
 // The greatest so far. A NaN is noted apart, so that the next value waits for one instruction.
 struct Maxima {
   Floats greatest = broadcast(-__builtin_inff());
@@ -70,79 +108,83 @@ template <class T>
   const PoolRow job = description;  // a copy cannot alias the stores
   const T* x = static_cast<const T*>(job.x);
   const int64_t step = job.axis.dilation * job.pitch;
+  Upcoming upcoming(job);
   for_each_run(job, [&](int64_t output, int64_t values) {
     T* const y = static_cast<T*>(job.result) + job.target + output * job.pitch;
     const InnerTaps taps = inner_taps(job.axis, output);
-    const auto for_each_tap = [&](int64_t first, const auto& visit) {
+    in_groups(values, [&]<int kCount>(auto part) {
+      upcoming.fetch<kCount>(x);
+      Maxima maxima[kCount];
       for (int64_t row = 0; row < job.source_count; ++row) {
         if (job.sources[row] < 0) continue;
-        const T* pixel = x + job.sources[row] + taps.pixel * job.pitch + first;
-        for (int64_t i = 0; i < taps.count; ++i, pixel += step) visit(pixel);
-      }
-    };
-    // Several vectors share the walk through the window, which takes longer than their maxima.
-    int64_t done = 0;
-    const auto take = [&]<int kTogether>() {
-      for (; done + int64_t{kTogether} * kLanes<float> <= values;
-           done += int64_t{kTogether} * kLanes<float>) {
-        Maxima maxima[kTogether];
-        for_each_tap(done, [&](const T* pixel) {
+        const T* pixel = x + job.sources[row] + taps.pixel * job.pitch;
+        for (int64_t i = 0; i < taps.count; ++i, pixel += step) {
           JAXCONV_UNROLL
-          for (int n = 0; n < kTogether; ++n) maxima[n].add(load(pixel + n * kLanes<float>));
-        });
-        JAXCONV_UNROLL
-        for (int n = 0; n < kTogether; ++n) store(y + done + n * kLanes<float>, maxima[n].result());
+          for (int n = 0; n < kCount; ++n) maxima[n].add(part.get(pixel + n * kLanes<float>));
+        }
       }
-    };
-    take.template operator()<4>();
-    take.template operator()<2>();
-    along_row(values - done, [&](auto part) {
-      Maxima maxima;
-      for_each_tap(done, [&](const T* pixel) { maxima.add(part.get(pixel)); });
-      part.put(y + done, maxima.result());
+      JAXCONV_UNROLL
+      for (int n = 0; n < kCount; ++n) part.put(y + n * kLanes<float>, maxima[n].result());
     });
   });
 }
 
+// The tap that the scan of a window has come to.
+struct Winners {
+  Floats held = broadcast(-__builtin_inff());
+  Indices<float> taps{};
+
+  // The second choice differs from the first only between equal values, and is one instruction.
+  JAXCONV_INLINE void add(Indices<float> tap, Floats next) {
+    taps = held >= next ? taps : tap;
+    held = held > next ? held : next;
+  }
+};
+
 template <class T>
 [[gnu::flatten]] void max_pool_gradient(const PoolRow& description) {
+  constexpr int kWidth = kLanes<float>;
   const PoolRow job = description;
   const T* x = static_cast<const T*>(job.x);
   T* dx = static_cast<T*>(job.result);
   const auto taps = static_cast<int32_t>(job.axis.kernel * job.source_count);
   int64_t* const offsets = job.offsets;
+  Upcoming upcoming(job);
   for_each_run(job, [&](int64_t output, int64_t values) {
     const T* const dy = static_cast<const T*>(job.dy) + job.target + output * job.pitch;
     for_each_in_window(job, output, [&](int32_t tap, int64_t offset) { offsets[tap] = offset; });
-    along_row(values, [&](auto part) {
-      Floats held = broadcast(-__builtin_inff());
-      Indices<float> chosen{};
+    in_groups(values, [&]<int kCount>(auto part) {
+      upcoming.fetch<kCount>(x, dx);
+      Winners winners[kCount];
       for (int32_t tap = 0; tap < taps; ++tap) {
         const int64_t offset = offsets[tap];
-        const Floats next = offset < 0 ? broadcast(-__builtin_inff()) : part.get(x + offset);
-        chosen = held >= next ? chosen : broadcast(tap);
-        held = held >= next ? held : next;
+        JAXCONV_UNROLL
+        for (int n = 0; n < kCount; ++n) {
+          winners[n].add(broadcast(tap), offset < 0 ? broadcast(-__builtin_inff())
+                                                    : part.get(x + offset + n * kWidth));
+        }
       }
-      const Floats gradient = part.get(dy);
-      if constexpr (std::is_same_v<T, float>) {
-        // Each lane adds to one pixel. That is less work than a part of a vector for each tap, or
-        // than vectors which overlap, and so wait for each other's stores.
-        const int64_t lanes = values - part.at < kLanes<float> ? values - part.at : kLanes<float>;
-        const bool is_awkward =
-            lanes < kLanes<float> || (values > job.channels && job.channels % kLanes<float> != 0);
-        if (is_awkward && lanes <= 4 * int64_t{taps}) {
-          for (int lane = 0; lane < lanes; ++lane) {
+      if constexpr (std::is_same_v<T, float> && std::is_same_v<decltype(part), LastVector>) {
+        // Each lane adds to one pixel, which is less work than a part of a vector for each tap.
+        if (part.count <= 4 * int64_t{taps}) {
+          const Indices<float> chosen = winners[0].taps;
+          for (int lane = 0; lane < part.count; ++lane) {
             const int64_t offset = offsets[chosen[lane]];
-            if (offset >= 0) dx[offset + part.at + lane] += gradient[lane];
+            if (offset >= 0) dx[offset + part.at + lane] += dy[part.at + lane];
           }
           return;
         }
       }
+      Floats gradients[kCount];
+      JAXCONV_UNROLL
+      for (int n = 0; n < kCount; ++n) gradients[n] = part.get(dy + n * kWidth);
       // From the last tap, so that a pixel's terms come in the order of the outputs.
       for (int32_t tap = taps - 1; tap >= 0; --tap) {
         if (offsets[tap] < 0) continue;
-        T* const pixel = dx + offsets[tap];
-        part.put(pixel, part.get(pixel) + (chosen == tap ? gradient : Floats{}));
+        T* pixel = dx + offsets[tap];
+        JAXCONV_UNROLL
+        for (int n = 0; n < kCount; ++n, pixel += kWidth)
+          part.put(pixel, part.get(pixel) + (winners[n].taps == tap ? gradients[n] : Floats{}));
       }
     });
   });

@@ -19,6 +19,8 @@ struct PoolRow {
   int64_t target;  // of the row of y
   int64_t pitch;   // of a pixel
   int64_t channels;
+  int64_t upcoming;  // the first value of x to prefetch
+  int64_t pace;      // the values to prefetch for each value of y
   const void* x;
   const void* dy;
   void* result;      // y, or dx, to which the gradient is added

@@ -83,10 +83,17 @@ auto decode_either(const Frame& frame) {
   return kDecode(frame, kIsGradient);
 }
 
-template <bool kIsGradient>
 void pool_maxima(const Pool& pool, const XLA_FFI_CallFrame& call) {
-  const MaxPool& job = decoded_once<decode_either<decode_max_pool, kIsGradient>>(call);
-  (kIsGradient ? max_pool_gradient : max_pool)(job, pool);
+  max_pool(decoded_once<decode_either<decode_max_pool, false>>(call), pool);
+}
+
+void spread_to_maxima(const Pool& pool, const XLA_FFI_CallFrame& call) {
+  max_pool_gradient(decoded_once<decode_either<decode_max_pool, true>>(call), nullptr, pool);
+}
+
+void spread_with_tail(const Pool& pool, const XLA_FFI_CallFrame& call) {
+  const FusedMaxPool& job = decoded_once<decode_fused_max_pool_gradient>(call);
+  max_pool_gradient(job.head, &job.tail, pool);
 }
 
 template <bool kIsGradient>
@@ -142,8 +149,9 @@ std::vector<Target> targets() {
       {"moments", 1, handle<normalize<decode_moments>>},
       {"affine", 1, handle<normalize<decode_affine>>},
       {"affine_gradient", 1, handle<normalize<decode_affine_gradient>>},
-      {"max_pool", 1, handle<pool_maxima<false>>},
-      {"max_pool_gradient", 1, handle<pool_maxima<true>>},
+      {"max_pool", 1, handle<pool_maxima>},
+      {"max_pool_gradient", 1, handle<spread_to_maxima>},
+      {"fused_max_pool_gradient", 1, handle<spread_with_tail>},
       {"concatenate", 1, handle<join_channels>},
       {"causal", 1, handle<filter_stream<false>>},
       {"causal_gradient", 1, handle<filter_stream<true>>},

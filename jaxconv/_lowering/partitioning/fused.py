@@ -68,14 +68,17 @@ class SharedProgram:
     def _on_cpu(
         self, grid: Grid, program: Program, own: Sequence[Array], others: Sequence[Array]
     ) -> list[Array]:
-        if not isinstance(self.head, SharedPass):
+        if (head := self.head) is None:
             return custom_call.program(program, *others)
-        task, route = self.head.share(grid)
-        if self.head.is_complete(grid) and coverage.takes_a_tail(task, route):
-            return custom_call.fused(
-                route, task, program, *self.head.with_halos(grid, *own), *others
-            )
-        return custom_call.program(program, *others, sums=self.head.run(grid, *own)[0])
+        if isinstance(head, SharedOperation) and head.is_complete(grid):
+            return custom_call.fused_operation(head.operation, program, *own, *others)
+        if isinstance(head, SharedPass) and head.is_complete(grid):
+            task, route = head.share(grid)
+            if coverage.takes_a_tail(task, route):
+                return custom_call.fused(
+                    route, task, program, *head.with_halos(grid, *own), *others
+                )
+        return custom_call.program(program, *others, sums=head.run(grid, *own)[0])
 
     def _on_cuda(
         self, grid: Grid, program: Program, own: Sequence[Array], others: Sequence[Array]

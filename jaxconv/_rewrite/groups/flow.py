@@ -132,10 +132,13 @@ class Flow:
         found: dict[int, View | None] = {}
         for eqn in self.eqns:
             head = head_in(eqn)
-            if head and isinstance(head.work, MaxPoolGradient) and not is_for_cpu:
-                found[id(eqn)] = head.view
-            elif eqn.primitive is OPERATION or (head and isinstance(head.work, Operation)):
+            if eqn.primitive is OPERATION:
                 layout.note_operation()
+            elif head and isinstance(head.work, Operation):
+                layout.note_operation()
+                is_planar = is_for_cpu and head.kernel.outvars[0].aval.shape[-1] == 1
+                if isinstance(head.work, MaxPoolGradient) and not is_planar:
+                    found[id(eqn)] = head.view
             elif head and isinstance(task := head.work, Task):
                 is_planar = is_for_cpu and layout.settle(task, "cpu").may_be_planar
                 if task.pass_ is not Pass.wgrad and not is_planar and is_array(eqn.outvars[0]):

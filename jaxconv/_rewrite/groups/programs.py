@@ -12,7 +12,7 @@ from jaxconv._lowering.decision import Basis, Route
 from jaxconv._lowering.routing import route
 from jaxconv._rewrite import choice, equations, log
 from jaxconv._rewrite.equations import Body
-from jaxconv._rewrite.fused import Fused, Original, head_in
+from jaxconv._rewrite.fused import Fused, Head, Original, head_in
 from jaxconv._rewrite.groups import storage
 from jaxconv._rewrite.groups.assembly import Assembly
 from jaxconv._rewrite.groups.flow import Flow
@@ -21,6 +21,7 @@ from jaxconv._rewrite.setting import Setting
 from jaxconv._runtime import backends
 
 _FASTER = "XLA would take more passes over memory, or slower ones"
+_IN_CACHE = "the arithmetic after it runs while its result is in cache"
 _SAME_BITS = "another kernel computes some of its values too, and must get the same bits"
 
 
@@ -79,14 +80,20 @@ class Programs:
 
     def _call(self, region: Region) -> Fused | None:
         after = self._flow.passes.get(region.group)
-        if (head := head_in(after)) and isinstance(head.work, Task):
-            decided = route(task := head.work.not_planar(), "cpu", self._flow.setting.purpose)
-            if coverage.takes_a_tail(task, decided):
-                tail = Assembly(region, after)
-                pays = choice.pays_as_tail(tail.program)
-                return Fused(head, tail, decided, self._original(tail)) if pays else None
+        if (head := head_in(after)) and (decided := self._route_with_a_tail(head)):
+            tail = Assembly(region, after)
+            pays = choice.pays_as_tail(tail.program)
+            return Fused(head, tail, decided, self._original(tail)) if pays else None
         alone = Assembly(region)
         return Fused(None, alone, None, self._original(alone)) if alone.has_a_whole_array else None
+
+    def _route_with_a_tail(self, head: Head) -> Route | None:
+        if not isinstance(head.work, Task):
+            assert head.work is not None
+            log.note(log.Rule.pooling_tail)
+            return Route(backends.CPU, head.work.target, Basis.planned, _IN_CACHE)
+        decided = route(task := head.work.not_planar(), "cpu", self._flow.setting.purpose)
+        return decided if coverage.takes_a_tail(task, decided) else None
 
     def _original(self, assembly: Assembly) -> Original:
         return Original.between(assembly.inputs, assembly.outputs, self._written)
