@@ -42,6 +42,7 @@ _MOST_STREAMED_ROWS, _LEAST_STREAMED_COLUMNS, _LEAST_STREAMED_MATRIX = 2, 64, 1 
 
 _FEW_CHANNELS = 8
 _SMALL_MATRIX_SIDE = 16  # up to which XLA has a loop of its own
+_FEW_PIXELS = 1 << 15
 _LONG_FILTER, _LONG_GROUPED_FILTER = 64, 2048  # taps
 _SPREAD_CHANNELS = 4
 _LITTLE_REUSE, _MUCH_REUSE = 1.7, 32
@@ -129,7 +130,10 @@ def _for_convolution(eqn: Any, setting: Setting) -> str | None:
     is_grouped = _is_grouped(eqn)
     is_narrow = max(inputs, outputs) <= _FEW_CHANNELS or (inputs <= 2 and image[1] == last)
     is_narrow |= max(inputs, outputs + 1) <= _SMALL_MATRIX_SIDE and not is_grouped
-    if is_pointwise and is_narrow:
+    # XLA's product is slow to start, and only over many pixels does its loop make up for that.
+    has_tiles = inputs >= _FEW_CHANNELS // 2 and outputs >= _FEW_CHANNELS and not is_grouped
+    is_brief = has_tiles and image[1] == result[1] == last and y.size // outputs <= _FEW_PIXELS
+    if is_pointwise and is_narrow and not is_brief:
         return "XLA is faster at a matrix product with so few channels"
     least_taps = _LONG_GROUPED_FILTER if is_grouped else _LONG_FILTER
     # Such a dgrad is mostly padding, which our kernels multiply unless there are many channels.

@@ -311,7 +311,9 @@ class Worker {
     const Range next = n + 1 < stacks_.size() ? stacks_[n + 1].rows : Range{};
     const auto add = [&](Lookahead::Rows row, const List<int64_t>& offsets, Range some) {
       for (int64_t begin = some.begin, end = 0; begin < some.end; begin = end) {
-        end = begin + 1;
+        const int64_t last = some.end - 1;
+        const bool is_one_run = offsets[last] - offsets[begin] == (last - begin) * row.length;
+        end = is_one_run ? some.end : begin + 1;
         while (end < some.end && offsets[end] == offsets[end - 1] + row.length) ++end;
         lookahead_.add(
             {row.array, row.element_bytes, row.first + offsets[begin], (end - begin) * row.length});
