@@ -6,7 +6,8 @@ ARM_PYTHON := $(ARM)/python/bin/python-under-qemu
 ARM_PIP := .venv/bin/pip $(INSTALL) --upgrade --target $(ARM)/python/lib/python3.11/site-packages \
            --python-version 3.11 --only-binary=:all: \
            $(foreach each,2014 _2_27 _2_28,--platform manylinux$(each)_aarch64) --platform linux_aarch64
-ARM_TESTS ?= tests/cpu/test_operations.py tests/rewrite/test_training.py
+ARM_TESTS ?= tests/cpu/test_operations.py tests/rewrite/test_zero_points.py \
+             tests/rewrite/test_training.py
 
 .PHONY: test-arm test-arm-kernels test-macos
 

@@ -241,7 +241,7 @@ def pays_alone(program: Program, is_contested: bool, links_kernels: bool) -> boo
         is_contested
         or (
             links_kernels
-            and (has_long_rows or quantises)
+            and (program.domain.sizes[-1] >= _FEW_CHANNELS or quantises)
             and math.prod(program.domain.shape) >= _LEAST_JOINED
         )
         or _has(program, "sum_pixels")

@@ -196,3 +196,14 @@ def test_a_narrow_image_is_quantised_between_kernels(side, is_ours):
     arrays = integers(0, (1, side, side, 16), (1, 1, 16, 16))
     assert ("program" in kernels_in(accelerate(layers), *arrays)) == is_ours
     assert_trees_exact(jax.jit(accelerate(layers))(*arrays), jax.jit(layers)(*arrays))
+
+
+@pytest.mark.parametrize(("channels", "is_ours"), [(8, True), (7, False)])
+def test_a_gate_on_few_channels_runs_between_kernels(channels, is_ours):
+    def layers(x, w):
+        y = conv(x, w)
+        return conv(y * y.max((1, 2), keepdims=True), w)
+
+    arrays = integers(0, (1, 50, 50, channels), (3, 3, channels, channels))
+    assert ("program" in kernels_in(accelerate(layers), *arrays)) == is_ours
+    assert_trees_exact(jax.jit(accelerate(layers))(*arrays), jax.jit(layers)(*arrays))
