@@ -22,7 +22,9 @@ int64_t prefetching_pace(const MaxPool& job) {
   const int64_t least_bytes = job.dy ? 2 << 20 : 8 << 20;
   const bool is_large = job.samples * sample_size(job) * bytes_of(job.type) >= least_bytes;
   const bool has_gaps = height.stride > height.kernel || width.stride > width.kernel;
-  return is_large && height.output > 1 && !has_gaps ? height.stride * width.stride : 0;
+  const bool has_whole_lines = job.channels * bytes_of(job.type) >= kLineBytes;
+  const bool pays = is_large && has_whole_lines && height.output > 1 && !has_gaps;
+  return pays ? height.stride * width.stride : 0;
 }
 
 // Describes rows of windows to the kernels. For one thread.
@@ -146,13 +148,16 @@ void max_pool(const MaxPool& job, const Pool& pool) {
 }
 
 // Windows overlap, so one thread owns a block of channels through a whole sample. If there are too
-// few samples for whole pixels, the tail runs afterwards, on all threads.
+// few samples for whole pixels, or they are too small to pay for sums of their own, the tail runs
+// afterwards.
 void max_pool_gradient(const MaxPool& job, const Program* tail, const Pool& pool) {
+  constexpr int64_t kLeastFusedSample = 2048;  // values
   const Pool used = pool.for_streaming(job.samples * sample_size(job));
   const int64_t most = ceil_div(job.channels, ceil_div(used.threads, job.samples));
   const int64_t block = even_piece(job.channels, most, kLineBytes / bytes_of(job.type));
   const int64_t blocks = ceil_div(job.channels, block);
-  const bool is_fused = tail && job.samples >= used.threads;
+  const bool is_fused =
+      tail && job.samples >= used.threads && sample_size(job) >= kLeastFusedSample;
   const Ledger ledger(is_fused ? tail : nullptr, pool);
   share_out(used, job.samples * blocks, [&](const Share& share) {
     WindowRows rows(job);
