@@ -51,7 +51,16 @@ class EdgeDrawing(Drawing):
             results.append(flat.reshape(rows, inputs) @ matrix)
         if not self.is_planar and self.chance(0.5):
             results.append(self.branches(x))
+        if self.chance(0.04):
+            results.append(self.narrow_product(x))
         return results
+
+    def narrow_product(self, x):
+        """On a long signal that repeats the start of x."""
+        start = jnp.pad(x.ravel()[:4], (0, 4 - min(x.size, 4)))
+        signal = jnp.broadcast_to(start, (1, self.pick([1 << 15, 33000]), 4))
+        w, numbers = self.array((1, 4, 8), constant_share=0), ("NWC", "WIO", "NWC")
+        return lax.conv_general_dilated(signal, w, (1,), "VALID", dimension_numbers=numbers)
 
     def branches(self, x):
         def layer(x, features):

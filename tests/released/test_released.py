@@ -23,6 +23,7 @@ NEVER_EXPORTED = (
     "cached_fprop",
     "cached_wgrad",
     "fused_wgrad",
+    "fused_max_pool_gradient",
     "concatenate",
     "filled_fprop",
     "centred_fprop",

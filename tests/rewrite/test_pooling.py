@@ -10,7 +10,7 @@ import pytest
 from checks import assert_trees_exact, integers, lowered
 from jax import lax
 
-from jaxconv import accelerate
+from jaxconv import accelerate, export_checks
 from jaxconv._core.problem import permuted
 
 # x's shape, the window, the strides and the padding.
@@ -102,6 +102,15 @@ def test_a_gradient_runs_the_arithmetic_after_it(geometry, dtype):
     arrays = [each.astype(dtype) for each in integers(0, geometry[0], geometry[0])]
     assert_trees_exact(jax.jit(accelerate(function))(*arrays), jax.jit(function)(*arrays))
     assert "jaxconv_fused_max_pool_gradient" in lowered(accelerate(function), *arrays)
+
+
+def test_an_exported_gradient_has_no_tail():
+    geometry = WITH_TAILS[0]
+    function, arrays = with_a_tail(pool("max", geometry), -1), integers(0, *[geometry[0]] * 2)
+    exported = jax.export.export(jax.jit(accelerate(function)), disabled_checks=export_checks())
+    program = exported(*arrays)
+    assert_trees_exact(program.call(*arrays), jax.jit(function)(*arrays))
+    assert "jaxconv_max_pool_gradient" in program.mlir_module()
 
 
 def test_a_gradient_of_planes_has_no_tail():

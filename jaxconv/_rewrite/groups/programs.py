@@ -8,7 +8,7 @@ from typing import Any
 from jaxconv._compat import Var
 from jaxconv._core.task import Task
 from jaxconv._lowering import coverage
-from jaxconv._lowering.decision import Basis, Route
+from jaxconv._lowering.decision import Basis, Purpose, Route
 from jaxconv._lowering.routing import route
 from jaxconv._rewrite import choice, equations, log
 from jaxconv._rewrite.equations import Body
@@ -88,12 +88,14 @@ class Programs:
         return Fused(None, alone, None, self._original(alone)) if alone.has_a_whole_array else None
 
     def _route_with_a_tail(self, head: Head) -> Route | None:
-        if not isinstance(head.work, Task):
-            assert head.work is not None
-            log.note(log.Rule.pooling_tail)
-            return Route(backends.CPU, head.work.target, Basis.planned, _IN_CACHE)
-        decided = route(task := head.work.not_planar(), "cpu", self._flow.setting.purpose)
-        return decided if coverage.takes_a_tail(task, decided) else None
+        work, purpose = head.work, self._flow.setting.purpose
+        if isinstance(work, Task):
+            decided = route(task := work.not_planar(), "cpu", purpose)
+            return decided if coverage.takes_a_tail(task, decided) else None
+        if work is None or purpose is Purpose.export:  # Every target in an export must last.
+            return None
+        log.note(log.Rule.pooling_tail)
+        return Route(backends.CPU, work.target, Basis.planned, _IN_CACHE)
 
     def _original(self, assembly: Assembly) -> Original:
         return Original.between(assembly.inputs, assembly.outputs, self._written)
