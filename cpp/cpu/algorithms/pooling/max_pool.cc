@@ -64,7 +64,7 @@ class WindowRows {
             .target = row * width.output * job_.channels + channels.begin,
             .pitch = job_.channels,
             .channels = channels.size(),
-            .upcoming = reach(),
+            .upcoming = pace_ > 0 ? reach() : 0,
             .pace = channels.size() == job_.channels ? pace_ : 0,
             .x = job_.x,
             .dy = job_.dy,
